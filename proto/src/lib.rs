@@ -1,1 +1,35 @@
+//! The wire protocol, and the value types that the coordinator and the agent share.
 
+mod credentials;
+pub mod files;
+mod identity;
+pub mod logging;
+mod messages;
+mod names;
+pub mod options;
+mod size;
+mod vmid;
+
+pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
+pub use identity::{Identity, NodeId};
+pub use names::{
+    BadName, ClusterName, FleetName, GroupName, ImageKey, NodeName, StorageId, Uid, VmName,
+};
+pub use size::{BadSize, Size};
+pub use vmid::{BadVmid, Vmid, VmidRange};
+
+/// The generated messages and services of package `drover.v1`.
+#[allow(clippy::all, clippy::unwrap_used)]
+pub mod pb {
+    tonic::include_proto!("drover.v1");
+}
+
+/// Milliseconds since the Unix epoch, as the protocol carries times.
+pub fn now_ms() -> i64 {
+    unix_ms(std::time::SystemTime::now())
+}
+
+pub fn unix_ms(time: std::time::SystemTime) -> i64 {
+    let since = time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
+}

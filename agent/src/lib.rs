@@ -1,0 +1,1 @@
+//! drover's agent: runs `qm` on one Proxmox VE node.

@@ -1,0 +1,59 @@
+//! Where in a fleet file a value was written.
+
+use std::ops::Deref;
+
+use drover_proto::pb;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// Such as `groups.web.disk`, or `defaults.disk` when the group inherits it.
+    pub path: String,
+    pub line: u32,
+    /// Byte offsets into the file's text.
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Place {
+    /// An error or warning about this place; its reason is `InvalidConfiguration` until told otherwise.
+    pub fn problem(&self, message: impl Into<String>) -> pb::Problem {
+        pb::Problem {
+            path: self.path.clone(),
+            line: self.line,
+            start: self.start,
+            end: self.end,
+            reason: pb::Reason::InvalidConfiguration.into(),
+            message: message.into(),
+            ..Default::default()
+        }
+    }
+}
+
+/// A value that can still be pointed at when a later check refuses it.
+#[derive(Clone, Debug)]
+pub struct At<T> {
+    pub value: T,
+    pub place: Place,
+}
+
+impl<T> At<T> {
+    /// A value that nobody wrote down.
+    pub fn nowhere(value: T) -> Self {
+        Self { value, place: Place::default() }
+    }
+}
+
+impl<T> Deref for At<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+/// Moving a value to another line does not change it.
+impl<T: PartialEq> PartialEq for At<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}

@@ -1,0 +1,5 @@
+//! What the coordinator remembers.
+
+mod records;
+
+pub use records::*;

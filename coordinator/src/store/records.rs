@@ -1,0 +1,194 @@
+//! The records. Each is stored whole as JSON, so a field added later needs a default.
+
+use std::collections::BTreeMap;
+
+use drover_proto::pb::report::State;
+use drover_proto::{
+    ClusterName, FleetName, GroupName, ImageKey, NodeId, NodeName, Size, StorageId,
+};
+use drover_proto::{Uid, VmName, Vmid, VmidRange, pb};
+use serde::{Deserialize, Serialize};
+
+/// A VM, base or replica.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GuestRecord {
+    pub uid: Uid,
+    pub cluster: ClusterName,
+    pub vmid: Vmid,
+    /// Where another VMID may come from after a collision. Unset when the file fixed it.
+    pub vmids: Option<VmidRange>,
+    pub name: VmName,
+    pub role: Role,
+    pub revision: u64,
+    pub goal: pb::Goal,
+    pub recipe: pb::Recipe,
+    /// The node that drives it: at first the one that has its source, then whichever holds its config.
+    pub driver: NodeName,
+    pub promise: Promise,
+    /// Why the planner chose its node.
+    pub placement: String,
+    /// What it is made from and how, in words.
+    pub source: String,
+    /// The last word of its driver, which may be about an earlier revision.
+    pub report: Option<pb::Report>,
+    /// Why the coordinator itself gave up on this revision.
+    pub verdict: Option<pb::Failure>,
+    /// How often its VMID turned out to be taken.
+    pub collisions: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Vm(VmRole),
+    /// An image imported to one storage, of one node unless it is shared.
+    Base {
+        image: ImageKey,
+        storage: StorageId,
+    },
+    /// A copy on another node of a user's template, as it was when its config had this digest.
+    Replica {
+        template: Vmid,
+        digest: String,
+        storage: Option<StorageId>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VmRole {
+    pub fleet: FleetName,
+    pub group: GroupName,
+    pub index: u32,
+    pub protect: bool,
+    pub after: Vec<GroupName>,
+    /// What the file asked for, by key, so that a later plan can name what differs.
+    pub asked: BTreeMap<String, String>,
+}
+
+/// What a guest takes from its node once built, counted from the moment it is planned.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Promise {
+    pub memory: Size,
+    pub vcpus: u32,
+    pub disks: BTreeMap<StorageId, Size>,
+}
+
+impl GuestRecord {
+    pub fn vm(&self) -> Option<&VmRole> {
+        match &self.role {
+            Role::Vm(vm) => Some(vm),
+            Role::Base { .. } | Role::Replica { .. } => None,
+        }
+    }
+
+    pub fn driver_id(&self) -> NodeId {
+        NodeId { cluster: self.cluster.clone(), name: self.driver.clone() }
+    }
+
+    /// Where it is, or is going to be.
+    pub fn node(&self) -> &str {
+        let arrived = self.report.as_ref().is_some_and(|report| report.settled_revision > 0);
+        if arrived { &self.driver } else { &self.recipe.node }
+    }
+
+    /// The base or replica it is cloned from.
+    pub fn source_uid(&self) -> Option<&str> {
+        self.recipe.from_template().map(|origin| origin.uid.as_str()).filter(|uid| !uid.is_empty())
+    }
+
+    /// It has existed on a node.
+    pub fn was_made(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| !report.smbios_uuid.is_empty())
+    }
+
+    pub fn current_report(&self) -> Option<&pb::Report> {
+        self.report.as_ref().filter(|report| report.revision == self.revision)
+    }
+
+    /// Where the current revision stands; `Working` until someone says otherwise.
+    pub fn state(&self) -> State {
+        match self.current_report().map(pb::Report::state) {
+            None | Some(State::Unspecified | State::Moved) => State::Working,
+            Some(state) => state,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&pb::Failure> {
+        let reported = self.current_report().filter(|report| report.state() == State::Failed)?;
+        self.verdict.as_ref().or(reported.failure.as_ref())
+    }
+
+    /// Gives its driver something new to do.
+    pub fn revise(&mut self, goal: pb::Goal) {
+        self.revision += 1;
+        self.goal = goal;
+        self.verdict = None;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    /// SHA-256 of the only certificate that speaks for it; joining again replaces it.
+    pub certificate: String,
+    pub certificate_expires_ms: i64,
+    pub cordoned: bool,
+}
+
+/// Who last gave a fleet work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetRecord {
+    pub name: FleetName,
+    pub operator: String,
+    pub since_ms: i64,
+}
+
+/// Where an image comes from. Its bytes are in the image store, or on their way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImageRecord {
+    pub key: ImageKey,
+    pub name: String,
+    pub source: ImageSource,
+    pub virtual_size: Option<Size>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ImageSource {
+    Url {
+        url: String,
+        /// `sha256:HEX` or `sha512:HEX`: stated, read from a list, or of the first download.
+        checksum: Option<String>,
+        /// The URL means these bytes until `image update`.
+        pinned: bool,
+    },
+    File {
+        path: String,
+    },
+    Volume {
+        node: NodeId,
+        file: pb::VolumeFile,
+        shared: bool,
+        /// Needs unpacking, so even its own node gets it from the image store.
+        packed: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TokenRecord {
+    pub id: String,
+    pub uses_left: u32,
+    pub expires_ms: i64,
+}
+
+/// Everything in the store but its events.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Records {
+    pub guests: BTreeMap<Uid, GuestRecord>,
+    pub nodes: BTreeMap<NodeId, NodeRecord>,
+    pub fleets: BTreeMap<FleetName, FleetRecord>,
+    pub images: BTreeMap<ImageKey, ImageRecord>,
+    pub tokens: BTreeMap<String, TokenRecord>,
+    /// Rises with every start of a coordinator.
+    pub epoch: u64,
+}
