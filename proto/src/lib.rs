@@ -8,6 +8,7 @@ mod messages;
 mod names;
 pub mod options;
 mod size;
+pub mod sparse;
 mod vmid;
 
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};

@@ -1,0 +1,332 @@
+//! Checksums, and the lists that publishers put them in.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use drover_proto::{Size, pb};
+use ring::digest::{Context, SHA256, SHA512};
+use serde::{Deserialize, Serialize};
+
+use super::Result;
+use super::flaw::Other;
+use super::http::{Address, Http};
+use super::sniff::{decode_text, text_kind};
+use crate::fleet::ChecksumSpec;
+
+const MAX_LIST: Size = Size::from_mib(4);
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// In lower-case hex.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Checksum {
+    Sha256(String),
+    Sha512(String),
+}
+
+impl Checksum {
+    fn from_hex(hex: &str) -> Option<Self> {
+        match hex.len() {
+            64 if is_hex(hex) => Some(Self::Sha256(hex.to_ascii_lowercase())),
+            128 if is_hex(hex) => Some(Self::Sha512(hex.to_ascii_lowercase())),
+            _ => None,
+        }
+    }
+
+    fn parts(&self) -> (&'static str, &str) {
+        match self {
+            Self::Sha256(hex) => ("sha256", hex),
+            Self::Sha512(hex) => ("sha512", hex),
+        }
+    }
+}
+
+impl fmt::Display for Checksum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (algorithm, hex) = self.parts();
+        write!(f, "{algorithm}:{hex}")
+    }
+}
+
+impl FromStr for Checksum {
+    type Err = pb::Failure;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let read = |(algorithm, hex): (&str, &str)| {
+            Self::from_hex(hex).filter(|sum| sum.parts().0.eq_ignore_ascii_case(algorithm))
+        };
+        text.split_once(':').and_then(read).ok_or_else(|| {
+            let hint = "write `sha256:` and 64 hex digits, or `sha512:` and 128";
+            invalid(format!("`{}` is not a checksum", text.escape_debug()), hint)
+        })
+    }
+}
+
+fn is_hex(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn invalid(message: String, hint: &str) -> pb::Failure {
+    pb::Failure::new(pb::Reason::InvalidConfiguration, message, hint)
+}
+
+/// Takes SHA-256 always, and SHA-512 when that is what must be checked.
+pub struct Hasher {
+    sha256: Context,
+    sha512: Option<Context>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sums {
+    pub sha256: String,
+    sha512: Option<String>,
+}
+
+impl Hasher {
+    pub fn new(expected: Option<&Checksum>) -> Self {
+        let sha512 = matches!(expected, Some(Checksum::Sha512(_))).then(|| Context::new(&SHA512));
+        Self { sha256: Context::new(&SHA256), sha512 }
+    }
+
+    pub fn update(&mut self, data: &[u8]) {
+        self.sha256.update(data);
+        if let Some(sha512) = &mut self.sha512 {
+            sha512.update(data);
+        }
+    }
+
+    pub fn finish(self) -> Sums {
+        let hex = |context: Context| hex::encode(context.finish());
+        Sums { sha256: hex(self.sha256), sha512: self.sha512.map(hex) }
+    }
+}
+
+impl Sums {
+    pub fn verify(&self, expected: Option<&Checksum>, name: &str) -> Result<()> {
+        let Some(expected) = expected else { return Ok(()) };
+        let found = match (expected, &self.sha512) {
+            (Checksum::Sha512(_), Some(hex)) => Checksum::Sha512(hex.clone()),
+            _ => Checksum::Sha256(self.sha256.clone()),
+        };
+        if found == *expected {
+            return Ok(());
+        }
+        Err(invalid(
+            format!("{name} fails its checksum: expected {expected}, found {found}"),
+            "a checksum is of the file as published, before unpacking; if a new build has replaced it, update `checksum` or run `drover image update`",
+        ))
+    }
+}
+
+/// The checksum that `spec` gives, or that its list gives for the file at `image_url`.
+pub async fn resolve_checksum(
+    http: &Http,
+    spec: &ChecksumSpec,
+    image_url: &str,
+) -> Result<Checksum> {
+    match spec {
+        ChecksumSpec::Sha256(hex) => format!("sha256:{hex}").parse(),
+        ChecksumSpec::Sha512(hex) => format!("sha512:{hex}").parse(),
+        ChecksumSpec::List(url) => {
+            let address = Address::parse(url)?;
+            let fetched = tokio::time::timeout(PATIENCE, fetch_list(http, &address)).await;
+            let list = fetched.map_err(|_| address.silent(PATIENCE))??;
+            find(&list, &path_of(image_url)).map_err(|why| {
+                invalid(
+                    format!("{} {why}", address.shown),
+                    "use the list published beside the image, or write `sha256:HEX`",
+                )
+            })
+        }
+    }
+}
+
+async fn fetch_list(http: &Http, address: &Address) -> Result<Vec<u8>> {
+    let mut response =
+        address.send(http.get(&address.url)).await.map_err(|trouble| trouble.failure)?;
+    let mut list = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| address.broken(error).failure)? {
+        list.extend_from_slice(&chunk);
+        if list.len() as u64 > MAX_LIST.0 {
+            let message =
+                format!("{} is over {MAX_LIST}, too long for a checksum list", address.shown);
+            return Err(invalid(message, "give `checksum` the list's URL, not the image's"));
+        }
+    }
+    Ok(list)
+}
+
+/// A URL's path as a list would spell it. A local path or a volume stands for itself.
+fn path_of(image: &str) -> String {
+    match Address::parse(image) {
+        Ok(address) => percent_encoding::percent_decode_str(address.url.path())
+            .decode_utf8_lossy()
+            .into_owned(),
+        Err(_) => image.to_owned(),
+    }
+}
+
+struct Line<'a> {
+    /// Empty for a checksum that stands alone.
+    path: &'a str,
+    /// Unset for an algorithm such as MD5.
+    sum: Option<Checksum>,
+}
+
+/// Reads `HEX  name`, `HEX *name`, `SHA256 (name) = HEX` or `HEX`. PGP armour fits none of them.
+fn read_line(line: &str) -> Option<Line<'_>> {
+    let line = line.trim();
+    let (first, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
+    let (path, sum) = if first.len() >= 32 && is_hex(first) {
+        let name = rest.trim_start();
+        (name.strip_prefix('*').unwrap_or(name), Checksum::from_hex(first))
+    } else {
+        let (tag, rest) = line.split_once('(')?;
+        let (name, hex) = rest.rsplit_once('=')?;
+        let algorithm =
+            tag.trim().to_ascii_lowercase().replace("sha2-", "sha").replace("sha-", "sha");
+        (name.trim_end().strip_suffix(')')?, format!("{algorithm}:{}", hex.trim()).parse().ok())
+    };
+    // `sha256sum` calls its standard input `-`.
+    Some(Line { path: if path == "-" { "" } else { path.trim_start_matches("./") }, sum })
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The error follows the list's name.
+fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
+    let text = decode_text(list);
+    let lines: Vec<Line> = text.lines().filter_map(read_line).collect();
+    if lines.is_empty() {
+        return Err(match text_kind(list) {
+            Some(page @ (Other::Html | Other::Xml | Other::Json)) => {
+                format!("is {page}, not a checksum list")
+            }
+            _ => "holds no checksums".into(),
+        });
+    }
+    let name = file_name(image_path);
+    let all_bare = lines.iter().all(|line| line.path.is_empty());
+    let mut named: Vec<&Line> =
+        lines.iter().filter(|line| all_bare || file_name(line.path) == name).collect();
+    // Among namesakes in several folders, the one that shares most of the image's path.
+    let shared =
+        |line: &Line| image_path.ends_with(&format!("/{}", line.path)).then_some(line.path.len());
+    let best = named.iter().filter_map(|line| shared(line)).max();
+    named.retain(|line| shared(line) == best);
+
+    let sums: BTreeSet<&Checksum> = named.iter().filter_map(|line| line.sum.as_ref()).collect();
+    let name = name.escape_debug();
+    match Vec::from_iter(sums).as_slice() {
+        [sum] | [sum @ Checksum::Sha256(_), Checksum::Sha512(_)] => Ok((*sum).clone()),
+        [] if named.is_empty() => {
+            let closest = lines.iter().map(|line| line.path).filter(|path| path.len() < 256);
+            let closest =
+                closest.min_by_key(|path| strsim::levenshtein(path, file_name(image_path)));
+            let closest = closest.map(|path| format!("; the closest is `{}`", path.escape_debug()));
+            Err(format!("has no checksum for `{name}`{}", closest.unwrap_or_default()))
+        }
+        [] => Err(format!("has neither a SHA-256 nor a SHA-512 for `{name}`")),
+        _ => Err(format!("has several different checksums for `{name}`")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn line(form: u8, sum: &Checksum, name: &str) -> String {
+        let (algorithm, hex) = sum.parts();
+        match form {
+            0 => format!("{hex}  {name}"),
+            1 => format!("{hex} *{name}"),
+            2 => format!("{}\t./{name}", hex.to_uppercase()),
+            3 => format!("{hex}  /build/out/{name}"),
+            4 => format!("{} ({name}) = {hex}", algorithm.to_uppercase()),
+            _ => format!("{}({name})= {hex}", algorithm.replace("sha", "SHA2-")),
+        }
+    }
+
+    #[test]
+    fn only_the_exact_name_matches() {
+        let (a, b) = ("a".repeat(64), "b".repeat(64));
+        let list = format!("{a}  disk.img.xz\n{a}  old-disk.img\n{a}  Disk.img\n");
+        assert_eq!(
+            find(list.as_bytes(), "/disk.img").unwrap_err(),
+            "has no checksum for `disk.img`; the closest is `Disk.img`"
+        );
+        let list = format!("{a}  arm64/disk.img\n{b}  amd64/disk.img\n");
+        assert_eq!(find(list.as_bytes(), "/v1/amd64/disk.img"), Ok(Checksum::Sha256(b)));
+        assert!(find(list.as_bytes(), "/disk.img").unwrap_err().contains("several"));
+    }
+
+    #[test]
+    fn a_bare_checksum_counts_only_when_it_is_alone() {
+        let (a, b) = ("a".repeat(128), "b".repeat(128));
+        for list in [a.clone(), format!("{a}\r\n"), format!("{a}  -\n")] {
+            assert_eq!(find(list.as_bytes(), "/x.img"), Ok(Checksum::Sha512(a.clone())));
+        }
+        assert!(find(format!("{a}\n{b}\n").as_bytes(), "/x.img").unwrap_err().contains("several"));
+        assert!(find(format!("{a}\n{b}  y.img\n").as_bytes(), "/x.img").is_err());
+    }
+
+    #[test]
+    fn what_is_no_usable_list_is_named() {
+        let refusal = |list: &str| find(list.as_bytes(), "/x.img").unwrap_err();
+        assert_eq!(refusal("<html>Sign in</html>"), "is an HTML page, not a checksum list");
+        assert_eq!(refusal(""), "holds no checksums");
+        for list in
+            [format!("{}  x.img", "a".repeat(32)), format!("SHA3-256 (x.img) = {}", "a".repeat(64))]
+        {
+            assert!(refusal(&list).contains("neither a SHA-256 nor a SHA-512"), "{list}");
+        }
+    }
+
+    #[test]
+    fn a_url_names_its_file_decoded_and_without_its_query() {
+        assert_eq!(path_of("https://example.org/a%20b+c.img?x=/y#z"), "/a b+c.img");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_form_gives_each_file_its_own_checksum(
+            files in prop::collection::btree_map("[a-z][a-z0-9 ()=._+-]{0,12}[a-z]", ("[0-9a-f]{64}|[0-9a-f]{128}", 0_u8..6), 1..6),
+            (signed, crlf, encoding) in (any::<bool>(), any::<bool>(), 0..3),
+        ) {
+            let sum = |hex: &str| Checksum::from_hex(hex).unwrap();
+            let mut text: String = files.iter().map(|(name, (hex, form))| format!("# {name}: 5 bytes\n{}\n", line(*form, &sum(hex), name))).collect();
+            if signed {
+                text = format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{text}-----BEGIN PGP SIGNATURE-----\n\niQIzBAEBCAAdFiEE\n=Ab3d\n-----END PGP SIGNATURE-----\n");
+            }
+            if crlf {
+                text = text.replace('\n', "\r\n");
+            }
+            let bytes = match encoding {
+                0 => text.into_bytes(),
+                1 => format!("\u{feff}{text}").into_bytes(),
+                _ => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            };
+            for (name, (hex, _)) in &files {
+                prop_assert_eq!(find(&bytes, &format!("/images/{name}")), Ok(sum(hex)));
+                prop_assert_eq!(sum(hex).to_string().parse(), Ok(sum(hex)));
+            }
+        }
+
+        #[test]
+        fn any_text_gives_an_error_or_a_checksum_that_it_holds(
+            text in "([0-9a-f]{64}|SHA256|x\\.img|[ ()=*\n/-]|\\PC){0,24}",
+        ) {
+            if let Ok(sum) = find(text.as_bytes(), "/x.img") {
+                prop_assert!(text.to_ascii_lowercase().contains(sum.parts().1));
+            }
+        }
+    }
+}

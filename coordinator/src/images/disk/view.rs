@@ -1,0 +1,106 @@
+//! A file, or as much of one as is at hand.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::images::flaw::Flaw;
+
+const MAX_READ: u64 = 1 << 20;
+
+pub struct View<'a> {
+    content: Content<'a>,
+    length: Option<u64>,
+    bytes_read: Cell<u64>,
+}
+
+enum Content<'a> {
+    File(&'a File),
+    Ends { head: &'a [u8], tail: &'a [u8] },
+}
+
+impl<'a> View<'a> {
+    pub fn of_file(file: &'a File, length: u64) -> Self {
+        Self { content: Content::File(file), length: Some(length), bytes_read: Cell::new(0) }
+    }
+
+    pub fn of_ends(head: &'a [u8], tail: &'a [u8], length: Option<u64>) -> Self {
+        Self { content: Content::Ends { head, tail }, length, bytes_read: Cell::new(0) }
+    }
+
+    pub(super) fn length(&self) -> Result<u64, Flaw> {
+        self.length.ok_or(Flaw::Unseen)
+    }
+
+    /// Fails if the file is known to end before these bytes do.
+    pub(super) fn holds(&self, offset: u64, bytes: u64) -> Result<(), Flaw> {
+        let end = offset.saturating_add(bytes);
+        match self.length {
+            Some(length) if bytes > 0 && end > length => {
+                Err(Flaw::Truncated(format!("it has {length} bytes, but needs at least {end}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn read(&self, offset: u64, bytes: u64) -> Result<Vec<u8>, Flaw> {
+        self.holds(offset, bytes)?;
+        let size = usize::try_from(bytes).ok().filter(|_| bytes <= MAX_READ);
+        let size =
+            size.ok_or_else(|| Flaw::damaged(format!("it has a header of {bytes} bytes")))?;
+        // Tables that point at each other could otherwise be walked for hours.
+        self.bytes_read.set(self.bytes_read.get().saturating_add(bytes));
+        if self.bytes_read.get() > self.at_hand().saturating_add(4 * MAX_READ) {
+            return Err(Flaw::damaged("its tables overlap"));
+        }
+        match self.content {
+            Content::File(file) => {
+                let mut buffer = vec![0; size];
+                file.read_exact_at(&mut buffer, offset)?;
+                Ok(buffer)
+            }
+            Content::Ends { head, tail } => {
+                let within = |part: &'a [u8], start: u64| {
+                    part.get(usize::try_from(offset.checked_sub(start)?).ok()?..)?.get(..size)
+                };
+                within(head, 0)
+                    .or_else(|| within(tail, self.length?.checked_sub(tail.len() as u64)?))
+                    .map(<[u8]>::to_vec)
+                    .ok_or(Flaw::Unseen)
+            }
+        }
+    }
+
+    pub(super) fn last(&self, bytes: u64) -> Result<Vec<u8>, Flaw> {
+        self.read(self.length()?.saturating_sub(bytes), bytes)
+    }
+
+    /// Visits, with its index, each entry of a table that is not all zero.
+    pub(super) fn table(
+        &self,
+        offset: u64,
+        entries: u64,
+        width: usize,
+        mut visit: impl FnMut(u64, &[u8]) -> Result<(), Flaw>,
+    ) -> Result<(), Flaw> {
+        const BATCH: u16 = 4096;
+        self.holds(offset, entries.saturating_mul(width as u64))?;
+        for first in (0..entries).step_by(BATCH.into()) {
+            let start = offset.saturating_add(first.saturating_mul(width as u64));
+            let batch = self.read(start, (entries - first).min(BATCH.into()) * width as u64)?;
+            for (index, entry) in (first..).zip(batch.chunks(width)) {
+                if entry.iter().any(|byte| *byte != 0) {
+                    visit(index, entry)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn at_hand(&self) -> u64 {
+        match self.content {
+            Content::File(_) => self.length.unwrap_or(0),
+            Content::Ends { head, tail } => (head.len() + tail.len()) as u64,
+        }
+    }
+}

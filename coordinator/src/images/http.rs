@@ -1,0 +1,178 @@
+//! The HTTP client, and its errors put in words that never include a URL's credentials.
+
+use std::error::Error;
+use std::path::Path;
+use std::time::Duration;
+
+use drover_proto::pb;
+use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url};
+
+use super::{Result, Settings};
+
+/// Follows redirects, and honours `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`.
+#[derive(Clone)]
+pub struct Http {
+    client: Client,
+    pub(super) retries: u8,
+}
+
+impl Http {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        // Fails only when a provider is already installed.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let private =
+            settings.ca_file.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
+        let silence = Duration::from_secs(settings.silence_seconds.max(1).into());
+        let builder = || {
+            Client::builder()
+                .user_agent(concat!("drover/", env!("CARGO_PKG_VERSION")))
+                // A referrer would pass a signed URL on to the next server.
+                .referer(false)
+                .connect_timeout(silence)
+                .read_timeout(silence)
+        };
+        let client = builder()
+            .tls_certs_merge(private.clone())
+            .build()
+            // A machine with no system certificates can still fetch over plain HTTP.
+            .or_else(|_| builder().tls_certs_only(private).build())
+            .map_err(|error| bad_ca(format!("cannot set up HTTPS: {}", cause(&error))))?;
+        Ok(Self { client, retries: settings.retries })
+    }
+
+    pub(super) fn get(&self, url: &Url) -> RequestBuilder {
+        // Checksums and ranges are about the file as it is stored.
+        self.client.get(url.clone()).header("accept-encoding", "identity")
+    }
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
+    let shown = path.display();
+    let pem =
+        std::fs::read(path).map_err(|error| bad_ca(format!("cannot read {shown}: {error}")))?;
+    let certificates = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+    certificates.ok_or_else(|| bad_ca(format!("{shown} holds no PEM certificate")))
+}
+
+fn bad_ca(message: String) -> pb::Failure {
+    let hint =
+        "set `ca_file` under [images] in the coordinator's settings to a file of PEM certificates";
+    pb::Failure::new(pb::Reason::InvalidConfiguration, message, hint)
+}
+
+/// A URL without its user, password and query, any of which may be a secret.
+pub fn shown_url(url: &str) -> String {
+    match Url::parse(url) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => {
+            url.origin().ascii_serialization() + url.path()
+        }
+        _ => {
+            let after_user = url.rsplit('@').next().unwrap_or_default();
+            after_user.split(['?', '#']).next().unwrap_or_default().escape_debug().to_string()
+        }
+    }
+}
+
+/// A request that failed.
+pub struct Trouble {
+    pub failure: pb::Failure,
+    /// Trying again may help.
+    pub transient: bool,
+}
+
+pub struct Address {
+    pub url: Url,
+    pub shown: String,
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self> {
+        let shown = shown_url(text);
+        match Url::parse(text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { url, shown }),
+            _ => Err(pb::Failure::new(
+                pb::Reason::InvalidConfiguration,
+                format!("`{shown}` is not an http or https URL"),
+                "write it as https://HOST/PATH, with special characters percent-encoded",
+            )),
+        }
+    }
+
+    pub fn unavailable(&self, why: &str, hint: &str) -> pb::Failure {
+        pb::Failure::new(
+            pb::Reason::ImageUnavailable,
+            format!("cannot fetch {}: {why}", self.shown),
+            hint,
+        )
+    }
+
+    pub fn silent(&self, waited: Duration) -> pb::Failure {
+        self.unavailable(&format!("no answer in {}s", waited.as_secs()), CHECK_NETWORK)
+    }
+
+    pub fn broken(&self, error: reqwest::Error) -> Trouble {
+        let error = error.without_url();
+        let cause = cause(&error);
+        let (why, hint, transient) = if error.is_timeout() {
+            ("the server went silent", CHECK_NETWORK, true)
+        } else if error.is_redirect() || error.is_builder() {
+            (cause.as_str(), "use the direct link to the file", false)
+        } else if cause.contains("certificate") {
+            (
+                cause.as_str(),
+                "for a private CA, set `ca_file` under [images] in the coordinator's settings",
+                false,
+            )
+        } else {
+            (cause.as_str(), CHECK_NETWORK, true)
+        };
+        Trouble { failure: self.unavailable(why, hint), transient }
+    }
+
+    /// Passes a response that carries the file or a part of it.
+    pub fn accept(&self, response: Response) -> Result<Response, Trouble> {
+        let status = response.status();
+        let (hint, transient) = match status.as_u16() {
+            200 | 203 | 206 => return Ok(response),
+            404 | 410 => (
+                "check the URL; publishers remove dated builds, so a newer one may be needed",
+                false,
+            ),
+            401 | 403 => {
+                ("check the URL's credentials, and that a signed link has not expired", false)
+            }
+            407 => {
+                ("put the proxy's user and password in the coordinator's proxy variables", false)
+            }
+            408 | 429 | 500.. => ("try again later, or use a mirror", true),
+            _ => ("use the direct link to the file", false),
+        };
+        Err(Trouble {
+            failure: self.unavailable(&format!("the server answered {status}"), hint),
+            transient,
+        })
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Trouble> {
+        self.accept(request.send().await.map_err(|error| self.broken(error))?)
+    }
+}
+
+const CHECK_NETWORK: &str =
+    "check that the coordinator can reach the host, through `https_proxy` if it needs one";
+
+/// The innermost error, which is the one that says what happened.
+fn cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
+}
+
+/// Where a partial response begins, and the whole file's length.
+pub fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
+    let header = response.headers().get("content-range")?.to_str().ok()?;
+    let (range, total) = header.strip_prefix("bytes ")?.split_once('/')?;
+    let start = range.split_once('-')?.0.parse().ok()?;
+    (response.status() == StatusCode::PARTIAL_CONTENT).then(|| (start, total.parse().ok()))
+}

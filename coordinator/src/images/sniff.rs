@@ -1,0 +1,103 @@
+//! Tells what a file is from its first bytes.
+
+use super::disk::Format;
+use super::flaw::{Flaw, Other};
+
+/// Enough to reach an ISO's volume descriptor.
+pub const HEAD: usize = 64 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Disk(Format),
+    Compressed(Compression),
+    Tar,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    Gzip,
+    Xz,
+    Zstd,
+    Bzip2,
+}
+
+/// `head` is the first `HEAD` bytes, or all of a shorter file.
+pub fn sniff(head: &[u8]) -> Result<Kind, Flaw> {
+    let at = |offset: usize, magic: &[u8]| {
+        head.get(offset..).is_some_and(|rest| rest.starts_with(magic))
+    };
+    let other = |other| Err(Flaw::Other(other));
+    match head {
+        [] => other(Other::Empty),
+        // First, because a tar begins with a file name, which can spell any magic.
+        _ if at(257, b"ustar\0") || at(257, b"ustar  \0") => Ok(Kind::Tar),
+        [0x1f, 0x8b, 8, ..] => Ok(Kind::Compressed(Compression::Gzip)),
+        _ if at(0, b"\xfd7zXZ\0") => Ok(Kind::Compressed(Compression::Xz)),
+        // The second is the skippable frame that `pzstd` begins with.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Ok(Kind::Compressed(Compression::Zstd))
+        }
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Ok(Kind::Compressed(Compression::Bzip2)),
+        _ if at(0, b"QFI\xfb") => Ok(Kind::Disk(Format::Qcow2)),
+        _ if at(0, b"KDMV") => Ok(Kind::Disk(Format::Vmdk)),
+        _ if at(0, b"conectix") => Ok(Kind::Disk(Format::Vhd)),
+        _ if at(0, b"vhdxfile") => Ok(Kind::Disk(Format::Vhdx)),
+        _ if at(64, b"\x7f\x10\xda\xbe") => Ok(Kind::Disk(Format::Vdi)),
+        _ if at(0, b"COWD") => Err(Flaw::Dependent("a parent disk")),
+        _ if at(0, b"LUKS\xba\xbe") => Err(Flaw::Encrypted),
+        _ if at(0, b"PK\x03\x04") || at(0, b"PK\x05\x06") => {
+            Err(Flaw::Unsupported("a zip archive"))
+        }
+        _ if at(0, b"7z\xbc\xaf\x27\x1c") => Err(Flaw::Unsupported("a 7z archive")),
+        _ if at(0, b"Rar!\x1a\x07") => Err(Flaw::Unsupported("a rar archive")),
+        _ if at(0, b"\x04\x22\x4d\x18") => Err(Flaw::Unsupported("an lz4 file")),
+        _ if at(0, b"\x89LZO\0") => Err(Flaw::Unsupported("an lzo file")),
+        _ if at(0, b"LZIP\x01") => Err(Flaw::Unsupported("an lzip file")),
+        _ if at(0, b"\x5d\0\0") && at(5, &[0xff; 8]) => Err(Flaw::Unsupported("an lzma file")),
+        _ if at(0, b"QED\0") => Err(Flaw::Unsupported("a QED image")),
+        _ if at(0, b"WithoutFreeSpace") || at(0, b"WithouFreSpacExt") => {
+            Err(Flaw::Unsupported("a Parallels image"))
+        }
+        _ if at(0, b"VMA\0") => other(Other::Backup),
+        _ if at(0, b"hsqs") => other(Other::Container),
+        _ if at(0, b"\x7fELF") => other(Other::Program),
+        // A hybrid ISO also has a partition table, so this comes before raw.
+        _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => other(Other::Iso),
+        _ => match text_kind(head) {
+            Some(kind) => other(kind),
+            None if head.len() < 512 => other(Other::Stub),
+            None => Ok(Kind::Disk(Format::Raw)),
+        },
+    }
+}
+
+/// What kind of text this begins, if it is text.
+pub fn text_kind(head: &[u8]) -> Option<Other> {
+    let text = decode_text(head.get(..4096).unwrap_or(head)).to_ascii_lowercase();
+    // A few stray bytes pass, for Latin-1 pages and a character cut in two.
+    let stray = text.matches(char::REPLACEMENT_CHARACTER).count();
+    let is_binary = |c: char| c.is_ascii_control() && !c.is_ascii_whitespace();
+    if text.contains(is_binary) || stray * 10 > head.len().min(4096) {
+        return None;
+    }
+    Some(match text.trim_start() {
+        text if text.contains("<html") || text.starts_with("<!doctype html") => Other::Html,
+        text if text.starts_with('<') => Other::Xml,
+        text if text.starts_with(['{', '[']) => Other::Json,
+        text if text.starts_with("version https://git-lfs") => Other::LfsPointer,
+        text if text.contains("createtype") => Other::VmdkDescriptor,
+        _ => Other::Text,
+    })
+}
+
+/// Reads UTF-8, or the UTF-16 that PowerShell writes, without its byte-order mark.
+pub fn decode_text(bytes: &[u8]) -> String {
+    match bytes {
+        [0xff, 0xfe, rest @ ..] if rest.get(1) == Some(&0) => {
+            let units: Vec<u16> =
+                rest.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
+            String::from_utf16_lossy(&units)
+        }
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    }
+}

@@ -1,0 +1,282 @@
+//! The coordinator's unpacked images: for each key, the file `KEY` and its record `KEY.json`.
+//!
+//! The record is written last and removed first, so a file without one is a leftover.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use drover_proto::{ImageKey, Size, files, pb, sparse};
+use futures_util::{Stream, StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::task::spawn_blocking;
+use tokio_util::bytes::Bytes;
+use tonic::Status;
+
+use super::checksum::{Checksum, Sums};
+use super::download::{Download, Retries, Stop};
+use super::flaw::Flaw;
+use super::http::{Address, Http, Trouble};
+use super::ingest::{Ingest, Written};
+use super::{Result, Settings};
+
+const PARTIAL: &str = ".tmp";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredImage {
+    pub blob: pb::Blob,
+    pub virtual_size: Size,
+    /// Of the bytes as received, in hex.
+    pub sha256: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    blob: pb::Blob,
+    virtual_size: Size,
+    sums: Sums,
+}
+
+impl From<Record> for StoredImage {
+    fn from(record: Record) -> Self {
+        Self { blob: record.blob, virtual_size: record.virtual_size, sha256: record.sums.sha256 }
+    }
+}
+
+pub struct ImageStore {
+    dir: PathBuf,
+    settings: Settings,
+    turns: Mutex<BTreeMap<ImageKey, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl ImageStore {
+    /// Creates the folder, and clears it of what an earlier run left unfinished.
+    pub fn open(dir: &Path, settings: &Settings) -> Result<Self> {
+        let store =
+            Self { dir: dir.to_owned(), settings: settings.clone(), turns: Mutex::default() };
+        files::create_private_dir(dir)
+            .and_then(|()| store.sweep())
+            .map_err(|error| store.broken(&error))?;
+        Ok(store)
+    }
+
+    pub fn get(&self, key: &ImageKey) -> Option<StoredImage> {
+        self.record(key).map(Into::into)
+    }
+
+    /// In order of their keys.
+    pub fn list(&self) -> Vec<StoredImage> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let mut keys: Vec<ImageKey> =
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        keys.sort();
+        keys.iter().filter_map(|key| self.get(key)).collect()
+    }
+
+    /// An absent image is no error. Streams that are reading it run to their end.
+    pub fn remove(&self, key: &ImageKey) -> Result<()> {
+        remove_if_present(&self.record_path(key))
+            .and_then(|()| remove_if_present(&self.path(key)))
+            .map_err(|error| self.broken(&error))
+    }
+
+    /// Downloads an image, unless `key` already holds one that passes `checksum`.
+    pub async fn download(
+        &self,
+        http: &Http,
+        key: &ImageKey,
+        url: &str,
+        checksum: Option<&Checksum>,
+        progress: &watch::Sender<pb::Progress>,
+    ) -> Result<StoredImage> {
+        let address = Address::parse(url)?;
+        let _turn = self.turn(key).await;
+        if let Some(image) = self.verified(key, checksum) {
+            return Ok(image);
+        }
+        let mut restarts = Retries::new(http);
+        loop {
+            let download = Download::start(http, &address).await?;
+            let (name, length) = (address.shown.as_str(), download.length);
+            let ingest = Ingest { name, length, checksum, settings: &self.settings, progress };
+            match self.add(key, &ingest, download.into_stream()).await {
+                Err(Stop::Restart(failure)) => {
+                    restarts.after(Trouble { failure, transient: true }).await?
+                }
+                ended => return ended.map_err(Stop::failure),
+            }
+        }
+    }
+
+    /// Takes an upload, unless `key` already holds an image that passes `checksum`.
+    pub async fn receive(
+        &self,
+        key: &ImageKey,
+        name: &str,
+        total_bytes: u64,
+        chunks: impl Stream<Item = Result<Vec<u8>, Status>>,
+        checksum: Option<&Checksum>,
+        progress: &watch::Sender<pb::Progress>,
+    ) -> Result<StoredImage> {
+        let _turn = self.turn(key).await;
+        if let Some(image) = self.verified(key, checksum) {
+            return Ok(image);
+        }
+        let ingest = Ingest {
+            name,
+            length: Some(total_bytes),
+            checksum,
+            settings: &self.settings,
+            progress,
+        };
+        self.add(key, &ingest, upload(name, total_bytes, chunks)).await.map_err(Stop::failure)
+    }
+
+    /// The image's data from `offset` on, without its zero blocks.
+    pub fn read(
+        &self,
+        key: &ImageKey,
+        offset: u64,
+    ) -> Result<impl Stream<Item = Result<pb::Chunk, Status>> + Send + use<>> {
+        if self.record(key).is_none() {
+            let message = format!("the coordinator does not hold image {key}");
+            return Err(pb::Failure::new(
+                pb::Reason::ImageUnavailable,
+                message,
+                "run `drover apply` again",
+            ));
+        }
+        let chunks = File::open(self.path(key)).and_then(|file| sparse::Chunks::new(file, offset));
+        let chunks = chunks.map_err(|error| self.broken(&error))?;
+        // No thread waits on a slow reader: each takes one batch and returns.
+        let batches = stream::unfold(chunks, |mut chunks| async move {
+            let read = move || (chunks.by_ref().take(4).collect::<Vec<_>>(), chunks);
+            let (batch, chunks) = spawn_blocking(read).await.ok()?;
+            (!batch.is_empty()).then(|| (stream::iter(batch), chunks))
+        });
+        let unreadable =
+            |error| Status::data_loss(format!("the coordinator cannot read its copy: {error}"));
+        Ok(batches.flatten().map(move |chunk| chunk.map_err(unreadable)).boxed())
+    }
+
+    async fn add(
+        &self,
+        key: &ImageKey,
+        ingest: &Ingest<'_>,
+        source: impl Stream<Item = Result<Bytes, Stop>>,
+    ) -> Result<StoredImage, Stop> {
+        let failed = |error: io::Error| Flaw::from(error).about(ingest.name);
+        // `partial` removes the file when dropped, whatever ends this future.
+        let (file, partial) = tempfile::Builder::new()
+            .prefix(PARTIAL)
+            .tempfile_in(&self.dir)
+            .map_err(failed)?
+            .into_parts();
+        let (Written { summary, virtual_size }, sums) = ingest.run(source, file).await?;
+        let sparse::Summary { digest, bytes, data_bytes } = summary;
+        let record = Record {
+            blob: pb::Blob { key: key.to_string(), digest, bytes, data_bytes },
+            virtual_size,
+            sums,
+        };
+        let commit = || {
+            remove_if_present(&self.record_path(key))?;
+            partial.persist(self.path(key))?;
+            files::write_private(&self.record_path(key), &serde_json::to_vec(&record)?)
+        };
+        if let Err(error) = commit() {
+            self.remove(key)?;
+            return Err(failed(error).into());
+        }
+        Ok(record.into())
+    }
+
+    /// Waits until no other call is filling `key`.
+    async fn turn(&self, key: &ImageKey) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+            turns.retain(|_, lock| lock.strong_count() > 0);
+            let lock = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(key.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+
+    fn verified(&self, key: &ImageKey, checksum: Option<&Checksum>) -> Option<StoredImage> {
+        self.record(key).filter(|record| record.sums.verify(checksum, key).is_ok()).map(Into::into)
+    }
+
+    fn record(&self, key: &ImageKey) -> Option<Record> {
+        let record: Record = serde_json::from_slice(&fs::read(self.record_path(key)).ok()?).ok()?;
+        (self.path(key).metadata().ok()?.len() == record.blob.bytes).then_some(record)
+    }
+
+    fn sweep(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.dir)? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let key = name.trim_end_matches(".json").parse::<ImageKey>();
+            if name.starts_with(PARTIAL) || key.is_ok_and(|key| self.record(&key).is_none()) {
+                remove_if_present(&entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, key: &ImageKey) -> PathBuf {
+        self.dir.join(key.as_str())
+    }
+
+    fn record_path(&self, key: &ImageKey) -> PathBuf {
+        self.dir.join(format!("{key}.json"))
+    }
+
+    fn broken(&self, error: &io::Error) -> pb::Failure {
+        let message = format!("cannot use the image store {}: {error}", self.dir.display());
+        pb::Failure::new(
+            pb::Reason::ImageUnavailable,
+            message,
+            "check that folder's owner and its disk",
+        )
+    }
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+/// Passes an upload on, and fails unless it has exactly the length announced.
+fn upload(
+    name: &str,
+    total: u64,
+    chunks: impl Stream<Item = Result<Vec<u8>, Status>>,
+) -> impl Stream<Item = Result<Bytes, Stop>> {
+    stream::try_unfold((Box::pin(chunks), 0_u64), move |(mut chunks, done)| async move {
+        let why = match chunks.next().await {
+            Some(Ok(data)) if data.len() as u64 <= total - done => {
+                let done = done + data.len() as u64;
+                return Ok(Some((Bytes::from(data), (chunks, done))));
+            }
+            None if done == total => return Ok(None),
+            Some(Ok(_)) => format!("is longer than the {total} bytes announced"),
+            None => format!("ended after {done} of {total} bytes"),
+            Some(Err(status)) => {
+                format!("broke after {done} of {total} bytes: {}", status.message())
+            }
+        };
+        let hint = "try again, and leave the file unchanged meanwhile";
+        Err(pb::Failure::new(
+            pb::Reason::ImageUnavailable,
+            format!("the upload of {name} {why}"),
+            hint,
+        )
+        .into())
+    })
+}
