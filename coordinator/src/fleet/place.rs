@@ -41,6 +41,11 @@ impl<T> At<T> {
     pub fn nowhere(value: T) -> Self {
         Self { value, place: Place::default() }
     }
+
+    /// Another value at the same place.
+    pub fn with<U>(&self, value: U) -> At<U> {
+        At { value, place: self.place.clone() }
+    }
 }
 
 impl<T> Deref for At<T> {

@@ -209,11 +209,11 @@ pub enum Probe {
 
 /// Text that never shows in a plan, a record or a log.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
+pub struct Secret(Arc<str>);
 
 impl Secret {
     pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
+        Self(text.into().into())
     }
 
     pub fn expose(&self) -> &str {
@@ -224,6 +224,22 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<secret>")
+    }
+}
+
+impl Fleet {
+    /// Every use of an image, by a group or by an override in it.
+    pub fn images(&self) -> impl Iterator<Item = (&Group, &Arc<Image>)> {
+        self.groups.iter().flat_map(|group| {
+            let overridden = group.vms.iter().map(|vm| &vm.spec);
+            let overridden = overridden.filter(|spec| spec.source != group.spec.source);
+            std::iter::once(&group.spec).chain(overridden).filter_map(move |spec| {
+                match &spec.source.value {
+                    Source::Image(image) => Some((group, image)),
+                    Source::Template(_) => None,
+                }
+            })
+        })
     }
 }
 

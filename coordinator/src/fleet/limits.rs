@@ -1,0 +1,24 @@
+//! What a fleet file may not exceed. `docs/fleet-file.md` states the same numbers.
+
+const MIB: usize = 1 << 20;
+
+pub const FILE_BYTES: usize = 4 * MIB;
+/// One key, secret or user-data file. Proxmox reads no larger snippet.
+pub const REFERENCED_FILE_BYTES: usize = MIB;
+/// All of them together, so that they fit in one message to the coordinator.
+pub const REFERENCED_BYTES: usize = 8 * MIB;
+pub const DEPTH: usize = 64;
+/// Keys and values, an alias counting as all it stands for.
+pub const NODES: usize = 500_000;
+/// Their text, counted likewise.
+pub const EXPANDED_BYTES: usize = 16 * MIB;
+/// Files and inherited settings, counted once for each group or override that uses them.
+pub const SETTINGS_BYTES: usize = 96 * MIB;
+pub const GROUPS: usize = 1_000;
+pub const VMS: u32 = 10_000;
+/// Errors listed, and warnings too.
+pub const PROBLEMS: usize = 500;
+
+pub(super) fn mib(bytes: usize) -> String {
+    format!("{} MiB", bytes / MIB)
+}

@@ -1,0 +1,204 @@
+//! The top level of a fleet file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use drover_proto::{FleetName, GroupName, pb};
+
+use super::cloud_init::Scope;
+use super::group::{self, Draft, Shared};
+use super::layer::{Catalog, GroupLayer};
+use super::reader::{Field, Fields, Reader, Setting};
+use super::secrets::Resolver;
+use super::text::{has_private_key, quoted, suggest};
+use super::tree::Mark;
+use super::{At, Fleet, Place, Secret, images, keys, limits, networks, relations, syntax, values};
+
+#[derive(Debug, Default)]
+pub struct Parsed {
+    /// Present despite errors when enough could be read for the planner to check the rest.
+    pub fleet: Option<Fleet>,
+    pub errors: Vec<pb::Problem>,
+    pub warnings: Vec<pb::Problem>,
+}
+
+pub fn parse(source: &pb::FleetSource) -> Parsed {
+    parse_with(source, &mut &*source).parsed
+}
+
+pub(super) struct Outcome {
+    pub parsed: Parsed,
+    /// Set when the text holds a private key by mistake, and so must not leave this machine.
+    pub private_key: Option<pb::Problem>,
+}
+
+pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) -> Outcome {
+    let (root, secret_lines) = match syntax::document(&source.text) {
+        Ok(document) => document,
+        Err(errors) => {
+            let private_key = errors.first().filter(|_| has_private_key(&source.text)).cloned();
+            return Outcome { parsed: Parsed { errors, ..Default::default() }, private_key };
+        }
+    };
+    let mut r = Reader::new(resolver, secret_lines);
+    let key = root
+        .entries()
+        .first()
+        .map_or(Mark { line: root.mark.line, ..Mark::default() }, |it| it.0.mark);
+    let fleet = fleet(&mut r, &Field { node: &root, key, path: String::new() }, source);
+    let parsed =
+        Parsed { fleet, errors: r.errors.in_file_order(), warnings: r.warnings.in_file_order() };
+    Outcome { parsed, private_key: r.private_key }
+}
+
+fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Option<Fleet> {
+    let f = r.map(root, keys::TOP)?;
+    version(r, root, &f);
+    let name =
+        r.required(root, &f, "fleet", "prod").and_then(|it| r.value(it, values::name::<FleetName>));
+    let cluster = f.setting("cluster", |it| r.value(it, values::name)).into_option();
+    let vmids = f.setting("vmids", |it| r.value(it, values::vmid_range)).into_option();
+    let base_vmids = f.setting("base_vmids", |it| r.value(it, values::vmid_range)).into_option();
+    let vars = section(f.setting("vars", |it| vars(r, it))).unwrap_or_default();
+    let catalog = Catalog {
+        images: section(f.setting("images", |it| images::section(r, it))),
+        networks: section(f.setting("networks", |it| networks::section(r, it))),
+    };
+    let defaults = section(f.setting("defaults", |it| GroupLayer::read(r, it, &catalog)));
+    let defaults = defaults.unwrap_or_else(GroupLayer::unreadable);
+
+    let groups = r.required(root, &f, "groups", "{web: {image: ./disk.qcow2}}")?;
+    let (drafts, mut broken_groups) = drafts(r, groups, &catalog, &defaults, source)?;
+    let counts = drafts
+        .iter()
+        .map(|it| (it.name.to_string(), Some(*it.count).filter(|_| !it.count_is_guessed)));
+    let scope = Scope {
+        vars: vars.keys().cloned().collect(),
+        groups: broken_groups.iter().map(|name| (name.clone(), None)).chain(counts).collect(),
+    };
+    let shared = Shared {
+        fleet: name.as_ref().map_or("fleet", |name| name.as_str()),
+        cluster: cluster.as_ref(),
+        defaults: &defaults,
+        scope: &scope,
+    };
+    if let Some(overrides) = defaults.overrides.get().filter(|_| broken_groups.is_empty()) {
+        let names: Option<Vec<_>> = drafts.iter().map(|draft| draft.names(&shared)).collect();
+        if let Some(names) = names {
+            group::check_overrides(r, overrides, &names.into_iter().flatten().collect());
+        }
+    }
+    let mut groups = Vec::new();
+    for draft in &drafts {
+        let group = draft.build(r, &shared);
+        if group.is_none() || draft.count_is_guessed {
+            broken_groups.insert(draft.name.to_string());
+        }
+        groups.extend(group);
+    }
+
+    // The checks between groups are worth having even when the fleet's name is not.
+    let named = name.is_some();
+    let name = name.or_else(|| "fleet".parse().ok().map(At::nowhere))?;
+    let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups };
+    relations::check(r, &mut fleet);
+    named.then_some(fleet)
+}
+
+/// Empty when absent, `None` when refused.
+fn section<T: Default>(setting: Setting<T>) -> Option<T> {
+    (!setting.is_bad()).then(|| setting.into_option().unwrap_or_default())
+}
+
+fn version(r: &mut Reader<'_>, root: &Field<'_>, f: &Fields<'_>) {
+    let Some(field) = r.required(root, f, "version", "1") else { return };
+    if let Some(other) = r.text(field).filter(|text| values::number(1..=1)(text).is_err()) {
+        let message = format!("version is {}, but this drover reads version 1", quoted(other));
+        let problem = r.place(field).problem(message).hint("write `version: 1`, or upgrade drover");
+        r.errors.add(problem.because(pb::Reason::NotSupported));
+    }
+}
+
+/// One that cannot be read is kept empty, so that its uses are not reported too.
+fn vars(r: &mut Reader<'_>, field: &Field<'_>) -> Option<BTreeMap<String, Secret>> {
+    let mut vars = BTreeMap::new();
+    for (name, entry) in r.entries(field)? {
+        if !values::made_of(name, "_-") {
+            let message = format!("{} is not a valid name for a variable", quoted(name));
+            r.error(&r.key_place(&entry), message, "use letters, digits, `_` and `-`");
+        }
+        vars.insert(name.to_owned(), Secret::new(r.secret(&entry).unwrap_or_default()));
+    }
+    Some(vars)
+}
+
+/// The groups that can be built, and the names of those that cannot.
+fn drafts(
+    r: &mut Reader<'_>,
+    field: &Field<'_>,
+    catalog: &Catalog,
+    defaults: &GroupLayer,
+    source: &pb::FleetSource,
+) -> Option<(Vec<Draft>, BTreeSet<String>)> {
+    // A file cut short must not read as an order to delete every VM.
+    if field.node.is_blank() {
+        return r.refuse(
+            field,
+            "groups has no value",
+            "add a group; for a fleet of none, write `groups: {}`",
+        );
+    }
+    let entries = r.entries(field)?;
+    if entries.len() > limits::GROUPS {
+        let hint = format!("a fleet has at most {}; split it", limits::GROUPS);
+        return r.refuse(field, format!("the fleet has {} groups", entries.len()), hint);
+    }
+    let known = entries.iter().map(|(name, _)| *name);
+    for name in source.counts.keys().filter(|name| !known.clone().any(|it| it == *name)) {
+        let place = Place { path: "--count".into(), ..Place::default() };
+        let message = format!("--count names {}, which is no group", quoted(name));
+        r.error(&place, message, suggest(name, "groups", known.clone()));
+    }
+
+    let (mut drafts, mut broken, mut total) = (Vec::new(), BTreeSet::new(), 0_u64);
+    for (key, entry) in &entries {
+        let asked = source.counts.get(*key).copied();
+        let draft = draft(r, key, entry, catalog, defaults, asked).filter(|draft| {
+            let most = u64::from(draft.written_count.max(*draft.count));
+            let fits = total + most <= u64::from(limits::VMS);
+            if fits {
+                total += most;
+            } else {
+                let message = format!("with {}, the fleet has {} VMs", entry.path, total + most);
+                let hint = format!("a fleet has at most {}; split it", limits::VMS);
+                r.error(&draft.count.place, message, hint);
+            }
+            fits
+        });
+        match draft {
+            Some(draft) => drafts.push(draft),
+            None => broken.extend([(*key).to_owned()]),
+        }
+    }
+    Some((drafts, broken))
+}
+
+fn draft(
+    r: &mut Reader<'_>,
+    key: &str,
+    field: &Field<'_>,
+    catalog: &Catalog,
+    defaults: &GroupLayer,
+    asked: Option<u32>,
+) -> Option<Draft> {
+    let place = r.key_place(field);
+    let layer = GroupLayer::read(r, field, catalog);
+    let name = values::name::<GroupName>(key)
+        .map_err(|bad| r.error(&place, format!("{} {}", quoted(key), bad.why), bad.hint))
+        .ok()?;
+    let (name, layer) = (At { value: name, place }, layer?);
+    let written = layer.count.over(&defaults.count);
+    let count_is_guessed = written.is_bad();
+    let written = written.into_option().unwrap_or_else(|| name.with(1));
+    let count = written.with(asked.unwrap_or(written.value));
+    Some(Draft { name, layer, count, written_count: written.value, count_is_guessed })
+}

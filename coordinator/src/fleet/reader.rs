@@ -1,0 +1,389 @@
+//! Reads the tree's values into types, noting each error and going on.
+//!
+//! A method that returns `None` has said why.
+
+use std::collections::{HashMap, HashSet};
+
+use drover_proto::pb;
+
+use super::secrets::{Resolver, SecretLines};
+use super::text::{excerpt, lookalike, nearest, quoted, suggest};
+use super::tree::{Kind, Mark, Node};
+use super::values::Checked;
+use super::{At, Place, keys, limits};
+
+/// A value, and the way to it.
+#[derive(Clone)]
+pub struct Field<'a> {
+    pub node: &'a Node,
+    /// Its key, or the value itself in a list.
+    pub key: Mark,
+    pub path: String,
+}
+
+/// The known keys of one map.
+#[derive(Default)]
+pub struct Fields<'a> {
+    found: Vec<(&'a str, Field<'a>)>,
+    /// Keys that were meant, going by an unknown one. Their absence is no further error.
+    misspelt: Vec<&'static str>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn get(&self, key: &str) -> Option<&Field<'a>> {
+        self.found.iter().find(|(name, _)| *name == key).map(|(_, field)| field)
+    }
+
+    /// Those of `keys` that have a value other than `null`.
+    pub fn any_of(&self, keys: &[&str]) -> Vec<(&'a str, &Field<'a>)> {
+        let wanted = self.found.iter().filter(|(key, it)| keys.contains(key) && !it.node.is_null());
+        wanted.map(|(key, field)| (*key, field)).collect()
+    }
+
+    pub fn was_meant(&self, key: &str) -> bool {
+        self.misspelt.contains(&key)
+    }
+
+    pub fn setting<T>(&self, key: &str, read: impl FnOnce(&Field<'a>) -> Option<T>) -> Setting<T> {
+        match self.get(key) {
+            None if self.was_meant(key) => Setting::Bad,
+            None => Setting::Unset,
+            Some(field) if field.node.is_null() => Setting::Cleared,
+            Some(field) => read(field).map_or(Setting::Bad, Setting::Is),
+        }
+    }
+}
+
+/// What one map says about one key.
+#[derive(Clone, Default)]
+pub enum Setting<T> {
+    #[default]
+    Unset,
+    /// `null`: as if no lower layer had set it.
+    Cleared,
+    /// Already reported.
+    Bad,
+    Is(T),
+}
+
+impl<T> Setting<T> {
+    pub fn get(&self) -> Option<&T> {
+        match self {
+            Self::Is(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn into_option(self) -> Option<T> {
+        match self {
+            Self::Is(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn is_bad(&self) -> bool {
+        matches!(self, Self::Bad)
+    }
+
+    pub fn is_unset(&self) -> bool {
+        matches!(self, Self::Unset)
+    }
+}
+
+impl<T: Clone> Setting<T> {
+    pub fn cloned(&self) -> Option<T> {
+        self.get().cloned()
+    }
+
+    /// This one, unless it says nothing.
+    pub fn over(&self, lower: &Self) -> Self {
+        if self.is_unset() { lower.clone() } else { self.clone() }
+    }
+
+    /// For maps, which merge key by key.
+    pub fn merged(&self, lower: &Self, merge: impl FnOnce(&T, &T) -> T) -> Self {
+        match (self, lower) {
+            (Self::Is(upper), Self::Is(lower)) => Self::Is(merge(upper, lower)),
+            _ => self.over(lower),
+        }
+    }
+}
+
+/// Problems in the order met, each once however many groups inherit its cause.
+#[derive(Default)]
+pub struct Problems {
+    list: Vec<pb::Problem>,
+    seen: HashSet<(String, u32, String)>,
+    more: bool,
+}
+
+impl Problems {
+    pub fn add(&mut self, problem: pb::Problem) {
+        let identity = (problem.path.clone(), problem.line, problem.message.clone());
+        if self.is_full() {
+            self.more |= !self.seen.contains(&identity);
+        } else if self.seen.insert(identity) {
+            self.list.push(problem);
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.list.len() >= limits::PROBLEMS
+    }
+
+    pub fn in_file_order(mut self) -> Vec<pb::Problem> {
+        self.list.sort_by_key(|problem| (problem.line, problem.start));
+        if self.more {
+            let message = format!("only the first {} problems are listed", limits::PROBLEMS);
+            self.list.push(Place::default().problem(message).hint("mend these, then run again"));
+        }
+        self.list
+    }
+}
+
+pub struct Reader<'r> {
+    pub errors: Problems,
+    pub warnings: Problems,
+    pub resolver: &'r mut dyn Resolver,
+    /// Set when the file itself holds a private key where a public one belongs.
+    pub private_key: Option<pb::Problem>,
+    secret_lines: SecretLines,
+    spent: usize,
+}
+
+impl<'r> Reader<'r> {
+    pub fn new(resolver: &'r mut dyn Resolver, secret_lines: SecretLines) -> Self {
+        let (errors, warnings) = Default::default();
+        Self { errors, warnings, resolver, private_key: None, secret_lines, spent: 0 }
+    }
+
+    /// The value if it is a few words, or else its key. Never more than a line.
+    pub fn place(&self, field: &Field<'_>) -> Place {
+        let Node { mark, .. } = field.node;
+        let short =
+            field.node.text().is_some_and(|it| !it.is_empty()) && mark.line == mark.last_line;
+        self.secret_lines.place(&field.path, if short { *mark } else { field.key })
+    }
+
+    pub fn key_place(&self, field: &Field<'_>) -> Place {
+        self.secret_lines.place(&field.path, field.key)
+    }
+
+    pub fn at<T>(&self, field: &Field<'_>, value: T) -> At<T> {
+        At { value, place: self.place(field) }
+    }
+
+    pub fn error(&mut self, place: &Place, message: impl Into<String>, hint: impl Into<String>) {
+        self.errors.add(place.problem(message).hint(hint));
+    }
+
+    pub fn warn(&mut self, place: &Place, message: impl Into<String>, hint: impl Into<String>) {
+        self.warnings.add(place.problem(message).hint(hint));
+    }
+
+    pub fn refuse<T>(
+        &mut self,
+        field: &Field<'_>,
+        message: impl Into<String>,
+        hint: impl Into<String>,
+    ) -> Option<T> {
+        self.error(&self.place(field), message, hint);
+        None
+    }
+
+    /// Counts memory or work that a short file can multiply, and refuses once there is too much.
+    pub fn spend(&mut self, place: &Place, bytes: usize) -> Option<()> {
+        let was_within = self.spent <= limits::SETTINGS_BYTES;
+        self.spent = self.spent.saturating_add(bytes);
+        let within = self.spent <= limits::SETTINGS_BYTES;
+        if was_within && !within {
+            let limit = limits::mib(limits::SETTINGS_BYTES);
+            let message =
+                format!("with {}, the fleet's settings and files exceed {limit}", place.path);
+            let hint = "they count once per group or override that uses them, and rendered user \
+                        data once per VM; shorten them, or split the fleet";
+            self.error(place, message, hint);
+        }
+        within.then_some(())
+    }
+
+    pub fn text<'a>(&mut self, field: &Field<'a>) -> Option<&'a str> {
+        let (what, hint) = match &field.node.kind {
+            _ if field.node.is_blank() => return self.blank(field),
+            Kind::Scalar { text, .. } => return Some(text),
+            Kind::List(_) => ("list", "write one value, without `[` or `-`"),
+            Kind::Map(_) => {
+                ("map", "write one value; quote it if it begins with `{` or holds `: `")
+            }
+        };
+        self.refuse(field, format!("{} is a {what}, but takes a single value", field.path), hint)
+    }
+
+    fn blank<T>(&mut self, field: &Field<'_>) -> Option<T> {
+        let hint = "give it one (in quotes if it begins with `#` or `&`), or remove it";
+        self.refuse(field, format!("{} has no value", field.path), hint)
+    }
+
+    pub fn value<T>(
+        &mut self,
+        field: &Field<'_>,
+        check: impl FnOnce(&str) -> Checked<T>,
+    ) -> Option<At<T>> {
+        let text = self.text(field)?;
+        match check(text.trim()) {
+            Ok(value) => Some(self.at(field, value)),
+            Err(bad) => {
+                let message = format!("{} is {}, which {}", field.path, quoted(text), bad.why);
+                let hint = match text.chars().find_map(lookalike) {
+                    Some(what) => format!("it holds {what}; {}", bad.hint),
+                    None => bad.hint,
+                };
+                self.refuse(field, message, hint)
+            }
+        }
+    }
+
+    /// As `value`, for one that nothing will point at later.
+    pub fn bare<T>(
+        &mut self,
+        field: &Field<'_>,
+        check: impl FnOnce(&str) -> Checked<T>,
+    ) -> Option<T> {
+        self.value(field, check).map(|at| at.value)
+    }
+
+    /// Each item of a list of up to `most`; one value counts as a list of one. A bad item is `None`.
+    pub fn items<T>(
+        &mut self,
+        field: &Field<'_>,
+        most: usize,
+        mut read: impl FnMut(&mut Self, &Field<'_>) -> Option<T>,
+    ) -> Option<Vec<Option<T>>> {
+        let Kind::List(items) = &field.node.kind else {
+            return if field.node.is_blank() {
+                self.blank(field)
+            } else {
+                Some(vec![read(self, field)])
+            };
+        };
+        if items.len() > most {
+            let message = format!("{} has {} items", field.path, items.len());
+            return self.refuse(field, message, format!("it takes up to {most}"));
+        }
+        let item = |(index, node): (usize, &std::rc::Rc<Node>)| {
+            let key = Mark { last_line: node.mark.line, ..node.mark };
+            let key = match node.entries().first() {
+                Some((first, _)) => first.mark,
+                None if node.mark.line == node.mark.last_line => key,
+                None => field.key,
+            };
+            read(self, &Field { node, key, path: format!("{}[{index}]", field.path) })
+        };
+        Some(items.iter().enumerate().map(item).collect())
+    }
+
+    /// As `items`, for a list that is of no use in part.
+    pub fn list<T>(
+        &mut self,
+        field: &Field<'_>,
+        most: usize,
+        read: impl FnMut(&mut Self, &Field<'_>) -> Option<T>,
+    ) -> Option<Vec<T>> {
+        self.items(field, most, read)?.into_iter().collect()
+    }
+
+    /// The entries of a map with any keys. Of a key written twice, the first.
+    pub fn entries<'a>(&mut self, field: &Field<'a>) -> Option<Vec<(&'a str, Field<'a>)>> {
+        let node = field.node;
+        if !(matches!(node.kind, Kind::Map(_)) || node.is_blank() || node.is_null()) {
+            let what = if node.text().is_some() { "a single value" } else { "a list" };
+            let message = format!("{} is {what}, but takes a map", subject(&field.path));
+            let hint = "write `key: value` lines, with a space after each colon and no `-` before";
+            return self.refuse(field, message, hint);
+        }
+        let mut lines = HashMap::new();
+        let mut entries = Vec::new();
+        for (key, node) in node.entries() {
+            let name = key.text().unwrap_or_default();
+            let path = match field.path.as_str() {
+                "" => excerpt(name),
+                parent => format!("{parent}.{}", excerpt(name)),
+            };
+            let entry = Field { node, key: key.mark, path };
+            if let Some(first) = lines.get(name) {
+                let (path, second) = (&entry.path, key.mark.line);
+                let message = format!("duplicate key {path}, on lines {first} and {second}");
+                self.error(&self.key_place(&entry), message, "keep one of them");
+            } else {
+                lines.insert(name, key.mark.line);
+                entries.push((name, entry));
+            }
+        }
+        Some(entries)
+    }
+
+    /// A map that takes only the `known` keys.
+    pub fn map<'a>(&mut self, field: &Field<'a>, known: &[&'static str]) -> Option<Fields<'a>> {
+        let mut fields = Fields::default();
+        for (name, entry) in self.entries(field)? {
+            if known.contains(&name) {
+                fields.found.push((name, entry));
+            } else if field.path.is_empty() && name.starts_with(keys::EXTENSION) {
+                continue;
+            } else if entry.node.is_blank() && self.secret_lines.contains(entry.key.line) {
+                // In `{password: a,b}` the unknown key is the end of the password.
+                let place = Place { path: field.path.clone(), ..self.key_place(&entry) };
+                let message = format!("{} has an unknown key with no value", subject(&field.path));
+                self.error(&place, message, "quote a value that holds a comma");
+            } else {
+                fields.misspelt.extend(nearest(name, known.iter().copied()));
+                let message = format!("unknown key {} in {}", quoted(name), subject(&field.path));
+                self.error(&self.key_place(&entry), message, key_hint(name, known));
+            }
+        }
+        Some(fields)
+    }
+
+    pub fn required<'f, 'a>(
+        &mut self,
+        parent: &Field<'_>,
+        fields: &'f Fields<'a>,
+        key: &str,
+        example: &str,
+    ) -> Option<&'f Field<'a>> {
+        let field = fields.get(key).filter(|field| !field.node.is_null());
+        if field.is_none() && !fields.was_meant(key) {
+            let message = format!("{} has no `{key}`", subject(&parent.path));
+            self.error(
+                &self.key_place(parent),
+                message,
+                format!("add one, as in `{key}: {example}`"),
+            );
+        }
+        field
+    }
+}
+
+fn subject(path: &str) -> &str {
+    if path.is_empty() { "the fleet file" } else { path }
+}
+
+fn key_hint(name: &str, known: &[&'static str]) -> String {
+    let in_group = known.contains(&"cores");
+    if name.contains(':') || name.contains('=') {
+        "write `key: value`, with a space after the colon".into()
+    } else if in_group && keys::OVERRIDE_ONLY.contains(&name) {
+        let or_nodes = if name == "node" { ", or use `nodes`" } else { "" };
+        format!("`{name}` is for one VM: put it under `overrides` and the VM's name{or_nodes}")
+    } else if in_group && keys::GROUP_ONLY.contains(&name) {
+        format!("`{name}` is for a whole group: give this VM a group of its own")
+    } else if in_group && keys::CLOUD_INIT.contains(&name) {
+        "it belongs under `cloud_init`".into()
+    } else if in_group && name != "agent" && drover_proto::options::PLAIN.contains(&name) {
+        "it belongs under `options`".into()
+    } else if known == keys::TOP && keys::VM.contains(&name) && name != "image" && name != "name" {
+        "it belongs in a group or under `defaults`; check its indentation".into()
+    } else {
+        suggest(name, "keys here", known.iter().copied())
+    }
+}
