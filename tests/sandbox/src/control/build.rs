@@ -1,0 +1,144 @@
+//! Making a sandbox's files.
+
+use std::fs;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail};
+
+use super::shape::Shape;
+use crate::files::{self, link, make_dir};
+use crate::layout::{SETTINGS_FILE, Sandbox};
+use crate::node::Node;
+use crate::pve::image;
+use crate::pve::storage::Storage;
+
+const STORAGE_CFG: &str = "\
+dir: local
+\tpath /var/lib/vz
+\tcontent iso,vztmpl,backup,snippets,import,images
+
+lvmthin: local-lvm
+\tthinpool data
+\tvgname pve
+\tcontent rootdir,images
+
+zfspool: local-zfs
+\tpool rpool/data
+\tcontent rootdir,images
+\tsparse 1
+
+lvm: thick
+\tvgname thick
+\tcontent rootdir,images
+
+nfs: nfs
+\texport /export/pve
+\tpath /mnt/pve/nfs
+\tserver 127.0.0.1
+\tcontent images,iso,snippets
+";
+
+const CLUSTER_FILES: [(&str, &str); 5] = [
+    ("storage.cfg", STORAGE_CFG),
+    ("datacenter.cfg", "keyboard: en-us\n"),
+    ("user.cfg", "user:root@pam:1:0::::::\n"),
+    ("ha/resources.cfg", ""),
+    ("mapping/pci.cfg", ""),
+];
+
+/// What each node's `/etc/pve` links to in the cluster's.
+const COMMON_ENTRIES: &str =
+    ".rrd .version .vmlist datacenter.cfg ha mapping nodes priv storage.cfg user.cfg";
+
+const NODE_DIRS: &str = "etc/drover etc/pve sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
+    var/lock/pve-manager var/lock/qemu-server var/run/qemu-server";
+
+const PERL_MODULES: [(&str, &str); 2] = [
+    ("qm.pm", include_str!("../../perl/PVE/CLI/qm.pm")),
+    ("pvesm.pm", include_str!("../../perl/PVE/CLI/pvesm.pm")),
+];
+
+pub fn open_or_create(dir: &Path, shape: &Shape) -> Result<Rc<Sandbox>> {
+    let settings = shape.settings()?;
+    if dir.join(SETTINGS_FILE).exists() {
+        let sandbox = Sandbox::open(dir)?;
+        if !shape.is_default() && settings != sandbox.settings {
+            bail!(
+                "{} was made with other options; leave them out, or use a new directory",
+                dir.display()
+            );
+        }
+        return Ok(Rc::new(sandbox));
+    }
+    if fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some()) {
+        bail!("{} is not empty and is not a sandbox; use a new or empty directory", dir.display());
+    }
+    if std::path::absolute(dir)?.to_str().is_none_or(|path| path.contains([':', ','])) {
+        bail!(
+            "{} cannot go in PATH or a qm option; use a UTF-8 path with no colon or comma",
+            dir.display()
+        );
+    }
+    image::run(&mut image::qemu_img("--version"))?;
+    make_dir(dir)?;
+    let sandbox = Rc::new(Sandbox { dir: dir.canonicalize()?, settings });
+    for folder in ["logs", "run/processes", "faults/arrived", "faults/traps"] {
+        make_dir(&sandbox.dir.join(folder))?;
+    }
+    Node::all(&sandbox).iter().try_for_each(make_node)?;
+    files::replace(
+        &sandbox.dir.join(SETTINGS_FILE),
+        serde_json::to_string_pretty(&sandbox.settings)?,
+    )?;
+    Ok(sandbox)
+}
+
+fn make_node(node: &Node) -> Result<()> {
+    let own = format!("nodes/{}", node.spec.name);
+    for folder in
+        ["ha", "mapping", "priv/lock", &format!("{own}/qemu-server"), &format!("{own}/lxc")]
+    {
+        make_dir(&node.common("pve").join(folder))?;
+    }
+    make_dir(&node.common("guest-agents"))?;
+    make_dir(&node.sandbox.dir.join("faults/nodes").join(&node.spec.id))?;
+    for (name, content) in CLUSTER_FILES {
+        fs::write(node.common("pve").join(name), content)?;
+    }
+
+    let bridges = node.spec.bridges.iter().map(|bridge| format!("sys/class/net/{bridge}/bridge"));
+    let task_logs = (0..16).map(|digit| format!("var/log/pve/tasks/{digit:X}"));
+    for folder in NODE_DIRS.split(' ').map(str::to_owned).chain(bridges).chain(task_logs) {
+        make_dir(&node.path(&folder))?;
+    }
+    let etc = node.path("etc/pve");
+    for name in COMMON_ENTRIES.split(' ') {
+        link(node.common("pve").join(name), &etc.join(name))?;
+    }
+    link(&own, &etc.join("local"))?;
+    for folder in ["qemu-server", "lxc"] {
+        link(format!("{own}/{folder}"), &etc.join(folder))?;
+    }
+    link("var/run", &node.path("run"))?;
+    fs::write(node.path("etc/hostname"), format!("{}\n", node.spec.name))?;
+    for (name, source) in PERL_MODULES {
+        fs::write(node.path("usr/share/perl5/PVE/CLI").join(name), source)?;
+    }
+    let agent_config = &node.sandbox.settings.agent_config;
+    if !agent_config.is_empty() {
+        fs::write(node.path("etc/drover/agent.toml"), agent_config.join("\n") + "\n")?;
+    }
+    Storage::all(node).iter().try_for_each(Storage::mount)
+}
+
+/// Points the node's programs at this binary, which may have moved since the last start.
+pub fn link_programs(node: &Node) -> Result<()> {
+    let binary = std::env::current_exe()?;
+    crate::PROGRAMS.iter().try_for_each(|(program, _)| link(&binary, &node.path(program)))
+}
+
+pub fn empty(dir: &Path) -> Result<()> {
+    fs::remove_dir_all(dir).with_context(|| format!("cannot empty {}", dir.display()))?;
+    make_dir(dir)
+}

@@ -1,0 +1,243 @@
+//! `qm set` and `qm unlock`. Each option is first written to `[PENDING]`, so a failure leaves the
+//! earlier ones there.
+
+use anyhow::{Context, Result, anyhow, bail};
+use sha_crypt::{PasswordHasher, ShaCrypt};
+
+use super::drives::Maker;
+use super::{pending, settings};
+use crate::node::{Node, Vmid};
+use crate::pve::args::{self, Args};
+use crate::pve::config::{self, Config, Section};
+use crate::pve::props::{Props, split_list};
+use crate::pve::{cfs, lock, options};
+use crate::{files, guest};
+
+pub fn unlock(node: &Node, args: &Args) -> Result<()> {
+    let vmid = args.vmid()?;
+    let _lock = lock::vm(node, vmid)?;
+    let mut config = cfs::load(node, vmid)?;
+    config.main.remove("lock");
+    config.pending.remove("lock");
+    cfs::store(node, vmid, &config)
+}
+
+pub fn run(node: &Node, args: &Args) -> Result<()> {
+    let args = settings::read_key_file(args)?;
+    let wanted = settings::from_args(node, &args)?;
+    let keys = |option: &str| -> Result<Vec<String>> {
+        let check = |key: &str| match key {
+            _ if wanted.contains_key(key) => Err(args::invalid(
+                "delete",
+                format!("you can't use '-{key}' and -{option} {key}' at the same time"),
+            )),
+            _ if options::kind(key).is_none() => {
+                Err(args::invalid(option, format!("unknown option '{key}'")))
+            }
+            "cdrom" => Ok("ide2".to_owned()),
+            _ => Ok(key.to_owned()),
+        };
+        split_list(args.get(option).unwrap_or_default()).map(check).collect()
+    };
+    let (delete, revert) = (keys("delete")?, keys("revert")?);
+    if wanted.is_empty() && delete.is_empty() && revert.is_empty() {
+        bail!("no options specified");
+    }
+    let vmid = args.vmid()?;
+    let _lock = lock::vm(node, vmid)?;
+    let config = cfs::load(node, vmid)?;
+    if args.get("digest").is_some_and(|digest| digest != config.digest) {
+        bail!("checksum mismatch (file change by other user?)");
+    }
+    if !args.flag("skiplock") {
+        config.check_lock()?;
+    }
+    check_balloon(&config, &wanted)?;
+    let shown = |(key, value): (&String, &String)| {
+        format!(" -{key} {}", if key == "cipassword" { "<hidden>" } else { value })
+    };
+    let typed = args.0.iter().filter(|(key, _)| !matches!(key.as_str(), "vmid" | "digest"));
+    say!("update VM {vmid}:{}", typed.map(shown).collect::<String>());
+    Update { node, vmid, config, force: args.flag("force") }.apply(&wanted, &delete, &revert)
+}
+
+fn check_balloon(config: &Config, wanted: &Section) -> Result<()> {
+    let value = |key| {
+        [wanted, &config.pending, &config.main].into_iter().find_map(|section| section.get(key))
+    };
+    let memory = value("memory").and_then(|memory| config::memory_mib(memory)).unwrap_or(512);
+    let too_large = value("balloon")
+        .and_then(|balloon| balloon.parse().ok())
+        .is_some_and(|balloon: u64| balloon > memory);
+    if too_large && (wanted.contains_key("memory") || wanted.contains_key("balloon")) {
+        bail!("balloon value too large (must be smaller than assigned memory)");
+    }
+    Ok(())
+}
+
+pub fn boot_value(order: &[String]) -> String {
+    if order.is_empty() { String::new() } else { format!("order={}", order.join(";")) }
+}
+
+/// A change to one VM, whose lock is held.
+pub struct Update<'a> {
+    pub node: &'a Node,
+    pub vmid: Vmid,
+    pub config: Config,
+    pub force: bool,
+}
+
+impl Update<'_> {
+    pub fn apply(mut self, wanted: &Section, delete: &[String], revert: &[String]) -> Result<()> {
+        let (node, vmid, before) = (self.node, self.vmid, self.config.print());
+        if !cfs::is_quorate(node) {
+            return cfs::store(node, vmid, &self.config);
+        }
+        if let Err(error) = self.stage(wanted, delete, revert) {
+            if self.config.print() != before {
+                cfs::store(node, vmid, &self.config)?;
+            }
+            return Err(error);
+        }
+        let mut config = self.config;
+        config.pending.retain(|key, value| config.main.get(key) != Some(value));
+        let outcome = match guest::pid(node, vmid) {
+            Some(_) => {
+                let touched: Vec<&str> = wanted.keys().chain(delete).map(String::as_str).collect();
+                pending::hot_plug(node, vmid, &mut config, &touched)
+            }
+            None => pending::apply_all(node, vmid, &mut config),
+        };
+        cfs::store(node, vmid, &config)?;
+        outcome
+    }
+
+    fn stage(&mut self, wanted: &Section, delete: &[String], revert: &[String]) -> Result<()> {
+        for key in revert {
+            self.unstage(key)?;
+        }
+        for key in delete {
+            self.stage_deletion(key)?;
+        }
+        // Proxmox takes them in no fixed order. Here existing volumes precede new ones.
+        let mut ordered: Vec<_> = wanted.iter().collect();
+        ordered.sort_by_key(|(key, value)| {
+            options::is_drive(key).then(|| !Props::drive(value).head.contains("-disk-"))
+        });
+        for (key, value) in ordered {
+            if self.config.pending.get(key) != Some(value) {
+                self.stage_option(key, value, wanted)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops whatever is pending for `key`. A disk that was made for it becomes unused.
+    fn unstage(&mut self, key: &str) -> Result<()> {
+        pending::set_deletion(&mut self.config, key, None);
+        match self.config.pending.remove(key).filter(|_| options::is_drive(key)) {
+            Some(value) => pending::detach(
+                self.node,
+                self.vmid,
+                &mut self.config,
+                &Props::drive(&value),
+                false,
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn stage_deletion(&mut self, key: &str) -> Result<()> {
+        let Some(value) = self.config.main.get(key).or(self.config.pending.get(key)).cloned()
+        else {
+            warn!("cannot delete '{key}' - not set in current configuration!");
+            return Ok(());
+        };
+        if options::is_unused(key) {
+            self.config.check_protection(&format!("can't remove unused disk '{value}'"))?;
+            pending::detach(self.node, self.vmid, &mut self.config, &Props::drive(&value), true)?;
+            self.config.main.remove(key);
+            return Ok(());
+        }
+        if options::is_drive(key) {
+            self.config.check_protection(&format!("can't remove drive '{key}'"))?;
+        }
+        self.unstage(key)?;
+        let mut order = self.boot_order();
+        if order.iter().any(|device| device == key) {
+            order.retain(|device| device != key);
+            self.config.pending.insert("boot".to_owned(), boot_value(&order));
+        }
+        if self.config.main.contains_key(key) {
+            pending::set_deletion(&mut self.config, key, Some(self.force));
+        }
+        Ok(())
+    }
+
+    fn boot_order(&self) -> Vec<String> {
+        let staged = Config { main: self.config.pending.clone(), ..Config::default() };
+        if staged.get("boot").is_some() { staged.boot_order() } else { self.config.boot_order() }
+    }
+
+    fn stage_option(&mut self, key: &str, value: &str, wanted: &Section) -> Result<()> {
+        let staged = match key {
+            "tags" => settings::sorted_tags(value),
+            "cipassword" if !self.config.is_windows() => hash_unless_hashed(value)?,
+            "boot" => {
+                let boot = Props::parse(value, &["legacy"]);
+                let known = [wanted, &self.config.main, &self.config.pending];
+                let mut devices = split_list(boot.get("order").unwrap_or_default());
+                if let Some(device) =
+                    devices.find(|device| known.iter().all(|keys| !keys.contains_key(*device)))
+                {
+                    bail!("invalid bootorder: device '{device}' does not exist'");
+                }
+                value.to_owned()
+            }
+            "ostype" if !wanted.contains_key("machine") => {
+                let mut after = self.config.clone();
+                after.set(key, value);
+                let pinned = settings::pinned_machine(self.node, &after);
+                self.config.pending.extend(pinned.map(|machine| ("machine".to_owned(), machine)));
+                value.to_owned()
+            }
+            _ if options::is_drive(key) => {
+                self.unstage(key)?;
+                let mut maker = Maker::new(self.node, self.vmid);
+                let stored =
+                    maker.realise(&self.config, key, value).inspect_err(|_| maker.roll_back())?;
+                let mut order = self.boot_order();
+                if Props::drive(&stored).is_removable()
+                    && !order.is_empty()
+                    && order.iter().all(|device| device != key)
+                {
+                    order.push(key.to_owned());
+                    self.config.pending.insert("boot".to_owned(), boot_value(&order));
+                }
+                stored
+            }
+            _ => value.to_owned(),
+        };
+        pending::set_deletion(&mut self.config, key, None);
+        self.config.pending.insert(key.to_owned(), staged);
+        if options::is_drive(key) {
+            cfs::store(self.node, self.vmid, &self.config)?;
+        }
+        Ok(())
+    }
+}
+
+fn hash_unless_hashed(password: &str) -> Result<String> {
+    let rest = ["$1$", "$5$", "$6$", "$2a$", "$2y$"]
+        .iter()
+        .find_map(|scheme| password.strip_prefix(scheme));
+    if rest.is_some_and(|rest| rest.contains('$')) {
+        return Ok(password.to_owned());
+    }
+    let salt = files::random::<6>().context("cannot make a salt")?;
+    let hash = ShaCrypt::SHA256.hash_password_with_salt(password.as_bytes(), &salt);
+    Ok(hash
+        .map_err(|error| anyhow!("cannot hash the password: {error}"))?
+        .as_str()
+        .replace("rounds=5000$", ""))
+}
