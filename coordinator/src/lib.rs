@@ -1,5 +1,6 @@
 //! drover's coordinator and command line.
 
+pub mod cli;
 pub mod fleet;
 pub mod images;
 pub mod plan;

@@ -1,0 +1,168 @@
+//! The commands that take a fleet file.
+
+use drover_proto::pb;
+use drover_proto::pb::apply_reply::Outcome as Answer;
+use serde_json::json;
+
+use super::args::{Consent, FleetFile};
+use super::follow::{self, Watch};
+use super::outcome::{Error, Exit, Outcome, Reply};
+use super::render::text::counted;
+use super::session::{Client, Session};
+use super::{consent, json, render, source, terminal, upload};
+use crate::fleet;
+
+pub fn schema() -> Reply {
+    let schema = fleet::schema();
+    Reply::new(json::text(&schema, false), schema)
+}
+
+pub async fn validate(args: &FleetFile) -> Outcome {
+    let (source, mut parsed) = source::read(args).await?;
+    let Some(fleet) = parsed.fleet.as_ref().filter(|_| parsed.errors.is_empty()) else {
+        return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
+    };
+    // Only a warning: a pipeline may check the file before it builds the image.
+    for (written, origin) in source::local_images(fleet) {
+        if let Err(error) = fleet::local_path(&args.file, written).metadata() {
+            let problem = origin.place.problem(format!("cannot read image {written}: {error}"));
+            let problem = problem.hint("`plan` and `apply` need it");
+            parsed.warnings.push(problem.because(pb::Reason::ImageUnavailable));
+        }
+    }
+    terminal::note(&render::problems::warnings(&source, &parsed.warnings));
+    let (name, groups) = (fleet.name.value.to_string(), fleet.groups.len());
+    let vms: usize = fleet.groups.iter().map(|group| group.vms.len()).sum();
+    let text =
+        format!("Fleet {name} is valid: {} in {}.", counted(vms, "VM"), counted(groups, "group"));
+    let warnings = json::problems(&parsed.warnings);
+    let json =
+        json!({"fleet": name, "groups": groups, "count": vms, "errors": [], "warnings": warnings});
+    Ok(Reply::new(text, json).note(format!("Next: {}", command("plan", args))))
+}
+
+pub async fn plan(session: &Session, args: &FleetFile, check: bool) -> Outcome {
+    let (_, _, plan) = planned(session, args).await?;
+    let reply = Reply::new(render::plan::plan(&plan, session.all), json::plan(&plan));
+    if plan.actions.is_empty() {
+        return Ok(reply);
+    }
+    let mut next = format!("Next: {}", command("apply", args));
+    let needs = consent::needs(&plan.actions);
+    if !needs.is_empty() {
+        next = format!("{next} {}", consent::allow_flag(&needs));
+    }
+    Ok(reply.note(next).exit(if check { Exit::Changes } else { Exit::Done }))
+}
+
+pub async fn apply(session: &Session, args: &FleetFile, consent: &Consent) -> Outcome {
+    let (mut client, source, mut plan) = planned(session, args).await?;
+    session.show(&(render::plan::plan(&plan, session.all) + "\n"));
+    if !plan.actions.is_empty() {
+        let allow = consent::obtain(&consent::needs(&plan.actions), None, consent).await?;
+        // Whoever was asked agreed to this very plan; `--yes` agrees to the file.
+        let digest = if consent.yes { String::new() } else { plan.digest.clone() };
+        let request = pb::ApplyRequest { source: Some(source), digest, allow };
+        plan = submit(session, &mut client, args, &request, plan).await?;
+    }
+    let changed = !plan.actions.is_empty();
+    let working = changed || plan.busy.is_some();
+    let vms = if working && !consent.detach {
+        let watch = Watch { verb: "Applying", target: &plan.fleet, known: true, json_lines: false };
+        follow::until_settled(session, client, &watch).await?
+    } else {
+        follow::snapshot(&mut client, &plan.fleet).await?
+    };
+    let mut reply = if working && consent.detach {
+        follow::detached(&plan.fleet, &vms)
+    } else {
+        follow::ended(session, &vms)
+    };
+    if !working {
+        reply.note = format!("Nothing changed. {}", reply.note);
+    }
+    let more = json!({
+        "fleet": plan.fleet,
+        "changed": changed,
+        "actions": json::actions(&plan.actions),
+        "warnings": json::problems(&plan.warnings),
+    });
+    json::merge(&mut reply.json, more);
+    Ok(reply)
+}
+
+/// A plan without errors, whose warnings have been shown.
+async fn planned(
+    session: &Session,
+    args: &FleetFile,
+) -> Result<(Client, pb::FleetSource, pb::PlanReply), Error> {
+    let (mut source, parsed) = source::read(args).await?;
+    let Some(fleet) = &parsed.fleet else {
+        return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
+    };
+    // A file with errors is still sent, so that those only the clusters can show come with them.
+    let mut client = match session.connect().await {
+        Ok(client) => client,
+        Err(error) if parsed.errors.is_empty() => return Err(error),
+        Err(_) => return Err(Error::refused(&source, &parsed.errors, &parsed.warnings)),
+    };
+    source.images = source::probe_images(&args.file, fleet).await?;
+    let plan = client.plan(source.clone()).await?.into_inner();
+    if !plan.errors.is_empty() {
+        return Err(Error::refused(&source, &plan.errors, &plan.warnings));
+    }
+    terminal::note(&render::problems::warnings(&source, &plan.warnings));
+    Ok((client, source, plan))
+}
+
+/// Gives the plan that was applied.
+async fn submit(
+    session: &Session,
+    client: &mut Client,
+    args: &FleetFile,
+    request: &pb::ApplyRequest,
+    mut plan: pb::PlanReply,
+) -> Result<pb::PlanReply, Error> {
+    // An image may be pruned between its upload and the apply.
+    for _ in 0..2 {
+        for (written, key) in &plan.uploads {
+            upload::send(client, &fleet::local_path(&args.file, written), written, key).await?;
+        }
+        session.attach(&plan.fleet);
+        let reply = client.apply(request.clone()).await?.into_inner();
+        let answer = reply.outcome();
+        plan = reply.plan.unwrap_or(plan);
+        match answer {
+            Answer::Applied => return Ok(plan),
+            Answer::NeedsUpload => {}
+            Answer::Refused => {
+                let source = request.source.clone().unwrap_or_default();
+                return Err(Error::refused(&source, &plan.errors, &[]));
+            }
+            Answer::Stale => return Err(consent::stale()),
+            Answer::NeedsConsent => {
+                return Err(consent::lacking(&consent::needs(&plan.actions), false));
+            }
+            Answer::Busy => {
+                let held = render::plan::holder(&plan.fleet, &plan.busy.unwrap_or_default());
+                let hint = format!(
+                    "`drover watch {0}` waits for that work; `drover cancel {0}` ends it",
+                    plan.fleet
+                );
+                let message = format!("{held}; nothing was changed");
+                return Err(Error::new(Exit::Held, "Busy", message, hint));
+            }
+            Answer::Unspecified => return Err(Error::unknown_answer()),
+        }
+    }
+    let message = "the coordinator still lacks an image that was just sent; nothing was changed";
+    Err(Error::new(Exit::Failed, "ImageUnavailable", message, "run the command again"))
+}
+
+/// The same file and counts under another verb, ready to paste.
+fn command(verb: &str, args: &FleetFile) -> String {
+    let file = args.file.to_string_lossy();
+    let file = shlex::try_quote(&file).unwrap_or_default();
+    let counts = args.counts.iter().map(|(group, count)| format!(" --count {group}={count}"));
+    format!("drover {verb} {file}{}", counts.collect::<String>())
+}

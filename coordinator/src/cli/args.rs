@@ -1,0 +1,318 @@
+//! What can be typed.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Parser, Subcommand, value_parser};
+
+const STATE_DIR: &str = "/var/lib/drover";
+
+const EXIT_CODES: &str = "Exit codes: 0 done; 1 a VM or the operation failed; 2 bad usage or a refused \
+file; 3 `plan --check` found changes; 4 coordinator unreachable; 5 consent missing or the fleet is busy.";
+
+/// Provisions fleets of VMs on Proxmox VE from one file
+#[derive(Parser)]
+#[command(name = "drover", version, after_help = EXIT_CODES)]
+pub struct Cli {
+    /// The coordinator's address and your certificate [default: ~/.config/drover/config.toml]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Common options")]
+    pub config: Option<PathBuf>,
+    /// Print JSON on stdout, errors too
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub json: bool,
+    /// List every VM instead of folding long lists by group
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub all: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check a fleet file without a coordinator
+    Validate(FleetFile),
+    /// Check a fleet file against the clusters and show what would change
+    Plan {
+        #[command(flatten)]
+        file: FleetFile,
+        /// Exit 3 if anything would change
+        #[arg(long)]
+        check: bool,
+        #[arg(long, hide = true)]
+        out: Option<PathBuf>,
+    },
+    /// Bring the clusters to what a fleet file says, with live progress
+    Apply {
+        /// The fleet file
+        #[arg(required_unless_present = "plan")]
+        file: Option<PathBuf>,
+        /// Use this count instead of the file's
+        #[arg(long = "count", value_name = "GROUP=N", value_parser = count)]
+        counts: Vec<(String, u32)>,
+        #[command(flatten)]
+        consent: Consent,
+        #[arg(long, hide = true)]
+        plan: Option<PathBuf>,
+    },
+    /// Show the state of VMs
+    Status {
+        /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
+        target: Option<String>,
+    },
+    /// Follow work until it ends
+    Watch {
+        /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
+        target: Option<String>,
+    },
+    /// Print the Proxmox task logs of a VM
+    Logs {
+        /// FLEET/VM, or a name or VMID that only one VM has
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        vm: String,
+    },
+    /// Say why a VM is on its node, what it waits for, or why it failed
+    Explain {
+        /// FLEET/VM, or a name or VMID that only one VM has
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        vm: String,
+    },
+    /// Carry on with VMs that failed
+    Retry(Act),
+    /// End work on VMs and undo what is half made
+    Cancel(Act),
+    /// Delete VMs and their disks
+    Destroy(Act),
+    /// Show each node's capacity, storages and templates
+    Nodes,
+    /// Cordon, uncordon or remove a node
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// List, prune or update images, base templates and replicas
+    #[command(subcommand)]
+    Image(ImageCommand),
+    /// Check certificates, clocks, quorum and storages; list stale locks and orphan disks
+    Doctor {
+        /// Clear what drover itself left behind
+        #[arg(long)]
+        fix: bool,
+    },
+    /// Print the JSON Schema of fleet files
+    Schema,
+    /// Make the coordinator's CA and the first operator
+    Init(Init),
+    /// Run the coordinator
+    Serve {
+        /// The coordinator's state
+        #[arg(long, default_value = STATE_DIR)]
+        dir: PathBuf,
+    },
+    /// Make a token that lets a node join
+    Token {
+        /// How many nodes may join with it
+        #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+        uses: u32,
+        /// How long it lasts, such as 30m, 1h or 2d
+        #[arg(long, default_value = "1h", value_parser = seconds)]
+        ttl: u32,
+    },
+    #[command(hide = true)]
+    Replace(NotBuilt),
+    #[command(hide = true)]
+    Start(NotBuilt),
+    #[command(hide = true)]
+    Stop(NotBuilt),
+    #[command(hide = true)]
+    Adopt(NotBuilt),
+    #[command(hide = true)]
+    Release(NotBuilt),
+    #[command(hide = true)]
+    Inventory(NotBuilt),
+    #[command(hide = true)]
+    Operator(NotBuilt),
+    #[command(hide = true)]
+    History(NotBuilt),
+    #[command(hide = true)]
+    Backup(NotBuilt),
+    #[command(hide = true)]
+    Restore(NotBuilt),
+    #[command(hide = true)]
+    Ui(NotBuilt),
+}
+
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+pub struct NotBuilt {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    _rest: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct FleetFile {
+    /// The fleet file
+    pub file: PathBuf,
+    /// Use this count instead of the file's
+    #[arg(long = "count", value_name = "GROUP=N", value_parser = count)]
+    pub counts: Vec<(String, u32)>,
+}
+
+#[derive(Args, Default)]
+pub struct Consent {
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Return once the coordinator has taken the work
+    #[arg(long)]
+    pub detach: bool,
+    /// Consent to disruptive actions, separated by commas
+    #[arg(
+        long,
+        value_name = "ACTIONS",
+        value_delimiter = ',',
+        value_parser = ["restart", "replace", "delete", "delete-data"]
+    )]
+    pub allow: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Act {
+    /// FLEET, FLEET/GROUP or FLEET/VM
+    // An empty target means everything, which an unset shell variable must not ask for.
+    #[arg(value_parser = target)]
+    pub target: String,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// Where the coordinator keeps its state
+    #[arg(long, default_value = STATE_DIR)]
+    pub dir: PathBuf,
+    /// Where the coordinator listens
+    #[arg(long, default_value = "0.0.0.0:7443", value_name = "IP:PORT")]
+    pub listen: SocketAddr,
+    /// Where nodes and operators reach it; may be repeated [default: this machine's]
+    #[arg(long = "address", value_name = "HOST:PORT", value_parser = address)]
+    pub addresses: Vec<String>,
+    /// The first operator's name
+    #[arg(long, default_value = "admin", value_name = "NAME")]
+    pub operator: String,
+    #[arg(long, hide = true)]
+    pub local: bool,
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// Place no new VMs on a node
+    Cordon {
+        /// NODE or CLUSTER/NODE
+        node: String,
+    },
+    /// Place new VMs on a node again
+    Uncordon {
+        /// NODE or CLUSTER/NODE
+        node: String,
+    },
+    /// Forget a node
+    Remove {
+        /// NODE or CLUSTER/NODE
+        node: String,
+        /// Also forget the VMs recorded there; they are not touched
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Show stored images, base templates and replicas, and what uses them
+    List,
+    /// Remove those that nothing uses
+    Prune {
+        /// Only those with these names or ids
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+        /// Only show what would go
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Forget which bytes a URL gave, so the next apply downloads it again
+    Update {
+        /// Only these image names or URLs
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+    },
+}
+
+fn target(text: &str) -> Result<String, &'static str> {
+    let whole = text.split('/').all(|part| !part.trim().is_empty());
+    whole.then(|| text.to_owned()).ok_or("write FLEET, FLEET/GROUP or FLEET/VM")
+}
+
+fn count(text: &str) -> Result<(String, u32), &'static str> {
+    text.split_once('=')
+        .filter(|(group, _)| !group.is_empty())
+        .and_then(|(group, number)| Some((group.to_owned(), number.parse().ok()?)))
+        .ok_or("write a group and a whole number, as in web=6")
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let is_name = |host: &str| {
+        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+    };
+    let named = text
+        .rsplit_once(':')
+        .is_some_and(|(host, port)| is_name(host) && port.parse::<u16>().is_ok());
+    (named || text.parse::<SocketAddr>().is_ok())
+        .then(|| text.to_owned())
+        .ok_or("write a host and a port, as in drover.example.com:7443 or [2001:db8::1]:7443")
+}
+
+fn seconds(text: &str) -> Result<u32, &'static str> {
+    let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
+    text.parse::<jiff::Span>()
+        .and_then(|span| span.to_duration(days_are_24_hours))
+        .ok()
+        .and_then(|duration| u32::try_from(duration.as_secs()).ok())
+        .filter(|seconds| *seconds > 0)
+        .ok_or("write a number and a unit, such as 30m, 1h or 2d")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_definitions_agree_with_each_other() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_lifetime_has_a_unit_and_is_positive() {
+        assert_eq!(["90s", "1h30m", "2d"].map(seconds), [Ok(90), Ok(5400), Ok(172_800)]);
+        for bad in ["", "60", "0s", "-1h", "999999d", "soon"] {
+            assert!(seconds(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_target_with_an_empty_part_is_refused() {
+        assert!(["", " ", "/", "prod/", "/web"].iter().all(|bad| target(bad).is_err()));
+        assert_eq!(target("prod/web").as_deref(), Ok("prod/web"));
+    }
+
+    #[test]
+    fn an_address_needs_its_port() {
+        assert!(["pve1:7443", "127.0.0.1:1", "[::1]:7443"].iter().all(|ok| address(ok).is_ok()));
+        for bad in ["pve1", "::1", ":7443", "https://pve1:7443", "pve1:70000"] {
+            assert!(address(bad).is_err(), "{bad}");
+        }
+    }
+}

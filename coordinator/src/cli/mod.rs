@@ -1,0 +1,116 @@
+//! The `drover` command.
+//!
+//! A command returns a [`Reply`] or an [`Error`], and one place prints it, so `--json` gives exactly
+//! one document however the command ends. All text for people comes from `render`, which is pure.
+
+mod act;
+mod admin;
+mod apply;
+mod args;
+mod board;
+mod consent;
+mod display;
+mod follow;
+mod inspect;
+mod json;
+mod outcome;
+mod render;
+mod session;
+mod source;
+mod terminal;
+mod upkeep;
+mod upload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use drover_proto::pb::act_request::Verb;
+
+use args::{Cli, Command};
+use outcome::{Error, Exit, Outcome, Reply};
+use session::Session;
+
+pub fn main() -> ExitCode {
+    // Also seen where the parser gives up, or takes the flag for an argument.
+    let mentions_json = std::env::args_os().any(|word| word == "--json");
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if !error.use_stderr() => {
+            terminal::data(&error.to_string());
+            return Exit::Done.into();
+        }
+        Err(error) => return finish(Err(Error::from_parser(&error)), mentions_json, false),
+    };
+    let session = Session::new(cli.config, cli.json || mentions_json, cli.all);
+    let streams = matches!(cli.command, Command::Watch { .. });
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(|error| Error::failed(format!("cannot start: {error}")))
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(until_interrupted(&session, cli.command));
+            // A prompt or a checksum may still be under way after Ctrl-C.
+            runtime.shutdown_background();
+            outcome
+        });
+    finish(outcome, session.json, streams)
+}
+
+async fn until_interrupted(session: &Session, command: Command) -> Outcome {
+    if matches!(command, Command::Serve { .. }) {
+        return run(session, command).await;
+    }
+    tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => Err(session.interrupted()),
+        outcome = run(session, command) => outcome,
+    }
+}
+
+async fn run(session: &Session, command: Command) -> Outcome {
+    match command {
+        Command::Init(args) => admin::init(session, args),
+        Command::Serve { dir } => admin::serve(&dir).await,
+        Command::Token { uses, ttl } => admin::token(session, uses, ttl).await,
+        Command::Validate(file) => apply::validate(&file).await,
+        Command::Schema => Ok(apply::schema()),
+        Command::Plan { out: Some(_), .. } => Err(Error::not_built("plan --out")),
+        Command::Plan { file, check, .. } => apply::plan(session, &file, check).await,
+        Command::Apply { file: Some(file), plan: None, counts, consent } => {
+            apply::apply(session, &args::FleetFile { file, counts }, &consent).await
+        }
+        Command::Apply { .. } => Err(Error::not_built("apply --plan")),
+        Command::Status { target } => inspect::status(session, &target.unwrap_or_default()).await,
+        Command::Watch { target } => inspect::watch(session, &target.unwrap_or_default()).await,
+        Command::Logs { vm } => inspect::logs(session, &vm).await,
+        Command::Explain { vm } => inspect::explain(session, &vm).await,
+        Command::Destroy(args) => act::act(session, Verb::Destroy, &args).await,
+        Command::Retry(args) => act::act(session, Verb::Retry, &args).await,
+        Command::Cancel(args) => act::act(session, Verb::Cancel, &args).await,
+        Command::Nodes => upkeep::nodes(session).await,
+        Command::Node(command) => upkeep::node(session, command).await,
+        Command::Image(command) => upkeep::image(session, command).await,
+        Command::Doctor { fix } => upkeep::doctor(session, fix).await,
+        Command::Replace(_) => Err(Error::not_built("replace")),
+        Command::Start(_) => Err(Error::not_built("start")),
+        Command::Stop(_) => Err(Error::not_built("stop")),
+        Command::Adopt(_) => Err(Error::not_built("adopt")),
+        Command::Release(_) => Err(Error::not_built("release")),
+        Command::Inventory(_) => Err(Error::not_built("inventory")),
+        Command::Operator(_) => Err(Error::not_built("operator")),
+        Command::History(_) => Err(Error::not_built("history")),
+        Command::Backup(_) => Err(Error::not_built("backup")),
+        Command::Restore(_) => Err(Error::not_built("restore")),
+        Command::Ui(_) => Err(Error::not_built("ui")),
+    }
+}
+
+/// `one_line` keeps the last document in the shape of the stream before it.
+fn finish(outcome: Outcome, json: bool, one_line: bool) -> ExitCode {
+    let reply = outcome.unwrap_or_else(Reply::from);
+    if !json {
+        terminal::data(&reply.text);
+    } else if !reply.json.is_null() {
+        terminal::data(&json::text(&reply.json, one_line));
+    }
+    terminal::note(&reply.note);
+    reply.exit.into()
+}

@@ -1,0 +1,123 @@
+//! Nodes, images and the doctor's findings.
+
+use drover_proto::pb::finding::Level;
+use drover_proto::{Size, pb};
+
+use super::text::{counted, grouped, joined, lower, printable, row, some_of, table};
+
+pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
+    if nodes.is_empty() {
+        return "No node has joined.\n".into();
+    }
+    let header = ["CLUSTER", "NODE", "STATE", "PVE", "CORES", "PROMISED", "GUESTS", "OURS", "BRIDGES"];
+    let mut tables = vec![table("", &header, nodes.iter().map(node).collect())];
+    let seen = || nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?)));
+
+    let storages = seen().flat_map(|(node, seen)| seen.storages.iter().map(move |it| (node, it)));
+    // A shared storage is listed once, unless nodes disagree on its health.
+    let storages = grouped(storages, |&(node, it)| {
+        (&node.cluster, &it.id, (!it.shared).then_some(&node.name), &it.trouble)
+    });
+    let rows = storages.iter().filter_map(|(_, alike)| {
+        let (_, it) = alike.first()?;
+        let nodes = some_of(alike.iter().map(|(node, _)| &node.name));
+        let kind = format!("{}{}", it.r#type, if it.shared { ", shared" } else { "" });
+        let free = format!("{} of {}", Size(it.free_bytes()), Size(it.total_bytes));
+        Some(row([&it.id, &nodes, &kind, &free, &it.content.join(","), &it.trouble]))
+    });
+    let header = ["STORAGE", "NODE", "TYPE", "FREE", "CONTENT", "TROUBLE"];
+    tables.push(table("", &header, rows.collect()));
+
+    let templates = seen().flat_map(|(node, seen)| {
+        let theirs = |it: &&pb::Guest| it.template && it.mark.is_none() && it.node == node.name;
+        seen.guests.iter().filter(theirs).map(|it| row([&it.name, &it.vmid, &it.node]))
+    });
+    tables.push(table("", &["TEMPLATE", "VMID", "NODE"], templates.collect()));
+    tables.retain(|table| !table.is_empty());
+    tables.join("\n")
+}
+
+fn node(node: &pb::NodeStatus) -> Vec<String> {
+    let mut state = vec![match (&node.inventory, node.connected) {
+        (_, false) => "disconnected",
+        (None, true) => "not answering",
+        (Some(seen), true) if !seen.quorate => "no quorum",
+        (Some(_), true) => "connected",
+    }];
+    state.extend(node.cordoned.then_some("cordoned"));
+    let known = |fact: &dyn Fn(&pb::Inventory) -> String| node.inventory.as_ref().map_or("-".into(), fact);
+    let here = |guest: &&pb::Guest| guest.node == node.name && !guest.template;
+    row([
+        &node.cluster,
+        &node.name,
+        &joined(state),
+        &known(&|seen| seen.pve_version.clone()),
+        &known(&|seen| seen.cores.to_string()),
+        &known(&|seen| format!("{} of {}", Size(node.promised_memory_bytes), Size(seen.memory_bytes))),
+        &known(&|seen| seen.guests.iter().filter(here).count().to_string()),
+        &node.vms,
+        &known(&|seen| some_of(&seen.bridges)),
+    ])
+}
+
+fn place(entry: &pb::ImageEntry) -> String {
+    if entry.node.is_empty() {
+        return "coordinator".into();
+    }
+    format!("{}/{} {}", entry.cluster, entry.node, entry.storage)
+}
+
+pub fn images(entries: &[pb::ImageEntry]) -> String {
+    if entries.is_empty() {
+        return "No images.\n".into();
+    }
+    let rows = entries.iter().map(|it| {
+        let vmid = if it.vmid == 0 { String::new() } else { it.vmid.to_string() };
+        let users = if it.used_by.is_empty() { "nothing".into() } else { some_of(&it.used_by) };
+        let state = match it.phase() {
+            pb::Phase::Ready | pb::Phase::Unspecified => String::new(),
+            phase => phase.to_string(),
+        };
+        row([&it.name, &lower(it.kind()), &place(it), &vmid, &Size(it.bytes), &state, &users, &it.source])
+    });
+    let header = ["NAME", "KIND", "WHERE", "VMID", "SIZE", "PHASE", "USED BY", "SOURCE"];
+    table("", &header, rows.collect()) + &failures(entries)
+}
+
+fn failures(entries: &[pb::ImageEntry]) -> String {
+    let failed = entries.iter().filter_map(|entry| {
+        let failure = entry.failure.as_ref()?;
+        let message = format!("{} on {}: {failure}", entry.name, place(entry));
+        Some(super::error(&printable(&message), &printable(&failure.hint)))
+    });
+    failed.collect()
+}
+
+pub fn pruned(entries: &[pb::ImageEntry]) -> String {
+    let gone = entries.iter().filter(|entry| entry.failure.is_none()).count();
+    format!("{}Removed {gone} of {}.\n", failures(entries), entries.len())
+}
+
+pub fn findings(findings: &[pb::Finding]) -> String {
+    let mut rows = Vec::new();
+    let (well, mut ill): (Vec<_>, Vec<_>) =
+        findings.iter().partition(|it| it.level() == Level::Ok && !it.fixed);
+    for (check, alike) in grouped(well, |it| &it.check) {
+        rows.push(match alike.as_slice() {
+            [it] => row([&"ok", check, &it.node, &it.message]),
+            _ => row([&"ok", check, &"", &format!("{} passed", counted(alike.len(), "check"))]),
+        });
+    }
+    // The worst comes last, where it stays on the screen.
+    ill.sort_by_key(|it| (!it.fixed, it.level));
+    for it in &ill {
+        let level = if it.fixed { "fixed".into() } else { lower(it.level()) };
+        rows.push(row([&level, &it.check, &it.node, &it.message]));
+        if !it.fixed && !it.command.is_empty() {
+            rows.push(row([&"", &"", &"", &format!("to clear: {}", it.command)]));
+        }
+    }
+    let open = |level| ill.iter().filter(|it| !it.fixed && it.level() == level).count();
+    let (errors, warnings) = (open(Level::Error), open(Level::Warning));
+    format!("{}\n{}, {}.\n", table("", &[], rows), counted(errors, "error"), counted(warnings, "warning"))
+}

@@ -1,0 +1,175 @@
+//! One frame of the live view. It never outgrows the window, however many VMs there are.
+
+use std::time::Duration;
+
+use console::{Alignment, measure_text_width as width, pad_str, truncate_str};
+use drover_proto::pb;
+
+use super::text::{self, grouped, printable};
+use super::{is_ill, is_well, phase_counts, trouble};
+use crate::cli::board::{Board, Tracked};
+
+const BAR: usize = 10;
+
+/// A tall window gets no more lines than this between headline and footer.
+const MOST_LINES: usize = 30;
+
+struct Line {
+    name: String,
+    node: String,
+    words: String,
+    /// Bytes and their rate, which the words give way to.
+    meter: Option<(pb::Progress, Option<u64>)>,
+}
+
+impl Line {
+    fn new(name: &str, node: &str, words: &str) -> Self {
+        Self { name: printable(name), node: printable(node), words: printable(words), meter: None }
+    }
+
+    /// Speaks for all that are alike.
+    fn of(first: &pb::VmStatus, alike: &[&Tracked], words: &str) -> Self {
+        let one_node = alike.iter().all(|it| it.vm.node == first.node);
+        let name = match alike.len().saturating_sub(1) {
+            0 => first.name.clone(),
+            more => format!("{} +{more}", first.name),
+        };
+        Self::new(&name, if one_node { &first.node } else { "" }, words)
+    }
+}
+
+pub fn frame(title: &str, board: &Board, now: Duration, (rows, columns): (usize, usize)) -> String {
+    // The last column would wrap, and the last row holds the cursor.
+    let (rows, columns) = (rows.saturating_sub(1), columns.saturating_sub(1));
+    let vms = board.in_order();
+    let mut frame = headline(title, &vms, now, columns);
+    let footer = if vms.is_empty() || rows < 10 {
+        vec![]
+    } else {
+        vec![String::new(), "Ctrl-C detaches and work goes on; `drover watch` re-attaches.".into()]
+    };
+    frame.push(String::new());
+    let room = rows.saturating_sub(frame.len() + footer.len()).min(MOST_LINES);
+    let lines = fit([bars(board, &vms, now), waits(&vms, now), failures(&vms)], room);
+    let widest = |cell: fn(&Line) -> &str, most: usize| {
+        lines.iter().map(|line| width(cell(line))).max().unwrap_or(0).min(most)
+    };
+    let widths = (widest(|line| &line.name, columns / 4), widest(|line| &line.node, columns / 6));
+    frame.extend(lines.iter().map(|line| lay_out(line, widths, columns)));
+    frame.extend(footer);
+    frame.iter().take(rows).map(|line| format!("{}\n", cut(line, columns).trim_end())).collect()
+}
+
+fn cut(text: &str, columns: usize) -> String {
+    if width(text) <= columns {
+        return text.to_owned();
+    }
+    truncate_str(text, columns, if columns > 2 { ".." } else { "" }).into_owned()
+}
+
+fn cell(text: &str, columns: usize) -> String {
+    pad_str(&cut(text, columns), columns, Alignment::Left, None).into_owned()
+}
+
+/// The counts go on a line of their own when they do not fit beside the title.
+fn headline(title: &str, vms: &[&Tracked], now: Duration, columns: usize) -> Vec<String> {
+    let (title, elapsed) = (printable(title), text::duration(now));
+    let room = columns.min(79).saturating_sub(elapsed.len() + 1);
+    let timed = |text: &str| format!("{} {elapsed}", cell(text, room));
+    if vms.is_empty() {
+        return vec![timed(&title)];
+    }
+    let counts = phase_counts(vms.iter().map(|it| &it.vm));
+    let counts = counts.replacen(" ready", &format!(" of {} ready", vms.len()), 1);
+    let whole = format!("{title}: {counts}");
+    if width(&whole) <= room { vec![timed(&whole)] } else { vec![timed(&title), counts] }
+}
+
+fn at_work(it: &Tracked) -> bool {
+    !is_well(&it.vm) && !is_ill(&it.vm)
+}
+
+fn bars(board: &Board, vms: &[&Tracked], now: Duration) -> Vec<Line> {
+    let transfers = board.transfers.iter().map(|(it, meter)| Line {
+        meter: it.progress.map(|progress| (progress, meter.rate(now))),
+        ..Line::new(&it.name, &it.node, &it.activity)
+    });
+    let copies = vms.iter().filter(|it| at_work(it)).filter_map(|it| {
+        let meter = Some((it.vm.progress?, it.meter.rate(now)));
+        Some(Line { meter, ..Line::new(&it.vm.name, &it.vm.node, &it.vm.detail) })
+    });
+    transfers.chain(copies).collect()
+}
+
+/// Those at work come before those that are queued.
+fn waits(vms: &[&Tracked], now: Duration) -> Vec<Line> {
+    let mut waiting: Vec<&Tracked> =
+        vms.iter().copied().filter(|it| at_work(it) && it.vm.progress.is_none()).collect();
+    waiting.sort_by_key(|it| (it.vm.phase() == pb::Phase::Pending, it.since));
+    let line = |alike: &[&Tracked]| {
+        let first = alike.first()?;
+        let mut words = match first.vm.detail.as_str() {
+            "" => text::lower(first.vm.phase()),
+            detail => detail.to_owned(),
+        };
+        let waited = now.saturating_sub(first.since);
+        if waited.as_secs() >= 2 {
+            words += &format!(" ({})", text::duration(waited));
+        }
+        Some(Line::of(&first.vm, alike, &words))
+    };
+    if waiting.len() <= 8 {
+        return waiting.chunks(1).filter_map(line).collect();
+    }
+    grouped(waiting, |it| trouble::kind(&it.vm)).iter().filter_map(|(_, alike)| line(alike)).collect()
+}
+
+fn failures(vms: &[&Tracked]) -> Vec<Line> {
+    let mut lines = Vec::new();
+    let ill = vms.iter().copied().filter(|it| is_ill(&it.vm));
+    for (_, alike) in grouped(ill, |it| trouble::kind(&it.vm)) {
+        let Some(first) = alike.first() else { continue };
+        lines.push(Line::of(&first.vm, &alike, &trouble::state(&first.vm)));
+        lines.extend(trouble::hint(&first.vm).map(|hint| Line::new("", "", &hint)));
+    }
+    lines
+}
+
+/// Deals the room out in turn, so that no section crowds out another.
+fn fit(sections: [Vec<Line>; 3], mut room: usize) -> Vec<Line> {
+    let mut shares = sections.map(|lines| (lines, 0));
+    for _ in 0..room {
+        for (lines, share) in &mut shares {
+            if room > 0 && *share < lines.len() {
+                (*share, room) = (*share + 1, room - 1);
+            }
+        }
+    }
+    let mut fitted = Vec::new();
+    for (mut lines, share) in shares {
+        if share > 1 && lines.len() > share {
+            let more = format!("and {} more lines", lines.len() - share + 1);
+            lines.insert(share - 1, Line::new("", "", &more));
+        }
+        fitted.extend(lines.into_iter().take(share));
+    }
+    fitted
+}
+
+fn lay_out(line: &Line, (name, node): (usize, usize), columns: usize) -> String {
+    let mut head = format!("  {}  ", cell(&line.name, name));
+    if node > 0 {
+        head += &format!("{}  ", cell(&line.node, node));
+    }
+    let Some((progress, rate)) = line.meter else { return head + &line.words };
+    let room = columns.saturating_sub(width(&head));
+    let mut tail = text::amounts(progress, rate);
+    // In a narrow window the bar goes first, then the words; the numbers stay.
+    if let Some(done) = text::share(progress, BAR).filter(|_| room >= tail.len() + BAR + 12) {
+        tail = format!("[{}{}] {tail}", "#".repeat(done), "-".repeat(BAR - done));
+    }
+    match room.saturating_sub(tail.len() + 2) {
+        ..6 => head + &tail,
+        left => format!("{head}{}  {tail}", cell(&line.words, left.min(width(&line.words).max(22)))),
+    }
+}

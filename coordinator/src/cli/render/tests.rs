@@ -1,0 +1,297 @@
+//! What an operator reads, as snapshots.
+
+use std::time::Duration;
+
+use drover_proto::pb::action::Kind;
+use drover_proto::pb::{Phase, Reason};
+use drover_proto::{Size, pb};
+use insta::assert_snapshot;
+
+use super::*;
+use crate::cli::board::Board;
+
+const NOON_MS: i64 = 1_767_268_800_000;
+
+fn vm(index: u32, phase: Phase, detail: &str) -> pb::VmStatus {
+    let (name, node) = (format!("web-{}", index + 1), format!("pve{}", index % 3 + 1));
+    let failure = pb::Failure::new(
+        Reason::StorageFull,
+        format!("local-lvm on {node} has no room for vm-{}-disk-0", 700 + index),
+        format!("free 20G there, then `drover retry lab/{name}`"),
+    );
+    pb::VmStatus {
+        uid: format!("uid{index}"),
+        fleet: "lab".into(),
+        group: "web".into(),
+        cluster: "main".into(),
+        vmid: 700 + index,
+        phase: phase.into(),
+        failure: (phase == Phase::Failed).then_some(failure),
+        detail: detail.into(),
+        ips: vec![format!("192.0.2.{}", index % 200 + 10)],
+        name,
+        node,
+        index,
+        ..Default::default()
+    }
+}
+
+fn progress(done_mib: u64, total_mib: u64) -> Option<pb::Progress> {
+    Some(pb::Progress { done_bytes: done_mib << 20, total_bytes: total_mib << 20 })
+}
+
+/// A fleet part of the way through an apply, `second` seconds in.
+fn midway(count: u32, second: u64) -> pb::StatusReply {
+    let vms = (0..count).map(|index| match index % 10 {
+        0..5 => vm(index, Phase::Ready, ""),
+        5 => vm(index, Phase::Failed, ""),
+        6 => pb::VmStatus {
+            progress: progress(second * 100, 20_480),
+            ..vm(index, Phase::Provisioning, "copying its disk")
+        },
+        7 => vm(index, Phase::Provisioning, &format!("started; waiting for 192.0.2.{index}:22")),
+        _ => vm(index, Phase::Pending, "waiting for the ubuntu import"),
+    });
+    let import = pb::Transfer {
+        id: "import".into(),
+        name: "ubuntu".into(),
+        node: "pve3".into(),
+        activity: "importing to local-lvm".into(),
+        progress: progress(900 + second * 48, 2252),
+    };
+    pb::StatusReply { vms: vms.collect(), transfers: vec![import], ..Default::default() }
+}
+
+fn frame(count: u32, size: (usize, usize)) -> String {
+    let mut board = Board::default();
+    for second in [0, 9] {
+        board.absorb(midway(count, second), true, Duration::from_secs(second));
+    }
+    live::frame("Applying lab", &board, Duration::from_secs(9), size)
+}
+
+#[test]
+fn live_view() {
+    let frames = [frame(10, (24, 80)), frame(500, (24, 80)), frame(500, (12, 50))];
+    assert_snapshot!(frames.join("-----\n"));
+}
+
+#[test]
+fn the_live_view_fits_any_window() {
+    for rows in [0, 1, 2, 5, 11, 24, 200] {
+        for columns in [0, 1, 3, 20, 45, 80, 300] {
+            let frame = frame(100, (rows, columns));
+            assert!(frame.lines().count() <= rows.saturating_sub(1), "{frame}");
+            let fits = |line| console::measure_text_width(line) <= columns.saturating_sub(1);
+            assert!(frame.lines().all(fits), "{frame}");
+        }
+    }
+}
+
+#[test]
+fn plain_lines() {
+    let (mut board, mut lines) = (Board::default(), lines::Lines::default());
+    let mut updates: Vec<_> = (0..7).map(|second| midway(8, second)).collect();
+    let vms = vec![vm(6, Phase::Failed, ""), vm(7, Phase::Ready, "")];
+    updates.push(pb::StatusReply { vms, removed: vec!["uid0".into()], ..Default::default() });
+    let mut log = String::new();
+    for (second, update) in (0..).zip(updates) {
+        let now = Duration::from_secs(second);
+        let changes = board.absorb(update, false, now);
+        log += &lines.next(&board, &changes, now);
+    }
+    assert_snapshot!(log);
+}
+
+#[test]
+fn status_tables() {
+    let mut few = midway(8, 9).vms;
+    few[0].warnings.push("no guest agent answered".into());
+    let tables = [vms::status(&few, false), vms::next_move(&few) + "\n"];
+    assert_snapshot!(tables.concat() + "-----\n" + &vms::status(&midway(500, 9).vms, false));
+}
+
+#[test]
+fn all_lists_every_vm() {
+    let table = vms::status(&midway(500, 0).vms, true);
+    assert_eq!(table.lines().filter(|line| line.starts_with("lab ")).count(), 500);
+}
+
+#[test]
+fn failures_with_different_causes_stay_apart() {
+    let mut vms = [0, 1, 2].map(|index| vm(index, Phase::Failed, ""));
+    vms[2].failure.as_mut().unwrap().message = "nfs is read-only".into();
+    let kinds = vms.each_ref().map(trouble::kind);
+    assert!(kinds[0] == kinds[1] && kinds[1] != kinds[2], "{kinds:?}");
+}
+
+fn action(kind: Kind, index: u32, why: &str) -> pb::Action {
+    let pb::VmStatus { name, group, cluster, node, vmid, ips, .. } = vm(index, Phase::Pending, "");
+    let why = why.into();
+    pb::Action { kind: kind.into(), name, group, cluster, node, vmid, ips, why, needs: vec![] }
+}
+
+#[test]
+fn plans() {
+    let load = pb::NodeLoad {
+        node: "pve1".into(),
+        memory_bytes: Size::from_gib(256).0,
+        memory_before: Size::from_gib(8).0,
+        memory_after: Size::from_gib(12).0,
+        cores: 32,
+        vcpus_before: 4,
+        vcpus_after: 6,
+        guests_before: 2,
+        guests_after: 3,
+        ..Default::default()
+    };
+    let plan = |actions| pb::PlanReply {
+        fleet: "lab".into(),
+        actions,
+        unchanged: 4,
+        loads: vec![load.clone()],
+        ..Default::default()
+    };
+    let delete = action(Kind::Delete, 600, "count 2 -> 1; its 20G disk is erased");
+    let short = plan(vec![action(Kind::Create, 4, "count 4 -> 5"), delete.clone()]);
+    let creates = (4..500).map(|index| action(Kind::Create, index, "count 4 -> 500"));
+    let long = plan(creates.chain([delete]).collect());
+    let busy = Some(pb::Holder { operator: "ci".into(), since_ms: NOON_MS, unfinished: 3 });
+    let empty = pb::PlanReply { busy, ..plan(vec![]) };
+    assert_snapshot!([short, long, empty].map(|it| plan::plan(&it, false)).join("-----\n"));
+}
+
+fn source(text: &str) -> pb::FleetSource {
+    pb::FleetSource { file_name: "fleet.yaml".into(), text: text.into(), ..Default::default() }
+}
+
+fn problem(text: &str, at: &str, message: &str) -> pb::Problem {
+    let start = text.find(at).unwrap();
+    pb::Problem {
+        line: u32::try_from(text[..start].matches('\n').count() + 1).unwrap(),
+        start: u32::try_from(start).unwrap(),
+        end: u32::try_from(start + at.len()).unwrap(),
+        message: message.into(),
+        ..Default::default()
+    }
+}
+
+#[test]
+fn a_refused_file() {
+    let text = "groups:\r\n  web:\r\n    memroy: 4G\r\n    count: 3\r\n";
+    let typo = problem(text, "memroy", "unknown key `memroy` in groups.web");
+    let unplaced = pb::Problem {
+        end: 0,
+        start: 0,
+        notes: vec!["2 nodes ruled out:".into(), "2  memory  pve1 has 48G unpromised".into()],
+        ..problem(text, "3", "no node can take web-3")
+    };
+    let nowhere = pb::Problem { message: "no node has joined".into(), ..Default::default() };
+    let errors = [typo.hint("did you mean `memory`?"), unplaced.hint("lower memory"), nowhere];
+    let warning = problem(text, "web:\r\n    memroy", "web would not survive losing a node");
+    assert_snapshot!(problems::refusal(&source(text), &errors, &[warning]));
+}
+
+#[test]
+fn a_line_that_may_hold_a_secret_is_not_quoted() {
+    for text in [
+        "cloud_init: { usr: ops, password: hunter2 }",
+        "cloud_init:\n  pasword: hunter2",
+        "cloud_init:\n  password:\n    hunter2",
+        "cloud_init:\n  user_data: |\n    chpasswd:\n\n      list: hunter2",
+        "ssh_keys:\n- hunter2",
+        "vars:\n# shared\n  join: hunter2",
+        "x: -----BEGIN OPENSSH PRIVATE KEY-----\nhunter2",
+        "url: https://ops:hunter2@images.example/x.img",
+    ] {
+        let shown = problems::refusal(&source(text), &[problem(text, "hunter2", "wrong")], &[]);
+        assert!(!shown.contains("hunter2") && shown.contains("fleet.yaml:"), "{shown}");
+    }
+}
+
+#[test]
+fn any_span_is_rendered_with_its_message() {
+    let source = source("a: é\u{1b}[2J\r\n\tb: 字\n");
+    for (start, end) in (0..22).flat_map(|start| (0..22).map(move |end| (start, end))) {
+        let problem = pb::Problem { line: 1, start, end, message: "bad".into(), ..Default::default() };
+        let shown = problems::warnings(&source, &[problem]);
+        assert!(shown.starts_with("warning: bad\n") && !shown.contains('\u{1b}'), "{shown}");
+    }
+}
+
+#[test]
+fn logs_and_explanations() {
+    let vm = Some(vm(5, Phase::Failed, ""));
+    let task = |text: &str, error: &str| pb::TaskLog {
+        node: "pve3".into(),
+        upid: "UPID:pve3:1:2:3:qmclone:705:root@pam:".into(),
+        text: text.into(),
+        error: error.into(),
+    };
+    let tasks = vec![task("1%\r2%\r\n\u{1b}]0;title\u{7}TASK OK\n", ""), task("", "it is silent")];
+    let logs = vms::logs(&pb::LogsReply { vm: vm.clone(), tasks });
+    let explained = vms::explain(&pb::ExplainReply {
+        vm,
+        placement: "fewest VMs of its group".into(),
+        source: "linked clone of ubuntu".into(),
+        events: vec![pb::Event { at_ms: NOON_MS, text: "planned\nby ci".into() }],
+    });
+    assert_snapshot!(format!("{logs}-----\n{explained}"));
+}
+
+#[test]
+fn nodes_images_and_findings() {
+    let storage = |id: &str, kind: &str, shared| pb::Storage {
+        id: id.into(),
+        r#type: kind.into(),
+        shared,
+        content: vec!["images".into()],
+        total_bytes: Size::TIB.0,
+        used_bytes: Size::from_gib(100).0,
+        ..Default::default()
+    };
+    let node = |name: &str, connected: bool| pb::NodeStatus {
+        cluster: "main".into(),
+        name: name.into(),
+        connected,
+        cordoned: !connected,
+        inventory: connected.then(|| pb::Inventory {
+            pve_version: "8.4.1".into(),
+            cores: 32,
+            memory_bytes: Size::from_gib(256).0,
+            quorate: true,
+            bridges: vec!["vmbr0".into()],
+            storages: vec![storage("local-lvm", "lvmthin", false), storage("nfs", "nfs", true)],
+            ..Default::default()
+        }),
+        ..Default::default()
+    };
+    let base = pb::ImageEntry {
+        kind: pb::image_entry::Kind::Base.into(),
+        name: "ubuntu".into(),
+        source: "./ubuntu.img".into(),
+        cluster: "main".into(),
+        node: "pve1".into(),
+        storage: "local-lvm".into(),
+        vmid: 90_000,
+        bytes: Size::from_mib(2252).0,
+        used_by: (1..7).map(|n| format!("lab/web-{n}")).collect(),
+        ..Default::default()
+    };
+    let finding = |level: pb::finding::Level, check: &str, message: &str, command: &str| pb::Finding {
+        level: level.into(),
+        check: check.into(),
+        node: "pve1".into(),
+        message: message.into(),
+        command: command.into(),
+        ..Default::default()
+    };
+    let ok = finding(pb::finding::Level::Ok, "clock", "in step", "");
+    let lock = finding(pb::finding::Level::Error, "lock", "VM 120 has a stale lock", "qm unlock 120");
+    let texts = [
+        cluster::nodes(&[node("pve1", true), node("pve2", true), node("pve3", false)]),
+        cluster::images(&[base]),
+        cluster::findings(&[lock, ok.clone(), ok]),
+    ];
+    assert_snapshot!(texts.join("-----\n"));
+}

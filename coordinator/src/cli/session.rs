@@ -1,0 +1,75 @@
+//! What every command shares: the common options and the way to the coordinator.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+
+use drover_proto::pb::operators_client::OperatorsClient;
+use drover_proto::{Credentials, MAX_MESSAGE_BYTES};
+use tonic::transport::Channel;
+
+use super::outcome::{Error, Exit};
+use super::{render, terminal};
+
+pub type Client = OperatorsClient<Channel>;
+
+pub struct Session {
+    config: Option<PathBuf>,
+    pub json: bool,
+    /// Do not fold long lists.
+    pub all: bool,
+    /// The target whose work goes on if this command ends now.
+    attached: RefCell<Option<String>>,
+}
+
+impl Session {
+    pub fn new(config: Option<PathBuf>, json: bool, all: bool) -> Self {
+        let from_env = || std::env::var_os("DROVER_CONFIG").filter(|path| !path.is_empty());
+        let config = config.or_else(|| from_env().map(PathBuf::from));
+        Self { config, json, all, attached: RefCell::default() }
+    }
+
+    pub fn config(&self) -> Result<PathBuf, Error> {
+        let default = || Some(std::env::home_dir()?.join(".config/drover/config.toml"));
+        self.config.clone().or_else(default).ok_or_else(|| {
+            let message = "there is no home folder to hold the config file";
+            Error::new(Exit::Usage, "NoConfig", message, "name one with --config or DROVER_CONFIG")
+        })
+    }
+
+    pub fn credentials(&self) -> Result<Credentials, Error> {
+        Credentials::load(&self.config()?).map_err(|error| {
+            let hint = "`drover init` writes this file on the coordinator's machine; \
+                        copy it here, or name it with --config or DROVER_CONFIG";
+            Error::new(Exit::Usage, "NoConfig", format!("{error:#}"), hint)
+        })
+    }
+
+    pub async fn connect(&self) -> Result<Client, Error> {
+        let channel = self.credentials()?.connect().await.map_err(|error| {
+            Error::unreachable(format!("{error:#}"), "check that `drover serve` runs there")
+        })?;
+        Ok(OperatorsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    /// Prints what is about to be done, where whoever is asked about it will see it.
+    pub fn show(&self, text: &str) {
+        if self.json || terminal::can_ask() && !terminal::stdout_is_terminal() {
+            terminal::note(text);
+        } else {
+            terminal::data(text);
+        }
+    }
+
+    pub fn attach(&self, target: &str) {
+        self.attached.replace(Some(target.to_owned()));
+    }
+
+    pub fn interrupted(&self) -> Error {
+        let (message, hint) = match self.attached.take() {
+            Some(target) => ("Detached", render::goes_on(&target)),
+            None => ("Interrupted", String::new()),
+        };
+        let text = format!("\n{message}. {hint}");
+        Error::new(Exit::Interrupted, "Interrupted", message, hint).worded(text)
+    }
+}

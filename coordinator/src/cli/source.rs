@@ -1,0 +1,62 @@
+//! Reads a fleet file, and all it refers to, on the operator's machine.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use drover_proto::pb;
+use tokio::task::spawn_blocking;
+
+use super::args::FleetFile;
+use super::outcome::Error;
+use super::terminal;
+use crate::fleet::{self, At, Fleet, ImageOrigin, Parsed};
+use crate::images;
+
+/// A wait longer than this is explained.
+const SLOW: Duration = Duration::from_secs(1);
+
+pub async fn read(args: &FleetFile) -> Result<(pb::FleetSource, Parsed), Error> {
+    let (path, counts) = (args.file.clone(), args.counts.iter().cloned().collect());
+    // The file may be a pipe, and Ctrl-C must work while it is silent.
+    let loaded = spawn_blocking(move || fleet::load(&path, counts)).await.map_err(crashed)?;
+    let source = loaded.map_err(|problem| {
+        let file_name = args.file.display().to_string();
+        Error::refused(&pb::FleetSource { file_name, ..Default::default() }, &[problem], &[])
+    })?;
+    let parsed = fleet::parse(&source);
+    Ok((source, parsed))
+}
+
+/// Each image file once, by its path as written.
+pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &At<ImageOrigin>> {
+    let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {
+        ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),
+        ImageOrigin::Url(_) | ImageOrigin::Volume(_) => None,
+    });
+    files.collect()
+}
+
+pub async fn probe_images(
+    fleet_file: &Path,
+    fleet: &Fleet,
+) -> Result<BTreeMap<String, pb::LocalImage>, Error> {
+    let mut probed = BTreeMap::new();
+    for written in local_images(fleet).into_keys() {
+        let path = fleet::local_path(fleet_file, written);
+        let mut probe = spawn_blocking(move || images::probe_file(&path));
+        let image = match tokio::time::timeout(SLOW, &mut probe).await {
+            Ok(image) => image,
+            Err(_) => {
+                terminal::note(&format!("Reading {written} for its checksum..."));
+                probe.await
+            }
+        };
+        probed.insert(written.to_owned(), image.map_err(crashed)?);
+    }
+    Ok(probed)
+}
+
+fn crashed(error: tokio::task::JoinError) -> Error {
+    Error::failed(format!("reading stopped short: {error}"))
+}
