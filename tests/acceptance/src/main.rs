@@ -1,1 +1,82 @@
-fn main() {}
+//! Runs drover's main job on a joined cluster, inside a spare range of VMIDs, and checks the result
+//! with Proxmox's own tools.
+
+mod clones;
+mod config;
+mod drover;
+mod image;
+mod proxmox;
+mod site;
+mod tally;
+mod teardown;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use drover_proto::VmidRange;
+
+use site::Site;
+use tally::Tally;
+use teardown::Made;
+
+/// Runs drover's main job on a joined cluster, checks it with qm and pvesm, and cleans up
+#[derive(Parser)]
+#[command(name = "drover-acceptance", version)]
+pub struct Args {
+    /// The storage to put disks on
+    #[arg(long)]
+    storage: String,
+    /// At least 16 unused VMIDs, such as 9900-9919; nothing outside them is touched
+    #[arg(long, value_name = "FIRST-LAST")]
+    vmids: VmidRange,
+    /// drover's config file [default: as for drover]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Needed when several clusters have joined
+    #[arg(long)]
+    cluster: Option<String>,
+    /// The bridge for the VMs' NICs
+    #[arg(long, default_value = "vmbr0")]
+    bridge: String,
+    /// A disk image of under 16G to use instead of a small made-up one
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// Start no VM
+    #[arg(long)]
+    no_start: bool,
+    /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
+    /// 'ssh root@{node}' for others]
+    #[arg(long, value_name = "PREFIX")]
+    run: Option<String>,
+}
+
+fn main() -> ExitCode {
+    let site = match Site::survey(Args::parse()).and_then(|site| {
+        tally::catch_signals()?;
+        Ok(site)
+    }) {
+        Ok(site) => site,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {error:#}\nNothing was changed.");
+            return ExitCode::from(2);
+        }
+    };
+    let (mut tally, mut made) = (Tally::default(), Made::default());
+    tally::say(&format!(
+        "Run {} on cluster {} ({}), storage {}, VMIDs {}",
+        site.run,
+        site.cluster,
+        site.nodes.join(", "),
+        site.args.storage,
+        site.args.vmids
+    ));
+    if tally.check("a bystander VM is made with qm", clones::bystander(&site, &mut made)).is_some()
+    {
+        image::run(&site, &mut tally, &mut made);
+        clones::run(&site, &mut tally, &mut made);
+    }
+    teardown::run(&site, &mut tally, &made);
+    tally.close()
+}

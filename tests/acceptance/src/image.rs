@@ -1,0 +1,172 @@
+//! A fleet made from an image.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use serde_json::json;
+
+use crate::config::{Config, has_part};
+use crate::drover::{Applied, Vm};
+use crate::site::{Site, random, random_hex};
+use crate::tally::{Tally, interrupted};
+use crate::teardown::Made;
+
+const COUNT: usize = 3;
+
+struct Fleet {
+    file: PathBuf,
+    disk: &'static str,
+    key: String,
+}
+
+pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
+    if interrupted() {
+        return;
+    }
+    let applied = write(site, made).and_then(|fleet| {
+        Ok((site.apply(made, &fleet.file, COUNT, &site.vmids.from_image)?, fleet))
+    });
+    let Some((applied, fleet)) = tally.check("apply makes 3 VMs from an image", applied) else {
+        return;
+    };
+    let mut configs = Vec::new();
+    for vm in applied.vms.iter().take_while(|_| !interrupted()) {
+        let config = site.proxmox.config(&vm.node, vm.vmid);
+        if let Some(config) = tally.check(&format!("{} exists", site.label(vm)), config) {
+            inspect(site, tally, &fleet, vm, &config);
+            configs.push((vm, config));
+        }
+    }
+    if interrupted() {
+        return;
+    }
+    let addresses = BTreeSet::from_iter(applied.vms.iter().filter_map(|vm| vm.ips.first()));
+    let distinct =
+        (addresses.len() == COUNT).then_some(()).with_context(|| format!("{addresses:?}"));
+    tally.check("each VM has an address of its own", distinct);
+    tally.check("the image is imported once per storage", imported_once(site, &applied));
+    tally.check("a second apply changes nothing", changes_nothing(site, &fleet.file, &configs));
+}
+
+fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
+    let (image, disk) = match &site.args.image {
+        Some(image) => (image.clone(), "16G"),
+        None => (make_image(site.folder.path())?, "2G"),
+    };
+    // Nobody holds the private half of this key, or knows the password.
+    let blob = [b"\0\0\0\x0bssh-ed25519\0\0\0\x20".as_slice(), &random(32)?].concat();
+    let key = format!("ssh-ed25519 {}", base64::engine::general_purpose::STANDARD.encode(blob));
+    let body = json!({
+        "images": {&site.run: {"file": image.to_str().context("the image's path is not UTF-8")?}},
+        "networks": {"documentation": {
+            "bridge": site.args.bridge, "subnet": "192.0.2.0/24", "gateway": "192.0.2.1",
+            "range": "192.0.2.10-192.0.2.250",
+        }},
+        "groups": {"image": {
+            "count": COUNT, "image": site.run, "storage": site.args.storage,
+            "cores": 1, "memory": "640M", "disk": disk, "data_disks": [{"name": "scratch", "size": "1G"}],
+            "tags": ["acceptance"], "networks": ["documentation"],
+            "cloud_init": {"user": "tester", "password": format!("x{}", random_hex(16)?), "ssh_keys": [key]},
+        }},
+    });
+    Ok(Fleet { file: site.write_fleet(made, "image", &site.vmids.from_image, body)?, disk, key })
+}
+
+/// A 64M disk that halts when booted. Its content is new, so no base of it exists yet.
+fn make_image(folder: &Path) -> Result<PathBuf> {
+    let (raw, qcow2) = (folder.join("disk.raw"), folder.join("disk.qcow2"));
+    let file = std::fs::File::create(&raw)?;
+    file.set_len(64 << 20)?;
+    // cli; hlt; jump back to hlt.
+    file.write_all_at(&[0xfa, 0xf4, 0xeb, 0xfd], 0)?;
+    // One bootable Linux partition, from 1M to the end.
+    file.write_all_at(&[0x80, 0, 0, 0, 0x83, 0, 0, 0, 0, 8, 0, 0, 0, 0xf8, 1, 0], 446)?;
+    file.write_all_at(&[0x55, 0xaa], 510)?;
+    file.write_all_at(&random(1 << 20)?, 1 << 20)?;
+    let mut convert = Command::new("qemu-img");
+    match convert.args(["convert", "-f", "raw", "-O", "qcow2"]).args([&raw, &qcow2]).output() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(raw),
+        output => {
+            let output = output.context("cannot run qemu-img")?;
+            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            Ok(qcow2)
+        }
+    }
+}
+
+fn inspect(site: &Site, tally: &mut Tally, fleet: &Fleet, vm: &Vm, config: &Config) {
+    let mut check = |claim: &str, test: &dyn Fn() -> Result<()>| {
+        tally.check(&format!("{} {claim}", site.label(vm)), test());
+    };
+    check("has drover's marker and no lock", &|| config.expect_marker_and_no_lock());
+    check("has its name, cores, memory and tag", &|| {
+        config.expect("name", &vm.name)?;
+        config.expect("cores", "1")?;
+        config.expect("memory", "640")?;
+        config.expect_part("tags", "acceptance")
+    });
+    check(&format!("boots from its disk, grown to {}", fleet.disk), &|| {
+        let order = config.get("boot")?.strip_prefix("order=").context("`boot` has no order")?;
+        let first = order.split(';').next().unwrap_or_default();
+        config.expect_on(first, &site.args.storage)?;
+        config.expect_part(first, &format!("size={}", fleet.disk))
+    });
+    check("has a 1G data disk with its serial", &|| {
+        let key = config.only_drive(|drive| has_part(drive, "serial=scratch"))?;
+        config.expect_on(key, &site.args.storage)?;
+        config.expect_part(key, "size=1G")
+    });
+    check("has a cloud image's controller, console and CPU", &|| {
+        let controller = config.get("scsihw")?;
+        ensure!(controller.starts_with("virtio-scsi"), "`scsihw` is `{controller}`");
+        config.expect("serial0", "socket")?;
+        config.expect("cpu", "x86-64-v2-AES")
+    });
+    check("has one cloud-init drive, with user, password and key", &|| {
+        config.only_drive(|drive| drive.contains("cloudinit"))?;
+        config.expect("ciuser", "tester")?;
+        config.get("cipassword")?;
+        let keys = config.decoded("sshkeys")?;
+        ensure!(keys.trim() == fleet.key, "`sshkeys` is `{keys}`");
+        Ok(())
+    });
+    check("has its bridge and address", &|| {
+        let address = vm.ips.first().context("drover reports no address")?;
+        config.expect_part("net0", &format!("bridge={}", site.args.bridge))?;
+        config.expect_part("ipconfig0", &format!("ip={address}/24"))?;
+        config.expect_part("ipconfig0", "gw=192.0.2.1")
+    });
+    check(&format!("is {}", site.power()), &|| {
+        site.proxmox.expect_status(&vm.node, vm.vmid, site.power())
+    });
+}
+
+fn imported_once(site: &Site, applied: &Applied) -> Result<()> {
+    // An image that the user gave may have a base from before.
+    let fewest = usize::from(site.args.image.is_none());
+    let mut all = BTreeSet::new();
+    for node in BTreeSet::from_iter(applied.vms.iter().map(|vm| &vm.node)) {
+        let owners =
+            site.proxmox.volumes(node, &site.args.storage)?.into_iter().map(|(vmid, _)| vmid);
+        let bases: BTreeSet<u32> = owners.filter(|vmid| site.vmids.bases.contains(vmid)).collect();
+        ensure!((fewest..=1).contains(&bases.len()), "{node} sees the bases {bases:?}");
+        all.extend(bases);
+    }
+    let planned = applied.actions.iter().filter(|action| action.kind == "import").count();
+    ensure!(planned == all.len(), "{planned} imports were planned, and the bases are {all:?}");
+    Ok(())
+}
+
+pub fn changes_nothing(site: &Site, file: &Path, configs: &[(&Vm, Config)]) -> Result<()> {
+    let again = site.drover.apply(file)?;
+    let actions: Vec<_> =
+        again.actions.iter().map(|it| format!("{} {}", it.kind, it.name)).collect();
+    ensure!(actions.is_empty(), "it did: {}", actions.join(", "));
+    configs.iter().try_for_each(|(vm, before)| {
+        site.proxmox.config(&vm.node, vm.vmid)?.expect_same(before).with_context(|| site.label(vm))
+    })
+}
