@@ -51,7 +51,10 @@ impl Home {
 #[test]
 fn a_good_file_is_counted() {
     let ran = Home::new().run("validate good.yaml --count web=5");
-    assert_eq!((ran.code, ran.stdout.as_str()), (Some(0), "Fleet lab is valid: 5 VMs in 1 group.\n"));
+    assert_eq!(
+        (ran.code, ran.stdout.as_str()),
+        (Some(0), "Fleet lab is valid: 5 VMs in 1 group.\n")
+    );
 }
 
 #[test]
@@ -96,7 +99,10 @@ fn what_is_not_built_says_so_and_is_not_offered() {
     ] {
         let (code, error) = home.error(line);
         assert_eq!(code, Some(2), "{line}");
-        assert!(error["message"].as_str().unwrap().ends_with("not built in this release"), "{line}");
+        assert!(
+            error["message"].as_str().unwrap().ends_with("not built in this release"),
+            "{line}"
+        );
     }
     let help = home.run("--help").stdout;
     assert!(help.contains("destroy") && !help.contains("adopt"), "{help}");

@@ -170,9 +170,13 @@ fn update(phase: Phase, settled: bool) -> Result<pb::StatusReply, Status> {
 
 #[tokio::test]
 async fn apply_exits_by_how_the_vms_end() {
-    for (phase, expected) in
-        [(Phase::Ready, 0), (Phase::Stopped, 0), (Phase::Failed, 1), (Phase::Missing, 1), (Phase::Unknown, 1)]
-    {
+    for (phase, expected) in [
+        (Phase::Ready, 0),
+        (Phase::Stopped, 0),
+        (Phase::Failed, 1),
+        (Phase::Missing, 1),
+        (Phase::Unknown, 1),
+    ] {
         let watches = [vec![update(Phase::Pending, false), update(phase, true)]].into();
         let bed = Bed::new(Script { plan: plan(&[]), watches, ..Script::default() });
         let (code, document, _) = bed.run("apply lab.yaml --yes").await;
@@ -192,7 +196,11 @@ async fn nothing_is_ordered_without_consent() {
     ] {
         let bed = Bed::new(Script { plan: plan(needs), ..Script::default() });
         let (code, document, _) = bed.run(line).await;
-        assert_eq!((code, &document["errors"][0]["reason"]), (5, &"ConsentMissing".into()), "{line}");
+        assert_eq!(
+            (code, &document["errors"][0]["reason"]),
+            (5, &"ConsentMissing".into()),
+            "{line}"
+        );
         assert_eq!(bed.orders(), [], "{line}");
     }
 }
@@ -210,7 +218,11 @@ async fn destroy_orders_what_it_showed_and_succeeds_when_the_fleet_is_gone() {
 async fn a_busy_fleet_names_its_holder_and_a_stale_plan_says_so() {
     let busy = Some(pb::Holder { operator: "pipeline".into(), ..Default::default() });
     let outcomes = [Outcome::Busy, Outcome::Stale].into();
-    let bed = Bed::new(Script { plan: pb::PlanReply { busy, ..plan(&[]) }, outcomes, ..Script::default() });
+    let bed = Bed::new(Script {
+        plan: pb::PlanReply { busy, ..plan(&[]) },
+        outcomes,
+        ..Script::default()
+    });
     for part in ["pipeline has held fleet lab", "out of date"] {
         let (code, document, _) = bed.run("apply lab.yaml --yes").await;
         assert_eq!(code, 5);
@@ -231,7 +243,8 @@ async fn an_empty_plan_orders_nothing_but_waits_for_earlier_work() {
 #[tokio::test]
 async fn an_image_is_uploaded_whole() {
     let uploads = [("disk.raw".to_owned(), "key".to_owned())].into();
-    let bed = Bed::new(Script { plan: pb::PlanReply { uploads, ..plan(&[]) }, ..Script::default() });
+    let bed =
+        Bed::new(Script { plan: pb::PlanReply { uploads, ..plan(&[]) }, ..Script::default() });
     let image: Vec<u8> = (0..=250).cycle().take(3_000_001).collect();
     std::fs::write(bed.folder.path().join("disk.raw"), &image).unwrap();
     assert_eq!(bed.run("apply lab.yaml --yes --detach").await.0, 0);

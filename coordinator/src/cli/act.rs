@@ -110,8 +110,12 @@ mod tests {
     fn exit(verb: Verb, phase: pb::Phase, reason: pb::Reason) -> Exit {
         let action = pb::Action { name: "web-1".into(), ..Default::default() };
         let failure = Some(pb::Failure::new(reason, "", ""));
-        let vm =
-            pb::VmStatus { name: "web-1".into(), phase: phase.into(), failure, ..Default::default() };
+        let vm = pb::VmStatus {
+            name: "web-1".into(),
+            phase: phase.into(),
+            failure,
+            ..Default::default()
+        };
         judge(verb, &[action], &[vm], Reply::default()).exit
     }
 

@@ -132,9 +132,9 @@ mod tests {
         assert_eq!(record(0, 0), None);
         assert_eq!(record(1, 9000), Some(9000));
         for second in 2..29 {
- record(second, 9000 + second * 10);
- }
- assert_eq!(record(29, 9290), Some(10));
+            record(second, 9000 + second * 10);
+        }
+        assert_eq!(record(29, 9290), Some(10));
         assert_eq!(record(30, 5), None);
     }
 }

@@ -47,7 +47,12 @@ impl Display {
 
     pub fn draw(&mut self) {
         if let Some(screen) = &mut self.screen {
-            screen.draw(&live::frame(&self.title, &self.board, self.start.elapsed(), screen.size()));
+            screen.draw(&live::frame(
+                &self.title,
+                &self.board,
+                self.start.elapsed(),
+                screen.size(),
+            ));
         }
     }
 

@@ -118,10 +118,11 @@ async fn reconnect(
         }
         None
     };
-    let opened = tokio::time::timeout(PATIENCE, attempts).await.ok().flatten().ok_or_else(|| {
-        let message = format!("the coordinator has been unreachable for {seconds}s");
-        Error::unreachable(message, render::goes_on(target))
-    })??;
+    let opened =
+        tokio::time::timeout(PATIENCE, attempts).await.ok().flatten().ok_or_else(|| {
+            let message = format!("the coordinator has been unreachable for {seconds}s");
+            Error::unreachable(message, render::goes_on(target))
+        })??;
     display.say("The coordinator is back.");
     Ok(opened)
 }

@@ -9,7 +9,8 @@ pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
     if nodes.is_empty() {
         return "No node has joined.\n".into();
     }
-    let header = ["CLUSTER", "NODE", "STATE", "PVE", "CORES", "PROMISED", "GUESTS", "OURS", "BRIDGES"];
+    let header =
+        ["CLUSTER", "NODE", "STATE", "PVE", "CORES", "PROMISED", "GUESTS", "OURS", "BRIDGES"];
     let mut tables = vec![table("", &header, nodes.iter().map(node).collect())];
     let seen = || nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?)));
 
@@ -45,7 +46,8 @@ fn node(node: &pb::NodeStatus) -> Vec<String> {
         (Some(_), true) => "connected",
     }];
     state.extend(node.cordoned.then_some("cordoned"));
-    let known = |fact: &dyn Fn(&pb::Inventory) -> String| node.inventory.as_ref().map_or("-".into(), fact);
+    let known =
+        |fact: &dyn Fn(&pb::Inventory) -> String| node.inventory.as_ref().map_or("-".into(), fact);
     let here = |guest: &&pb::Guest| guest.node == node.name && !guest.template;
     row([
         &node.cluster,
@@ -53,7 +55,9 @@ fn node(node: &pb::NodeStatus) -> Vec<String> {
         &joined(state),
         &known(&|seen| seen.pve_version.clone()),
         &known(&|seen| seen.cores.to_string()),
-        &known(&|seen| format!("{} of {}", Size(node.promised_memory_bytes), Size(seen.memory_bytes))),
+        &known(&|seen| {
+            format!("{} of {}", Size(node.promised_memory_bytes), Size(seen.memory_bytes))
+        }),
         &known(&|seen| seen.guests.iter().filter(here).count().to_string()),
         &node.vms,
         &known(&|seen| some_of(&seen.bridges)),
@@ -78,7 +82,16 @@ pub fn images(entries: &[pb::ImageEntry]) -> String {
             pb::Phase::Ready | pb::Phase::Unspecified => String::new(),
             phase => phase.to_string(),
         };
-        row([&it.name, &lower(it.kind()), &place(it), &vmid, &Size(it.bytes), &state, &users, &it.source])
+        row([
+            &it.name,
+            &lower(it.kind()),
+            &place(it),
+            &vmid,
+            &Size(it.bytes),
+            &state,
+            &users,
+            &it.source,
+        ])
     });
     let header = ["NAME", "KIND", "WHERE", "VMID", "SIZE", "PHASE", "USED BY", "SOURCE"];
     table("", &header, rows.collect()) + &failures(entries)
@@ -119,5 +132,10 @@ pub fn findings(findings: &[pb::Finding]) -> String {
     }
     let open = |level| ill.iter().filter(|it| !it.fixed && it.level() == level).count();
     let (errors, warnings) = (open(Level::Error), open(Level::Warning));
-    format!("{}\n{}, {}.\n", table("", &[], rows), counted(errors, "error"), counted(warnings, "warning"))
+    format!(
+        "{}\n{}, {}.\n",
+        table("", &[], rows),
+        counted(errors, "error"),
+        counted(warnings, "warning")
+    )
 }

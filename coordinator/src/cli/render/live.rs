@@ -121,7 +121,10 @@ fn waits(vms: &[&Tracked], now: Duration) -> Vec<Line> {
     if waiting.len() <= 8 {
         return waiting.chunks(1).filter_map(line).collect();
     }
-    grouped(waiting, |it| trouble::kind(&it.vm)).iter().filter_map(|(_, alike)| line(alike)).collect()
+    grouped(waiting, |it| trouble::kind(&it.vm))
+        .iter()
+        .filter_map(|(_, alike)| line(alike))
+        .collect()
 }
 
 fn failures(vms: &[&Tracked]) -> Vec<Line> {
@@ -170,6 +173,8 @@ fn lay_out(line: &Line, (name, node): (usize, usize), columns: usize) -> String 
     }
     match room.saturating_sub(tail.len() + 2) {
         ..6 => head + &tail,
-        left => format!("{head}{}  {tail}", cell(&line.words, left.min(width(&line.words).max(22)))),
+        left => {
+            format!("{head}{}  {tail}", cell(&line.words, left.min(width(&line.words).max(22))))
+        }
     }
 }

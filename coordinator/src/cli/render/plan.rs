@@ -107,8 +107,9 @@ fn folded(
 }
 
 fn loads(loads: &[pb::NodeLoad], name_cluster: bool) -> String {
-    let changed =
-        loads.iter().filter(|it| (it.memory_before, it.guests_before) != (it.memory_after, it.guests_after));
+    let changed = loads
+        .iter()
+        .filter(|it| (it.memory_before, it.guests_before) != (it.memory_after, it.guests_after));
     let rows: Vec<_> = changed
         .map(|it| {
             let (before, after) = (Size(it.memory_before), Size(it.memory_after));

@@ -9,7 +9,16 @@ use super::text::{counted, printable};
 
 /// A line with any of these in it may hold a secret, also under a misspelt key.
 const SECRET_WORDS: [&str; 11] = [
-    "passw", "pasw", "passo", "pwd", "secret", "token", "private key", " aaaa", "user_data", "vars:",
+    "passw",
+    "pasw",
+    "passo",
+    "pwd",
+    "secret",
+    "token",
+    "private key",
+    " aaaa",
+    "user_data",
+    "vars:",
     "\"vars\"",
 ];
 

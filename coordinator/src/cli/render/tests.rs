@@ -213,7 +213,8 @@ fn a_line_that_may_hold_a_secret_is_not_quoted() {
 fn any_span_is_rendered_with_its_message() {
     let source = source("a: é\u{1b}[2J\r\n\tb: 字\n");
     for (start, end) in (0..22).flat_map(|start| (0..22).map(move |end| (start, end))) {
-        let problem = pb::Problem { line: 1, start, end, message: "bad".into(), ..Default::default() };
+        let problem =
+            pb::Problem { line: 1, start, end, message: "bad".into(), ..Default::default() };
         let shown = problems::warnings(&source, &[problem]);
         assert!(shown.starts_with("warning: bad\n") && !shown.contains('\u{1b}'), "{shown}");
     }
@@ -278,16 +279,18 @@ fn nodes_images_and_findings() {
         used_by: (1..7).map(|n| format!("lab/web-{n}")).collect(),
         ..Default::default()
     };
-    let finding = |level: pb::finding::Level, check: &str, message: &str, command: &str| pb::Finding {
-        level: level.into(),
-        check: check.into(),
-        node: "pve1".into(),
-        message: message.into(),
-        command: command.into(),
-        ..Default::default()
-    };
+    let finding =
+        |level: pb::finding::Level, check: &str, message: &str, command: &str| pb::Finding {
+            level: level.into(),
+            check: check.into(),
+            node: "pve1".into(),
+            message: message.into(),
+            command: command.into(),
+            ..Default::default()
+        };
     let ok = finding(pb::finding::Level::Ok, "clock", "in step", "");
-    let lock = finding(pb::finding::Level::Error, "lock", "VM 120 has a stale lock", "qm unlock 120");
+    let lock =
+        finding(pb::finding::Level::Error, "lock", "VM 120 has a stale lock", "qm unlock 120");
     let texts = [
         cluster::nodes(&[node("pve1", true), node("pve2", true), node("pve3", false)]),
         cluster::images(&[base]),

@@ -120,7 +120,8 @@ pub fn row<const N: usize>(cells: [&dyn Display; N]) -> Vec<String> {
 
 /// Aligned columns, each line ended. A column that is empty below the header is left out.
 pub fn table(indent: &str, header: &[&str], rows: Vec<Vec<String>>) -> String {
-    let used = |column| rows.iter().any(|row| row.get(column).is_some_and(|c: &String| !c.is_empty()));
+    let used =
+        |column| rows.iter().any(|row| row.get(column).is_some_and(|c: &String| !c.is_empty()));
     let used: Vec<bool> = (0..rows.first().map_or(0, Vec::len)).map(used).collect();
     let header = Some(header.iter().map(ToString::to_string).collect::<Vec<_>>());
     let mut table = Table::new();

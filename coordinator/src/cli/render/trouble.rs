@@ -9,7 +9,11 @@ use super::text::{counted, grouped, printable, some_of};
 fn likeness(message: &str, names: &[&str]) -> String {
     let words = message.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
     let masked = words.map(|word| word.trim_end_matches('.')).map(|word| {
-        if names.contains(&word) || word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }
+        if names.contains(&word) || word.contains(|c: char| c.is_ascii_digit()) {
+            "#"
+        } else {
+            word
+        }
     });
     masked.collect::<Vec<_>>().join(" ")
 }
@@ -65,7 +69,11 @@ pub fn report(vms: &[pb::VmStatus]) -> String {
 fn who(vms: &[&pb::VmStatus]) -> String {
     printable(&match vms {
         [vm] => format!("{}/{} on {}:", vm.fleet, vm.name, vm.node),
-        _ => format!("{} alike ({}):", counted(vms.len(), "VM"), some_of(vms.iter().map(|vm| &vm.name))),
+        _ => format!(
+            "{} alike ({}):",
+            counted(vms.len(), "VM"),
+            some_of(vms.iter().map(|vm| &vm.name))
+        ),
     })
 }
 

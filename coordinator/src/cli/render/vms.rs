@@ -10,7 +10,12 @@ pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
         return "No VMs.\n".into();
     }
     let list = if all || vms.len() <= FOLD_ABOVE { each(vms) } else { by_group(vms) };
-    format!("{list}{}\n{}: {}.\n", trouble::report(vms), counted(vms.len(), "VM"), phase_counts(vms))
+    format!(
+        "{list}{}\n{}: {}.\n",
+        trouble::report(vms),
+        counted(vms.len(), "VM"),
+        phase_counts(vms)
+    )
 }
 
 fn each(vms: &[pb::VmStatus]) -> String {
@@ -23,18 +28,28 @@ fn each(vms: &[pb::VmStatus]) -> String {
             (None, Some(progress)) => format!("{} {}", vm.detail, text::amounts(progress, None)),
             (None, None) => vm.detail.clone(),
         };
-        row([&vm.fleet, &vm.name, &vm.vmid, &cluster, &vm.node, &vm.phase(), &joined(&vm.ips), &detail])
+        row([
+            &vm.fleet,
+            &vm.name,
+            &vm.vmid,
+            &cluster,
+            &vm.node,
+            &vm.phase(),
+            &joined(&vm.ips),
+            &detail,
+        ])
     });
     let header = ["FLEET", "VM", "VMID", "CLUSTER", "NODE", "PHASE", "ADDRESS", "DETAIL"];
     table("", &header, rows.collect())
 }
 
 fn by_group(vms: &[pb::VmStatus]) -> String {
-    let rows = grouped(vms, |vm| (&vm.fleet, &vm.group)).into_iter().map(|((fleet, group), vms)| {
-        let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
-        let nodes = text::nodes(vms.iter().map(|vm| &vm.node));
-        row([fleet, group, &vmids, &nodes, &phase_counts(vms)])
-    });
+    let rows =
+        grouped(vms, |vm| (&vm.fleet, &vm.group)).into_iter().map(|((fleet, group), vms)| {
+            let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
+            let nodes = text::nodes(vms.iter().map(|vm| &vm.node));
+            row([fleet, group, &vmids, &nodes, &phase_counts(vms)])
+        });
     table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"
 }
@@ -42,7 +57,10 @@ fn by_group(vms: &[pb::VmStatus]) -> String {
 pub fn next_move(vms: &[pb::VmStatus]) -> String {
     let with = |phase| vms.iter().find(|vm| vm.phase() == phase);
     let next = if let Some(vm) = with(pb::Phase::Failed) {
-        format!("`drover explain {0}/{1}` for the cause, then `drover retry {0}`", vm.fleet, vm.name)
+        format!(
+            "`drover explain {0}/{1}` for the cause, then `drover retry {0}`",
+            vm.fleet, vm.name
+        )
     } else if with(pb::Phase::Unknown).is_some() {
         "`drover doctor` says which nodes are silent".into()
     } else if let Some(vm) = with(pb::Phase::Missing) {
@@ -84,7 +102,8 @@ pub fn logs(logs: &pb::LogsReply) -> String {
         let lines = task.text.lines().flat_map(|line| line.split('\r'));
         text.extend(lines.map(|line| printable(line) + "\n"));
         if !task.error.is_empty() {
-            text += &format!("(no log from {}: {})\n", printable(&task.node), printable(&task.error));
+            text +=
+                &format!("(no log from {}: {})\n", printable(&task.node), printable(&task.error));
         }
     }
     text
