@@ -2,6 +2,8 @@
 
 mod import;
 mod pull;
+#[cfg(test)]
+mod tests;
 mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -19,6 +19,10 @@ pub struct Http {
 impl Http {
     pub fn new(settings: &Settings) -> Result<Self> {
         // Fails only when a provider is already installed.
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but is our one provider"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let private =
             settings.ca_file.as_deref().map(read_certificates).transpose()?.unwrap_or_default();

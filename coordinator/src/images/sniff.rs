@@ -63,6 +63,12 @@ pub fn sniff(head: &[u8]) -> Result<Kind, Flaw> {
         _ if at(0, b"\x7fELF") => other(Other::Program),
         // A hybrid ISO also has a partition table, so this comes before raw.
         _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => other(Other::Iso),
+        // Its text is often padded with zeros to a whole sector.
+        _ if head.split(|byte| *byte == 0).next().and_then(text_kind)
+            == Some(Other::VmdkDescriptor) =>
+        {
+            other(Other::VmdkDescriptor)
+        }
         _ => match text_kind(head) {
             Some(kind) => other(kind),
             None if head.len() < 512 => other(Other::Stub),
