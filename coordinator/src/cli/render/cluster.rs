@@ -16,9 +16,10 @@ pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
 
     let storages = seen().flat_map(|(node, seen)| seen.storages.iter().map(move |it| (node, it)));
     // A shared storage is listed once, unless nodes disagree on its health.
-    let storages = grouped(storages, |&(node, it)| {
+    let mut storages = grouped(storages, |&(node, it)| {
         (&node.cluster, &it.id, (!it.shared).then_some(&node.name), &it.trouble)
     });
+    storages.sort_by_key(|(key, _)| *key);
     let rows = storages.iter().filter_map(|(_, alike)| {
         let (_, it) = alike.first()?;
         let nodes = some_of(alike.iter().map(|(node, _)| &node.name));

@@ -11,6 +11,12 @@ use crate::cli::board::{Board, Tracked};
 
 const BAR: usize = 10;
 
+/// Columns kept for bytes, rate and time left, so that the bars stand still as the numbers change.
+const AMOUNTS: usize = 26;
+
+/// Words cut to fewer columns than this say nothing.
+const FEWEST_WORDS: usize = 9;
+
 /// A tall window gets no more lines than this between headline and footer.
 const MOST_LINES: usize = 30;
 
@@ -25,6 +31,19 @@ struct Line {
 impl Line {
     fn new(name: &str, node: &str, words: &str) -> Self {
         Self { name: printable(name), node: printable(node), words: printable(words), meter: None }
+    }
+
+    /// On up to two lines, so that a failure's cause and remedy can be read.
+    fn wrapped(&self, columns: usize) -> Vec<Self> {
+        let spaces =
+            self.words.match_indices(' ').filter_map(|(at, _)| self.words.split_at_checked(at));
+        let fitting = spaces.take_while(|(first, _)| width(first) <= columns).last();
+        match fitting.filter(|_| width(&self.words) > columns) {
+            Some((first, second)) => {
+                vec![Self::new(&self.name, &self.node, first), Self::new("", "", second.trim())]
+            }
+            None => vec![Self::new(&self.name, &self.node, &self.words)],
+        }
     }
 
     /// Speaks for all that are alike.
@@ -50,12 +69,20 @@ pub fn frame(title: &str, board: &Board, now: Duration, (rows, columns): (usize,
     };
     frame.push(String::new());
     let room = rows.saturating_sub(frame.len() + footer.len()).min(MOST_LINES);
-    let lines = fit([bars(board, &vms, now), waits(&vms, now), failures(&vms)], room);
+    let (bars, waits, failures) = (bars(board, &vms, now), waits(&vms, now), failures(&vms));
     let widest = |cell: fn(&Line) -> &str, most: usize| {
-        lines.iter().map(|line| width(cell(line))).max().unwrap_or(0).min(most)
+        let cells = bars.iter().chain(&waits).chain(&failures).map(cell);
+        cells.map(width).max().unwrap_or(0).min(most)
     };
-    let widths = (widest(|line| &line.name, columns / 4), widest(|line| &line.node, columns / 6));
-    frame.extend(lines.iter().map(|line| lay_out(line, widths, columns)));
+    let (name, node) = (widest(|it| &it.name, columns / 4), widest(|it| &it.node, columns / 6));
+    let head = |line: &Line| match node {
+        0 => format!("  {}  ", cell(&line.name, name)),
+        _ => format!("  {}  {}  ", cell(&line.name, name), cell(&line.node, node)),
+    };
+    let rest = columns.saturating_sub(width(&head(&Line::new("", "", ""))));
+    let failures = failures.iter().flat_map(|line| line.wrapped(rest)).collect();
+    let lines = fit([with_meters(bars, rest), waits, failures], room);
+    frame.extend(lines.iter().map(|line| head(line) + &line.words));
     frame.extend(footer);
     frame.iter().take(rows).map(|line| format!("{}\n", cut(line, columns).trim_end())).collect()
 }
@@ -139,9 +166,10 @@ fn failures(vms: &[&Tracked]) -> Vec<Line> {
 }
 
 /// Deals the room out in turn, so that no section crowds out another.
-fn fit(sections: [Vec<Line>; 3], mut room: usize) -> Vec<Line> {
+fn fit(sections: [Vec<Line>; 3], rows: usize) -> Vec<Line> {
+    let mut room = rows;
     let mut shares = sections.map(|lines| (lines, 0));
-    for _ in 0..room {
+    for _ in 0..rows {
         for (lines, share) in &mut shares {
             if room > 0 && *share < lines.len() {
                 (*share, room) = (*share + 1, room - 1);
@@ -159,22 +187,25 @@ fn fit(sections: [Vec<Line>; 3], mut room: usize) -> Vec<Line> {
     fitted
 }
 
-fn lay_out(line: &Line, (name, node): (usize, usize), columns: usize) -> String {
-    let mut head = format!("  {}  ", cell(&line.name, name));
-    if node > 0 {
-        head += &format!("{}  ", cell(&line.node, node));
-    }
-    let Some((progress, rate)) = line.meter else { return head + &line.words };
-    let room = columns.saturating_sub(width(&head));
-    let mut tail = text::amounts(progress, rate);
-    // In a narrow window the bar goes first, then the words; the numbers stay.
-    if let Some(done) = text::share(progress, BAR).filter(|_| room >= tail.len() + BAR + 12) {
-        tail = format!("[{}{}] {tail}", "#".repeat(done), "-".repeat(BAR - done));
-    }
-    match room.saturating_sub(tail.len() + 2) {
-        ..6 => head + &tail,
-        left => {
-            format!("{head}{}  {tail}", cell(&line.words, left.min(width(&line.words).max(22))))
+/// Writes each meter after its words, in columns. In a narrow window the bar gives way first, then
+/// the words; the numbers stay.
+fn with_meters(mut lines: Vec<Line>, columns: usize) -> Vec<Line> {
+    let metered = || lines.iter().filter_map(|line| Some((&line.words, line.meter?)));
+    let amounts = metered().map(|(_, (progress, rate))| text::amounts(progress, rate).len()).max();
+    let spare = columns.saturating_sub(amounts.unwrap_or(0).max(AMOUNTS) + 2);
+    let bars = spare >= FEWEST_WORDS + BAR + 3;
+    let spare = if bars { spare - BAR - 3 } else { spare };
+    let words = metered().map(|(words, _)| width(words)).max().unwrap_or(0).min(spare);
+    for line in &mut lines {
+        let Some((progress, rate)) = line.meter else { continue };
+        let mut text = String::new();
+        if spare >= FEWEST_WORDS {
+            text += &format!("{}  ", cell(&line.words, words));
         }
+        if let Some(done) = text::share(progress, BAR).filter(|_| bars) {
+            text += &format!("[{}{}] ", "#".repeat(done), "-".repeat(BAR - done));
+        }
+        line.words = text + &text::amounts(progress, rate);
     }
+    lines
 }

@@ -38,9 +38,11 @@ fn is_ill(vm: &pb::VmStatus) -> bool {
     matches!(vm.phase(), pb::Phase::Failed | pb::Phase::Missing | pb::Phase::Unknown)
 }
 
-/// Such as `17 ready, 2 provisioning, 1 failed`.
+/// Such as `17 ready, 1 failed, 2 provisioning`. Trouble comes early, where no window cuts it off.
 fn phase_counts<'a>(vms: impl IntoIterator<Item = &'a pb::VmStatus>) -> String {
     let mut counts = text::grouped(vms, |vm| vm.phase());
-    counts.sort_by_key(|(phase, _)| (*phase != pb::Phase::Ready, *phase));
+    counts.sort_by_key(|(phase, vms)| {
+        (*phase != pb::Phase::Ready, !vms.iter().all(|vm| is_ill(vm)), *phase)
+    });
     text::joined(counts.iter().map(|(phase, vms)| format!("{} {}", vms.len(), text::lower(phase))))
 }
