@@ -1,5 +1,57 @@
 //! The planner: a pure function of the fleet, the records and what the nodes report.
+//!
+//! ```text
+//! view ─▶ diff ─▶ addresses ─▶ per cluster: vmids ─▶ source, checks, route, site ─▶ placement
+//!                                           ─▶ copies, recipe ─▶ loads
+//! ```
+//!
+//! Every stage goes on after an error, so that one run reports them all. Groups are taken in the
+//! order of their names, so their order in the file decides nothing.
 
+mod addresses;
+mod asked;
+mod build;
+mod capacity;
+mod checks;
+mod copies;
+mod delete;
+mod diff;
+mod explain;
+mod loads;
 mod model;
+mod obstacle;
+mod placement;
+mod policy;
+mod problems;
+mod recipe;
+mod route;
+mod schedule;
+mod site;
+mod source;
+mod view;
+mod vmids;
+mod words;
 
-pub use model::*;
+use drover_proto::pb;
+
+pub use capacity::promised_memory;
+pub use delete::{delete_action, users_of};
+pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey};
+pub use policy::{NodePolicy, Policy, Ratio};
+pub use view::cluster_of;
+pub use vmids::another_vmid;
+
+/// What it would take to make the clusters match the fleet, or every reason why they cannot.
+pub fn plan(input: &Input) -> Result<Plan, Vec<pb::Problem>> {
+    let clusters = view::clusters(input.records, input.inventories);
+    let mut problems = problems::Problems::default();
+    let mut plan = Plan::default();
+
+    let diff = diff::diff(input, &clusters, &mut plan, &mut problems);
+    let addresses = addresses::assign(input, &clusters, &diff, &mut problems);
+    for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {
+        build::on_cluster(input, cluster, &diff, &addresses, &mut plan, &mut problems);
+    }
+    plan.warnings = problems.finish()?;
+    Ok(plan)
+}

@@ -2,11 +2,36 @@
 
 use std::collections::BTreeMap;
 
-use drover_proto::{ImageKey, NodeId, Size, pb};
+use drover_proto::{ImageKey, NodeId, Size, Uid, Vmid, VmidRange, pb};
 use ring::hmac;
+use sha2::{Digest, Sha256};
 
-use crate::fleet::{ImageOrigin, Secret};
-use crate::store::GuestRecord;
+use super::Policy;
+use crate::fleet::{Fleet, ImageOrigin, Secret};
+use crate::store::{GuestRecord, Records};
+
+pub struct Input<'a> {
+    pub fleet: &'a Fleet,
+    pub records: &'a Records,
+    pub inventories: &'a Inventories,
+    pub images: &'a ImageLookups,
+    pub policy: &'a Policy,
+    pub secrets: &'a SecretKey,
+    /// Makes the uids of new guests unique. Nothing else depends on it.
+    pub nonce: [u8; 16],
+}
+
+impl Input<'_> {
+    pub(super) fn uid(&self, cluster: &str, vmid: Vmid, name: &str) -> Uid {
+        let identity = format!("{cluster}/{vmid}/{name}");
+        let hash = Sha256::new().chain_update(self.nonce).chain_update(identity).finalize();
+        Uid::from(std::array::from_fn::<u8, 16, _>(|i| hash[i]))
+    }
+
+    pub(super) fn base_vmids(&self) -> VmidRange {
+        self.fleet.base_vmids.as_deref().copied().unwrap_or(self.policy.base_vmids)
+    }
+}
 
 /// Fresh inventories. A node that has joined but is not here is silent.
 pub type Inventories = BTreeMap<NodeId, pb::Inventory>;
@@ -34,6 +59,39 @@ pub struct Plan {
     pub guests: Vec<GuestRecord>,
     /// The values behind the digests in `guests`.
     pub secrets: BTreeMap<String, Secret>,
+}
+
+impl Plan {
+    pub(super) fn add(&mut self, action: pb::Action, record: GuestRecord) {
+        self.actions.push(action);
+        self.guests.push(record);
+    }
+}
+
+pub(super) fn action(kind: pb::action::Kind, record: &GuestRecord, why: String) -> pb::Action {
+    pb::Action {
+        kind: kind.into(),
+        name: record.name.to_string(),
+        group: record.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),
+        cluster: record.cluster.to_string(),
+        node: record.node().to_owned(),
+        vmid: record.vmid.get(),
+        ips: record.recipe.addresses().map(str::to_owned).collect(),
+        why,
+        needs: Vec::new(),
+    }
+}
+
+/// Lets `record` take over from one whose guest does not exist, as its next revision.
+pub(super) fn succeed(record: &mut GuestRecord, previous: &GuestRecord) {
+    record.uid = previous.uid.clone();
+    record.revision = previous.revision;
+    record.revise(pb::Goal::Present);
+    record.report = previous.report.clone().map(|report| pb::Report {
+        smbios_uuid: String::new(),
+        settled_revision: 0,
+        ..report
+    });
 }
 
 /// Makes the digests that stand for secrets; without the key they give nothing away, even of a short password.

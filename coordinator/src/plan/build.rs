@@ -1,0 +1,289 @@
+//! Plans one cluster's new VMs, and writes their records.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use drover_proto::pb::action::Kind;
+use drover_proto::{Vmid, pb};
+
+use super::addresses::Addresses;
+use super::capacity::{Ledger, Load};
+use super::copies::{Copies, Parent};
+use super::diff::{Build, Diff};
+use super::loads::Forecast;
+use super::model::{action, succeed};
+use super::problems::Problems;
+use super::route::Via;
+use super::schedule::Scheduler;
+use super::site::Site;
+use super::view::{Cluster, describe_guest};
+use super::vmids::Vmids;
+use super::words::list;
+use super::{Input, Plan, checks, recipe};
+use crate::fleet::cloud_init::{self, Context, Documents};
+use crate::fleet::{Place, Secret};
+use crate::store::{GuestRecord, Promise, Role};
+
+pub fn on_cluster<'a>(
+    input: &Input<'a>,
+    cluster: &'a Cluster<'a>,
+    diff: &Diff<'a>,
+    addresses: &Addresses,
+    plan: &mut Plan,
+    problems: &mut Problems,
+) {
+    let here = diff
+        .builds
+        .iter()
+        .zip(&addresses.of_builds)
+        .filter(|(build, _)| build.cluster == cluster.name);
+    let (builds, ips): (Vec<_>, Vec<_>) = here.unzip();
+    if cluster.nodes.is_empty() {
+        if !builds.is_empty() {
+            problems.errors.add(all_silent(cluster));
+        }
+        return;
+    }
+    let acts =
+        plan.actions.iter().any(|a| a.cluster == cluster.name.as_str() && a.kind() != Kind::Amend);
+    if !cluster.quorate && (acts || !builds.is_empty()) {
+        problems.errors.add(checks::no_quorum(&format!("cluster {}", cluster.name)));
+    }
+
+    let ledger = Ledger::new(cluster, input.policy, &diff.replanned);
+    let mut copies = Copies::new(cluster);
+    let mut vmids = Vmids::new(cluster, &diff.replanned);
+    let numbers = vmids.assign(input, &builds, problems);
+    let mut scheduler = Scheduler::new(input, cluster, &ledger, &copies);
+    // An empty group is checked too, but a source that has gone must not keep one from being emptied.
+    for (group, _) in
+        diff.groups.iter().filter(|(group, name)| *name == cluster.name && group.vms.is_empty())
+    {
+        if !diff.sizes.contains_key(group.name.as_str()) {
+            scheduler.shape(group, &group.spec, problems);
+        }
+    }
+    let seats = scheduler.seat(diff, &builds, problems);
+    let shapes = scheduler.shapes;
+
+    let namesakes = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
+    let namesakes = namesakes.map(|guest| (guest.name.as_str(), *guest)).collect();
+    let mut writer =
+        Writer { input, cluster, addresses, namesakes, problems, vms: Plan::default() };
+    let mut built = Vec::new();
+    for (((build, ips), vmid), seat) in builds.into_iter().zip(ips).zip(numbers).zip(seats) {
+        writer.check(build);
+        let Some(vmid) = vmid else { continue };
+        let documents = writer.documents(build, vmid, ips);
+        let Some(seat) = seat else { continue };
+        let site = &shapes[seat.shape].sites[seat.site];
+        let record = copies.provide(input, site, &mut vmids, plan).and_then(|parent| {
+            let draft = Draft { build, site, parent, vmid, ips, documents };
+            writer.record(draft, seat.why, &vmids)
+        });
+        match record {
+            Ok(record) => {
+                built.push((site.node.index, Load::promised(&record)));
+                writer.vms.add(action(build.kind, &record, build.why.clone()), record);
+            }
+            Err(problem) => writer.problems.errors.add(problem),
+        }
+    }
+    // After the bases and replicas that they wait for.
+    let Plan { actions, guests, secrets, .. } = writer.vms;
+    plan.actions.extend(actions);
+    plan.guests.extend(guests);
+    plan.secrets.extend(secrets);
+
+    let forecast = Forecast::new(cluster, &ledger, diff, &built);
+    plan.loads.extend(forecast.loads());
+    if let Some(warning) = (!built.is_empty()).then(|| forecast.warning(input)).flatten() {
+        problems.warnings.add(warning);
+    }
+}
+
+fn all_silent(cluster: &Cluster) -> pb::Problem {
+    Place::default()
+        .problem(format!("no agent of cluster {} is connected", cluster.name))
+        .because(pb::Reason::Unschedulable)
+        .hint(format!("see `systemctl status drover-agent` on {}", list(cluster.node_names())))
+}
+
+/// All that has been decided about one VM.
+struct Draft<'a> {
+    build: &'a Build<'a>,
+    site: &'a Site<'a>,
+    parent: Option<Parent>,
+    vmid: Vmid,
+    ips: &'a [IpAddr],
+    documents: Option<Documents>,
+}
+
+struct Writer<'a> {
+    input: &'a Input<'a>,
+    cluster: &'a Cluster<'a>,
+    addresses: &'a Addresses,
+    /// Guests that are not drover's, by name.
+    namesakes: BTreeMap<&'a str, &'a pb::Guest>,
+    problems: &'a mut Problems,
+    vms: Plan,
+}
+
+impl Writer<'_> {
+    fn check(&mut self, build: &Build) {
+        let Build { group, vm, .. } = build;
+        if let Some(guest) = self.namesakes.get(vm.name.as_str()) {
+            self.problems.warnings.of_vm(&group.name, &vm.name, "namesake", || {
+                let message = format!(
+                    "{} has the same name as the new {}; it is not touched",
+                    describe_guest(guest),
+                    vm.name.value
+                );
+                vm.name.place.problem(message).hint("set `name` to tell them apart")
+            });
+        }
+        let has_nic = vm
+            .spec
+            .networks
+            .as_ref()
+            .map_or(recipe::is_from_image(&vm.spec), |list| !list.is_empty());
+        if let Some(mac) = vm.mac.as_ref().filter(|_| !has_nic) {
+            self.problems.errors.of_vm(&group.name, &vm.name, "mac without NIC", || {
+                mac.place
+                    .problem("`mac` is that of the first of `networks`, and there is none")
+                    .hint("set `networks` too")
+            });
+        }
+    }
+
+    fn documents(&mut self, build: &Build, vmid: Vmid, ips: &[IpAddr]) -> Option<Documents> {
+        let Build { group, vm, .. } = build;
+        // Addresses that ran out would only be reported again as missing.
+        let init = vm.spec.cloud_init.as_ref().filter(|_| self.addresses.complete)?;
+        let context = Context {
+            fleet: self.input.fleet,
+            vm,
+            group,
+            vmid,
+            ips,
+            group_ips: &self.addresses.of_groups,
+        };
+        let documents = cloud_init::documents(init, &context);
+        documents
+            .map_err(|problem| {
+                self.problems
+                    .errors
+                    .of_vm(&group.name, &vm.name, "cloud_init documents", || problem)
+            })
+            .ok()
+    }
+
+    fn record(
+        &mut self,
+        draft: Draft,
+        placement: String,
+        vmids: &Vmids,
+    ) -> Result<GuestRecord, pb::Problem> {
+        let Draft { build, site, parent, vmid, ips, documents } = draft;
+        let (input, route) = (self.input, &site.route);
+        self.check_inherited_snippets(build, site);
+
+        let mut origin = pb::FromTemplate { full: route.full, ..Default::default() };
+        if let Some(storage) = route.storage.filter(|_| route.full) {
+            origin.storage.clone_from(&storage.id);
+        }
+        let (mut driver, from) = match route.via {
+            Via::Base { image, .. } => (&site.node.id.name, format!("image {}", image.name)),
+            Via::Template(template) | Via::Replica { template, .. } => {
+                origin.vmid = template.guest.vmid;
+                (
+                    &template.home.id.name,
+                    format!("{} on {}", template.label(), template.home.name()),
+                )
+            }
+        };
+        let mut source =
+            format!("A {} clone of {from}", if route.full { "full" } else { "linked" });
+        if let Some(parent) = &parent {
+            (origin.vmid, origin.uid, driver) = (0, parent.uid.to_string(), &parent.node);
+            let kind = if matches!(route.via, Via::Base { .. }) { "base" } else { "replica" };
+            source += &format!(", through {kind} {} on {}", parent.vmid, parent.node);
+        }
+        if let Some((storage, _)) = route.disks.first() {
+            source += &format!(", stored on {}", storage.id);
+        }
+
+        let secrets = &mut self.vms.secrets;
+        let seal = |secret: Secret| {
+            let digest = input.secrets.digest(&secret);
+            secrets.insert(digest.clone(), secret);
+            digest
+        };
+        let mut record = GuestRecord {
+            uid: input.uid(
+                self.cluster.name,
+                vmid,
+                &format!("{}/{}", input.fleet.name.value, build.vm.name.value),
+            ),
+            cluster: self.cluster.name.clone(),
+            vmid,
+            vmids: build.vm.vmid.is_none().then(|| vmids.range(input)),
+            name: build.vm.name.value.clone(),
+            role: Role::Vm(recipe::role(
+                &input.fleet.name,
+                build.group,
+                build.vm,
+                build.asked.clone(),
+            )),
+            revision: 1,
+            goal: pb::Goal::Present,
+            recipe: recipe::recipe(build.vm, site, origin, ips, documents, seal),
+            driver: driver.clone(),
+            promise: Promise {
+                memory: site.memory,
+                vcpus: site.vcpus,
+                disks: recipe::by_storage(&site.disks)?,
+            },
+            placement,
+            source: source + ".",
+            report: None,
+            verdict: None,
+            collisions: 0,
+        };
+        if let Some(previous) = build.previous {
+            succeed(&mut record, previous);
+        }
+        Ok(record)
+    }
+
+    /// Nothing copies a template's own snippets, and a VM does not start without them.
+    fn check_inherited_snippets(&mut self, build: &Build, site: &Site) {
+        let Some(template) = site.route.template().filter(|t| t.home.index != site.node.index)
+        else {
+            return;
+        };
+        let init = build.vm.spec.cloud_init.as_ref().filter(|init| init.needs_snippet());
+        let replaced = init.map(|init| if init.raw { "user" } else { "vendor" });
+        for (_, volume) in
+            template.guest.snippets.iter().filter(|(part, _)| Some(part.as_str()) != replaced)
+        {
+            let storage = volume.split_once(':').and_then(|(id, _)| site.node.storage(id));
+            if !storage.is_some_and(|storage| storage.shared) {
+                self.problems.warnings.of_vm(&build.group.name, &build.vm.name, volume, || {
+                    let (name, node, label) =
+                        (&build.vm.name.value, site.node.name(), template.label());
+                    let message = format!(
+                        "{name} starts only if {node} has its own {volume}, which {label} names"
+                    );
+                    build
+                        .vm
+                        .spec
+                        .source
+                        .place
+                        .problem(message)
+                        .hint("copy that file to each node, or to shared storage")
+                });
+            }
+        }
+    }
+}
