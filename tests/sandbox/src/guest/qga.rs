@@ -18,9 +18,15 @@ const DELIMITER: u8 = 0xFF;
 pub struct Agent<'a> {
     machine: &'a Machine,
     cloud_init_done: Instant,
-    /// The arguments of each `cloud-init status` whose result is not yet collected.
-    executions: BTreeMap<u64, Vec<Value>>,
+    executions: BTreeMap<u64, Execution>,
     last_pid: u64,
+}
+
+/// A `cloud-init status` whose result is not yet collected.
+struct Execution {
+    words: Vec<Value>,
+    captures_output: bool,
+    polled: bool,
 }
 
 fn error(class: &str, description: String) -> Value {
@@ -114,17 +120,19 @@ impl<'a> Agent<'a> {
             ));
         }
         self.last_pid += 1;
-        self.executions.insert(self.last_pid, words);
+        let captures_output = arguments["capture-output"] == true;
+        self.executions.insert(self.last_pid, Execution { words, captures_output, polled: false });
         Ok(json!({ "pid": self.last_pid }))
     }
 
+    /// The first poll always finds the program still running, as it does in a real guest.
     fn collect(&mut self, pid: u64) -> Result<Value, Value> {
-        let words = self
-            .executions
-            .get(&pid)
-            .ok_or_else(|| error("GenericError", "Invalid parameter 'pid'".into()))?;
+        let Some(Execution { words, captures_output, polled }) = self.executions.get_mut(&pid)
+        else {
+            return Err(error("GenericError", "Invalid parameter 'pid'".into()));
+        };
         let done = Instant::now() >= self.cloud_init_done;
-        if !done && words.contains(&json!("--wait")) {
+        if !std::mem::replace(polled, true) || !done && words.contains(&json!("--wait")) {
             return Ok(json!({ "exited": false }));
         }
         let status = if done { "done" } else { "running" };
@@ -132,9 +140,12 @@ impl<'a> Agent<'a> {
             true => format!("{}\n", json!({ "status": status, "errors": [] })),
             false => format!("status: {status}\n"),
         };
+        let mut result = json!({ "exited": true, "exitcode": 0 });
+        if *captures_output {
+            result["out-data"] = STANDARD.encode(output).into();
+            result["out-truncated"] = false.into();
+        }
         self.executions.remove(&pid);
-        Ok(
-            json!({ "exited": true, "exitcode": 0, "out-data": STANDARD.encode(output), "out-truncated": false }),
-        )
+        Ok(result)
     }
 }

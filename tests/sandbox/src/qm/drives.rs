@@ -191,7 +191,13 @@ impl<'a> Maker<'a> {
     ) -> Result<Volume<'a>> {
         let format = supported_format(storage, format, "raw");
         let volume = self.allocate(storage, format, None, info.virtual_size)?;
-        let source = Image { path: path.into(), format: info.format.clone(), storage: None };
+        // The size is probed, but a known extension decides how the content is read.
+        let path = Path::new(path).canonicalize()?;
+        let named = ["raw", "qcow", "qcow2", "qed", "vmdk", "cloop"]
+            .into_iter()
+            .find(|format| path.extension().is_some_and(|extension| extension == *format));
+        let source =
+            Image { format: named.unwrap_or(&info.format).to_owned(), path, storage: None };
         copy::convert(source, &volume, info.virtual_size, None)?;
         Ok(volume)
     }

@@ -1,0 +1,11 @@
+//! The simulated nodes, driven from outside as an administrator or agent would.
+#![allow(clippy::unwrap_used)]
+
+mod bed;
+mod cluster;
+mod commands;
+mod faults;
+mod guests;
+mod lifecycle;
+mod recordings;
+mod storages;
