@@ -330,6 +330,8 @@ impl<'r> Reader<'r> {
                 fields.found.push((name, entry));
             } else if field.path.is_empty() && name.starts_with(keys::EXTENSION) {
                 continue;
+            } else if self.errors.is_full() {
+                self.errors.more = true;
             } else if entry.node.is_blank() && self.secret_lines.contains(entry.key.line) {
                 // In `{password: a,b}` the unknown key is the end of the password.
                 let place = Place { path: field.path.clone(), ..self.key_place(&entry) };

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use drover_proto::pb;
 
 use super::reader::{Field, Reader};
-use super::text::{self, has_credentials, has_private_key, nearest, quoted};
+use super::text::{self, has_credentials, has_password, has_private_key, nearest, quoted};
 use super::tree::{Kind, Mark, Node};
 use super::{Place, keys, limits};
 
@@ -174,7 +174,8 @@ impl SecretLines {
         };
         for root in documents {
             root.walk(&mut |node| {
-                if node.text().is_some_and(|text| has_private_key(text) || has_credentials(text)) {
+                let tests = [has_private_key, has_credentials, has_password];
+                if node.text().is_some_and(|text| tests.iter().any(|has| has(text))) {
                     hide(node);
                 }
                 let secrets = node.entries().iter().filter(|(key, value)| is_secret(key, value));

@@ -4,8 +4,8 @@
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
     let text = match bytes {
         [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err("is UTF-32 text".into()),
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, 1..=0x7F, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, 0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes)?,
+        [0xFF, 0xFE, ..] | [1..=0x7F, 0, _, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] | [0, 1..=0x7F, 0, _, ..] => utf16(bytes, u16::from_be_bytes)?,
         _ => utf8(bytes)?,
     };
     if text.contains('\0') {
@@ -64,6 +64,12 @@ pub fn has_credentials(text: &str) -> bool {
     text.split("://").skip(1).any(authority)
 }
 
+/// Whether a slip such as `password:x` has made a password part of some other text.
+pub fn has_password(text: &str) -> bool {
+    let lower = text.to_ascii_lowercase();
+    lower.split("password").skip(1).any(|rest| rest.len() > 1 && rest.starts_with([':', '=', ' ']))
+}
+
 /// The start of `text`, on one line and with nothing in it that a terminal would act on or hide.
 pub fn excerpt(text: &str) -> String {
     const LONGEST: usize = 100;
@@ -72,6 +78,9 @@ pub fn excerpt(text: &str) -> String {
     }
     if has_credentials(text) {
         return "<URL with credentials>".into();
+    }
+    if has_password(text) {
+        return "<text with a password>".into();
     }
     let mut shown = String::new();
     for (index, c) in text.chars().enumerate() {
