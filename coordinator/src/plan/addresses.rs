@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use drover_proto::GroupName;
+use drover_proto::{GroupName, pb};
 use ipnet::IpNet;
 
 use super::Input;
@@ -13,7 +13,6 @@ use super::view::{Clusters, describe_guest, target_of};
 use super::words::count;
 use crate::fleet::{AddressPool, Network, VmSpec};
 use crate::store::GuestRecord;
-use drover_proto::pb;
 
 pub struct Addresses {
     /// For each of `Diff::builds`, one per entry of `pools`. Fewer only after an error.
@@ -179,17 +178,8 @@ impl<'a> Book<'a> {
                 );
             }
             let mut open = pools(&vm.spec).zip(&mut slots).filter(|(_, slot)| slot.is_none());
-            match open.find(|((_, pool), _)| pool.subnet.contains(&ip.value)) {
-                Some((_, slot)) => *slot = Some(ip.value),
-                None => {
-                    let message = format!("{} has no NIC left for {}", vm.name.value, ip.value);
-                    refuse(
-                        "spare ip",
-                        ip.place
-                            .problem(message)
-                            .hint("give one address per subnet of its `networks`"),
-                    );
-                }
+            if let Some((_, slot)) = open.find(|((_, pool), _)| pool.subnet.contains(&ip.value)) {
+                *slot = Some(ip.value);
             }
         }
         if let Some(mac) = &vm.mac

@@ -56,7 +56,7 @@ pub fn spec(
             probe(spec, None, problems);
         }
         Some(Origin::Templates(templates)) => {
-            let used = |t: &&Template| templates.len() == 1 || site::allows(spec, t.home.name());
+            let used = |t: &&Template| !t.has_namesakes || site::allows(spec, t.home.name());
             for template in templates.iter().filter(used) {
                 cloning(spec, template, problems);
                 disks(spec, template, problems);

@@ -79,7 +79,7 @@ pub(super) fn deletion(
     let kept: Vec<_> = data_disks.filter(|disk| disk.keep).map(|disk| &disk.name).collect();
     if may_have_disks && !kept.is_empty() {
         needs.push("delete-data".to_owned());
-        words.push(format!("that includes {}, marked `keep`", join(kept, ", ")));
+        words.push(format!("loses data disk {}, marked `keep`", join(kept, ", ")));
     }
     words.retain(|word| !word.is_empty());
     Ok(pb::Action { needs, ..action(pb::action::Kind::Delete, record, words.join("; ")) })

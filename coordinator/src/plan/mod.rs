@@ -28,6 +28,8 @@ mod route;
 mod schedule;
 mod site;
 mod source;
+#[cfg(test)]
+mod tests;
 mod view;
 mod vmids;
 mod words;

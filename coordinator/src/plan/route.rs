@@ -106,11 +106,12 @@ impl<'a> Router<'a, '_> {
     fn choose(&self, templates: &[Template<'a>]) -> Result<Template<'a>, Obstacle<'a>> {
         let mut own = templates.iter().filter(|template| template.home.index == self.node.index);
         match (templates, own.next(), own.next()) {
-            ([only], ..) | (_, Some(only), None) => Ok(*only),
+            ([only], ..) if !only.has_namesakes => Ok(*only),
+            (_, Some(own), None) => Ok(*own),
             _ => {
                 let all =
                     list(templates.iter().map(|t| format!("{} on {}", t.guest.vmid, t.guest.node)));
-                let what = format!("the template's name is ambiguous ({all})");
+                let what = format!("the name fits several templates ({all}), so it is ambiguous");
                 Err(Obstacle::new("template", &self.spec.source.place, what)
                     .hint("name one by its VMID"))
             }

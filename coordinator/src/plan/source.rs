@@ -9,7 +9,7 @@ use crate::fleet::{Image, Place, Source, TemplateRef, VmSpec};
 
 pub enum Origin<'a> {
     Image(KnownImage<'a>),
-    /// All that have the name. With several, each serves only its own node.
+    /// All that have the name and can be reached.
     Templates(Vec<Template<'a>>),
 }
 
@@ -24,6 +24,8 @@ pub struct KnownImage<'a> {
 pub struct Template<'a> {
     pub guest: &'a pb::Guest,
     pub home: &'a Node<'a>,
+    /// Others have its name, so it serves only its own node.
+    pub has_namesakes: bool,
 }
 
 impl<'a> Template<'a> {
@@ -116,20 +118,13 @@ fn templates<'a>(
     };
     let reachable = usable.iter().filter_map(|guest| {
         let home = cluster.node(&guest.node).filter(|home| !cluster.is_cut_off(home))?;
-        Some(Template { guest, home })
+        Some(Template { guest, home, has_namesakes: usable.len() > 1 })
     });
     match reachable.collect::<Vec<_>>() {
         found if found.is_empty() && cluster.node(&first.node).is_some() => {
             Err(super::checks::no_quorum(&first.node))
         }
         found if found.is_empty() => Err(no_agent(&describe_guest(first), &first.node, place)),
-        // The one that is left would stand in for its namesakes unnoticed.
-        found if found.len() == 1 && usable.len() > 1 => Err(place
-            .problem(format!(
-                "several templates have this name: {}",
-                list(usable.iter().map(|g| describe_guest(g)))
-            ))
-            .hint("name one by its VMID")),
         found => Ok(found),
     }
 }

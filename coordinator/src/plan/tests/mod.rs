@@ -1,0 +1,7 @@
+mod bed;
+mod changes;
+mod numbers;
+mod placing;
+mod properties;
+mod refusals;
+mod sources;
