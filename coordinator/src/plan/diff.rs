@@ -103,13 +103,16 @@ pub fn diff<'a>(
     differ.diff
 }
 
-/// Guests that carry this fleet's mark but have no record, by VM name.
+/// Guests that carry this fleet's mark but have no record under their VMID, by VM name.
 fn unrecorded<'a>(input: &Input, clusters: &Clusters<'a>) -> BTreeMap<&'a str, &'a pb::Guest> {
     let guests = clusters.values().flat_map(|cluster| cluster.guests.values());
     guests
         .filter_map(|guest| Some((guest.mark.as_ref()?, *guest)))
         .filter(|(mark, _)| mark.fleet == input.fleet.name.as_str())
-        .filter(|(mark, _)| !input.records.guests.contains_key(mark.uid.as_str()))
+        .filter(|(mark, guest)| {
+            let record = input.records.guests.get(mark.uid.as_str());
+            record.is_none_or(|record| record.vmid.get() != guest.vmid)
+        })
         .map(|(mark, guest)| (mark.name.as_str(), guest))
         .collect()
 }

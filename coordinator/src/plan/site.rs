@@ -180,7 +180,7 @@ impl<'a> Survey<'a> {
             if options::classify(key, value) == Class::ReachesHost {
                 self.obstacles.push(
                     Obstacle::new("host option", &value.place, format!("option `{key}` reaches the host, which is not allowed"))
-                        .hint(format!("set `allow_host_options = true` in the agent's settings on {}, or remove the option", strict.name())),
+                        .hint(format!("set `allow_host_options = true` in /etc/drover/agent.toml on {}, or remove the option", strict.name())),
                 );
             }
         }

@@ -276,6 +276,12 @@ fn a_vm_moved_by_hand_is_no_drift_and_counts_where_it_is() {
 #[test]
 fn a_marked_guest_without_a_record_is_never_duplicated() {
     let mut bed = built(1, "count: 1");
+    // A store from before the VM was built again under another VMID.
+    let mut older = bed.clone();
+    older.record("web-1").vmid = 150.try_into().unwrap();
+    older.report("web-1", State::Missing, None);
+    says(&older.error(&cloud("count: 1")).message, "VM 100 (web-1) on pve1 is marked");
+
     bed.records.guests.clear();
     says(&bed.error(&cloud("count: 1")).message, "VM 100 (web-1) on pve1 is marked as lab/web-1");
 }

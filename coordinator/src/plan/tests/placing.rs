@@ -218,12 +218,14 @@ fn a_fleet_that_could_not_lose_a_node_is_warned_of() {
 
 #[test]
 fn ten_thousand_vms_spread_over_a_thousand_nodes() {
-    let bed = Bed::new(1000);
+    let mut bed = Bed::new(1000);
     let lines: String =
         (0..10).map(|n| format!("g{n}: {{ count: 1000, networks: [lan] }}\n")).collect();
     let network =
         "networks:\n  lan: { bridge: vmbr0, subnet: 10.0.0.0/16, range: 10.0.0.1-10.0.99.1 }\n";
-    let plan = bed.plan(&format!("{network}{}", fleet(&lines)));
+    let file = format!("{network}{}", fleet(&lines));
+    let plan = bed.apply(&file);
+    assert_eq!(bed.plan(&file).unchanged, 10_000);
     assert_eq!((plan.ips().len(), plan.copies().len()), (10_000, 1000));
     assert!(plan.loads.iter().all(|load| load.guests_after == 10));
 }

@@ -276,15 +276,15 @@ fn records_hold_only_digests_of_secrets() {
 fn each_vm_s_snippet_is_rendered_with_the_addresses_of_the_plan() {
     let network =
         "networks:\n  lan: { bridge: vmbr0, subnet: 10.0.0.0/24, range: 10.0.0.5-10.0.0.9 }\n";
-    let init =
-        r#"cloud_init: { mode: raw, render: true, user_data: "{{ip}} {{groups.web.ips[0]}}" }"#;
+    let init = r#"cloud_init: { mode: raw, render: true, user_data: "me: {{ip}}\nfirst: {{groups.web.ips[0]}}" }"#;
     let file =
         |count| format!("{network}{}", cloud(&format!("count: {count}, networks: [lan], {init}")));
     let mut bed = Bed::new(1);
     bed.apply(&file(1));
     let plan = bed.plan(&file(2));
     let snippet = plan.vm("web-2").recipe.cloud_init().unwrap().user_data.as_ref().unwrap();
-    assert_eq!(plan.secrets[&snippet.content].expose().trim(), "10.0.0.6 10.0.0.5");
+    let body = plan.secrets[&snippet.content].expose().replace('"', "");
+    assert_eq!(body.trim(), "me: 10.0.0.6\nfirst: 10.0.0.5");
 }
 
 #[test]
