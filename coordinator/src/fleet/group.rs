@@ -26,6 +26,7 @@ pub struct Draft {
 /// What all groups share.
 pub struct Shared<'a> {
     pub fleet: &'a str,
+    pub fleet_is_guessed: bool,
     pub cluster: Option<&'a At<ClusterName>>,
     pub defaults: &'a GroupLayer,
     pub scope: &'a Scope,
@@ -42,7 +43,10 @@ impl Draft {
 
     /// The names that overrides may use; `None` when an error hides them.
     pub fn names(&self, shared: &Shared<'_>) -> Option<BTreeSet<String>> {
-        let pattern = self.pattern(shared).filter(|_| !self.count_is_guessed)?;
+        let pattern = self.pattern(shared)?;
+        if self.count_is_guessed || shared.fleet_is_guessed && pattern.contains("{fleet}") {
+            return None;
+        }
         let indexes = 0..self.written_count.max(*self.count);
         indexes.map(|index| expand(&pattern, shared.fleet, &self.name, index).ok()).collect()
     }

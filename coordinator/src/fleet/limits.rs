@@ -9,13 +9,15 @@ pub const REFERENCED_FILE_BYTES: usize = MIB;
 pub const REFERENCED_BYTES: usize = 8 * MIB;
 pub const DEPTH: usize = 64;
 /// Keys and values, an alias counting as all it stands for.
-pub const NODES: usize = 500_000;
+pub const NODES: usize = 250_000;
 /// Their text, counted likewise.
 pub const EXPANDED_BYTES: usize = 16 * MIB;
 /// Files and inherited settings, counted once for each group or override that uses them.
 pub const SETTINGS_BYTES: usize = 96 * MIB;
 pub const GROUPS: usize = 1_000;
 pub const VMS: u32 = 10_000;
+/// A longer line, as in minified JSON, is not quoted: that takes far more memory than the line.
+pub(super) const QUOTED_LINE_BYTES: usize = 16 << 10;
 /// Errors listed, and warnings too.
 pub const PROBLEMS: usize = 500;
 

@@ -77,6 +77,7 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
     };
     let shared = Shared {
         fleet: name.as_ref().map_or("fleet", |name| name.as_str()),
+        fleet_is_guessed: name.is_none(),
         cluster: cluster.as_ref(),
         defaults: &defaults,
         scope: &scope,

@@ -181,11 +181,26 @@ fn ready() -> Value {
 /// Any key may be `null`, which takes back what is inherited.
 fn object(keys: impl IntoIterator<Item = Key>) -> Value {
     let property = |(name, description, shape): Key| {
-        let nullable = json!({ "description": description, "anyOf": [shape, { "type": "null" }] });
-        (name.to_owned(), nullable)
+        let mut shape = nullable(shape);
+        shape["description"] = description.into();
+        (name.to_owned(), shape)
     };
     let properties: serde_json::Map<_, _> = keys.into_iter().map(property).collect();
     json!({ "type": ["object", "null"], "properties": properties, "additionalProperties": false })
+}
+
+/// Avoids `anyOf` around a map, or an editor would mark all of it for one bad key inside.
+fn nullable(mut shape: Value) -> Value {
+    if shape.get("$ref").is_some() {
+        return json!({ "allOf": [shape] });
+    }
+    match shape.get_mut("type") {
+        Some(Value::Array(types)) => types.push("null".into()),
+        Some(single) if single != "null" => *single = json!([single, "null"]),
+        Some(_) => {}
+        None => return any([shape, json!({ "type": "null" })]),
+    }
+    shape
 }
 
 fn requiring(keys: &[&str], mut object: Value) -> Value {

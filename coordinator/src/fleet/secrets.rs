@@ -157,12 +157,13 @@ impl Reader<'_> {
     }
 }
 
-/// Lines of the fleet file that hold a secret. A problem on one has no span, so it is not quoted.
+/// Lines of the fleet file that hold a secret, or are very long.
+/// A problem on one has no span, so it is not quoted.
 #[derive(Default)]
 pub struct SecretLines(BTreeSet<u32>);
 
 impl SecretLines {
-    pub fn of(documents: &[Rc<Node>]) -> Self {
+    pub fn of(text: &str, documents: &[Rc<Node>]) -> Self {
         let mut marks = BTreeSet::new();
         let mut hide = |node: &Node| {
             node.walk(&mut |part| {
@@ -186,6 +187,8 @@ impl SecretLines {
                 .filter(|(_, value)| !is_reference(value))
                 .for_each(|(_, value)| hide(value));
         }
+        let long = text.lines().zip(1..).filter(|(line, _)| line.len() > limits::QUOTED_LINE_BYTES);
+        marks.extend(long.map(|(_, number)| (number, number)));
         Self(marks.into_iter().flat_map(|(first, last)| first..=last).collect())
     }
 

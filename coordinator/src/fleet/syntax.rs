@@ -17,7 +17,7 @@ pub fn document(text: &str) -> Result<(Rc<Node>, SecretLines), Vec<pb::Problem>>
         return Err(vec![too_large()]);
     }
     let documents = tree::parse(text).map_err(|error| vec![explain(text, &error)])?;
-    let secret = SecretLines::of(&documents);
+    let secret = SecretLines::of(text, &documents);
     match documents.as_slice() {
         [] => Err(vec![
             Place::default()
@@ -120,6 +120,8 @@ fn cause_in(line: &str) -> Option<(&'static str, &'static str)> {
         Some(("a tab in its indentation", "YAML is indented with spaces only"))
     } else if content.starts_with("<<<<<<<") || content.starts_with(">>>>>>>") {
         Some(("a merge conflict marker", "resolve the conflict"))
+    } else if line.starts_with("```") {
+        Some(("a Markdown code fence", "remove it, and the one at the end"))
     } else {
         let code = content.split(" #").next().unwrap_or(content);
         code.split(' ').find_map(structural_lookalike).map(|what| (what, RETYPE))
@@ -148,7 +150,9 @@ impl<'a> Lines<'a> {
         let mut nearby = (line.saturating_sub(2)..=line).filter_map(|number| self.get(number));
         let hidden = has_private_key(self.0) || nearby.any(|(_, text)| may_hold_secret(text));
         let (start, end) = match self.get(line) {
-            Some((offset, text)) if !hidden => (offset, offset + text.len()),
+            Some((offset, text)) if !hidden && text.len() <= limits::QUOTED_LINE_BYTES => {
+                (offset, offset + text.len())
+            }
             _ => (0, 0),
         };
         let narrow = |offset| u32::try_from(offset).unwrap_or(0);

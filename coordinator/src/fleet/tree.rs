@@ -125,7 +125,7 @@ fn mark_of(span: &Span) -> Mark {
 
 fn scan_error(error: &ScanError) -> Error {
     let fault = match error.kind() {
-        ErrorKind::RecursionLimitExceeded { .. } => too_deep(),
+        ErrorKind::RecursionLimitExceeded => too_deep(),
         _ => Fault::Syntax(error.info()),
     };
     Error { mark: mark_of(&Span::empty(*error.marker())), fault }

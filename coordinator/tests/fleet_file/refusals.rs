@@ -167,6 +167,26 @@ fn all_errors_come_at_once_in_the_file_s_order() {
 }
 
 #[test]
+fn a_bad_fleet_name_orphans_no_override() {
+    let group = group("name: '{fleet}-db'\noverrides: {shop-db: {cores: 1}}");
+    only(
+        &fleet::parse(&source(&format!("version: 1\nfleet: sh op\n{group}"))).errors,
+        "fleet name",
+    );
+}
+
+#[test]
+fn a_very_long_line_is_not_quoted() {
+    let long = "x".repeat(20_000);
+    for (keys, words) in
+        [(format!("cores: 0 # {long}"), "from 1 to"), (format!("a: ]{long}"), "not valid YAML")]
+    {
+        let error = only(&parse(&group(&keys)).errors, words);
+        assert_eq!((error.line, error.end), (6, 0));
+    }
+}
+
+#[test]
 fn what_is_not_built_is_refused_as_such() {
     for group in ["{adopted: true}", "{template: t, replace_on: [image]}"] {
         let errors = parse(&format!("groups: {{web: {group}}}")).errors;

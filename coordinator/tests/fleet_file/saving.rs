@@ -111,6 +111,7 @@ fn what_cannot_be_read_is_named_with_its_line() {
         ("    description: “mine”", "curly quote"),
         ("    vmid: 7–9", "typographic dash"),
         ("    description: !vault x", "YAML tag"),
+        ("```", "Markdown code fence"),
         ("<<<<<<< HEAD", "merge conflict"),
         ("--- {fleet: other}\n...", "second YAML document"),
         ("    name: {group}-{n}", "quote a value"),
