@@ -1,3 +1,59 @@
 //! drover's agent: runs `qm` on one Proxmox VE node.
 
+mod admission;
+mod board;
+mod changes;
+mod context;
+mod driver;
 pub mod images;
+mod join;
+pub mod journal;
+mod link;
+mod marker;
+mod password;
+pub mod pve;
+
+mod settings;
+mod snippets;
+mod supervisor;
+mod survey;
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::{Context as _, bail};
+use drover_proto::Credentials;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::driver::Step;
+pub use self::join::join;
+pub use self::settings::Paths;
+
+/// Runs until told to stop. Commands under way go on, and the next start picks them up.
+pub async fn run(paths: &Paths) -> anyhow::Result<()> {
+    if !paths.credentials().exists() {
+        bail!("this node has not joined: {} is missing; run `drover-agent join TOKEN` first", paths.credentials().display());
+    }
+    let lock = File::create(paths.state.join("agent.lock"))?;
+    lock.try_lock().with_context(|| format!("another agent is already running on {}", paths.state.display()))?;
+
+    let credentials = Credentials::load(&paths.credentials())?;
+    let context = Arc::new(context::Context::open(paths, &credentials)?);
+    let supervisor = supervisor::Supervisor::resume(context.clone(), paths.state.join("assignment.json"))?;
+    let (assignments, offers) = tokio::sync::watch::channel(None);
+    let link = link::Link { context: context.clone(), credentials, assignments, held_epoch: supervisor.epoch() };
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        () = supervisor.run(offers) => {}
+        () = link.run() => {}
+        () = context.changes.follow(&context.node) => {}
+        _ = terminate.recv() => {}
+        _ = tokio::signal::ctrl_c() => {}
+    }
+    Ok(())
+}
+
+/// The data behind these locks stays whole even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -7,6 +7,7 @@ pub mod logging;
 mod messages;
 mod names;
 pub mod options;
+mod secrets;
 mod size;
 pub mod sparse;
 mod vmid;
@@ -16,6 +17,7 @@ pub use identity::{Identity, NodeId};
 pub use names::{
     BadName, ClusterName, FleetName, GroupName, ImageKey, NodeName, StorageId, Uid, VmName,
 };
+pub use secrets::SecretFiles;
 pub use size::{BadSize, Size};
 pub use vmid::{BadVmid, Vmid, VmidRange};
 

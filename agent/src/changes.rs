@@ -1,0 +1,67 @@
+//! Wake-ups. They say "look again"; what is true is then read from the node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_proto::Vmid;
+use futures_util::StreamExt;
+use inotify::{Inotify, WatchMask};
+use tokio::sync::watch;
+
+use crate::pve::Node;
+use crate::pve::cluster::Listed;
+
+/// inotify misses other nodes' writes to /etc/pve, so its version file is polled.
+const POLL: Duration = Duration::from_millis(200);
+/// A guest that stops leaves no trace in that file.
+const POLLS_PER_BEAT: u32 = 5;
+
+#[derive(Default)]
+pub struct Changes {
+    /// Sent when the cluster changes, and once a second anyway.
+    pub cluster: watch::Sender<Arc<BTreeMap<Vmid, Listed>>>,
+    /// Sent when a task begins, ends or writes to its log.
+    pub tasks: watch::Sender<()>,
+}
+
+impl Changes {
+    pub async fn follow(&self, node: &Node) {
+        let tasks = async {
+            if let Err(error) = self.follow_tasks(node).await {
+                tracing::warn!("progress will be coarse, because task logs cannot be watched: {error}");
+            }
+        };
+        tokio::join!(self.follow_cluster(node), tasks);
+    }
+
+    async fn follow_cluster(&self, node: &Node) {
+        let mut seen = None;
+        for poll in (0..POLLS_PER_BEAT).cycle() {
+            let version = node.cluster_version().ok();
+            if version != seen
+                && let Ok(list) = node.vmlist()
+            {
+                seen = version;
+                self.cluster.send_replace(Arc::new(list));
+            } else if poll == 0 {
+                self.cluster.send_modify(|_| ());
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    async fn follow_tasks(&self, node: &Node) -> std::io::Result<()> {
+        let mut events = Inotify::init()?.into_event_stream([0; 4096])?;
+        let dir = node.tasks_dir();
+        events.watches().add(&dir, WatchMask::MOVED_TO | WatchMask::CREATE)?;
+        let mut missing: Vec<_> = (0..16).map(|digit| dir.join(format!("{digit:X}"))).collect();
+        loop {
+            // Proxmox makes each folder when a task first needs it.
+            missing.retain(|folder| events.watches().add(folder, WatchMask::MODIFY).is_err());
+            let Some(event) = events.next().await else { return Ok(()) };
+            event?;
+            self.tasks.send_replace(());
+        }
+    }
+}

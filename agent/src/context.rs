@@ -1,0 +1,71 @@
+//! What all parts of a running agent share.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use drover_proto::files::read_settings;
+use drover_proto::{Credentials, SecretFiles, pb};
+use tokio::sync::{OnceCell, watch};
+use tonic::transport::Channel;
+
+use crate::admission::Admission;
+use crate::board::Board;
+use crate::changes::Changes;
+use crate::images::ImageCache;
+use crate::journal::Journal;
+use crate::pve::Node;
+use crate::pve::borrowers::Borrowers;
+use crate::pve::runner::Runner;
+use crate::pve::storage::Storage;
+use crate::pve::volumes::Census;
+use crate::settings::{Paths, Settings};
+
+pub struct Context {
+    pub node: Node,
+    pub settings: Settings,
+    /// The fingerprint in this coordinator's markers.
+    pub ca: String,
+    pub runner: Runner,
+    pub census: Census,
+    pub borrowers: Borrowers,
+    pub admission: Admission,
+    pub journal: Journal,
+    pub secrets: SecretFiles,
+    pub images: ImageCache,
+    pub board: Board,
+    pub changes: Changes,
+    /// Set while the coordinator is reachable.
+    pub channel: watch::Sender<Option<Channel>>,
+    /// Marked guests on this node that it has no order for.
+    pub sightings: watch::Sender<pb::Sightings>,
+    pub pve_version: OnceCell<String>,
+}
+
+impl Context {
+    pub fn open(paths: &Paths, credentials: &Credentials) -> anyhow::Result<Self> {
+        let settings: Settings = read_settings(&paths.settings())?;
+        let node = Node::open(&paths.root)?;
+        Ok(Self {
+            ca: credentials.ca_fingerprint()?,
+            runner: Runner::open(&node, paths.state.join("calls"), settings.preload)?,
+            census: Census::default(),
+            borrowers: Borrowers::default(),
+            admission: Admission::new(settings.copies_per_storage.get().into()),
+            journal: Journal::open(paths.state.join("journal"))?,
+            secrets: SecretFiles::open(paths.state.join("secrets"))?,
+            images: ImageCache::open(&paths.state.join("images"))?,
+            board: Board::default(),
+            changes: Changes::default(),
+            channel: watch::Sender::default(),
+            sightings: watch::Sender::default(),
+            pve_version: OnceCell::new(),
+            node,
+            settings,
+        })
+    }
+
+    /// The guests' volumes on a storage, counted no earlier than `since`.
+    pub async fn volumes(&self, storage: &Storage, since: Instant) -> Result<Arc<Vec<pb::Volume>>, String> {
+        self.census.volumes((&self.node, &self.runner), storage, since, self.settings.storage_timeout).await
+    }
+}

@@ -1,0 +1,220 @@
+//! Closes an open step: whatever its command left half made is undone, and nothing else.
+//!
+//! Intent is not ownership. A stub carries no marker, so it is ours only if our own command was started,
+//! met no collision, was alive when the stub was written, and no other task could have written it.
+
+use std::fs;
+use std::time::Instant;
+
+use drover_proto::pb::{Failure, Reason};
+use drover_proto::{Vmid, unix_ms};
+
+use super::follow::{Ending, Outcome};
+use super::ownership::Presence;
+use super::{Driver, Halt, Step};
+use crate::journal::OpenStep;
+use crate::pve::call::Call;
+use crate::pve::config::Config;
+use crate::pve::drive::{file_name, same_volume, storage_of};
+use crate::pve::failures::{QUORUM_HINT, Remedy};
+use crate::pve::runner::read_tail;
+use crate::pve::task::Upid;
+
+/// How long after its last sign of life a command may have written its stub: Perl's loading, and a lock's wait.
+const SILENT_START_MS: i64 = 15_000;
+/// pmxcfs keeps whole seconds.
+const CLOCK_SLACK_MS: i64 = 1000;
+
+impl Driver {
+    /// Closes the step that an earlier agent or attempt left open. The steps then find what is still to do.
+    pub(super) async fn recover(&mut self) -> Result<(), Halt> {
+        let Some(open) = &self.entry.open else { return Ok(()) };
+        self.entry.report.step = open.step.to_string();
+        if open.undo.is_some() {
+            self.reattach().await;
+            self.drop_undo();
+        }
+        let ending = self.reattach().await;
+        self.close(&ending).await
+    }
+
+    pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {
+        let Some(open) = self.entry.open.clone() else { return Ok(()) };
+        let disks_left = ending.complaints.contains("Could not remove disk");
+        if !ending.succeeded() || disks_left || open.scrapping {
+            self.entry.report.progress = None;
+            let cleared = self.clear_up(&open, ending).await;
+            self.unsettled_at = Instant::now();
+            cleared?;
+        }
+        self.entry.open = None;
+        // If this is lost, the step is closed a second time, to the same effect.
+        self.record(!ending.succeeded()).await?;
+        self.context.runner.output(&open.call.id).remove();
+        Ok(())
+    }
+
+    async fn clear_up(&mut self, open: &OpenStep, ending: &Ending) -> Result<(), Halt> {
+        let started = open.call.process.is_some() || self.context.runner.output(&open.call.id).exists();
+        // After a collision, whatever is there is the winner's.
+        let beaten = matches!(ending.outcome, Outcome::Error(Remedy::AnotherVmid, _))
+            || (open.step.makes_guest() && ending.complaints.contains(&format!("lock-{}.conf", open.vmid)));
+        let deletes = open.step == Step::Destroy;
+        if beaten || !(started || deletes) {
+            return Ok(());
+        }
+        let node = &self.context.node;
+        if !node.members()?.quorate() {
+            return Err(Halt::Setback(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT)));
+        }
+        match (self.presence_at(open.vmid)?, open.step) {
+            (Presence::Ours(config), Step::Configure) => self.undo_settings(open, &config).await,
+            (Presence::Ours(config), step) => {
+                let half_made = match step {
+                    Step::Import | Step::Clone => matches!(config.lock(), Some("create" | "clone")),
+                    Step::Migrate => config.lock() == Some("migrate") && self.order.recipe.template,
+                    Step::Template => config.is_template() && !self.is_whole_template(&config)?,
+                    _ => false,
+                };
+                if half_made || open.scrapping { self.scrap(open, &config).await } else { Ok(()) }
+            }
+            (Presence::Foreign(_), _) => match node.config(open.vmid)?.filter(Config::is_stub) {
+                Some(stub) if self.left_stub(open, ending, &stub) => self.scrap(open, &stub).await,
+                Some(stub) if !ending.orderly => {
+                    let (vmid, lock) = (open.vmid, stub.lock().unwrap_or_default());
+                    self.warn(format!("VMID {vmid} has `lock: {lock}` that may be someone else's, and was left; see `drover doctor`"));
+                    Ok(())
+                }
+                _ => Ok(()),
+            },
+            (Presence::Absent, step) if !self.has_rival(open, ending) => {
+                let ran = ending.task.is_some() || !ending.orderly;
+                let leaked = if deletes || (step.makes_guest() && ran) { self.strays(open, &Config::default()).await? } else { Vec::new() };
+                self.free(leaked).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn left_stub(&self, open: &OpenStep, ending: &Ending, stub: &Config) -> bool {
+        let node = &self.context.node;
+        let modified = |path| fs::metadata(path).and_then(|file| file.modified()).ok().map(unix_ms);
+        let Some(written) = modified(node.config_path(&node.name, open.vmid)) else { return false };
+        let latest = match (open.step, stub.lock(), &ending.task) {
+            // Freeing disks may take any time in silence; but only a destroy writes this one.
+            (_, Some("destroyed"), _) if open.scrapping || open.step == Step::Destroy => i64::MAX,
+            // `create` writes its stub before it starts its task, `clone` before its task says anything.
+            (Step::Import, Some("create"), Some(task)) => task.started * 1000 + CLOCK_SLACK_MS,
+            (Step::Clone, Some("clone"), Some(task)) => match fs::metadata(node.task_log(task)) {
+                Ok(log) if log.len() > 0 => modified(node.task_log(task)).unwrap_or_default(),
+                _ => task.started * 1000 + SILENT_START_MS,
+            },
+            (Step::Import, Some("create"), None) | (Step::Clone, Some("clone"), None) => open.call.since_ms + SILENT_START_MS,
+            _ => return false,
+        };
+        (open.call.since_ms - CLOCK_SLACK_MS..=latest).contains(&written) && !self.has_rival(open, ending)
+    }
+
+    /// Someone else has made, or tried to make, a guest under this VMID since our command began.
+    fn has_rival(&self, open: &OpenStep, ending: &Ending) -> bool {
+        let node = &self.context.node;
+        let ours = |task: &Upid| Some(task) == ending.task.as_ref() || self.entry.report.tasks.iter().any(|own| own.upid == task.to_string());
+        let makes = |task: &Upid| match task.kind.as_str() {
+            "qmcreate" | "qmrestore" | "vzcreate" | "vzrestore" => task.id == open.vmid.to_string(),
+            // A clone's id is its source's, so only its log can tell.
+            "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20).is_ok_and(|log| log.contains(&format!("vm-{}-", open.vmid))),
+            _ => false,
+        };
+        node.tasks_since(open.call.since_ms / 1000).iter().any(|task| !ours(task) && makes(task))
+    }
+
+    /// Removes a guest that was never finished. Its volumes go first, while its config still holds the VMID.
+    async fn scrap(&mut self, open: &OpenStep, config: &Config) -> Result<(), Halt> {
+        let vmid = open.vmid;
+        self.expect_unchanged(vmid, config)?;
+        self.say("rolling back what was half made");
+        self.entry.open.iter_mut().for_each(|open| open.scrapping = true);
+        // A clone inherits its template's protection, which would block its own rollback.
+        if config.flag("protection") {
+            self.undo(&Call::set(vmid, &config.digest).option("protection", 0).option("skiplock", 1)).await?;
+            return Box::pin(self.recover()).await;
+        }
+        let strays = self.strays(open, config).await?;
+        self.free(strays).await?;
+        self.expect_unchanged(vmid, config)?;
+        let mut destroy = Call::destroy(vmid);
+        if config.lock().is_some() {
+            destroy = destroy.option("skiplock", 1);
+        }
+        self.undo(&destroy).await?;
+        if open.step != Step::Destroy {
+            self.forget_machine();
+            self.entry.may_build = true;
+        }
+        Ok(())
+    }
+
+    /// Whoever holds the flock is alive, and may be about to finish what looks abandoned.
+    fn expect_unchanged(&self, vmid: Vmid, config: &Config) -> Result<(), Halt> {
+        let node = &self.context.node;
+        let message = match node.vm_flock(vmid) {
+            Some(flock) => format!("VM {vmid} is locked by {}", flock.holder()),
+            None if node.config(vmid)?.as_ref() != Some(config) => format!("VM {vmid} changed while it was being rolled back"),
+            None => return Ok(()),
+        };
+        Err(Halt::Setback(Failure::new(Reason::Locked, message, "`drover retry` when that is done")))
+    }
+
+    /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
+    async fn undo_settings(&mut self, open: &OpenStep, config: &Config) -> Result<(), Halt> {
+        let mut pending = config.pending();
+        pending.retain(|key| open.footprint.keys.iter().any(|ours| ours == key));
+        if !pending.is_empty() && config.lock().is_none() {
+            self.undo(&Call::set(open.vmid, &config.digest).option("revert", Vec::from_iter(pending).join(","))).await?;
+        }
+        let Presence::Ours(config) = self.presence_at(open.vmid)? else { return Ok(()) };
+        let strays = self.strays(open, &config).await?;
+        self.free(strays).await
+    }
+
+    /// Volumes that the step made or was to erase, and that the config does not name.
+    async fn strays(&self, open: &OpenStep, config: &Config) -> Result<Vec<String>, Halt> {
+        let footprint = &open.footprint;
+        let among = |list: &[String], volume: &str| list.iter().any(|listed| same_volume(listed, volume));
+        let mut storages = footprint.storages.clone();
+        storages.extend(footprint.erases.iter().filter_map(|volume| storage_of(volume)).map(str::to_owned));
+        let made = |volume: &str| {
+            let name = file_name(volume);
+            let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"].map(|start| start.replace("{}", &open.vmid.to_string()));
+            let on_its_storages = footprint.storages.iter().any(|storage| Some(storage.as_str()) == storage_of(volume));
+            on_its_storages && usual.iter().any(|start| name.starts_with(start)) && !among(&footprint.volumes_before, volume)
+        };
+        let (mut volumes, named) = (self.volumes(open.vmid, &storages, Instant::now()).await?, config.volumes());
+        volumes.retain(|volume| (made(volume) || among(&footprint.erases, volume)) && !among(&named, volume));
+        Ok(volumes)
+    }
+
+    async fn free(&mut self, volumes: Vec<String>) -> Result<(), Halt> {
+        for volume in volumes {
+            self.say(format!("removing {volume}, which was left behind"));
+            self.undo(&Call::free(&volume)).await?;
+        }
+        Ok(())
+    }
+
+    /// Journalled like the step itself, since it can be cut short too.
+    async fn undo(&mut self, call: &Call) -> Result<(), Halt> {
+        let record = self.new_call(call);
+        self.entry.open.iter_mut().for_each(|open| open.undo = Some(record.clone()));
+        self.record(true).await?;
+        let ending = self.launch(call, None, 0).await;
+        self.drop_undo();
+        ending.into_result()
+    }
+
+    fn drop_undo(&mut self) {
+        if let Some(undo) = self.entry.open.as_mut().and_then(|open| open.undo.take()) {
+            self.context.runner.output(&undo.id).remove();
+        }
+    }
+}

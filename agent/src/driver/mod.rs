@@ -1,0 +1,249 @@
+//! One driver per guest. It brings the guest to each revision once, then only observes it.
+//!
+//! A step looks at what is there, records its intent, acts, and looks again. After a crash the same code
+//! runs from the top and finds its place; only a command that was under way needs `clear_up` first.
+
+mod build;
+mod clear_up;
+mod delete;
+mod follow;
+mod observe;
+mod order;
+mod ownership;
+mod perform;
+mod ready;
+mod step;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use drover_proto::pb::report::State;
+use drover_proto::pb::{Failure, Goal, Reason};
+use drover_proto::{Uid, now_ms, pb};
+use tokio::sync::watch;
+
+pub use self::order::Order;
+pub use self::step::Step;
+use crate::context::Context;
+use crate::journal::Entry;
+
+/// Why work on a revision stops short.
+#[derive(Debug)]
+enum Halt {
+    Failed(Failure),
+    /// Worth another try.
+    Setback(Failure),
+    /// There is a newer order, or none.
+    Superseded,
+    /// The guest is on another node, or gone; observing it says which.
+    Lost,
+}
+
+impl From<std::io::Error> for Halt {
+    fn from(error: std::io::Error) -> Self {
+        Self::Setback(Failure::new(Reason::AgentError, error.to_string(), "mend that on the node, then `drover retry`"))
+    }
+}
+
+impl Halt {
+    fn failed(reason: Reason, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::Failed(Failure::new(reason, message, hint))
+    }
+
+    fn invalid(message: impl Into<String>) -> Self {
+        Self::failed(Reason::InvalidConfiguration, message, "correct the fleet file or the node, then apply again")
+    }
+
+    fn storage_away(message: String) -> Self {
+        Self::Setback(Failure::new(Reason::StorageUnavailable, message, crate::pve::failures::STORAGE_HINT))
+    }
+}
+
+pub struct Driver {
+    context: Arc<Context>,
+    orders: watch::Receiver<Option<Order>>,
+    order: Order,
+    entry: Entry,
+    /// The file that `Import` reads, once `Fetch` has it.
+    image: Option<PathBuf>,
+    /// Counts of volumes from before this may still show what a failed command has since lost.
+    unsettled_at: Instant,
+    /// A command has worked since the last setback.
+    advanced: bool,
+}
+
+impl Driver {
+    pub fn new(context: Arc<Context>, order: Order, orders: watch::Receiver<Option<Order>>) -> Self {
+        let entry = context.journal.read(&order.uid).unwrap_or_else(|| {
+            // The guest was handed over, or the journal was lost.
+            let report = pb::Report { uid: order.uid.to_string(), ..order.known.clone() };
+            let failure = report.failure.clone().filter(|_| report.settled_revision < report.revision);
+            Entry { may_build: report.smbios_uuid.is_empty(), report, failure, open: None }
+        });
+        Self { context, orders, order, entry, image: None, unsettled_at: Instant::now(), advanced: false }
+    }
+
+    pub async fn run(mut self) -> Uid {
+        while let Some(order) = self.latest_order() {
+            self.order = order;
+            if self.order.revision > self.entry.report.revision {
+                self.begin_revision();
+            }
+            if self.has_work() {
+                self.entry.report.set_state(State::Working);
+                let outcome = self.pursue_with_retries().await;
+                if !self.conclude(outcome).await {
+                    continue;
+                }
+            }
+            self.observe().await;
+        }
+        self.retire().await;
+        self.order.uid
+    }
+
+    fn latest_order(&mut self) -> Option<Order> {
+        self.orders.borrow_and_update().clone()
+    }
+
+    /// An order older than the journal comes from a store restored from a backup, and is not acted on.
+    fn has_work(&self) -> bool {
+        let report = &self.entry.report;
+        self.order.revision == report.revision
+            && report.settled_revision < report.revision
+            && self.entry.failure.is_none()
+            && report.state() != State::Missing
+    }
+
+    fn begin_revision(&mut self) {
+        let Entry { report, failure, may_build, .. } = &mut self.entry;
+        report.revision = self.order.revision;
+        report.set_state(State::Working);
+        (report.failure, *failure) = (None, None);
+        *may_build = self.order.recipe.template || self.order.known.smbios_uuid.is_empty();
+    }
+
+    async fn pursue_with_retries(&mut self) -> Result<(), Halt> {
+        let retries = self.context.settings.retries;
+        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_delay(Duration::from_secs(20));
+        let pauses = pauses.with_jitter().with_max_times(retries);
+        let mut remaining = pauses.build().zip(1..);
+        loop {
+            let mut failure = match self.pursue().await {
+                Err(Halt::Setback(failure)) => failure,
+                outcome => return outcome,
+            };
+            if std::mem::take(&mut self.advanced) {
+                remaining = pauses.build().zip(1..);
+            }
+            let Some((pause, attempt)) = remaining.next() else {
+                failure.message += &format!(" (tried {} times)", retries + 1);
+                return Err(Halt::Failed(failure));
+            };
+            tracing::info!(vm = self.order.name, "will retry: {failure}");
+            self.say(format!("retry {attempt} of {retries} after: {failure}"));
+            self.unless_superseded(tokio::time::sleep(pause)).await?;
+        }
+    }
+
+    async fn pursue(&mut self) -> Result<(), Halt> {
+        self.recover().await?;
+        let steps = match (self.order.goal, &self.order.objection) {
+            (Goal::Absent, _) => Step::DELETE.to_vec(),
+            (Goal::Present, None) => Step::road(&self.order.recipe),
+            (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
+            (Goal::Cancelled | Goal::Unspecified, _) => {
+                self.note_if_made()?;
+                return Err(Halt::failed(Reason::Cancelled, "cancelled", "`drover retry` goes on with it; `drover destroy` removes it"));
+            }
+        };
+        for step in steps {
+            self.take(step).await?;
+        }
+        Ok(())
+    }
+
+    /// False when there is a newer order to turn to at once.
+    async fn conclude(&mut self, outcome: Result<(), Halt>) -> bool {
+        let report = &mut self.entry.report;
+        (report.step, report.detail, report.progress) = Default::default();
+        match outcome {
+            Err(Halt::Superseded) => return false,
+            Err(Halt::Lost) => {}
+            Err(Halt::Failed(failure) | Halt::Setback(failure)) => {
+                tracing::warn!(vm = self.order.name, vmid = self.order.vmid.get(), "failed: {failure}");
+                self.entry.failure = Some(failure);
+            }
+            Ok(()) => {
+                report.settled_revision = report.revision;
+                report.set_state(match self.order.goal {
+                    Goal::Absent => State::Gone,
+                    _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
+                    _ => State::Stopped,
+                });
+                tracing::info!(vm = self.order.name, vmid = self.order.vmid.get(), "{:?}", report.state());
+            }
+        }
+        if let Err(error) = self.context.journal.compact(&self.order.uid, &self.entry).await {
+            tracing::error!(vm = self.order.name, "cannot write the journal: {error}");
+        }
+        true
+    }
+
+    async fn retire(&mut self) {
+        if let Err(halt) = self.recover().await {
+            tracing::warn!(vmid = self.order.vmid.get(), "cannot clear up until the agent next starts: {halt:?}");
+        } else if self.entry.report.state() != State::Gone {
+            self.context.journal.forget(&self.order.uid);
+        }
+        self.context.board.remove(&self.order.uid);
+    }
+
+    /// Says what it does or waits for.
+    fn say(&mut self, detail: impl Into<String>) {
+        self.entry.report.detail = detail.into();
+        self.publish();
+    }
+
+    fn publish(&self) {
+        self.context.board.post(self.order.vmid.get(), &self.entry.report);
+    }
+
+    fn warn(&mut self, warning: String) {
+        let warnings = &mut self.entry.report.warnings;
+        if !warnings.contains(&warning) && warnings.len() < 20 {
+            warnings.push(warning);
+        }
+    }
+
+    fn has_condition(&self, kind: &str) -> bool {
+        self.entry.report.conditions.iter().any(|held| held.r#type == kind && held.status)
+    }
+
+    fn set_condition(&mut self, kind: &str, status: bool) {
+        let conditions = &mut self.entry.report.conditions;
+        let condition = pb::Condition { r#type: kind.to_owned(), status, since_ms: now_ms() };
+        match conditions.iter_mut().find(|held| held.r#type == kind) {
+            Some(held) if held.status != status => *held = condition,
+            None if status => conditions.push(condition),
+            _ => {}
+        }
+    }
+
+    async fn record(&self, synced: bool) -> std::io::Result<()> {
+        let appended = self.context.journal.append(&self.order.uid, &self.entry, synced).await;
+        appended.map_err(|error| std::io::Error::other(format!("the agent cannot write its journal: {error}")))
+    }
+
+    /// Every wait goes through here, so that none outlasts a `cancel`.
+    async fn unless_superseded<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+        let (mut orders, revision) = (self.orders.clone(), self.order.revision);
+        tokio::select! {
+            biased;
+            _ = orders.wait_for(|order| order.as_ref().is_none_or(|order| order.revision > revision)) => Err(Halt::Superseded),
+            done = work => Ok(done),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A guest at rest is only looked at. One stopped or deleted by hand stays so until an operator says otherwise.
+
+use std::time::{Duration, Instant};
+
+use drover_proto::pb::report::State;
+use drover_proto::pb::{Goal, Reason};
+
+use super::Driver;
+use super::ownership::Presence;
+
+/// How often a rollback that could not be finished is tried again.
+const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
+
+impl Driver {
+    /// Returns when there is a new order, or work on this one again.
+    pub(super) async fn observe(&mut self) {
+        let mut changes = self.context.changes.cluster.subscribe();
+        let (mut seen, mut tried) = (None, Instant::now());
+        let settled = self.entry.report.state() == State::Gone;
+        loop {
+            let vmid = self.order.vmid;
+            let now = Some((changes.borrow_and_update().get(&vmid).cloned(), self.context.node.is_running(vmid)));
+            if !settled && seen != now {
+                let before = self.entry.report.state();
+                if self.look().unwrap_or(false) {
+                    seen = now;
+                }
+                if self.entry.report.state() == State::Working && self.has_work() {
+                    // It has come back while half built; the pause keeps a disagreement from spinning.
+                    _ = self.unless_superseded(changes.changed()).await;
+                    return;
+                }
+                if self.entry.report.state() == State::Missing && before != State::Missing {
+                    _ = self.record(true).await;
+                }
+            }
+            self.publish();
+            if self.entry.open.is_some() && tried.elapsed() > CLEAR_UP_PAUSE {
+                _ = self.recover().await;
+                (self.entry.report.step, self.entry.report.detail) = Default::default();
+                (seen, tried) = (None, Instant::now());
+            }
+            if self.unless_superseded(changes.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// False when nothing can be told for now.
+    fn look(&mut self) -> std::io::Result<bool> {
+        let (presence, made) = (self.presence()?, !self.entry.report.smbios_uuid.is_empty());
+        // Putting the marker back is the whole remedy.
+        self.entry.failure.take_if(|failure| failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_)));
+        let mut failure = self.entry.failure.clone();
+        let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
+        self.entry.report.node.clear();
+        self.entry.report.detail.clear();
+        let state = match presence {
+            Presence::NoQuorum if failure.is_none() => return Ok(false),
+            Presence::Moved(node) => {
+                self.entry.report.node = node.to_string();
+                State::Moved
+            }
+            Presence::MarkerLost => {
+                failure = Some(self.marker_lost());
+                State::Failed
+            }
+            Presence::Absent | Presence::Foreign(_) if made && self.order.goal != Goal::Absent => {
+                let vmid = self.order.vmid;
+                self.entry.report.detail = match presence {
+                    Presence::Foreign(holder) => format!("VMID {vmid} now belongs to {holder}"),
+                    _ => format!("VM {vmid} is no longer in the cluster"),
+                };
+                State::Missing
+            }
+            _ if failure.is_some() => State::Failed,
+            Presence::Ours(_) if !unfinished => {
+                let running = self.context.node.is_running(self.order.vmid);
+                if !self.order.recipe.template {
+                    self.set_condition("Started", running);
+                    self.set_condition("Ready", running);
+                }
+                if running || self.order.recipe.template { State::Ready } else { State::Stopped }
+            }
+            _ => State::Working,
+        };
+        self.entry.report.set_state(state);
+        self.entry.report.failure = failure;
+        Ok(true)
+    }
+}

@@ -1,0 +1,245 @@
+//! One step: look, wait for whoever is in the way, record the intent, act, look again.
+
+use std::time::{Duration, Instant};
+
+use drover_proto::pb::{Failure, Reason};
+use drover_proto::{Vmid, now_ms};
+
+use super::ownership::Presence;
+use super::{Driver, Halt, Step};
+use crate::admission::{Permit, Weight};
+use crate::journal::{CallRecord, Footprint, OpenStep};
+use crate::pve::call::Call;
+use crate::pve::config::Config;
+use crate::pve::failures::{QUORUM_HINT, VMID_HINT};
+use crate::settings::spell;
+
+/// How old a count of a storage's volumes may be, so that VMs built together share one.
+const CENSUS_AGE: Duration = Duration::from_secs(5);
+
+/// What a look at the guest says a step still needs.
+pub(super) enum Need {
+    Nothing,
+    Wait(Obstacle),
+    Run(Box<Action>),
+}
+
+pub(super) struct Obstacle {
+    pub detail: String,
+    /// What to report if it outlasts the node's patience. Without one, the coordinator ends the wait.
+    pub verdict: Option<Failure>,
+}
+
+pub(super) struct Action {
+    pub call: Call,
+    /// What it does, in words.
+    pub detail: String,
+    /// The storage whose turn it takes.
+    pub storage: Option<String>,
+    pub weight: Weight,
+    pub footprint: Footprint,
+    /// How much it will copy, when that is known better than its log tells.
+    pub total_bytes: u64,
+}
+
+impl Action {
+    pub fn new(call: Call, detail: impl Into<String>, storage: Option<String>) -> Self {
+        Self { call, detail: detail.into(), storage, weight: Weight::Light, footprint: Footprint::default(), total_bytes: 0 }
+    }
+
+    /// A light call about an existing guest.
+    pub fn on(config: &Config, call: Call, detail: impl Into<String>) -> Self {
+        Self::new(call, detail, config.boot_disk().and_then(|disk| disk.storage().map(str::to_owned)))
+    }
+}
+
+impl From<Action> for Need {
+    fn from(action: Action) -> Self {
+        Self::Run(Box::new(action))
+    }
+}
+
+impl Need {
+    pub fn quorum() -> Self {
+        let verdict = Some(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT));
+        Self::Wait(Obstacle { detail: "waiting for the cluster to regain quorum".into(), verdict })
+    }
+
+    fn lock(what: String, hint: &str) -> Self {
+        Self::Wait(Obstacle { detail: format!("waiting: {what}"), verdict: Some(Failure::new(Reason::Locked, what, hint)) })
+    }
+}
+
+impl Driver {
+    pub(super) async fn take(&mut self, step: Step) -> Result<(), Halt> {
+        self.entry.report.step = step.to_string();
+        self.entry.report.progress = None;
+        if !matches!(step, Step::Fetch | Step::Snippets | Step::Ready) {
+            return self.settle(step).await;
+        }
+        step.boundary("before");
+        match step {
+            Step::Fetch => self.fetch().await?,
+            Step::Snippets => self.place_snippets().await?,
+            _ => self.await_ready().await?,
+        }
+        step.boundary("after");
+        Ok(())
+    }
+
+    /// Runs the step's command if it is needed, and believes only the config that it worked.
+    async fn settle(&mut self, step: Step) -> Result<(), Halt> {
+        let mut changes = self.context.changes.cluster.subscribe();
+        let (mut turn, mut blocked_since, mut acted) = (None, None, false);
+        loop {
+            let mut states = self.context.board.states.subscribe();
+            let mut orders = self.orders.clone();
+            let start_after = orders.borrow_and_update().as_ref().map(|order| order.start_after.clone());
+            self.order.start_after = start_after.ok_or(Halt::Superseded)?;
+            match (self.inspect(step, acted)?, turn.take()) {
+                (Need::Nothing, _) => return Ok(()),
+                (Need::Wait(obstacle), turn) => {
+                    drop(turn);
+                    let patience = self.context.settings.lock_timeout;
+                    match obstacle.verdict {
+                        Some(mut failure) if blocked_since.get_or_insert_with(Instant::now).elapsed() > patience => {
+                            failure.message += &format!(" (waited {})", spell(patience));
+                            return Err(Halt::Failed(failure));
+                        }
+                        Some(_) => {}
+                        None => blocked_since = None,
+                    }
+                    self.say(obstacle.detail);
+                    let woken = async {
+                        tokio::select! { _ = changes.changed() => {}, _ = states.changed() => {}, _ = orders.changed() => {} }
+                    };
+                    self.unless_superseded(woken).await?;
+                }
+                (Need::Run(action), _) if acted => {
+                    let message = format!("`{}` reported success, but this is still to do: {}", action.call, action.detail);
+                    return Err(Halt::failed(Reason::TaskFailed, message, "`drover logs` shows its tasks"));
+                }
+                // The queue may be long, so look once more when it is our turn.
+                (Need::Run(action), None) => turn = Some(self.queue(step, &action).await?),
+                (Need::Run(mut action), Some((_permit, volumes_before))) => {
+                    action.footprint.volumes_before = volumes_before;
+                    self.act(step, *action).await?;
+                    (acted, blocked_since, self.advanced) = (true, None, true);
+                }
+            }
+        }
+    }
+
+    fn inspect(&mut self, step: Step, acted: bool) -> Result<Need, Halt> {
+        let need = match (self.presence()?, Step::DELETE.contains(&step)) {
+            (Presence::Ours(config), deleting) => {
+                self.note_made(&config);
+                if deleting {
+                    self.refuse_if_kept(&config)?;
+                }
+                // Halfway through its making, a config can look as if nothing were left to do.
+                let obstacle = self.obstacle(self.order.vmid, &config, true);
+                if let Some(obstacle) = obstacle.filter(|_| config.lock().is_some() && !acted) {
+                    return Ok(obstacle);
+                }
+                let need = if deleting { self.inspect_delete(step, &config, acted)? } else { self.inspect_build(step, &config, acted)? };
+                match (need, self.obstacle(self.order.vmid, &config, true)) {
+                    (Need::Run(_), Some(obstacle)) => obstacle,
+                    (need, _) => need,
+                }
+            }
+            (Presence::NoQuorum, _) => Need::quorum(),
+            (Presence::MarkerLost, _) => return Err(Halt::Failed(self.marker_lost())),
+            (Presence::Moved(_), _) => return Err(Halt::Lost),
+            (Presence::Foreign(_) | Presence::Absent, true) => Need::Nothing,
+            (_, false) if !self.entry.may_build && !self.entry.report.smbios_uuid.is_empty() => return Err(Halt::Lost),
+            (_, false) if !step.makes_guest() => {
+                let message = format!("VM {} went away while it was being made", self.order.vmid);
+                return Err(Halt::Setback(Failure::new(Reason::TaskFailed, message, "`drover retry` makes it again")));
+            }
+            (Presence::Foreign(holder), false) => return Err(self.taken(&holder)),
+            (Presence::Absent, false) => {
+                self.forget_machine();
+                self.inspect_origin()?
+            }
+        };
+        // Without quorum, destroy frees the disks and then cannot remove the config.
+        Ok(if matches!(need, Need::Run(_)) && !self.context.node.members()?.quorate() { Need::quorum() } else { need })
+    }
+
+    fn taken(&mut self, holder: &str) -> Halt {
+        self.forget_machine();
+        Halt::failed(Reason::VmidTaken, format!("VMID {} is taken by {holder}", self.order.vmid), VMID_HINT)
+    }
+
+    /// Someone else's hold on a VM. Clones share their source's flock, so only a writer minds a shared one.
+    pub(super) fn obstacle(&self, vmid: Vmid, config: &Config, writing: bool) -> Option<Need> {
+        let node = &self.context.node;
+        if let Some(lock) = config.lock() {
+            let (by, hint) = match (lock, node.lock_holder(vmid)) {
+                ("suspended", _) => (": it is hibernated".to_owned(), format!("`qm resume {vmid}` wakes it; then `drover retry`")),
+                (_, Some(holder)) => (format!(" by {holder}"), "`drover retry` when that is done".to_owned()),
+                (_, None) => (
+                    ", and no task on its node holds it".to_owned(),
+                    format!("if nothing is at work on it, `qm unlock {vmid}`; then `drover retry`"),
+                ),
+            };
+            return Some(Need::lock(format!("VM {vmid} has `lock: {lock}`{by}"), &hint));
+        }
+        let flock = node.vm_flock(vmid).filter(|flock| writing || flock.exclusive)?;
+        Some(Need::lock(format!("VM {vmid} is locked by {}", flock.holder()), "`drover retry` when that is done"))
+    }
+
+    /// Waits for a turn, and notes which volumes of our VMID are there beforehand.
+    async fn queue(&mut self, step: Step, action: &Action) -> Result<(Permit, Vec<String>), Halt> {
+        let context = self.context.clone();
+        let storage = action.storage.as_deref().map(|id| context.node.storage(id)).transpose()?.flatten();
+        let place = storage.as_ref().map(|storage| format!(" on {}", storage.id)).unwrap_or_default();
+        self.say(format!("waiting its turn{place} before {}", action.detail));
+        let permit = self.unless_superseded(context.admission.admit(storage.as_ref(), action.weight)).await?;
+
+        let since = Instant::now().checked_sub(CENSUS_AGE).map_or(self.unsettled_at, |recent| recent.max(self.unsettled_at));
+        let before = self.unless_superseded(self.volumes(self.order.vmid, &action.footprint.storages, since)).await??;
+        match before.first() {
+            Some(volume) if step.makes_guest() => Err(self.taken(&format!("the volume {volume}"))),
+            _ => Ok((permit, before)),
+        }
+    }
+
+    pub(super) async fn volumes(&self, vmid: Vmid, storages: &[String], since: Instant) -> Result<Vec<String>, Halt> {
+        let mut found = Vec::new();
+        for storage in self.context.node.storages()?.iter().filter(|storage| storages.contains(&storage.id)) {
+            let volumes = self.context.volumes(storage, since).await.map_err(Halt::storage_away)?;
+            found.extend(volumes.iter().filter(|volume| volume.vmid == vmid.get()).map(|volume| volume.id.clone()));
+        }
+        Ok(found)
+    }
+
+    async fn act(&mut self, step: Step, action: Action) -> Result<(), Halt> {
+        let Action { call, detail, storage, footprint, total_bytes, .. } = action;
+        let record = self.new_call(&call);
+        self.entry.open = Some(OpenStep { step, vmid: self.order.vmid, footprint, call: record, undo: None, scrapping: false });
+        if let Err(error) = self.record(true).await {
+            self.entry.open = None;
+            return Err(error.into());
+        }
+        self.say(detail);
+        step.boundary("before");
+        let ending = self.launch(&call, storage, total_bytes).await;
+        step.boundary("after");
+        self.close(&ending).await?;
+        ending.into_result()
+    }
+
+    pub(super) fn new_call(&self, call: &Call) -> CallRecord {
+        CallRecord {
+            id: self.context.runner.new_call_id(),
+            command: call.to_string(),
+            since_ms: now_ms(),
+            expects: call.task.map(|(kind, vmid)| (kind.to_owned(), vmid)),
+            process: None,
+            task: None,
+            signalled: false,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! What the agent has done and is in the middle of, one file per guest.
+//!
+//! Each line is the guest's whole entry, and the last one that parses counts, so a line torn by a power
+//! cut costs only itself. Whatever a recovery cannot do without is on disk before its effect begins.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use drover_proto::files::{create_private_dir, write_private};
+use drover_proto::{Uid, Vmid, pb};
+use serde::{Deserialize, Serialize};
+
+use crate::Step;
+use crate::pve::file_names;
+use crate::pve::process::ProcessId;
+
+/// A deleted guest is remembered this long, so that a store restored from a backup cannot bring it back.
+const TOMBSTONE_LIFE: Duration = Duration::from_secs(90 * 86_400);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    pub report: pb::Report,
+    /// Ended the work on this revision. A failure in `report` alone is only what can be seen now.
+    pub failure: Option<pb::Failure>,
+    /// The operator asked for this revision knowing that the guest is not there.
+    pub may_build: bool,
+    pub open: Option<OpenStep>,
+}
+
+/// A step whose command may have left something half made.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OpenStep {
+    pub step: Step,
+    pub vmid: Vmid,
+    pub footprint: Footprint,
+    pub call: CallRecord,
+    /// The latest command that cleared up after `call`, if any.
+    pub undo: Option<CallRecord>,
+    /// What stands under the VMID has been judged ours, and its removal begun.
+    #[serde(default)]
+    pub scrapping: bool,
+}
+
+/// What a command may leave behind.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Footprint {
+    /// Where it makes volumes.
+    pub storages: Vec<String>,
+    /// The VMID's volumes there beforehand, which are not its doing.
+    pub volumes_before: Vec<String>,
+    /// Volumes it is to erase.
+    pub erases: Vec<String>,
+    /// Config keys it sets.
+    pub keys: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallRecord {
+    /// Names its output files.
+    pub id: String,
+    pub command: String,
+    pub since_ms: i64,
+    /// The type and id of the task it starts.
+    pub expects: Option<(String, Vmid)>,
+    pub process: Option<ProcessId>,
+    pub task: Option<String>,
+    /// It has had its one SIGTERM; another could interrupt its rollback.
+    pub signalled: bool,
+}
+
+/// A line of a journal file.
+#[derive(Serialize, Deserialize)]
+pub struct Line<E> {
+    /// Known to have reached the disk before the agent went on.
+    pub synced: bool,
+    pub entry: E,
+}
+
+pub struct Journal {
+    dir: PathBuf,
+}
+
+impl Journal {
+    pub fn open(dir: PathBuf) -> io::Result<Self> {
+        create_private_dir(&dir)?;
+        Ok(Self { dir })
+    }
+
+    fn path(&self, uid: &Uid) -> PathBuf {
+        self.dir.join(format!("{uid}.jsonl"))
+    }
+
+    pub fn read(&self, uid: &Uid) -> Option<Entry> {
+        let bytes = fs::read(self.path(uid)).ok()?;
+        bytes.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice::<Line<Entry>>(line).ok()).map(|line| line.entry)
+    }
+
+    /// Guests with an open step. Tombstones past their time are removed on the way.
+    pub fn unfinished(&self) -> io::Result<Vec<(Uid, OpenStep)>> {
+        let mut open = Vec::new();
+        for uid in file_names(&self.dir)?.iter().filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok()) {
+            let entry = self.read(&uid).unwrap_or_default();
+            let age = fs::metadata(self.path(&uid))?.modified()?.elapsed().unwrap_or_default();
+            match entry.open {
+                Some(step) => open.push((uid, step)),
+                None if entry.report.state() == pb::report::State::Gone && age > TOMBSTONE_LIFE => self.forget(&uid),
+                None => {}
+            }
+        }
+        Ok(open)
+    }
+
+    pub async fn append(&self, uid: &Uid, entry: &Entry, synced: bool) -> io::Result<()> {
+        let (dir, path, line) = (self.dir.clone(), self.path(uid), line(entry, synced)?);
+        let append = move || {
+            let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+            let first = file.metadata()?.len() == 0;
+            file.write_all(&line)?;
+            if synced {
+                file.sync_data()?;
+            }
+            if first { File::open(dir)?.sync_all() } else { Ok(()) }
+        };
+        tokio::task::spawn_blocking(append).await?
+    }
+
+    /// Drops the history of a guest that has come to rest.
+    pub async fn compact(&self, uid: &Uid, entry: &Entry) -> io::Result<()> {
+        let (path, line) = (self.path(uid), line(entry, true)?);
+        tokio::task::spawn_blocking(move || write_private(&path, &line)).await?
+    }
+
+    pub fn forget(&self, uid: &Uid) {
+        _ = fs::remove_file(self.path(uid));
+    }
+}
+
+/// The newline comes first, so that a torn line cannot swallow the next.
+fn line(entry: &Entry, synced: bool) -> io::Result<Vec<u8>> {
+    Ok([b"\n", &serde_json::to_vec(&Line { synced, entry })?[..]].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_file_cut_anywhere_gives_its_last_whole_entry_and_takes_more() {
+        let dir = tempfile::tempdir().unwrap();
+        let (journal, uid) = (Journal::open(dir.path().into()).unwrap(), Uid::from([7; 16]));
+        let entry = |revision| Entry { report: pb::Report { revision, ..Default::default() }, ..Entry::default() };
+        let (first, second) = (line(&entry(1), true).unwrap(), line(&entry(2), false).unwrap());
+        for cut in 0..second.len() {
+            fs::write(journal.path(&uid), [&first, &second[..cut]].concat()).unwrap();
+            assert_eq!(journal.read(&uid), Some(entry(1)));
+            journal.append(&uid, &entry(3), false).await.unwrap();
+            assert_eq!(journal.read(&uid), Some(entry(3)));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Every command the agent runs. Arguments are a list and never pass a shell.
+
+use std::fmt;
+use std::path::Path;
+
+use drover_proto::{Size, Vmid};
+
+use super::storage::Storage;
+
+/// The tag on everything drover makes. It is for people; ownership rests on the marker.
+pub const TAG: &str = "drover";
+
+#[derive(Clone, Default)]
+pub struct Call {
+    pub program: &'static str,
+    pub args: Vec<String>,
+    /// For what must not show in a process list.
+    pub stdin: Option<String>,
+    /// Passed as `--sshkeys`, which takes only a file.
+    pub ssh_keys: Option<String>,
+    /// The type and id of the task it starts.
+    pub task: Option<(&'static str, Vmid)>,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = self.args.iter().take_while(|arg| arg.chars().all(|c| c.is_ascii_lowercase()));
+        write!(f, "{} {}", self.program, verb.cloned().collect::<Vec<_>>().join(" "))
+    }
+}
+
+/// What `qm clone` is told beside the two VMIDs.
+pub struct CloneOptions<'a> {
+    pub name: &'a str,
+    pub description: &'a str,
+    pub full: bool,
+    pub storage: Option<&'a str>,
+    pub format: Option<&'a str>,
+    pub target: Option<&'a str>,
+}
+
+impl Call {
+    fn new(program: &'static str, words: &[&dyn fmt::Display]) -> Self {
+        Self { program, args: words.iter().map(ToString::to_string).collect(), ..Self::default() }
+    }
+
+    fn task(self, kind: &'static str, vmid: Vmid) -> Self {
+        Self { task: Some((kind, vmid)), ..self }
+    }
+
+    /// Perl's option parser takes the next argument as the value even if it begins with a dash.
+    #[must_use]
+    pub fn option(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.args.extend([format!("--{name}"), value.to_string()]);
+        self
+    }
+
+    fn maybe(self, name: &str, value: Option<&str>) -> Self {
+        value.into_iter().fold(self, |call, value| call.option(name, value))
+    }
+
+    /// A base that boots a stock cloud image. NICs and cloud-init differ per VM, and clones add them.
+    pub fn import(vmid: Vmid, name: &str, description: &str, storage: &Storage, image: &Path) -> Self {
+        // Only qcow2 can be the base of linked clones, and take snapshots, where disks are files.
+        let format = if storage.is_file_based() { ",format=qcow2" } else { "" };
+        let disk = format!("{}:0,import-from={}{format},discard=on,iothread=1", storage.id, image.display());
+        Self::new("qm", &[&"create", &vmid])
+            .option("name", name)
+            .option("description", description)
+            .option("tags", TAG)
+            .option("ostype", "l26")
+            // qm's own default lacks instructions that EL9 needs.
+            .option("cpu", "x86-64-v2-AES")
+            .option("cores", 2)
+            .option("memory", 2048)
+            .option("scsihw", "virtio-scsi-single")
+            .option("scsi0", disk)
+            .option("boot", "order=scsi0")
+            // Debian's images panic after growing their disk if they find no serial port.
+            .option("serial0", "socket")
+            .task("qmcreate", vmid)
+    }
+
+    pub fn clone_of(source: Vmid, vmid: Vmid, options: &CloneOptions) -> Self {
+        Self::new("qm", &[&"clone", &source, &vmid])
+            .option("name", options.name)
+            .option("description", options.description)
+            .option("full", u8::from(options.full))
+            .maybe("storage", options.storage)
+            .maybe("format", options.format)
+            .maybe("target", options.target)
+            .task("qmclone", source)
+    }
+
+    pub fn migrate(vmid: Vmid, node: &str, storage: Option<&str>) -> Self {
+        Self::new("qm", &[&"migrate", &vmid, &node]).maybe("targetstorage", storage).task("qmigrate", vmid)
+    }
+
+    pub fn template(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"template", &vmid]).task("qmtemplate", vmid)
+    }
+
+    /// With the digest, a config that changed since it was read is left alone.
+    pub fn set(vmid: Vmid, digest: &str) -> Self {
+        Self::new("qm", &[&"set", &vmid]).option("digest", digest)
+    }
+
+    pub fn resize(vmid: Vmid, digest: &str, disk: &str, size: Size) -> Self {
+        Self::new("qm", &[&"disk", &"resize", &vmid, &disk, &size.exact()]).option("digest", digest).task("resize", vmid)
+    }
+
+    pub fn start(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"start", &vmid]).task("qmstart", vmid)
+    }
+
+    pub fn stop(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"stop", &vmid]).task("qmstop", vmid)
+    }
+
+    pub fn shutdown(vmid: Vmid, timeout_seconds: u32) -> Self {
+        let call = Self::new("qm", &[&"shutdown", &vmid]).option("timeout", timeout_seconds);
+        call.option("forceStop", 1).task("qmshutdown", vmid)
+    }
+
+    /// Never with `--destroy-unreferenced-disks`, which would also take a stranger's volume of that VMID.
+    pub fn destroy(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"destroy", &vmid]).task("qmdestroy", vmid)
+    }
+
+    pub fn free(volume: &str) -> Self {
+        Self::new("pvesm", &[&"free", &volume])
+    }
+
+    pub fn list_volumes(storage: &str) -> Self {
+        Self::new("pvesm", &[&"list", &storage])
+    }
+
+    pub fn storage_status() -> Self {
+        Self::new("pvesm", &[&"status"])
+    }
+
+    pub fn join_pool(vmid: Vmid, pool: &str) -> Self {
+        Self::new("pvesh", &[&"set", &"/pools"]).option("poolid", pool).option("vms", vmid)
+    }
+
+    pub fn join_ha(vmid: Vmid, started: bool) -> Self {
+        Self::new("ha-manager", &[&"add", &format!("vm:{vmid}")]).option("state", if started { "started" } else { "stopped" })
+    }
+
+    pub fn leave_ha(vmid: Vmid) -> Self {
+        Self::new("ha-manager", &[&"remove", &format!("vm:{vmid}")])
+    }
+
+    pub fn version() -> Self {
+        Self::new("pveversion", &[])
+    }
+}

@@ -1,0 +1,206 @@
+//! A guest's config file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use percent_encoding::percent_decode_str;
+use sha1::{Digest, Sha1};
+
+use super::props::{Props, is_true};
+
+pub type Values = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub description: String,
+    /// The current state: all that precedes the first section.
+    pub values: Values,
+    /// `PENDING`, `special:…` and snapshots.
+    pub sections: BTreeMap<String, Values>,
+    /// What `--digest` takes.
+    pub digest: String,
+}
+
+impl Config {
+    /// Like Proxmox, passes over lines it cannot read.
+    pub fn parse(bytes: &[u8]) -> Self {
+        let mut config = Self { digest: hex::encode(Sha1::digest(bytes)), ..Self::default() };
+        let mut description = Vec::new();
+        let mut section: Option<String> = None;
+        for line in String::from_utf8_lossy(bytes).lines().map(str::trim_end) {
+            if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+                let name = if name.eq_ignore_ascii_case("pending") { "PENDING" } else { name };
+                section = Some(name.to_owned());
+                continue;
+            }
+            let values = match &section {
+                Some(name) => config.sections.entry(name.clone()).or_default(),
+                None => &mut config.values,
+            };
+            let pair = line.split_once(':').filter(|(key, _)| is_key(key)).map(|(key, value)| (key, value.trim()));
+            match (line.strip_prefix('#'), pair) {
+                (Some(text), _) | (None, Some(("description", text))) if section.is_none() => {
+                    description.push(decode(text));
+                }
+                (None, Some((key, value))) => _ = values.insert(key.to_owned(), value.to_owned()),
+                _ => {}
+            }
+        }
+        config.description = description.join("\n").trim_end().to_owned();
+        config
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.values.get(key).map(String::as_str)
+    }
+
+    pub fn props(&self, key: &str) -> Props {
+        self.get(key).map(Props::parse).unwrap_or_default()
+    }
+
+    pub fn flag(&self, key: &str) -> bool {
+        self.get(key).is_some_and(is_true)
+    }
+
+    pub fn number(&self, key: &str) -> Option<u32> {
+        self.get(key)?.parse().ok()
+    }
+
+    /// The keys `<stem>0`, `<stem>1`, … in numeric order.
+    pub fn numbered(&self, stem: &str) -> Vec<(u32, Props)> {
+        let entry = |(key, value): (&String, &String)| Some((key.strip_prefix(stem)?.parse().ok()?, Props::parse(value)));
+        let mut found: Vec<(u32, Props)> = self.values.iter().filter_map(entry).collect();
+        found.sort_by_key(|(index, _)| *index);
+        found
+    }
+
+    pub fn lock(&self) -> Option<&str> {
+        self.get("lock")
+    }
+
+    pub fn is_template(&self) -> bool {
+        self.flag("template")
+    }
+
+    /// All that `create`, `clone` or `destroy` keeps of a VM while it works: a lock, and no sign of whose it is.
+    pub fn is_stub(&self) -> bool {
+        self.values.len() == 1 && self.sections.is_empty() && self.lock().is_some()
+    }
+
+    pub fn uuid(&self) -> String {
+        self.props("smbios1").get("uuid").unwrap_or_default().to_ascii_lowercase()
+    }
+
+    pub fn memory_mib(&self) -> u64 {
+        self.props("memory").main("current").and_then(|mib| mib.parse().ok()).unwrap_or(512)
+    }
+
+    pub fn has_guest_agent(&self) -> bool {
+        self.props("agent").main("enabled").is_some_and(is_true)
+    }
+
+    pub fn is_windows(&self) -> bool {
+        self.get("ostype").is_some_and(|os| os.starts_with('w'))
+    }
+
+    pub fn tags(&self) -> BTreeSet<&str> {
+        self.get("tags").unwrap_or_default().split([';', ',', ' ']).filter(|tag| !tag.is_empty()).collect()
+    }
+
+    /// The keys whose change or deletion waits in `[PENDING]`.
+    pub fn pending(&self) -> BTreeSet<&str> {
+        let mut keys = BTreeSet::new();
+        for (key, value) in self.sections.get("PENDING").into_iter().flatten() {
+            match key.as_str() {
+                "delete" => keys.extend(value.split([',', ';', ' ']).map(|key| key.trim_start_matches('!'))),
+                key => _ = keys.insert(key),
+            }
+        }
+        keys
+    }
+
+    /// One per NIC, in upper case.
+    pub fn macs(&self) -> Vec<String> {
+        self.numbered("net").iter().filter_map(|(_, nic)| mac_of(nic)).map(|(_, mac)| mac.to_ascii_uppercase()).collect()
+    }
+
+    /// What cloud-init, or a container's own settings, would give the guest.
+    pub fn static_addresses(&self) -> Vec<std::net::IpAddr> {
+        let settings = self.numbered("ipconfig").into_iter().chain(self.numbered("net"));
+        let address = |props: &Props, key| props.get(key)?.split('/').next()?.parse().ok();
+        settings.flat_map(|(_, props)| [address(&props, "ip"), address(&props, "ip6")]).flatten().collect()
+    }
+}
+
+/// A NIC's MAC and the key it stands under, which is usually its model.
+pub fn mac_of(nic: &Props) -> Option<(&str, &str)> {
+    nic.iter().find(|(_, value)| value.len() == 17 && value.matches(':').count() == 5 && !value.contains('/'))
+}
+
+pub fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+fn is_key(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_lowercase())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_current_state_ends_at_the_first_section() {
+        let config = Config::parse(
+            b"#caf%C3%A9%3A 100%25\n#\n##two\ncores: 2\nmemory: current=2048\n\n\
+              [PENDING]\n#later\ncores: 4\ndelete: net1,!scsi2\n\n[before]\nlock: snapshot\ncores: 1\n",
+        );
+        assert_eq!(config.description, "café: 100%\n\n#two");
+        assert_eq!((config.number("cores"), config.memory_mib(), config.lock()), (Some(2), 2048, None));
+        assert_eq!(config.pending(), ["cores", "net1", "scsi2"].into());
+    }
+
+    #[test]
+    fn only_a_lone_lock_is_a_stub() {
+        assert!(Config::parse(b"# qmclone temporary file\nlock: clone\n").is_stub());
+        assert!(!Config::parse(b"lock: clone\nname: a\n").is_stub());
+        assert!(!Config::parse(b"").is_stub());
+    }
+
+    #[test]
+    fn the_digest_is_that_of_the_bytes() {
+        assert_eq!(Config::parse(b"abc").digest, "a9993e364706816aba3e25717850c26c9cd0d89d");
+    }
+
+    #[test]
+    fn addresses_come_from_vms_and_containers_alike() {
+        let config = Config::parse(
+            b"ipconfig0: ip=192.0.2.5/24,gw=192.0.2.1,ip6=auto\nipconfig1: ip=dhcp,ip6=2001:db8::5/64\n\
+              net0: name=eth0,hwaddr=bc:24:11:00:00:01,ip=192.0.2.6/24\n",
+        );
+        let addresses: Vec<String> = config.static_addresses().iter().map(ToString::to_string).collect();
+        assert_eq!(addresses, ["192.0.2.5", "2001:db8::5", "192.0.2.6"]);
+        assert_eq!(config.macs(), ["BC:24:11:00:00:01"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::pve::seeded())]
+
+        #[test]
+        fn what_is_written_is_read_back(
+            lines in prop::collection::vec("\\PC{0,20}x", 0..4),
+            values in prop::collection::btree_map("[a-c]{1,5}[0-9]?", "[!-~]([ -~]{0,20}[!-~])?", 0..8),
+            snapshot in "[ -~\n]{0,60}",
+        ) {
+            let mut text: String =
+                lines.iter().map(|line| format!("#{}\n", utf8_percent_encode(line, NON_ALPHANUMERIC))).collect();
+            text.extend(values.iter().map(|(key, value)| format!("{key}: {value}\n")));
+            let config = Config::parse(format!("{text}\n[snap]\n{snapshot}").as_bytes());
+            prop_assert_eq!(config.description, lines.join("\n"));
+            prop_assert_eq!(config.values, values);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What the planner needs to know of a guest, read off its config.
+
+use drover_proto::pb::disk::Kind;
+use drover_proto::{Vmid, pb};
+
+use super::config::Config;
+use super::drive::{Drive, owner};
+use super::storage::Storage;
+
+/// All that the config alone tells.
+pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest {
+    let drives = config.drives();
+    let nics = config.numbered("net");
+    let devices = config.numbered("hostpci");
+    pb::Guest {
+        vmid: vmid.get(),
+        name: config.get("name").or(config.get("hostname")).unwrap_or_default().to_owned(),
+        template: config.is_template(),
+        onboot: config.flag("onboot"),
+        memory_mib: config.memory_mib(),
+        cores: config.number("cores").unwrap_or(1),
+        sockets: config.number("sockets").unwrap_or(1),
+        lock: config.lock().unwrap_or_default().to_owned(),
+        protected: config.flag("protection"),
+        digest: config.digest.clone(),
+        disks: drives.iter().filter_map(|drive| disk(drive, storages)).collect(),
+        boot_disk: config.boot_disk().map(|disk| disk.key).unwrap_or_default(),
+        guest_agent: config.has_guest_agent(),
+        windows: config.is_windows(),
+        uefi: config.get("bios") == Some("ovmf"),
+        bridges: nics.iter().map(|(_, nic)| nic.get("bridge").unwrap_or_default().to_owned()).collect(),
+        addresses: config.static_addresses().iter().map(ToString::to_string).collect(),
+        pci_mappings: devices.iter().filter_map(|(_, device)| device.get("mapping").map(str::to_owned)).collect(),
+        clone_obstacles: clone_obstacles(config),
+        migrate_obstacles: migrate_obstacles(config, storages),
+        snippets: config.props("cicustom").iter().map(|(part, volume)| (part.to_owned(), volume.to_owned())).collect(),
+        volumes: config.volumes(),
+        macs: config.macs(),
+        ..Default::default()
+    }
+}
+
+fn disk(drive: &Drive, storages: &[Storage]) -> Option<pb::Disk> {
+    let (kind, storage) = (drive.kind()?, drive.storage()?);
+    // Even a linked clone copies these two.
+    let copied = matches!(kind, Kind::CloudInit | Kind::Tpm);
+    let links = storages.iter().any(|known| known.id == storage && known.has_linked_clones());
+    Some(pb::Disk {
+        key: drive.key.clone(),
+        kind: kind.into(),
+        volume: drive.file().to_owned(),
+        storage: storage.to_owned(),
+        bytes: drive.size().unwrap_or_default().0,
+        format: drive.format().to_owned(),
+        linkable: copied || (links && drive.is_base()),
+    })
+}
+
+pub fn clone_obstacles(config: &Config) -> Vec<String> {
+    let mut obstacles: Vec<String> = config.lock().map(|lock| format!("it is locked ({lock})")).into_iter().collect();
+    for drive in config.drives().iter().filter(|drive| drive.kind() == Some(Kind::Data)) {
+        if drive.storage().is_none() {
+            obstacles.push(format!("{} is the node's own disk {}, passed through", drive.key, drive.file()));
+        } else if owner(drive.file()).is_none() {
+            obstacles.push(format!("{} is {}, which Proxmox cannot copy as a disk", drive.key, drive.file()));
+        }
+    }
+    obstacles
+}
+
+fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
+    let mut obstacles = Vec::new();
+    for drive in config.drives().iter().filter(|drive| drive.kind().is_none() && drive.file() != "none") {
+        if !storages.iter().any(|storage| Some(storage.id.as_str()) == drive.storage() && storage.is_shared()) {
+            obstacles.push(format!("{} holds the local CD {}", drive.key, drive.file()));
+        }
+    }
+    for stem in ["hostpci", "usb", "serial", "parallel"] {
+        for (index, device) in config.numbered(stem) {
+            if device.get("mapping").is_none() && !matches!(device.main("host"), Some("spice" | "socket")) {
+                obstacles.push(format!("{stem}{index} is a device of its node"));
+            }
+        }
+    }
+    obstacles
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pve::storage;
+
+    fn describe_text(config: &str) -> pb::Guest {
+        let storages = storage::parse("lvmthin: thin\n\nlvm: thick\n\nnfs: nas\n");
+        describe(Vmid::MIN, &Config::parse(config.as_bytes()), &storages)
+    }
+
+    #[test]
+    fn only_a_base_volume_on_the_right_storage_links() {
+        let guest = describe_text(
+            "scsi0: thin:base-100-disk-0,size=1T\nscsi1: thin:vm-100-disk-1\nscsi2: thick:vm-100-disk-2\n\
+             scsi3: thick:vm-100-cloudinit,media=cdrom\nscsi4: nas:iso/a.iso,media=cdrom\n",
+        );
+        assert_eq!(guest.disks.iter().map(|disk| disk.linkable).collect::<Vec<_>>(), [true, false, false, true]);
+        assert_eq!(guest.disks[0].bytes, 1 << 40);
+        assert!(guest.clone_obstacles.is_empty() && guest.migrate_obstacles.is_empty());
+    }
+
+    #[test]
+    fn what_stands_in_the_way_is_named() {
+        let guest = describe_text(
+            "lock: backup\nscsi0: /dev/sdb\nide2: local:iso/a.iso,media=cdrom\nusb0: host=1-2\nusb1: spice\nserial0: socket\n",
+        );
+        assert_eq!(guest.clone_obstacles, ["it is locked (backup)", "scsi0 is the node's own disk /dev/sdb, passed through"]);
+        assert_eq!(guest.migrate_obstacles, ["ide2 holds the local CD local:iso/a.iso", "usb0 is a device of its node"]);
+    }
+}

@@ -1,0 +1,120 @@
+//! Processes that may not be our children, known by more than their number.
+
+use std::fs;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+static BOOT: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned());
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub boot: String,
+    pub pid: i32,
+    pub start_ticks: u64,
+}
+
+pub struct Stat {
+    pub id: ProcessId,
+    pub parent: i32,
+    pub session: i32,
+    zombie: bool,
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    let text = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
+    // The name before these may hold spaces and brackets.
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    Some(Stat {
+        id: ProcessId { boot: BOOT.clone(), pid, start_ticks: fields.get(19)?.parse().ok()? },
+        parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        zombie: matches!(*fields.first()?, "Z" | "X"),
+    })
+}
+
+pub fn all() -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).filter(|stat| !stat.zombie)
+}
+
+pub fn arguments(pid: i32) -> Vec<String> {
+    let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    bytes.split(|byte| *byte == 0).filter(|part| !part.is_empty()).map(|part| String::from_utf8_lossy(part).into()).collect()
+}
+
+impl ProcessId {
+    /// A process of the running system.
+    pub fn of_this_boot(pid: i32, start_ticks: u64) -> Self {
+        Self { boot: BOOT.clone(), pid, start_ticks }
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot == *BOOT
+    }
+
+    pub fn is_alive(&self) -> bool {
+        stat(self.pid).is_some_and(|stat| stat.id == *self && !stat.zombie)
+    }
+
+    /// Checked after opening, so the handle cannot be to a later owner of the number.
+    fn handle(&self) -> Option<std::os::fd::OwnedFd> {
+        pidfd_open(Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok().filter(|_| self.is_alive())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(handle) = self.handle() {
+            // It can only fail because the process has just ended.
+            _ = pidfd_send_signal(handle, signal);
+        }
+    }
+
+    pub async fn exited(&self) {
+        if let Some(Ok(handle)) = self.handle().map(|handle| AsyncFd::with_interest(handle, Interest::READABLE)) {
+            _ = handle.readable().await;
+        }
+        // Reached with a live process only when no handle could be had.
+        while self.is_alive() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Bytes it has read and written so far, through system calls or not.
+    pub fn io_bytes(&self) -> u64 {
+        let text = fs::read_to_string(format!("/proc/{}/io", self.pid)).unwrap_or_default();
+        let counters = text.lines().filter_map(|line| line.split_once(": ")).filter(|(key, _)| !key.starts_with("sysc"));
+        counters.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, u64::wrapping_add)
+    }
+
+    /// What lives on of the session it led.
+    pub fn session(&self) -> Vec<Self> {
+        let reused = stat(self.pid).is_some_and(|stat| stat.id != *self);
+        if reused || !self.is_of_this_boot() {
+            return Vec::new();
+        }
+        all().filter(|stat| stat.session == self.pid && stat.id.start_ticks >= self.start_ticks).map(|stat| stat.id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_later_owner_of_the_number_is_never_signalled() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let id = stat(child.id().try_into().unwrap()).unwrap().id;
+        for earlier in [ProcessId { start_ticks: 1, ..id.clone() }, ProcessId { boot: "other".into(), ..id.clone() }] {
+            earlier.signal(Signal::KILL);
+            earlier.exited().await;
+        }
+        id.signal(Signal::TERM);
+        id.exited().await;
+        assert_eq!(std::os::unix::process::ExitStatusExt::signal(&child.wait().unwrap()), Some(15));
+    }
+}

@@ -1,0 +1,236 @@
+//! Starts commands so that they outlive the agent: output goes to files, and nothing ties them to it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use drover_proto::files::create_private_dir;
+use rustix::process::Signal;
+use tokio::process::Command;
+use tokio::sync::{Mutex, oneshot};
+
+use super::call::Call;
+use super::launcher::Launcher;
+use super::process::{self, ProcessId};
+use super::{Node, file_names};
+
+/// The launcher holds about 130 MB, which an idle node should have back.
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
+const MOST_OUTPUT: u64 = 16 << 20;
+
+pub struct Runner {
+    dir: PathBuf,
+    /// Written at every change of the node's packages.
+    packages: PathBuf,
+    preload: bool,
+    preloaded: AtomicBool,
+    slot: Mutex<Slot>,
+    serial: AtomicU64,
+}
+
+#[derive(Default)]
+struct Slot {
+    launcher: Option<Launcher>,
+    /// The state of the packages when loading was last tried, and when that was last of use.
+    tried: Option<(Option<SystemTime>, Instant)>,
+}
+
+/// The files of one call, which name it across restarts.
+pub struct Output(PathBuf);
+
+pub struct Running {
+    /// Unset when it ended before it could be looked at.
+    pub process: Option<ProcessId>,
+    status: Option<oneshot::Receiver<ExitStatus>>,
+}
+
+impl Output {
+    fn path(&self, stream: &str) -> PathBuf {
+        self.0.with_extension(stream)
+    }
+
+    fn create(&self, stream: &str, contents: &str) -> io::Result<File> {
+        let mut file = OpenOptions::new().append(true).create_new(true).mode(0o600).open(self.path(stream))?;
+        io::Write::write_all(&mut file, contents.as_bytes())?;
+        Ok(file)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path("err").exists()
+    }
+
+    pub fn stdout(&self) -> String {
+        read_tail(&self.path("out"), MOST_OUTPUT).unwrap_or_default()
+    }
+
+    pub fn stderr(&self) -> String {
+        read_tail(&self.path("err"), 4096).unwrap_or_default()
+    }
+
+    pub fn len(&self) -> u64 {
+        ["out", "err"].iter().filter_map(|stream| fs::metadata(self.path(stream)).ok()).map(|file| file.len()).sum()
+    }
+
+    pub fn remove(&self) {
+        for stream in ["in", "keys", "out", "err"] {
+            _ = fs::remove_file(self.path(stream));
+        }
+    }
+
+    /// For a call whose pid was not recorded in time: the oldest process that writes to it.
+    fn writer(&self) -> Option<ProcessId> {
+        let path = fs::canonicalize(self.path("err")).ok()?;
+        let writes = |pid| fs::read_link(format!("/proc/{pid}/fd/2")).is_ok_and(|target| target == path);
+        process::all().map(|stat| stat.id).filter(|id| writes(id.pid)).min_by_key(|id| (id.start_ticks, id.pid))
+    }
+}
+
+pub fn read_tail(path: &Path, most: u64) -> io::Result<String> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most)))?;
+    let mut bytes = Vec::new();
+    file.take(most).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+impl Running {
+    /// Picks up a call that an earlier agent, or an earlier attempt, started.
+    pub fn reattach(output: &Output, known: Option<ProcessId>) -> Self {
+        Self { process: known.or_else(|| output.writer()), status: None }
+    }
+
+    /// The status is known only to the agent that started it. Safe to call again after being cancelled.
+    pub async fn ended(&mut self) -> Option<ExitStatus> {
+        if let Some(status) = &mut self.status {
+            let status = status.await.ok();
+            self.status = None;
+            if status.is_some() {
+                return status;
+            }
+        }
+        self.process.as_ref()?.exited().await;
+        None
+    }
+}
+
+impl Runner {
+    /// Returns once the last agent's launcher can start nothing more.
+    pub fn open(node: &Node, dir: PathBuf, preload: bool) -> io::Result<Self> {
+        create_private_dir(&dir)?;
+        File::create(dir.join("launcher.lock"))?.lock()?;
+        Ok(Self {
+            dir,
+            packages: node.path("/var/lib/dpkg/status"),
+            preload,
+            preloaded: AtomicBool::new(false),
+            slot: Mutex::default(),
+            serial: AtomicU64::new(0),
+        })
+    }
+
+    pub fn is_preloaded(&self) -> bool {
+        self.preloaded.load(Ordering::Relaxed)
+    }
+
+    pub fn new_call_id(&self) -> String {
+        let serial = self.serial.fetch_add(1, Ordering::Relaxed);
+        format!("{}-{}-{serial}", drover_proto::now_ms(), std::process::id())
+    }
+
+    pub fn output(&self, id: &str) -> Output {
+        Output(self.dir.join(id))
+    }
+
+    /// Removes what calls that nobody will ask about have left.
+    pub fn forget_all_but(&self, open: &[String]) {
+        for name in file_names(&self.dir).unwrap_or_default() {
+            if let Some(id) = name.split('.').next().filter(|id| !open.iter().any(|open| open == id)) {
+                self.output(id).remove();
+            }
+        }
+    }
+
+    pub async fn spawn(&self, call: &Call, output: &Output) -> io::Result<Running> {
+        let mut args: Vec<&OsStr> = call.args.iter().map(OsStr::new).collect();
+        let [input, keys, out, err] = ["in", "keys", "out", "err"].map(|stream| output.path(stream));
+        output.create("in", call.stdin.as_deref().unwrap_or_default())?;
+        if let Some(text) = &call.ssh_keys {
+            output.create("keys", text)?;
+            args.extend([OsStr::new("--sshkeys"), keys.as_os_str()]);
+        }
+        let (stdout, stderr) = (output.create("out", "")?, output.create("err", "")?);
+
+        let fields = [&[OsStr::new(call.program), input.as_os_str(), out.as_os_str(), err.as_os_str()], &args[..]].concat();
+        let forked = match self.loaded().await.launcher.as_mut().filter(|launcher| launcher.has(call.program)) {
+            Some(launcher) => launcher.fork(&fields).await.ok(),
+            None => None,
+        };
+        if let Some(forked) = forked {
+            // Had the launcher died just now, the command might run all the same; never start it twice.
+            let Ok(pid) = forked.pid.await else { return Ok(Running::reattach(output, None)) };
+            return Ok(Running { process: process::stat(pid).map(|stat| stat.id), status: Some(forked.status) });
+        }
+
+        let mut command = Command::new(call.program);
+        command.args(args).current_dir("/").stdin(File::open(input)?).stdout(stdout).stderr(stderr).process_group(0);
+        let mut child =
+            command.spawn().map_err(|error| io::Error::new(error.kind(), format!("cannot run {}: {error}", call.program)))?;
+        let process = child.id().and_then(|pid| process::stat(pid.try_into().ok()?)).map(|stat| stat.id);
+        let (ended, status) = oneshot::channel();
+        tokio::spawn(async move { child.wait().await.map(|status| ended.send(status)) });
+        Ok(Running { process, status: Some(status) })
+    }
+
+    /// Runs a command that changes nothing, and gives its output or its complaint.
+    pub async fn query(&self, call: &Call, limit: Duration) -> Result<String, String> {
+        let output = self.output(&self.new_call_id());
+        let result = match self.spawn(call, &output).await {
+            Err(error) => Err(error.to_string()),
+            Ok(mut running) => match tokio::time::timeout(limit, running.ended()).await {
+                Ok(Some(status)) if status.success() => Ok(output.stdout()),
+                Ok(_) => Err(format!("`{call}` failed: {}", output.stderr().trim())),
+                Err(_) => {
+                    running.process.iter().for_each(|process| process.signal(Signal::KILL));
+                    Err(format!("`{call}` did not answer in {} s", limit.as_secs()))
+                }
+            },
+        };
+        output.remove();
+        result
+    }
+
+    /// Starts the launcher if it is wanted and is not there, or has loaded code that has since been replaced.
+    async fn loaded(&self) -> tokio::sync::MutexGuard<'_, Slot> {
+        let mut slot = self.slot.lock().await;
+        let packages = fs::metadata(&self.packages).and_then(|file| file.modified()).ok();
+        let current = slot.tried.is_some_and(|(seen, _)| seen == packages);
+        if self.preload && !(current && slot.launcher.as_ref().is_none_or(Launcher::is_alive)) {
+            slot.launcher = None;
+            match Launcher::start(&self.dir.join("launcher.lock")).await {
+                Ok(launcher) => slot.launcher = Some(launcher),
+                Err(error) => tracing::warn!("running plain qm, which is slower, because preloading failed: {error}"),
+            }
+            self.preloaded.store(slot.launcher.is_some(), Ordering::Relaxed);
+        }
+        slot.tried = Some((packages, Instant::now()));
+        slot
+    }
+
+    /// Loads ahead of the first call.
+    pub async fn warm_up(&self) {
+        drop(self.loaded().await);
+    }
+
+    pub async fn rest_if_idle(&self) {
+        let mut slot = self.slot.lock().await;
+        let unused = slot.tried.is_some_and(|(_, used)| used.elapsed() > IDLE_LIMIT);
+        if unused && slot.launcher.as_ref().is_none_or(Launcher::is_idle) {
+            *slot = Slot::default();
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! `storage.cfg`, and what each type of storage can do.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use super::Node;
+use super::props::{Props, is_true};
+
+/// Shared whether or not they say so.
+const SHARED: &[&str] = &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "drbd", "pbs", "glusterfs"];
+const MOUNTED: &[&str] = &["nfs", "cifs", "cephfs", "glusterfs"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub id: String,
+    pub kind: String,
+    settings: BTreeMap<String, String>,
+}
+
+impl Storage {
+    fn get(&self, key: &str) -> Option<&str> {
+        self.settings.get(key).map(String::as_str)
+    }
+
+    /// A flag may stand alone on its line.
+    fn flag(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| value.is_empty() || is_true(value))
+    }
+
+    fn is_one_of(&self, kinds: &[&str]) -> bool {
+        kinds.contains(&self.kind.as_str())
+    }
+
+    pub fn is_enabled_on(&self, node: &str) -> bool {
+        !self.flag("disable") && self.get("nodes").is_none_or(|nodes| nodes.split(',').any(|name| name.trim() == node))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.flag("shared") || self.is_one_of(SHARED)
+    }
+
+    pub fn content(&self) -> Vec<&str> {
+        let default = match self.kind.as_str() {
+            "dir" | "btrfs" | "lvmthin" | "zfspool" => "images,rootdir",
+            "pbs" | "cephfs" => "backup",
+            "esxi" => "import",
+            _ => "images",
+        };
+        self.get("content").unwrap_or(default).split(',').map(str::trim).filter(|kind| *kind != "none").collect()
+    }
+
+    pub fn holds(&self, content: &str) -> bool {
+        self.content().contains(&content)
+    }
+
+    /// Disks are files that may be qcow2. Btrfs has a path too, but keeps raw disks in subvolumes.
+    pub fn is_file_based(&self) -> bool {
+        self.kind == "dir" || self.is_one_of(MOUNTED)
+    }
+
+    pub fn is_thin(&self) -> bool {
+        match self.kind.as_str() {
+            "zfspool" | "zfs" => self.flag("sparse"),
+            "lvmthin" | "rbd" | "btrfs" => true,
+            _ => self.is_file_based() && !matches!(self.get("preallocation"), Some("falloc" | "full")),
+        }
+    }
+
+    pub fn has_linked_clones(&self) -> bool {
+        self.is_file_based() || self.is_one_of(&["lvmthin", "zfspool", "zfs", "rbd", "btrfs"])
+    }
+
+    /// Where files of one kind of content are, as the node sees it.
+    pub fn folder(&self, content: &str) -> Option<PathBuf> {
+        let default_root = self.is_one_of(MOUNTED).then(|| format!("/mnt/pve/{}", self.id));
+        let root = self.get("path").map(str::to_owned).or(default_root)?;
+        let moved = Props::parse(self.get("content-dirs").unwrap_or_default());
+        let default = match content {
+            "iso" => "template/iso",
+            "vztmpl" => "template/cache",
+            other => other,
+        };
+        Some(Path::new(&root).join(moved.get(content).unwrap_or(default).trim_start_matches('/')))
+    }
+}
+
+pub fn parse(text: &str) -> Vec<Storage> {
+    let mut storages: Vec<Storage> = Vec::new();
+    for line in text.lines().filter(|line| !line.trim_start().starts_with('#') && !line.trim().is_empty()) {
+        if !line.starts_with(char::is_whitespace) {
+            if let Some((kind, id)) = line.split_once(':') {
+                storages.push(Storage { id: id.trim().to_owned(), kind: kind.to_owned(), settings: BTreeMap::new() });
+            }
+        } else if let Some(storage) = storages.last_mut() {
+            let (key, value) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+            storage.settings.insert(key.to_owned(), value.trim().to_owned());
+        }
+    }
+    // Proxmox always has `local`, written down or not.
+    if !storages.iter().any(|storage| storage.id == "local") {
+        let settings = [("path", "/var/lib/vz"), ("content", "backup,images,iso,rootdir,snippets,vztmpl")];
+        let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        storages.push(Storage { id: "local".into(), kind: "dir".into(), settings });
+    }
+    storages
+}
+
+impl Node {
+    /// Those enabled on this node.
+    pub fn storages(&self) -> io::Result<Vec<Storage>> {
+        let mut storages = parse(&self.read("/etc/pve/storage.cfg")?.unwrap_or_default());
+        storages.retain(|storage| storage.is_enabled_on(&self.name));
+        Ok(storages)
+    }
+
+    pub fn storage(&self, id: &str) -> io::Result<Option<Storage>> {
+        Ok(self.storages()?.into_iter().find(|storage| storage.id == id))
+    }
+
+    /// The file behind an ISO, import or container-template volume, and never one outside those folders.
+    pub fn image_file(&self, volume: &str) -> io::Result<PathBuf> {
+        let unknown = || io::Error::new(io::ErrorKind::NotFound, format!("{} has no file {volume}", self.name));
+        let (storage, name) = volume.split_once(':').ok_or_else(unknown)?;
+        let (content, file) = name.split_once('/').ok_or_else(unknown)?;
+        let is_plain_name = matches!(Path::new(file).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
+        let storage = self.storage(storage)?.filter(|_| is_plain_name && IMAGE_CONTENT.contains(&content));
+        Ok(self.path(storage.and_then(|storage| storage.folder(content)).ok_or_else(unknown)?).join(file))
+    }
+}
+
+/// The kinds of content among which people keep, or look for, disk images.
+pub const IMAGE_CONTENT: [&str; 3] = ["iso", "import", "vztmpl"];
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_hand_edited_file_reads_as_proxmox_reads_it() {
+        let storages = parse(
+            "nfs: nas \r\n    content images, snippets\r\n\tcontent-dirs snippets=/ci\n# note\n\n\
+             zfspool: tank\n\tsparse\n\tnodes a,b\n\nlvm: san\n\tshared 1\n\tdisable\n",
+        );
+        let [nas, tank, san, local] = &storages[..] else { panic!("{storages:?}") };
+        assert!(nas.is_shared() && nas.holds("snippets"));
+        assert_eq!(nas.folder("snippets").unwrap(), Path::new("/mnt/pve/nas/ci"));
+        assert!(tank.is_thin() && tank.is_enabled_on("b") && !tank.is_enabled_on("c") && !tank.is_shared());
+        assert!(san.is_shared() && !san.has_linked_clones() && !san.is_enabled_on("a"));
+        assert_eq!(local.folder("iso").unwrap(), Path::new("/var/lib/vz/template/iso"));
+    }
+
+    #[test]
+    fn a_volume_cannot_name_a_file_outside_its_folder() {
+        let node = Node { root: "/nonexistent".into(), name: "a".parse().unwrap() };
+        assert_eq!(node.image_file("local:iso/x.img").unwrap(), Path::new("/nonexistent/var/lib/vz/template/iso/x.img"));
+        for volume in ["local:iso/../../../../etc/shadow", "local:iso//etc/shadow", "local:images/100", "local:iso/.."] {
+            assert!(node.image_file(volume).is_err(), "{volume}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::pve::seeded())]
+
+        #[test]
+        fn what_is_written_is_read_back(
+            sections in prop::collection::vec(prop::collection::btree_map("[a-z]{1,8}", "[!-~]{0,12}", 0..4), 0..4),
+            indent in "[ \t]{1,4}",
+        ) {
+            let mut text = String::new();
+            for (index, settings) in sections.iter().enumerate() {
+                text += &format!("dir: s{index}\n");
+                text.extend(settings.iter().map(|(key, value)| format!("{indent}{key} {value}\n")));
+            }
+            let read: Vec<_> = parse(&text).into_iter().filter(|s| s.id != "local").map(|s| s.settings).collect();
+            prop_assert_eq!(read, sections);
+        }
+    }
+}

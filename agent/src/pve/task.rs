@@ -1,0 +1,226 @@
+//! Proxmox's tasks: their ids, their lists and what their logs say.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use drover_proto::{Size, pb};
+
+use super::Node;
+use super::process::ProcessId;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Upid {
+    text: String,
+    pub pid: i32,
+    pub start_ticks: u64,
+    pub started: i64,
+    pub kind: String,
+    /// The VMID; for a clone, its source's.
+    pub id: String,
+}
+
+impl FromStr for Upid {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let ["UPID", _node, pid, ticks, started, kind, id, _user, ""] = text.split(':').collect::<Vec<_>>()[..] else {
+            return Err(());
+        };
+        // It becomes a file name.
+        if text.contains(['/', '\0']) {
+            return Err(());
+        }
+        Ok(Self {
+            text: text.to_owned(),
+            pid: i32::from_str_radix(pid, 16).map_err(drop)?,
+            start_ticks: u64::from_str_radix(ticks, 16).map_err(drop)?,
+            started: u32::from_str_radix(started, 16).map_err(drop)?.into(),
+            kind: kind.to_owned(),
+            id: id.to_owned(),
+        })
+    }
+}
+
+impl fmt::Display for Upid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl Upid {
+    /// Its worker, if the task is of this boot.
+    pub fn worker(&self) -> ProcessId {
+        ProcessId::of_this_boot(self.pid, self.start_ticks)
+    }
+}
+
+impl Node {
+    pub fn tasks_dir(&self) -> PathBuf {
+        self.path("/var/log/pve/tasks")
+    }
+
+    pub fn task_log(&self, task: &Upid) -> PathBuf {
+        self.tasks_dir().join(format!("{:X}", task.started % 16)).join(&task.text)
+    }
+
+    /// Those that run, and the last few that ended.
+    pub fn active_tasks(&self) -> Vec<Upid> {
+        self.tasks_in("active")
+    }
+
+    /// Oldest first. `since` is in seconds.
+    pub fn tasks_since(&self, since: i64) -> Vec<Upid> {
+        let mut tasks: Vec<Upid> = ["index.1", "index", "active"].iter().flat_map(|list| self.tasks_in(list)).collect();
+        tasks.retain(|task| task.started >= since);
+        tasks.sort_by_key(|task| (task.started, task.start_ticks, task.pid));
+        tasks.dedup();
+        tasks
+    }
+
+    fn tasks_in(&self, list: &str) -> Vec<Upid> {
+        let text = self.read(format!("/var/log/pve/tasks/{list}")).ok().flatten().unwrap_or_default();
+        text.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// With or without warnings.
+    Ok,
+    Error(String),
+}
+
+const KEPT_LINES: usize = 12;
+const LONGEST_LINE: usize = 2000;
+
+/// What a task's log has said so far, in bounded memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LogReader {
+    line: Vec<u8>,
+    /// Bytes of the disks before the one being copied.
+    earlier_disks: u64,
+    disk: Option<pb::Progress>,
+    pub verdict: Option<Verdict>,
+    pub warnings: Vec<String>,
+    /// The last lines that were not progress.
+    pub recent: Vec<String>,
+}
+
+impl LogReader {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        for byte in bytes {
+            if matches!(byte, b'\n' | b'\r') {
+                let line = std::mem::take(&mut self.line);
+                self.read_line(String::from_utf8_lossy(&line).trim());
+            } else if self.line.len() < LONGEST_LINE {
+                self.line.push(*byte);
+            }
+        }
+    }
+
+    /// Over all disks so far, so it never falls.
+    pub fn progress(&self) -> Option<pb::Progress> {
+        self.disk.map(|disk| pb::Progress {
+            done_bytes: self.earlier_disks.saturating_add(disk.done_bytes),
+            total_bytes: self.earlier_disks.saturating_add(disk.total_bytes),
+        })
+    }
+
+    fn read_line(&mut self, line: &str) {
+        if let Some(now) = transferred(line).or_else(|| copied(line)) {
+            if let Some(before) = self.disk.filter(|before| now.done_bytes < before.done_bytes) {
+                self.earlier_disks = self.earlier_disks.saturating_add(before.total_bytes.max(before.done_bytes));
+            }
+            self.disk = Some(now);
+        } else if line == "TASK OK" || line.starts_with("TASK WARNINGS: ") {
+            self.verdict = Some(Verdict::Ok);
+        } else if let Some(message) = line.strip_prefix("TASK ERROR: ") {
+            self.verdict = Some(Verdict::Error(message.to_owned()));
+        } else if !line.is_empty() {
+            if let Some(warning) = line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < KEPT_LINES) {
+                self.warnings.push(warning.to_owned());
+            }
+            if self.recent.len() == KEPT_LINES {
+                self.recent.remove(0);
+            }
+            self.recent.push(line.to_owned());
+        }
+    }
+}
+
+/// `transferred 256.0 MiB of 1.0 GiB (25.00%)`. The percentage has more digits than the amount.
+fn transferred(line: &str) -> Option<pb::Progress> {
+    let (_, rest) = line.split_once("transferred ")?.1.split_once(" of ")?;
+    let (total, rest) = rest.split_once(" (")?;
+    let total = Size::parse(total, Size::BYTE).ok()?.0;
+    let hundredths = Size::parse(rest.split_once('%')?.0, Size(100)).ok()?.0.min(10_000);
+    let done = u128::from(total) * u128::from(hundredths) / 10_000;
+    Some(pb::Progress { done_bytes: done.try_into().ok()?, total_bytes: total })
+}
+
+/// What `dd` prints in a migration: `1048576 bytes (1.0 MB, 1.0 MiB) copied, 1 s, 1.0 MB/s`.
+fn copied(line: &str) -> Option<pb::Progress> {
+    let (before, _) = line.split_once(" bytes (").filter(|(_, after)| after.contains(") copied"))?;
+    Some(pb::Progress { done_bytes: before.rsplit(' ').next()?.parse().ok()?, total_bytes: 0 })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(text: &str) -> LogReader {
+        let mut reader = LogReader::default();
+        reader.feed(text.as_bytes());
+        reader
+    }
+
+    #[test]
+    fn a_upid_names_its_worker_and_its_log() {
+        let task: Upid = "UPID:n1:000004D2:100000000:6500000B:qmclone:9000:root@pam:".parse().unwrap();
+        assert_eq!((task.pid, task.start_ticks, task.id.as_str()), (1234, 1 << 32, "9000"));
+        let node = Node { root: "/".into(), name: "n1".parse().unwrap() };
+        assert!(node.task_log(&task).starts_with("/var/log/pve/tasks/B"));
+        assert!("UPID:n1:1:1:1:x:/../../../etc/shadow:u:".parse::<Upid>().is_err());
+    }
+
+    #[test]
+    fn progress_adds_up_over_disks() {
+        let reader = read(
+            "transferred 1.0 GiB of 1.0 GiB (100.00%)\ncreate full clone\ntransferred 0.0 B of 4.0 GiB (0.00%)\n\
+             transferred 1.0 GiB of 4.0 GiB (25.00%)\ntransferred 2.0 GiB of 4.",
+        );
+        assert_eq!(reader.progress(), Some(pb::Progress { done_bytes: 2 << 30, total_bytes: 5 << 30 }));
+        assert_eq!(reader.verdict, None);
+    }
+
+    #[test]
+    fn warnings_are_success() {
+        let reader = read("WARN: iothread is only valid with virtio disk\nTASK WARNINGS: 1\n");
+        assert_eq!(reader.verdict, Some(Verdict::Ok));
+        assert_eq!(reader.warnings, ["iothread is only valid with virtio disk"]);
+        assert_eq!(read("\nTASK ERROR: no space\n").verdict, Some(Verdict::Error("no space".into())));
+    }
+
+    proptest! {
+        #![proptest_config(crate::pve::seeded())]
+
+        #[test]
+        fn progress_never_falls_however_the_log_is_cut(
+            lines in prop::collection::vec("transferred 1 B of [0-9]{1,3}\\.[0-9] [KMG]iB \\([0-9]{1,3}\\.[0-9]{2}%\\)|\\PC{0,30}", 0..20),
+            piece in 1_usize..40,
+        ) {
+            let text = lines.join("\n");
+            let (mut reader, mut done) = (LogReader::default(), 0);
+            for bytes in text.as_bytes().chunks(piece) {
+                reader.feed(bytes);
+                let now = reader.progress().unwrap_or_default();
+                prop_assert!(done <= now.done_bytes && now.done_bytes <= now.total_bytes);
+                done = now.done_bytes;
+            }
+            prop_assert_eq!(reader, read(&text));
+        }
+    }
+}

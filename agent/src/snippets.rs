@@ -1,0 +1,68 @@
+//! Cloud-init snippets as files on a storage. Proxmox reads them again at every start, on whichever node.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use drover_proto::files::write_private;
+use drover_proto::pb;
+
+use crate::context::Context;
+use crate::pve::file_names;
+
+/// Named by coordinator and content, so VMs share one and nobody else's is ever touched.
+fn file_name(context: &Context, content: &str) -> String {
+    format!("drover-{}-{content}.yaml", context.ca)
+}
+
+pub fn volume(context: &Context, snippet: &pb::Snippet) -> String {
+    format!("{}:snippets/{}", snippet.storage, file_name(context, &snippet.content))
+}
+
+pub enum Trouble {
+    /// The storage is not on this node, or takes no snippets.
+    NoSuchStorage,
+    Unavailable(String),
+}
+
+pub async fn place(context: &Context, snippet: &pb::Snippet) -> Result<(), Trouble> {
+    let unavailable = |error: std::io::Error| Trouble::Unavailable(error.to_string());
+    let storage = context.node.storage(&snippet.storage).map_err(unavailable)?.filter(|storage| storage.holds("snippets"));
+    let folder = context.node.path(storage.and_then(|storage| storage.folder("snippets")).ok_or(Trouble::NoSuchStorage)?);
+    let (path, body) = (folder.join(file_name(context, &snippet.content)), context.secrets.get(&snippet.content).map_err(unavailable)?);
+    // Proxmox makes the folder when it activates the storage; making it here could hide a missing mount.
+    let write = move || match fs::read(&path) {
+        Ok(held) if held == body => Ok(()),
+        _ => fs::metadata(folder).and_then(|_| write_private(&path, &body)),
+    };
+    context.census.visit(&snippet.storage, context.settings.storage_timeout, write).await.map_err(Trouble::Unavailable)
+}
+
+/// Places the wanted snippets, and removes those of ours that are neither wanted nor in any VM's config.
+pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<()> {
+    for snippet in wanted {
+        if let Err(Trouble::Unavailable(error)) = place(context, snippet).await {
+            anyhow::bail!(error);
+        }
+    }
+    let (node, limit) = (&context.node, context.settings.storage_timeout);
+    let mut needed: BTreeSet<String> = wanted.iter().map(|snippet| file_name(context, &snippet.content)).collect();
+    let mut read_configs = false;
+    for storage in node.storages()?.iter().filter(|storage| storage.holds("snippets")) {
+        let Some(folder) = storage.folder("snippets").map(|folder| node.path(folder)) else { continue };
+        let listed = folder.clone();
+        let mut names = context.census.visit(&storage.id, limit, move || file_names(&listed)).await.map_err(anyhow::Error::msg)?;
+        names.retain(|name| name.starts_with(&format!("drover-{}-", context.ca)) && !needed.contains(name));
+        if !names.is_empty() && !std::mem::replace(&mut read_configs, true) {
+            for (vmid, listed) in node.vmlist()? {
+                let config = node.config_on(&listed.node, vmid)?.unwrap_or_default();
+                let values = std::iter::once(&config.values).chain(config.sections.values());
+                let parts = values.filter_map(|values| values.get("cicustom")).flat_map(|value| value.split(','));
+                needed.extend(parts.map(|part| crate::pve::drive::file_name(part).to_owned()));
+            }
+            names.retain(|name| !needed.contains(name));
+        }
+        let remove = move || names.iter().try_for_each(|name| fs::remove_file(folder.join(name)));
+        context.census.visit(&storage.id, limit, remove).await.map_err(anyhow::Error::msg)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! The node's inventory, taken when the coordinator asks.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Instant;
+
+use drover_proto::{Vmid, now_ms, pb};
+use futures_util::future::join_all;
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::context::Context;
+use crate::marker::Marker;
+use crate::pve::call::Call;
+use crate::pve::facts;
+use crate::pve::storage::{IMAGE_CONTENT, Storage};
+use crate::pve::usage::{Space, Usage, parse_status};
+
+pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::Inventory> {
+    let node = &context.node;
+    let (usage, enabled) = (node.usage(), node.storages()?);
+    // A plan is usually followed by an apply, whose first call should not wait for Perl.
+    let (storages, pve_version, ()) = tokio::join!(storages(context, &enabled, &usage), version(context), context.runner.warm_up());
+
+    let (members, listed) = (node.members()?, node.vmlist()?);
+    let mut places: BTreeMap<Vmid, (&str, bool)> =
+        listed.iter().map(|(vmid, listed)| (*vmid, (listed.node.as_str(), listed.is_container()))).collect();
+    places.extend(node.own_vmids().into_iter().map(|vmid| (vmid, (node.name.as_str(), false))));
+    let mut guests = Vec::new();
+    for (&vmid, &(at, container)) in &places {
+        let here = at == node.name.as_str();
+        if !here && (!request.other_nodes || request.covered_nodes.iter().any(|covered| covered == at)) {
+            continue;
+        }
+        let config = if container { node.container_config(at, vmid)? } else { node.config_on(at, vmid)? };
+        let Some(config) = config else { continue };
+        let running = match (here, container) {
+            (true, false) => node.is_running(vmid),
+            _ => usage.running.contains(&vmid.get()) || (here && node.container_is_running(vmid)),
+        };
+        guests.push(pb::Guest {
+            node: at.to_owned(),
+            container,
+            running,
+            lock_holder: config.lock().filter(|_| here).and_then(|_| node.lock_holder(vmid)).unwrap_or_default(),
+            mark: Marker::find(&config.description, &context.ca, vmid),
+            ..facts::describe(vmid, &config, &enabled)
+        });
+    }
+
+    let hardware = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()).with_memory(MemoryRefreshKind::nothing().with_ram());
+    let system = std::cell::LazyCell::new(|| System::new_with_specifics(hardware));
+    let (first_vmid, last_vmid) = node.free_range()?;
+    Ok(pb::Inventory {
+        pve_version,
+        cores: usage.cores.unwrap_or_else(|| system.cpus().len().try_into().unwrap_or(u32::MAX)),
+        memory_bytes: usage.memory.unwrap_or_else(|| system.total_memory()),
+        quorate: members.quorate(),
+        clock_ms: now_ms(),
+        storages,
+        bridges: node.bridges(),
+        guests,
+        vmids: places.iter().map(|(vmid, (at, _))| (vmid.get(), (*at).to_owned())).collect(),
+        members: members.list(),
+        pools: node.pools()?.into_keys().collect(),
+        pci: node.pci_mappings()?,
+        first_vmid,
+        last_vmid,
+        host_options: context.settings.allow_host_options,
+        preloaded: context.runner.is_preloaded(),
+    })
+}
+
+/// From `pve-manager/8.4.1/2a5fa54a (running kernel: …)`; empty when it cannot be had.
+async fn version(context: &Context) -> String {
+    let ask = || async {
+        let output = context.runner.query(&Call::version(), context.settings.storage_timeout).await?;
+        output.split('/').nth(1).map(str::to_owned).ok_or(output)
+    };
+    context.pve_version.get_or_try_init(ask).await.cloned().unwrap_or_default()
+}
+
+async fn storages(context: &Context, enabled: &[Storage], usage: &Usage) -> Vec<pb::Storage> {
+    let began = Instant::now();
+    let of_use = |storage: &&Storage| IMAGE_CONTENT.iter().chain(&["images", "snippets"]).any(|content| storage.holds(content));
+    let wanted: Vec<&Storage> = enabled.iter().filter(of_use).collect();
+    let spaces = async {
+        let mut spaces = usage.storages.clone();
+        // It probes every storage, so it is run only when pvestatd has nothing to say of one.
+        if wanted.iter().any(|storage| !spaces.contains_key(&storage.id)) {
+            let status = context.runner.query(&Call::storage_status(), context.settings.storage_timeout).await;
+            spaces.extend(parse_status(&status.unwrap_or_default()));
+        }
+        spaces
+    };
+    let (spaces, mut storages) = tokio::join!(spaces, join_all(wanted.iter().map(|storage| describe(context, storage, began))));
+    for storage in &mut storages {
+        match spaces.get(&storage.id) {
+            Some(Space { total, used }) => (storage.total_bytes, storage.used_bytes) = (*total, *used),
+            None => storage.trouble = format!("storage {} is not active", storage.id),
+        }
+    }
+    storages
+}
+
+async fn describe(context: &Context, storage: &Storage, since: Instant) -> pb::Storage {
+    let mut described = pb::Storage {
+        id: storage.id.clone(),
+        r#type: storage.kind.clone(),
+        shared: storage.is_shared(),
+        content: storage.content().into_iter().map(str::to_owned).collect(),
+        thin: storage.is_thin(),
+        linked_clones: storage.has_linked_clones(),
+        file_based: storage.is_file_based(),
+        ..Default::default()
+    };
+    let listing = async {
+        if storage.holds("images") {
+            described.volumes = context.volumes(storage, since).await?.to_vec();
+        }
+        described.files = context.census.files(&context.node, storage, context.settings.storage_timeout).await?;
+        Ok::<_, String>(())
+    };
+    described.trouble = listing.await.err().unwrap_or_default();
+    described
+}
