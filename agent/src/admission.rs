@@ -39,7 +39,11 @@ impl Drop for Permit {
 impl Admission {
     pub fn new(copies: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        Self { cores: Arc::new(Semaphore::new((cores * 2).clamp(4, 16))), copies, storages: Mutex::default() }
+        Self {
+            cores: Arc::new(Semaphore::new((cores * 2).clamp(4, 16))),
+            copies,
+            storages: Mutex::default(),
+        }
     }
 
     /// Commands on a hung storage use up that storage's turns and no other's.
@@ -51,7 +55,10 @@ impl Admission {
             Weight::Light => 8,
         };
         let key = (storage.map(|storage| storage.id.clone()).unwrap_or_default(), weight);
-        let queue = crate::lock(&self.storages).entry(key).or_insert_with(|| Arc::new(Semaphore::new(turns))).clone();
+        let queue = crate::lock(&self.storages)
+            .entry(key)
+            .or_insert_with(|| Arc::new(Semaphore::new(turns)))
+            .clone();
         let storage = queue.acquire_owned().await.ok();
         let core = self.cores.clone().acquire_owned().await;
         let core = tokio::spawn(async move {

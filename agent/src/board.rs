@@ -27,7 +27,10 @@ struct Posts {
 impl Board {
     pub fn post(&self, vmid: u32, report: &pb::Report) {
         let mut posts = lock(&self.posts);
-        let before = posts.reports.insert(report.uid.clone(), (vmid, report.clone())).map(|(_, before)| before);
+        let before = posts
+            .reports
+            .insert(report.uid.clone(), (vmid, report.clone()))
+            .map(|(_, before)| before);
         if before.as_ref() != Some(report) {
             posts.unsent.insert(report.uid.clone());
             self.news.notify_one();
@@ -47,7 +50,10 @@ impl Board {
 
     pub fn take_unsent(&self) -> Vec<pb::Report> {
         let mut posts = lock(&self.posts);
-        std::mem::take(&mut posts.unsent).iter().filter_map(|uid| Some(posts.reports.get(uid)?.1.clone())).collect()
+        std::mem::take(&mut posts.unsent)
+            .iter()
+            .filter_map(|uid| Some(posts.reports.get(uid)?.1.clone()))
+            .collect()
     }
 
     /// For a new connection, whose other end may have missed anything.

@@ -29,7 +29,9 @@ impl Changes {
     pub async fn follow(&self, node: &Node) {
         let tasks = async {
             if let Err(error) = self.follow_tasks(node).await {
-                tracing::warn!("progress will be coarse, because task logs cannot be watched: {error}");
+                tracing::warn!(
+                    "progress will be coarse, because task logs cannot be watched: {error}"
+                );
             }
         };
         tokio::join!(self.follow_cluster(node), tasks);

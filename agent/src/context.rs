@@ -65,7 +65,13 @@ impl Context {
     }
 
     /// The guests' volumes on a storage, counted no earlier than `since`.
-    pub async fn volumes(&self, storage: &Storage, since: Instant) -> Result<Arc<Vec<pb::Volume>>, String> {
-        self.census.volumes((&self.node, &self.runner), storage, since, self.settings.storage_timeout).await
+    pub async fn volumes(
+        &self,
+        storage: &Storage,
+        since: Instant,
+    ) -> Result<Arc<Vec<pb::Volume>>, String> {
+        self.census
+            .volumes((&self.node, &self.runner), storage, since, self.settings.storage_timeout)
+            .await
     }
 }

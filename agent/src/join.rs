@@ -8,10 +8,18 @@ use rcgen::{CertificateParams, KeyPair};
 use crate::Paths;
 use crate::pve::cluster::Members;
 
-pub async fn join(paths: &Paths, token: &str, cluster: Option<ClusterName>) -> anyhow::Result<NodeId> {
+pub async fn join(
+    paths: &Paths,
+    token: &str,
+    cluster: Option<ClusterName>,
+) -> anyhow::Result<NodeId> {
     let token = Credentials::from_token(token)?;
-    let members = Members::read(&paths.root).context("this does not look like a running Proxmox VE node")?;
-    let node = NodeId { cluster: cluster.map_or_else(|| members.cluster_name(), Ok)?, name: members.nodename };
+    let members =
+        Members::read(&paths.root).context("this does not look like a running Proxmox VE node")?;
+    let node = NodeId {
+        cluster: cluster.map_or_else(|| members.cluster_name(), Ok)?,
+        name: members.nodename,
+    };
     if let Ok(held) = Credentials::load(&paths.credentials())
         && held.ca_fingerprint()? != token.ca_fingerprint()?
     {
@@ -27,12 +35,17 @@ pub async fn join(paths: &Paths, token: &str, cluster: Option<ClusterName>) -> a
 
     let key = KeyPair::generate()?;
     let csr_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
-    let request = pb::JoinRequest { cluster: node.cluster.to_string(), node: node.name.to_string(), csr_pem };
+    let request =
+        pb::JoinRequest { cluster: node.cluster.to_string(), node: node.name.to_string(), csr_pem };
     let reply = EnrolmentClient::new(token.connect().await?).join(request).await.map_err(|status| match status.code() {
         tonic::Code::PermissionDenied | tonic::Code::InvalidArgument => anyhow!("{}", status.message()),
         _ => anyhow!("the coordinator did not take the token, which may have expired; get a new one with `drover token`"),
     })?;
-    Credentials { certificate: reply.into_inner().certificate_pem, key: key.serialize_pem(), ..token }
-        .save(&paths.credentials())?;
+    Credentials {
+        certificate: reply.into_inner().certificate_pem,
+        key: key.serialize_pem(),
+        ..token
+    }
+    .save(&paths.credentials())?;
     Ok(node)
 }

@@ -98,18 +98,26 @@ impl Journal {
 
     pub fn read(&self, uid: &Uid) -> Option<Entry> {
         let bytes = fs::read(self.path(uid)).ok()?;
-        bytes.rsplit(|byte| *byte == b'\n').find_map(|line| serde_json::from_slice::<Line<Entry>>(line).ok()).map(|line| line.entry)
+        bytes
+            .rsplit(|byte| *byte == b'\n')
+            .find_map(|line| serde_json::from_slice::<Line<Entry>>(line).ok())
+            .map(|line| line.entry)
     }
 
     /// Guests with an open step. Tombstones past their time are removed on the way.
     pub fn unfinished(&self) -> io::Result<Vec<(Uid, OpenStep)>> {
         let mut open = Vec::new();
-        for uid in file_names(&self.dir)?.iter().filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok()) {
+        for uid in file_names(&self.dir)?
+            .iter()
+            .filter_map(|name| name.strip_suffix(".jsonl")?.parse().ok())
+        {
             let entry = self.read(&uid).unwrap_or_default();
             let age = fs::metadata(self.path(&uid))?.modified()?.elapsed().unwrap_or_default();
             match entry.open {
                 Some(step) => open.push((uid, step)),
-                None if entry.report.state() == pb::report::State::Gone && age > TOMBSTONE_LIFE => self.forget(&uid),
+                None if entry.report.state() == pb::report::State::Gone && age > TOMBSTONE_LIFE => {
+                    self.forget(&uid)
+                }
                 None => {}
             }
         }
@@ -154,7 +162,10 @@ mod tests {
     async fn a_file_cut_anywhere_gives_its_last_whole_entry_and_takes_more() {
         let dir = tempfile::tempdir().unwrap();
         let (journal, uid) = (Journal::open(dir.path().into()).unwrap(), Uid::from([7; 16]));
-        let entry = |revision| Entry { report: pb::Report { revision, ..Default::default() }, ..Entry::default() };
+        let entry = |revision| Entry {
+            report: pb::Report { revision, ..Default::default() },
+            ..Entry::default()
+        };
         let (first, second) = (line(&entry(1), true).unwrap(), line(&entry(2), false).unwrap());
         for cut in 0..second.len() {
             fs::write(journal.path(&uid), [&first, &second[..cut]].concat()).unwrap();

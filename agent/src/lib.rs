@@ -32,16 +32,27 @@ pub use self::settings::Paths;
 /// Runs until told to stop. Commands under way go on, and the next start picks them up.
 pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     if !paths.credentials().exists() {
-        bail!("this node has not joined: {} is missing; run `drover-agent join TOKEN` first", paths.credentials().display());
+        bail!(
+            "this node has not joined: {} is missing; run `drover-agent join TOKEN` first",
+            paths.credentials().display()
+        );
     }
     let lock = File::create(paths.state.join("agent.lock"))?;
-    lock.try_lock().with_context(|| format!("another agent is already running on {}", paths.state.display()))?;
+    lock.try_lock().with_context(|| {
+        format!("another agent is already running on {}", paths.state.display())
+    })?;
 
     let credentials = Credentials::load(&paths.credentials())?;
     let context = Arc::new(context::Context::open(paths, &credentials)?);
-    let supervisor = supervisor::Supervisor::resume(context.clone(), paths.state.join("assignment.json"))?;
+    let supervisor =
+        supervisor::Supervisor::resume(context.clone(), paths.state.join("assignment.json"))?;
     let (assignments, offers) = tokio::sync::watch::channel(None);
-    let link = link::Link { context: context.clone(), credentials, assignments, held_epoch: supervisor.epoch() };
+    let link = link::Link {
+        context: context.clone(),
+        credentials,
+        assignments,
+        held_epoch: supervisor.epoch(),
+    };
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         () = supervisor.run(offers) => {}

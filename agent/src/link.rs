@@ -33,13 +33,16 @@ pub struct Link {
 impl Link {
     pub async fn run(mut self) {
         // Jitter keeps a thousand agents from returning in the same instant.
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(LONGEST_PAUSE);
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(LONGEST_PAUSE);
         let pauses = pauses.with_jitter().without_max_times();
         let (mut pause, mut said) = (pauses.build(), String::new());
         loop {
             let began = Instant::now();
             let Err(error) = self.converse().await;
-            if self.context.channel.send_replace(None).is_some() && began.elapsed() > LONGEST_PAUSE {
+            if self.context.channel.send_replace(None).is_some() && began.elapsed() > LONGEST_PAUSE
+            {
                 (pause, said) = (pauses.build(), String::new());
             }
             if said != error.to_string() {
@@ -54,11 +57,20 @@ impl Link {
         let context = &self.context;
         let channel = self.credentials.connect().await?;
         let (outbox, outgoing) = mpsc::channel(4);
-        let send = async |body| outbox.send(pb::AgentMessage { body: Some(body) }).await.context("lost the coordinator");
-        send(Up::Hello(pb::Hello { version: env!("CARGO_PKG_VERSION").into(), epoch: self.held_epoch })).await?;
-        let mut client = AgentsClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let send = async |body| {
+            outbox.send(pb::AgentMessage { body: Some(body) }).await.context("lost the coordinator")
+        };
+        send(Up::Hello(pb::Hello {
+            version: env!("CARGO_PKG_VERSION").into(),
+            epoch: self.held_epoch,
+        }))
+        .await?;
+        let mut client =
+            AgentsClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attached = client.attach(ReceiverStream::new(outgoing)).await;
-        let mut incoming = attached.map_err(|status| anyhow!("the coordinator refused this node: {}", status.message()))?.into_inner();
+        let mut incoming = attached
+            .map_err(|status| anyhow!("the coordinator refused this node: {}", status.message()))?
+            .into_inner();
         tracing::info!("connected to the coordinator");
         context.channel.send_replace(Some(channel.clone()));
         context.board.resend_all();
@@ -91,26 +103,39 @@ impl Link {
 }
 
 async fn answer(context: Arc<Context>, channel: Channel, query: pb::Query) -> pb::Answer {
-    let body = look_up(&context, channel, query.body).await.unwrap_or_else(|error| answer::Body::Error(error.to_string()));
+    let body = look_up(&context, channel, query.body)
+        .await
+        .unwrap_or_else(|error| answer::Body::Error(error.to_string()));
     pb::Answer { id: query.id, body: Some(body) }
 }
 
-async fn look_up(context: &Context, channel: Channel, query: Option<query::Body>) -> anyhow::Result<answer::Body> {
+async fn look_up(
+    context: &Context,
+    channel: Channel,
+    query: Option<query::Body>,
+) -> anyhow::Result<answer::Body> {
     let peek = async |volume: String| {
         let path = context.node.image_file(&volume)?;
         let storage = volume.split(':').next().unwrap_or_default().to_owned();
         let look = move || images::peek(&path, &volume);
-        context.census.visit(&storage, context.settings.storage_timeout, look).await.map_err(anyhow::Error::msg)
+        context
+            .census
+            .visit(&storage, context.settings.storage_timeout, look)
+            .await
+            .map_err(anyhow::Error::msg)
     };
     Ok(match query.context("this agent is too old for that request; upgrade it")? {
-        query::Body::Survey(request) => answer::Body::Inventory(survey::survey(context, &request).await?),
+        query::Body::Survey(request) => {
+            answer::Body::Inventory(survey::survey(context, &request).await?)
+        }
         query::Body::Peek(request) => answer::Body::Peek(peek(request.volume).await?),
         query::Body::Send(request) => {
             let file = request.file.unwrap_or_default();
             if peek(file.volume.clone()).await?.file.as_ref() != Some(&file) {
                 bail!("{} has changed since the plan", file.volume);
             }
-            let pushed = images::push(channel, &request.key, &context.node.image_file(&file.volume)?).await;
+            let pushed =
+                images::push(channel, &request.key, &context.node.image_file(&file.volume)?).await;
             pushed.map_err(|status| anyhow!("{}", status.message()))?;
             answer::Body::Sent(pb::UploadReply {})
         }

@@ -41,10 +41,15 @@ async fn execute(cli: Cli) -> anyhow::Result<()> {
         Command::Join { mut token, cluster } => {
             if token == "-" {
                 token.clear();
-                std::io::stdin().take(64 << 10).read_to_string(&mut token).context("cannot read the token")?;
+                std::io::stdin()
+                    .take(64 << 10)
+                    .read_to_string(&mut token)
+                    .context("cannot read the token")?;
             }
             let node = drover_agent::join(&paths, &token, cluster).await?;
-            eprintln!("Joined as {node}.\nNext: `systemctl enable --now drover-agent`, or `drover-agent run`.");
+            eprintln!(
+                "Joined as {node}.\nNext: `systemctl enable --now drover-agent`, or `drover-agent run`."
+            );
             Ok(())
         }
         Command::Run => {
@@ -56,12 +61,15 @@ async fn execute(cli: Cli) -> anyhow::Result<()> {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let result = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().map(|runtime| {
-        let result = runtime.block_on(execute(cli));
-        // A thread stuck on a dead mount must not keep the agent from stopping.
-        runtime.shutdown_background();
-        result
-    });
+    let result =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().map(
+            |runtime| {
+                let result = runtime.block_on(execute(cli));
+                // A thread stuck on a dead mount must not keep the agent from stopping.
+                runtime.shutdown_background();
+                result
+            },
+        );
     match result.map_err(anyhow::Error::from).flatten() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

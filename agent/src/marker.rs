@@ -27,7 +27,9 @@ impl fmt::Display for Marker {
 impl Marker {
     fn parse(line: &str) -> Option<Self> {
         let fields = line.trim().strip_prefix(PREFIX)?;
-        let field = |key: &str| fields.split(' ').find_map(|field| field.strip_prefix(key)).map(str::to_owned);
+        let field = |key: &str| {
+            fields.split(' ').find_map(|field| field.strip_prefix(key)).map(str::to_owned)
+        };
         let mark = pb::Mark { uid: field("id=")?, fleet: field("fleet=")?, name: field("name=")? };
         Some(Self { ca: field("ca=")?, vmid: field("vmid=")?.parse().ok()?, mark })
     }
@@ -41,7 +43,8 @@ impl Marker {
     /// The text with this marker as its last line and no other; the text gives way if both do not fit.
     pub fn added_to(&self, text: &str) -> String {
         let marker = self.to_string();
-        let kept: Vec<&str> = text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
+        let kept: Vec<&str> =
+            text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
         let room = LONGEST_DESCRIPTION.saturating_sub(marker.len() + 2);
         let text: String = kept.join("\n").trim_end().chars().take(room).collect();
         if text.is_empty() { marker } else { format!("{text}\n\n{marker}") }
@@ -61,7 +64,10 @@ mod tests {
     fn the_line_is_a_stored_format() {
         let line = "drover:v1 ca=c0ffee fleet=prod name=web-1 vmid=700 id=abababababababababababababababab";
         assert_eq!(marker(700).to_string(), line);
-        assert_eq!(Marker::find(&format!("notes\n{line} \nmore"), "c0ffee", marker(700).vmid), Some(marker(700).mark));
+        assert_eq!(
+            Marker::find(&format!("notes\n{line} \nmore"), "c0ffee", marker(700).vmid),
+            Some(marker(700).mark)
+        );
     }
 
     #[test]
@@ -73,8 +79,13 @@ mod tests {
 
     #[test]
     fn a_clone_keeps_the_text_but_not_the_marker_of_its_source() {
-        assert_eq!(marker(701).added_to(&marker(700).added_to("a\n\nb")), format!("a\n\nb\n\n{}", marker(701)));
+        assert_eq!(
+            marker(701).added_to(&marker(700).added_to("a\n\nb")),
+            format!("a\n\nb\n\n{}", marker(701))
+        );
         let long = marker(701).added_to(&"é".repeat(9000));
-        assert!(long.chars().count() == LONGEST_DESCRIPTION && long.ends_with(&marker(701).to_string()));
+        assert!(
+            long.chars().count() == LONGEST_DESCRIPTION && long.ends_with(&marker(701).to_string())
+        );
     }
 }

@@ -15,7 +15,10 @@ impl Paths {
         let root = absolute(root)?;
         let state = state.map_or_else(|| Ok(root.join("var/lib/drover-agent")), absolute)?;
         if state.to_str().is_none_or(|state| state.contains(',')) {
-            anyhow::bail!("qm cannot import from {}; pass --state with a plain path without a comma", state.display());
+            anyhow::bail!(
+                "qm cannot import from {}; pass --state with a plain path without a comma",
+                state.display()
+            );
         }
         Ok(Self { root, state })
     }
@@ -66,11 +69,14 @@ impl Default for Settings {
 
 fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let duration = text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
+    let duration =
+        text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
     let sensible = Duration::from_millis(100)..=Duration::from_secs(7 * 86_400);
-    duration
-        .filter(|duration| sensible.contains(duration))
-        .ok_or_else(|| de::Error::custom(format!("`{text}` is not a time from 100ms to 168h, such as \"90s\" or \"10m\"")))
+    duration.filter(|duration| sensible.contains(duration)).ok_or_else(|| {
+        de::Error::custom(format!(
+            "`{text}` is not a time from 100ms to 168h, such as \"90s\" or \"10m\""
+        ))
+    })
 }
 
 /// `1m 30s`.

@@ -26,15 +26,28 @@ pub enum Trouble {
 
 pub async fn place(context: &Context, snippet: &pb::Snippet) -> Result<(), Trouble> {
     let unavailable = |error: std::io::Error| Trouble::Unavailable(error.to_string());
-    let storage = context.node.storage(&snippet.storage).map_err(unavailable)?.filter(|storage| storage.holds("snippets"));
-    let folder = context.node.path(storage.and_then(|storage| storage.folder("snippets")).ok_or(Trouble::NoSuchStorage)?);
-    let (path, body) = (folder.join(file_name(context, &snippet.content)), context.secrets.get(&snippet.content).map_err(unavailable)?);
+    let storage = context
+        .node
+        .storage(&snippet.storage)
+        .map_err(unavailable)?
+        .filter(|storage| storage.holds("snippets"));
+    let folder = context.node.path(
+        storage.and_then(|storage| storage.folder("snippets")).ok_or(Trouble::NoSuchStorage)?,
+    );
+    let (path, body) = (
+        folder.join(file_name(context, &snippet.content)),
+        context.secrets.get(&snippet.content).map_err(unavailable)?,
+    );
     // Proxmox makes the folder when it activates the storage; making it here could hide a missing mount.
     let write = move || match fs::read(&path) {
         Ok(held) if held == body => Ok(()),
         _ => fs::metadata(folder).and_then(|_| write_private(&path, &body)),
     };
-    context.census.visit(&snippet.storage, context.settings.storage_timeout, write).await.map_err(Trouble::Unavailable)
+    context
+        .census
+        .visit(&snippet.storage, context.settings.storage_timeout, write)
+        .await
+        .map_err(Trouble::Unavailable)
 }
 
 /// Places the wanted snippets, and removes those of ours that are neither wanted nor in any VM's config.
@@ -45,18 +58,29 @@ pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<(
         }
     }
     let (node, limit) = (&context.node, context.settings.storage_timeout);
-    let mut needed: BTreeSet<String> = wanted.iter().map(|snippet| file_name(context, &snippet.content)).collect();
+    let mut needed: BTreeSet<String> =
+        wanted.iter().map(|snippet| file_name(context, &snippet.content)).collect();
     let mut read_configs = false;
     for storage in node.storages()?.iter().filter(|storage| storage.holds("snippets")) {
-        let Some(folder) = storage.folder("snippets").map(|folder| node.path(folder)) else { continue };
+        let Some(folder) = storage.folder("snippets").map(|folder| node.path(folder)) else {
+            continue;
+        };
         let listed = folder.clone();
-        let mut names = context.census.visit(&storage.id, limit, move || file_names(&listed)).await.map_err(anyhow::Error::msg)?;
-        names.retain(|name| name.starts_with(&format!("drover-{}-", context.ca)) && !needed.contains(name));
+        let mut names = context
+            .census
+            .visit(&storage.id, limit, move || file_names(&listed))
+            .await
+            .map_err(anyhow::Error::msg)?;
+        names.retain(|name| {
+            name.starts_with(&format!("drover-{}-", context.ca)) && !needed.contains(name)
+        });
         if !names.is_empty() && !std::mem::replace(&mut read_configs, true) {
             for (vmid, listed) in node.vmlist()? {
                 let config = node.config_on(&listed.node, vmid)?.unwrap_or_default();
                 let values = std::iter::once(&config.values).chain(config.sections.values());
-                let parts = values.filter_map(|values| values.get("cicustom")).flat_map(|value| value.split(','));
+                let parts = values
+                    .filter_map(|values| values.get("cicustom"))
+                    .flat_map(|value| value.split(','));
                 needed.extend(parts.map(|part| crate::pve::drive::file_name(part).to_owned()));
             }
             names.retain(|name| !needed.contains(name));

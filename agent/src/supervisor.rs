@@ -34,12 +34,17 @@ impl Supervisor {
     /// Goes on with the work accepted before, whether or not the coordinator is there.
     pub fn resume(context: Arc<Context>, path: PathBuf) -> anyhow::Result<Self> {
         let held = match std::fs::read(&path) {
-            Ok(bytes) => serde_json::from_slice(&bytes)
-                .with_context(|| format!("{} is damaged; remove it, and the coordinator sends it again", path.display()))?,
+            Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
+                format!(
+                    "{} is damaged; remove it, and the coordinator sends it again",
+                    path.display()
+                )
+            })?,
             Err(_) => pb::Assignment::default(),
         };
         let unfinished = context.journal.unfinished()?;
-        let calls = unfinished.iter().flat_map(|(_, open)| std::iter::once(&open.call).chain(&open.undo));
+        let calls =
+            unfinished.iter().flat_map(|(_, open)| std::iter::once(&open.call).chain(&open.undo));
         context.runner.forget_all_but(&calls.map(|call| call.id.clone()).collect::<Vec<_>>());
 
         let (orders, drivers, snippets, strangers) = Default::default();
@@ -74,12 +79,16 @@ impl Supervisor {
                 },
                 _ = housekeeping.tick() => self.keep_house().await,
             }
-            let is_newer = |offer: &&pb::Assignment| (offer.epoch, offer.generation) > (self.held.epoch, self.held.generation);
+            let is_newer = |offer: &&pb::Assignment| {
+                (offer.epoch, offer.generation) > (self.held.epoch, self.held.generation)
+            };
             let offer = offers.borrow_and_update().as_ref().filter(is_newer).cloned();
             if let Some(offer) = offer
                 && let Err(error) = self.accept(offer).await
             {
-                tracing::error!("cannot keep the coordinator's orders, and so cannot take them: {error}");
+                tracing::error!(
+                    "cannot keep the coordinator's orders, and so cannot take them: {error}"
+                );
             }
         }
     }
@@ -95,20 +104,24 @@ impl Supervisor {
         };
         self.held = tokio::task::spawn_blocking(keep).await??;
         self.deal();
-        self.snippets.send_if_modified(|held| held.replace(self.held.snippets.clone()).as_ref() != Some(&self.held.snippets));
+        self.snippets.send_if_modified(|held| {
+            held.replace(self.held.snippets.clone()).as_ref() != Some(&self.held.snippets)
+        });
         Ok(())
     }
 
     fn deal(&mut self) {
         let mut dealt = BTreeSet::new();
         for wire in self.held.orders.clone() {
-            let refusal = pb::Report { uid: wire.uid.clone(), revision: wire.revision, ..Default::default() };
+            let refusal =
+                pb::Report { uid: wire.uid.clone(), revision: wire.revision, ..Default::default() };
             match Order::check(wire, &self.context.settings) {
                 Ok(order) => {
                     dealt.insert(order.uid.clone());
-                    // A coordinator restored from a backup may know less than it has already been told.
-                    if self.context.board.get(&order.uid).is_some_and(|(_, said)| said.revision > order.revision) {
-                        self.context.board.resend(&order.uid);
+                    // The coordinator forgets what it was told when it is restored, and ignores it while another node drives.
+let unheard = |said: &pb::Report| (said.revision, said.state) != (order.known.revision, order.known.state);
+if self.context.board.get(&order.uid).is_some_and(|(_, said)| unheard(&said)) {
+self.context.board.resend(&order.uid);
                     }
                     match self.orders.get(&order.uid) {
                         Some(held) => _ = held.send_replace(Some(order)),
@@ -116,12 +129,19 @@ impl Supervisor {
                     }
                 }
                 Err(failure) => {
-                    let failed = pb::Report { state: pb::report::State::Failed.into(), failure: Some(failure), ..refusal };
+                    let failed = pb::Report {
+                        state: pb::report::State::Failed.into(),
+                        failure: Some(failure),
+                        ..refusal
+                    };
                     self.context.board.post(0, &failed);
                 }
             }
         }
-        self.orders.iter().filter(|(uid, _)| !dealt.contains(*uid)).for_each(|(_, order)| _ = order.send_replace(None));
+        self.orders
+            .iter()
+            .filter(|(uid, _)| !dealt.contains(*uid))
+            .for_each(|(_, order)| _ = order.send_replace(None));
     }
 
     fn start(&mut self, order: Order, assigned: bool) {
@@ -135,30 +155,49 @@ impl Supervisor {
         context.runner.rest_if_idle().await;
 
         // An image is needed only until its base is made.
-        let waiting = |order: &&pb::Order| context.board.get(&order.uid).is_none_or(|(_, report)| report.settled_revision < order.revision);
-        let recipes = self.held.orders.iter().filter(waiting).filter_map(|order| order.recipe.as_ref());
+        let waiting = |order: &&pb::Order| {
+            context
+                .board
+                .get(&order.uid)
+                .is_none_or(|(_, report)| report.settled_revision < order.revision)
+        };
+        let recipes =
+            self.held.orders.iter().filter(waiting).filter_map(|order| order.recipe.as_ref());
         let keys = recipes.filter_map(|recipe| Some(recipe.from_image()?.image.clone())).collect();
         if let Err(error) = context.images.keep_only(&keys) {
             tracing::warn!("cannot tidy the image cache: {error}");
         }
 
         let list = context.changes.cluster.borrow().clone();
-        let here = list.iter().filter(|(_, listed)| listed.node == context.node.name && !listed.is_container());
-        let look = |vmid| Some(Marker::find(&context.node.config(vmid).ok()??.description, &context.ca, vmid)?.uid);
+        let here = list
+            .iter()
+            .filter(|(_, listed)| listed.node == context.node.name && !listed.is_container());
+        let look = |vmid| {
+            Some(
+                Marker::find(&context.node.config(vmid).ok()??.description, &context.ca, vmid)?.uid,
+            )
+        };
         self.strangers = here
             .map(|(vmid, listed)| {
-                let known = self.strangers.remove(vmid).filter(|(version, _)| *version == listed.version);
+                let known =
+                    self.strangers.remove(vmid).filter(|(version, _)| *version == listed.version);
                 (*vmid, known.unwrap_or_else(|| (listed.version, look(*vmid))))
             })
             .collect();
         let marked = self.strangers.values().filter_map(|(_, uid)| uid.clone());
-        let uids: Vec<String> = marked.filter(|uid| !self.orders.contains_key(uid.as_str())).collect();
-        context.sightings.send_if_modified(|seen| std::mem::replace(&mut seen.uids, uids.clone()) != uids);
+        let uids: Vec<String> =
+            marked.filter(|uid| !self.orders.contains_key(uid.as_str())).collect();
+        context
+            .sightings
+            .send_if_modified(|seen| std::mem::replace(&mut seen.uids, uids.clone()) != uids);
     }
 }
 
 /// On its own, so that a hung storage holds up nothing else.
-async fn keep_snippets(context: Arc<Context>, mut wanted: watch::Receiver<Option<Vec<pb::Snippet>>>) {
+async fn keep_snippets(
+    context: Arc<Context>,
+    mut wanted: watch::Receiver<Option<Vec<pb::Snippet>>>,
+) {
     while wanted.changed().await.is_ok() {
         let snippets = wanted.borrow_and_update().clone().unwrap_or_default();
         if let Err(error) = snippets::sync(&context, &snippets).await {

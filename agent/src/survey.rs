@@ -19,19 +19,28 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
     let node = &context.node;
     let (usage, enabled) = (node.usage(), node.storages()?);
     // A plan is usually followed by an apply, whose first call should not wait for Perl.
-    let (storages, pve_version, ()) = tokio::join!(storages(context, &enabled, &usage), version(context), context.runner.warm_up());
+    let (storages, pve_version, ()) = tokio::join!(
+        storages(context, &enabled, &usage),
+        version(context),
+        context.runner.warm_up()
+    );
 
     let (members, listed) = (node.members()?, node.vmlist()?);
-    let mut places: BTreeMap<Vmid, (&str, bool)> =
-        listed.iter().map(|(vmid, listed)| (*vmid, (listed.node.as_str(), listed.is_container()))).collect();
+    let mut places: BTreeMap<Vmid, (&str, bool)> = listed
+        .iter()
+        .map(|(vmid, listed)| (*vmid, (listed.node.as_str(), listed.is_container())))
+        .collect();
     places.extend(node.own_vmids().into_iter().map(|vmid| (vmid, (node.name.as_str(), false))));
     let mut guests = Vec::new();
     for (&vmid, &(at, container)) in &places {
         let here = at == node.name.as_str();
-        if !here && (!request.other_nodes || request.covered_nodes.iter().any(|covered| covered == at)) {
+        if !here
+            && (!request.other_nodes || request.covered_nodes.iter().any(|covered| covered == at))
+        {
             continue;
         }
-        let config = if container { node.container_config(at, vmid)? } else { node.config_on(at, vmid)? };
+        let config =
+            if container { node.container_config(at, vmid)? } else { node.config_on(at, vmid)? };
         let Some(config) = config else { continue };
         let running = match (here, container) {
             (true, false) => node.is_running(vmid),
@@ -41,19 +50,25 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
             node: at.to_owned(),
             container,
             running,
-            lock_holder: config.lock().filter(|_| here).and_then(|_| node.lock_holder(vmid)).unwrap_or_default(),
+            lock_holder: config
+                .lock()
+                .filter(|_| here)
+                .and_then(|_| node.lock_holder(vmid))
+                .unwrap_or_default(),
             mark: Marker::find(&config.description, &context.ca, vmid),
             ..facts::describe(vmid, &config, &enabled)
         });
     }
 
-    let hardware = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()).with_memory(MemoryRefreshKind::nothing().with_ram());
+    let hardware = RefreshKind::nothing()
+        .with_cpu(CpuRefreshKind::nothing())
+        .with_memory(MemoryRefreshKind::nothing().with_ram());
     let system = std::cell::LazyCell::new(|| System::new_with_specifics(hardware));
     let (first_vmid, last_vmid) = node.free_range()?;
     Ok(pb::Inventory {
         pve_version,
-        cores: usage.cores.unwrap_or_else(|| system.cpus().len().try_into().unwrap_or(u32::MAX)),
-        memory_bytes: usage.memory.unwrap_or_else(|| system.total_memory()),
+        cores: usage.cores.unwrap_or_else(|| system.as_ref().map_or(0, |system| system.cpus().len().try_into().unwrap_or(u32::MAX))),
+        memory_bytes: usage.memory.unwrap_or_else(|| system.as_ref().map_or(0, System::total_memory)),
         quorate: members.quorate(),
         clock_ms: now_ms(),
         storages,
@@ -73,7 +88,8 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
 /// From `pve-manager/8.4.1/2a5fa54a (running kernel: …)`; empty when it cannot be had.
 async fn version(context: &Context) -> String {
     let ask = || async {
-        let output = context.runner.query(&Call::version(), context.settings.storage_timeout).await?;
+        let output =
+            context.runner.query(&Call::version(), context.settings.storage_timeout).await?;
         output.split('/').nth(1).map(str::to_owned).ok_or(output)
     };
     context.pve_version.get_or_try_init(ask).await.cloned().unwrap_or_default()
@@ -81,21 +97,31 @@ async fn version(context: &Context) -> String {
 
 async fn storages(context: &Context, enabled: &[Storage], usage: &Usage) -> Vec<pb::Storage> {
     let began = Instant::now();
-    let of_use = |storage: &&Storage| IMAGE_CONTENT.iter().chain(&["images", "snippets"]).any(|content| storage.holds(content));
+    let of_use = |storage: &&Storage| {
+        IMAGE_CONTENT.iter().chain(&["images", "snippets"]).any(|content| storage.holds(content))
+    };
     let wanted: Vec<&Storage> = enabled.iter().filter(of_use).collect();
     let spaces = async {
         let mut spaces = usage.storages.clone();
         // It probes every storage, so it is run only when pvestatd has nothing to say of one.
         if wanted.iter().any(|storage| !spaces.contains_key(&storage.id)) {
-            let status = context.runner.query(&Call::storage_status(), context.settings.storage_timeout).await;
+            let status = context
+                .runner
+                .query(&Call::storage_status(), context.settings.storage_timeout)
+                .await;
             spaces.extend(parse_status(&status.unwrap_or_default()));
         }
         spaces
     };
-    let (spaces, mut storages) = tokio::join!(spaces, join_all(wanted.iter().map(|storage| describe(context, storage, began))));
+    let (spaces, mut storages) = tokio::join!(
+        spaces,
+        join_all(wanted.iter().map(|storage| describe(context, storage, began)))
+    );
     for storage in &mut storages {
         match spaces.get(&storage.id) {
-            Some(Space { total, used }) => (storage.total_bytes, storage.used_bytes) = (*total, *used),
+            Some(Space { total, used }) => {
+                (storage.total_bytes, storage.used_bytes) = (*total, *used)
+            }
             None => storage.trouble = format!("storage {} is not active", storage.id),
         }
     }
@@ -117,7 +143,8 @@ async fn describe(context: &Context, storage: &Storage, since: Instant) -> pb::S
         if storage.holds("images") {
             described.volumes = context.volumes(storage, since).await?.to_vec();
         }
-        described.files = context.census.files(&context.node, storage, context.settings.storage_timeout).await?;
+        described.files =
+            context.census.files(&context.node, storage, context.settings.storage_timeout).await?;
         Ok::<_, String>(())
     };
     described.trouble = listing.await.err().unwrap_or_default();

@@ -18,7 +18,9 @@ impl SecretFiles {
 
     fn path(&self, digest: &str) -> io::Result<PathBuf> {
         let valid = !digest.is_empty() && digest.bytes().all(|byte| byte.is_ascii_hexdigit());
-        valid.then(|| self.dir.join(digest)).ok_or_else(|| io::Error::other("a secret's name is not a digest"))
+        valid
+            .then(|| self.dir.join(digest))
+            .ok_or_else(|| io::Error::other("a secret's name is not a digest"))
     }
 
     /// One digest always has one value, so a file that is there is right.
@@ -28,7 +30,8 @@ impl SecretFiles {
     }
 
     pub fn get(&self, digest: &str) -> io::Result<Vec<u8>> {
-        fs::read(self.path(digest)?).map_err(|error| io::Error::other(format!("cannot read secret {digest}: {error}")))
+        fs::read(self.path(digest)?)
+            .map_err(|error| io::Error::other(format!("cannot read secret {digest}: {error}")))
     }
 
     pub fn keep_only(&self, digests: &BTreeSet<&str>) -> io::Result<()> {

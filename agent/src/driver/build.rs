@@ -35,26 +35,47 @@ impl Driver {
             return Ok(());
         }
         let context = self.context.clone();
-        let key: Option<ImageKey> = self.order.recipe.from_image().and_then(|origin| origin.image.parse().ok());
-        let (Some(key), Some(source)) = (key, self.order.image.clone().and_then(|supply| supply.source)) else {
-            return Err(Halt::failed(Reason::ImageUnavailable, "the coordinator did not say where the image is", "apply again"));
+        let key: Option<ImageKey> =
+            self.order.recipe.from_image().and_then(|origin| origin.image.parse().ok());
+        let (Some(key), Some(source)) =
+            (key, self.order.image.clone().and_then(|supply| supply.source))
+        else {
+            return Err(Halt::failed(
+                Reason::ImageUnavailable,
+                "the coordinator did not say where the image is",
+                "apply again",
+            ));
         };
         let path = match source {
             Source::Blob(blob) => self.pull(&blob).await?,
             Source::Volume(file) => {
                 let (path, volume) = (context.node.image_file(&file.volume)?, file.volume.clone());
                 let storage = volume.split(':').next().unwrap_or_default().to_owned();
-                let look = { let path = path.clone(); move || Ok(crate::images::peek(&path, &volume).ok()) };
-                let seen = context.census.visit(&storage, context.settings.storage_timeout, look).await.map_err(Halt::storage_away)?;
+                let look = {
+                    let path = path.clone();
+                    move || Ok(crate::images::peek(&path, &volume).ok())
+                };
+                let seen = context
+                    .census
+                    .visit(&storage, context.settings.storage_timeout, look)
+                    .await
+                    .map_err(Halt::storage_away)?;
                 if seen.and_then(|peek| peek.file).as_ref() != Some(&file) {
-                    return Err(Halt::invalid(format!("{} has changed or gone since the plan", file.volume)));
+                    return Err(Halt::invalid(format!(
+                        "{} has changed or gone since the plan",
+                        file.volume
+                    )));
                 }
                 path
             }
         };
         self.entry.report.progress = None;
         self.say("checking the image");
-        self.image = Some(self.unless_superseded(context.images.importable(&key, &path)).await?.map_err(Halt::Failed)?);
+        self.image = Some(
+            self.unless_superseded(context.images.importable(&key, &path))
+                .await?
+                .map_err(Halt::Failed)?,
+        );
         Ok(())
     }
 
@@ -65,16 +86,23 @@ impl Driver {
         }
         self.say("waiting for the coordinator, which has the image");
         let mut channels = context.channel.subscribe();
-        let connected = async { channels.wait_for(Option::is_some).await.ok().and_then(|channel| channel.clone()) };
+        let connected = async {
+            channels.wait_for(Option::is_some).await.ok().and_then(|channel| channel.clone())
+        };
         let channel = self.unless_superseded(connected).await?.ok_or(Halt::Superseded)?;
         self.say("receiving the image");
         let (vmid, report) = (self.order.vmid.get(), self.entry.report.clone());
-        let show = |progress| context.board.post(vmid, &pb::Report { progress: Some(progress), ..report.clone() });
-        self.unless_superseded(context.images.fetch(channel, blob, &show)).await?.map_err(|error| match error {
-            FetchError::Failed(failure) => Halt::Failed(failure),
-            FetchError::Link(status) => {
-                let message = format!("cannot get the image from the coordinator: {}", status.message());
-                Halt::Setback(Failure::new(Reason::ImageUnavailable, message, "apply again"))
+        let show = |progress| {
+            context.board.post(vmid, &pb::Report { progress: Some(progress), ..report.clone() })
+        };
+        self.unless_superseded(context.images.fetch(channel, blob, &show)).await?.map_err(|error| {
+            match error {
+                FetchError::Failed(failure) => Halt::Failed(failure),
+                FetchError::Link(status) => {
+                    let message =
+                        format!("cannot get the image from the coordinator: {}", status.message());
+                    Halt::Setback(Failure::new(Reason::ImageUnavailable, message, "apply again"))
+                }
             }
         })
     }
@@ -89,23 +117,39 @@ impl Driver {
             Some(pb::recipe::Origin::FromTemplate(origin)) => self.inspect_source(origin),
             Some(pb::recipe::Origin::FromImage(origin)) => {
                 let storage = self.image_storage(&origin.storage)?;
-                let image = self.image.as_ref().ok_or_else(|| std::io::Error::other("the image is yet to be fetched"))?;
-                let call = Call::import(vmid, &self.order.name, &self.marker().added_to(BASE_NOTES), &storage, image);
+                let image = self
+                    .image
+                    .as_ref()
+                    .ok_or_else(|| std::io::Error::other("the image is yet to be fetched"))?;
+                let call = Call::import(
+                    vmid,
+                    &self.order.name,
+                    &self.marker().added_to(BASE_NOTES),
+                    &storage,
+                    image,
+                );
                 Ok(Need::from(Action {
                     weight: Weight::Copy,
-                    footprint: Footprint { storages: vec![storage.id.clone()], ..Footprint::default() },
+                    footprint: Footprint {
+                        storages: vec![storage.id.clone()],
+                        ..Footprint::default()
+                    },
                     total_bytes: self.order.image.as_ref().map_or(0, |image| image.virtual_bytes),
                     ..Action::new(call, format!("importing to {}", storage.id), Some(storage.id))
                 }))
             }
-            None => Err(Halt::invalid("this agent does not know how to make such a guest; upgrade it")),
+            None => {
+                Err(Halt::invalid("this agent does not know how to make such a guest; upgrade it"))
+            }
         }
     }
 
     fn image_storage(&self, id: &str) -> Result<Storage, Halt> {
         let node = &self.context.node;
         let storage = node.storage(id)?.filter(|storage| storage.holds("images"));
-        storage.ok_or_else(|| Halt::invalid(format!("{} has no storage `{id}` that holds disk images", node.name)))
+        storage.ok_or_else(|| {
+            Halt::invalid(format!("{} has no storage `{id}` that holds disk images", node.name))
+        })
     }
 
     fn inspect_source(&self, origin: &pb::FromTemplate) -> Result<Need, Halt> {
@@ -113,12 +157,25 @@ impl Driver {
         let source = match context.board.get(&origin.uid) {
             _ if !own => origin.vmid,
             Some((vmid, report)) if report.state() == State::Ready => vmid,
-            _ => return Ok(Need::Wait(Obstacle { detail: "waiting for its template".into(), verdict: None })),
+            _ => {
+                return Ok(Need::Wait(Obstacle {
+                    detail: "waiting for its template".into(),
+                    verdict: None,
+                }));
+            }
         };
-        let gone = || Halt::invalid(format!("VM {source} is no longer that template on {}", context.node.name));
+        let gone = || {
+            Halt::invalid(format!(
+                "VM {source} is no longer that template on {}",
+                context.node.name
+            ))
+        };
         let source = Vmid::try_from(source).map_err(|_| gone())?;
         let config = context.node.config(source)?.filter(Config::is_template).ok_or_else(gone)?;
-        if own && Marker::find(&config.description, &context.ca, source).is_none_or(|mark| mark.uid != origin.uid) {
+        if own
+            && Marker::find(&config.description, &context.ca, source)
+                .is_none_or(|mark| mark.uid != origin.uid)
+        {
             return Err(gone());
         }
         if let Some(obstacle) = self.obstacle(source, &config, false) {
@@ -128,27 +185,38 @@ impl Driver {
             return Err(Halt::invalid(format!("template {source} cannot be cloned: {obstacle}")));
         }
         let boot = config.boot_disk();
-        if let (Some(wanted), Some(held)) = (self.order.settings.disk_bytes.map(Size), boot.as_ref().and_then(Drive::size))
+        if let (Some(wanted), Some(held)) =
+            (self.order.settings.disk_bytes.map(Size), boot.as_ref().and_then(Drive::size))
             && wanted.mib() + ROUNDING_MIB < held.mib()
         {
-            return Err(Halt::invalid(format!("disk is {wanted}, but its source is {held}, and disks cannot shrink")));
+            return Err(Halt::invalid(format!(
+                "disk is {wanted}, but its source is {held}, and disks cannot shrink"
+            )));
         }
 
         let mut disks = config.drives();
         disks.retain(|drive| drive.kind().is_some());
-        let target = (!origin.storage.is_empty()).then(|| self.image_storage(&origin.storage)).transpose()?;
+        let target = (!origin.storage.is_empty())
+            .then(|| self.image_storage(&origin.storage))
+            .transpose()?;
         let storages: BTreeSet<&str> = disks.iter().filter_map(Drive::storage).collect();
-        let storages = target.as_ref().map_or_else(|| storages.into_iter().map(str::to_owned).collect(), |to| vec![to.id.clone()]);
+        let storages = target.as_ref().map_or_else(
+            || storages.into_iter().map(str::to_owned).collect(),
+            |to| vec![to.id.clone()],
+        );
         let home = target.map(|target| target.id).or_else(|| Some(boot?.storage()?.to_owned()));
 
-        let inherited = if config.description.starts_with(BASE_NOTES) { "" } else { &config.description };
-        let description = self.marker().added_to(self.order.settings.description.as_deref().unwrap_or(inherited));
+        let inherited =
+            if config.description.starts_with(BASE_NOTES) { "" } else { &config.description };
+        let description =
+            self.marker().added_to(self.order.settings.description.as_deref().unwrap_or(inherited));
         let elsewhere = self.order.recipe.node != *context.node.name;
         let options = CloneOptions {
             name: &self.order.name,
             description: &description,
             full: origin.full,
-            storage: Some(origin.storage.as_str()).filter(|storage| origin.full && !storage.is_empty()),
+            storage: Some(origin.storage.as_str())
+                .filter(|storage| origin.full && !storage.is_empty()),
             // Migration never converts, and only raw can go to storage that has no files.
             format: origin.migrate.then_some("raw"),
             target: (elsewhere && !origin.migrate).then_some(&self.order.recipe.node),
@@ -157,37 +225,76 @@ impl Driver {
         Ok(Need::from(Action {
             weight: if origin.full { Weight::Copy } else { Weight::Light },
             footprint: Footprint { storages, ..Footprint::default() },
-            total_bytes: copied.filter_map(Drive::size).fold(0, |sum, size| sum.saturating_add(size.0)),
-            ..Action::new(Call::clone_of(source, self.order.vmid, &options), if origin.full { "copying its disks" } else { "cloning" }, home)
+            total_bytes: copied
+                .filter_map(Drive::size)
+                .fold(0, |sum, size| sum.saturating_add(size.0)),
+            ..Action::new(
+                Call::clone_of(source, self.order.vmid, &options),
+                if origin.full { "copying its disks" } else { "cloning" },
+                home,
+            )
         }))
     }
 
     /// The guest is there and ours.
-    pub(super) fn inspect_build(&mut self, step: Step, config: &Config, acted: bool) -> Result<Need, Halt> {
+    pub(super) fn inspect_build(
+        &mut self,
+        step: Step,
+        config: &Config,
+        acted: bool,
+    ) -> Result<Need, Halt> {
         let (node, vmid) = (&self.context.node, self.order.vmid);
         let Order { recipe, settings, .. } = &self.order;
         Ok(match step {
             Step::Migrate if recipe.node != *node.name => {
-                let storage = recipe.from_template().map(|origin| origin.migrate_storage.as_str()).filter(|id| !id.is_empty());
-                let action = Action::on(config, Call::migrate(vmid, &recipe.node, storage), format!("sending it to {}", recipe.node));
-                let total_bytes = config.drives().iter().filter(|drive| drive.kind().is_some()).filter_map(Drive::size).map(|size| size.0).fold(0, u64::saturating_add);
+                let storage = recipe
+                    .from_template()
+                    .map(|origin| origin.migrate_storage.as_str())
+                    .filter(|id| !id.is_empty());
+                let action = Action::on(
+                    config,
+                    Call::migrate(vmid, &recipe.node, storage),
+                    format!("sending it to {}", recipe.node),
+                );
+                let total_bytes = config
+                    .drives()
+                    .iter()
+                    .filter(|drive| drive.kind().is_some())
+                    .filter_map(Drive::size)
+                    .map(|size| size.0)
+                    .fold(0, u64::saturating_add);
                 Action { weight: Weight::Copy, total_bytes, ..action }.into()
             }
             Step::Template if !self.is_whole_template(config)? => {
                 // A disk that was renamed but not yet written to the config would be left behind.
-                let storages = config.drives().iter().filter_map(|drive| Some(drive.storage()?.to_owned())).collect();
+                let storages = config
+                    .drives()
+                    .iter()
+                    .filter_map(|drive| Some(drive.storage()?.to_owned()))
+                    .collect();
                 let footprint = Footprint { storages, ..Footprint::default() };
-                Action { footprint, ..Action::on(config, Call::template(vmid), "making it a template") }.into()
+                Action {
+                    footprint,
+                    ..Action::on(config, Call::template(vmid), "making it a template")
+                }
+                .into()
             }
             Step::Configure => self.inspect_settings(config, acted)?,
             Step::Grow => {
-                let disk = config.boot_disk().ok_or_else(|| Halt::invalid("`disk` is set, but its source has no disk to grow"))?;
+                let disk = config.boot_disk().ok_or_else(|| {
+                    Halt::invalid("`disk` is set, but its source has no disk to grow")
+                })?;
                 let wanted = Size(settings.disk_bytes.unwrap_or_default());
                 // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
                 if disk.size().map_or(acted, |held| held >= wanted) {
                     return Ok(Need::Nothing);
                 }
-                Action::on(config, Call::resize(vmid, &config.digest, &disk.key, wanted), format!("growing {} to {wanted}", disk.key)).into()
+                Action::on(
+                    config,
+                    Call::resize(vmid, &config.digest, &disk.key, wanted),
+                    format!("growing {} to {wanted}", disk.key),
+                )
+                .into()
             }
             Step::Start if node.is_running(vmid) => {
                 self.set_condition("Started", true);
@@ -195,33 +302,48 @@ impl Driver {
             }
             // Under HA, the call only queues a request.
             Step::Start if acted && node.is_ha_resource(vmid)? => self.await_ha("start"),
-            Step::Start if !self.order.start_after.is_empty() => {
-                Need::Wait(Obstacle { detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")), verdict: None })
-            }
+            Step::Start if !self.order.start_after.is_empty() => Need::Wait(Obstacle {
+                detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")),
+                verdict: None,
+            }),
             Step::Start => Action::on(config, Call::start(vmid), "starting").into(),
             Step::Pool => match &settings.pool {
-                Some(pool) if !node.pools()?.get(pool).is_some_and(|members| members.contains(&vmid)) => {
-                    Action::new(Call::join_pool(vmid, pool), format!("joining pool {pool}"), None).into()
+                Some(pool)
+                    if !node.pools()?.get(pool).is_some_and(|members| members.contains(&vmid)) =>
+                {
+                    Action::new(Call::join_pool(vmid, pool), format!("joining pool {pool}"), None)
+                        .into()
                 }
                 _ => Need::Nothing,
             },
-            Step::Ha if !node.is_ha_resource(vmid)? => Action::new(Call::join_ha(vmid, recipe.start), "enrolling it in HA", None).into(),
+            Step::Ha if !node.is_ha_resource(vmid)? => {
+                Action::new(Call::join_ha(vmid, recipe.start), "enrolling it in HA", None).into()
+            }
             _ => Need::Nothing,
         })
     }
 
     pub(super) fn await_ha(&self, verb: &str) -> Need {
         let message = format!("HA has not carried out the {verb} of VM {}", self.order.vmid);
-        let verdict = Some(Failure::new(Reason::TaskFailed, message, "see `ha-manager status`, then `drover retry`"));
+        let verdict = Some(Failure::new(
+            Reason::TaskFailed,
+            message,
+            "see `ha-manager status`, then `drover retry`",
+        ));
         Need::Wait(Obstacle { detail: format!("waiting for HA to {verb} it"), verdict })
     }
 
     /// `qm template` sets the flag first, and exits 0 even if it then fails to rename a disk.
     pub(super) fn is_whole_template(&self, config: &Config) -> std::io::Result<bool> {
         let storages = self.context.node.storages()?;
-        let renames = |id| storages.iter().any(|storage| Some(storage.id.as_str()) == id && storage.has_linked_clones());
+        let renames = |id| {
+            storages
+                .iter()
+                .any(|storage| Some(storage.id.as_str()) == id && storage.has_linked_clones())
+        };
         let drives = config.drives();
-        let mut disks = drives.iter().filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi)));
+        let mut disks =
+            drives.iter().filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi)));
         Ok(config.is_template() && disks.all(|disk| disk.is_base() || !renames(disk.storage())))
     }
 
@@ -233,19 +355,36 @@ impl Driver {
         let (context, settings) = (&self.context, &self.order.settings);
         // Proxmox would take a missing bridge now and fail only at the start.
         let bridges = context.node.bridges();
-        if let Some(nic) = self.order.recipe.nics().iter().find(|nic| !bridges.contains(&nic.bridge)) {
-            return Err(Halt::invalid(format!("no bridge `{}` on {}; it has {}", nic.bridge, context.node.name, bridges.join(", "))));
+        if let Some(nic) =
+            self.order.recipe.nics().iter().find(|nic| !bridges.contains(&nic.bridge))
+        {
+            return Err(Halt::invalid(format!(
+                "no bridge `{}` on {}; it has {}",
+                nic.bridge,
+                context.node.name,
+                bridges.join(", ")
+            )));
         }
         let init = settings.cloud_init.clone().unwrap_or_default();
         let password = init.password.map(|digest| context.secrets.get(&digest)).transpose()?;
         let password = password.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let windows = settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
+        let windows =
+            settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
         let parts = [("vendor", init.vendor_data), ("user", init.user_data)];
         let extras = Extras {
             storages: &context.node.storages()?,
             // Cloudbase-Init takes only the password itself.
-            password: password.map(|typed| if windows { Ok(typed) } else { hash_password(&typed, &self.order.uid) }).transpose()?,
-            snippets: parts.into_iter().filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?)))).collect(),
+            password: password
+                .map(
+                    |typed| {
+                        if windows { Ok(typed) } else { hash_password(&typed, &self.order.uid) }
+                    },
+                )
+                .transpose()?,
+            snippets: parts
+                .into_iter()
+                .filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?))))
+                .collect(),
             options_sent: acted,
         };
         let changes = changes(config, settings, &extras).map_err(Halt::invalid)?;
@@ -256,13 +395,34 @@ impl Driver {
             return Ok(Need::Nothing);
         }
         // Any `set` on a stopped VM applies all that is pending.
-        if let Some(key) = config.pending().into_iter().find(|key| !keys.iter().any(|ours| ours == key)).filter(|_| !acted) {
-            let hint = format!("apply or revert it in Proxmox (`qm pending {}`), then `drover retry`", self.order.vmid);
-            return Err(Halt::failed(Reason::NotOurs, format!("someone's change to `{key}` is pending on the VM"), hint));
+        if let Some(key) = config
+            .pending()
+            .into_iter()
+            .find(|key| !keys.iter().any(|ours| ours == key))
+            .filter(|_| !acted)
+        {
+            let hint = format!(
+                "apply or revert it in Proxmox (`qm pending {}`), then `drover retry`",
+                self.order.vmid
+            );
+            return Err(Halt::failed(
+                Reason::NotOurs,
+                format!("someone's change to `{key}` is pending on the VM"),
+                hint,
+            ));
         }
-        let detail = if acted { format!("setting {}", keys.join(", ")) } else { "configuring".to_owned() };
-        let footprint = Footprint { storages: Vec::from_iter(changes.allocates_on()), keys, ..Footprint::default() };
-        Ok(Action { footprint, ..Action::on(config, changes.into_call(self.order.vmid, config), detail) }.into())
+        let detail =
+            if acted { format!("setting {}", keys.join(", ")) } else { "configuring".to_owned() };
+        let footprint = Footprint {
+            storages: Vec::from_iter(changes.allocates_on()),
+            keys,
+            ..Footprint::default()
+        };
+        Ok(Action {
+            footprint,
+            ..Action::on(config, changes.into_call(self.order.vmid, config), detail)
+        }
+        .into())
     }
 
     /// Those that cloud-init will give it, the template's included.
@@ -273,12 +433,15 @@ impl Driver {
 
     pub(super) async fn place_snippets(&mut self) -> Result<(), Halt> {
         for snippet in self.order.recipe.snippets() {
-            self.unless_superseded(snippets::place(&self.context, snippet)).await?.map_err(|trouble| match trouble {
-                Trouble::Unavailable(error) => Halt::storage_away(error),
-                Trouble::NoSuchStorage => {
-                    Halt::invalid(format!("{} has no storage `{}` that holds snippets", self.context.node.name, snippet.storage))
-                }
-            })?;
+            self.unless_superseded(snippets::place(&self.context, snippet)).await?.map_err(
+                |trouble| match trouble {
+                    Trouble::Unavailable(error) => Halt::storage_away(error),
+                    Trouble::NoSuchStorage => Halt::invalid(format!(
+                        "{} has no storage `{}` that holds snippets",
+                        self.context.node.name, snippet.storage
+                    )),
+                },
+            )?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use drover_proto::{Vmid, unix_ms};
 use super::follow::{Ending, Outcome};
 use super::ownership::Presence;
 use super::{Driver, Halt, Step};
-use crate::journal::OpenStep;
+use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::drive::{file_name, same_volume, storage_of};
@@ -38,6 +38,20 @@ impl Driver {
         self.close(&ending).await
     }
 
+    /// With the journal lost, a clone that was cut short still carries our marker; that is proof enough.
+    pub(super) fn reopen_if_abandoned(&mut self, config: &Config) -> Result<(), Halt> {
+        let (node, vmid) = (&self.context.node, self.order.vmid);
+        let half_made = config.lock() == Some("clone") && self.entry.report.smbios_uuid.is_empty();
+        let Some(origin) = self.order.recipe.from_template().filter(|_| half_made && node.vm_flock(vmid).is_none()) else { return Ok(()) };
+        let source = self.context.board.get(&origin.uid).map_or(origin.vmid, |(vmid, _)| vmid);
+        let source = source.try_into().ok().map(|source| node.config(source)).transpose()?.flatten().unwrap_or_default();
+        let storages = source.drives().iter().filter_map(|drive| drive.storage()).chain([origin.storage.as_str()]).map(str::to_owned).collect();
+        let call = CallRecord { id: self.context.runner.new_call_id(), since_ms: drover_proto::now_ms(), ..CallRecord::default() };
+        let footprint = Footprint { storages, ..Footprint::default() };
+        self.entry.open = Some(OpenStep { step: Step::Clone, vmid, footprint, call, undo: None, scrapping: true });
+        Err(Halt::Setback(Failure::new(Reason::TaskFailed, "its clone was cut short", "`drover retry` makes it again")))
+    }
+
     pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {
         let Some(open) = self.entry.open.clone() else { return Ok(()) };
         let disks_left = ending.complaints.contains("Could not remove disk");
@@ -55,17 +69,23 @@ impl Driver {
     }
 
     async fn clear_up(&mut self, open: &OpenStep, ending: &Ending) -> Result<(), Halt> {
-        let started = open.call.process.is_some() || self.context.runner.output(&open.call.id).exists();
+        let started =
+            open.call.process.is_some() || self.context.runner.output(&open.call.id).exists();
         // After a collision, whatever is there is the winner's.
         let beaten = matches!(ending.outcome, Outcome::Error(Remedy::AnotherVmid, _))
-            || (open.step.makes_guest() && ending.complaints.contains(&format!("lock-{}.conf", open.vmid)));
+            || (open.step.makes_guest()
+                && ending.complaints.contains(&format!("lock-{}.conf", open.vmid)));
         let deletes = open.step == Step::Destroy;
-        if beaten || !(started || deletes) {
+        if beaten || !(started || deletes || open.scrapping) {
             return Ok(());
         }
         let node = &self.context.node;
         if !node.members()?.quorate() {
-            return Err(Halt::Setback(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT)));
+            return Err(Halt::Setback(Failure::new(
+                Reason::NoQuorum,
+                "the cluster has no quorum",
+                QUORUM_HINT,
+            )));
         }
         match (self.presence_at(open.vmid)?, open.step) {
             (Presence::Ours(config), Step::Configure) => self.undo_settings(open, &config).await,
@@ -89,7 +109,11 @@ impl Driver {
             },
             (Presence::Absent, step) if !self.has_rival(open, ending) => {
                 let ran = ending.task.is_some() || !ending.orderly;
-                let leaked = if deletes || (step.makes_guest() && ran) { self.strays(open, &Config::default()).await? } else { Vec::new() };
+                let leaked = if deletes || (step.makes_guest() && ran) {
+                    self.strays(open, &Config::default()).await?
+                } else {
+                    Vec::new()
+                };
                 self.free(leaked).await
             }
             _ => Ok(()),
@@ -109,20 +133,27 @@ impl Driver {
                 Ok(log) if log.len() > 0 => modified(node.task_log(task)).unwrap_or_default(),
                 _ => task.started * 1000 + SILENT_START_MS,
             },
-            (Step::Import, Some("create"), None) | (Step::Clone, Some("clone"), None) => open.call.since_ms + SILENT_START_MS,
+            (Step::Import, Some("create"), None) | (Step::Clone, Some("clone"), None) => {
+                open.call.since_ms + SILENT_START_MS
+            }
             _ => return false,
         };
-        (open.call.since_ms - CLOCK_SLACK_MS..=latest).contains(&written) && !self.has_rival(open, ending)
+        (open.call.since_ms - CLOCK_SLACK_MS..=latest).contains(&written)
+            && !self.has_rival(open, ending)
     }
 
     /// Someone else has made, or tried to make, a guest under this VMID since our command began.
     fn has_rival(&self, open: &OpenStep, ending: &Ending) -> bool {
         let node = &self.context.node;
-        let ours = |task: &Upid| Some(task) == ending.task.as_ref() || self.entry.report.tasks.iter().any(|own| own.upid == task.to_string());
+        let ours = |task: &Upid| {
+            Some(task) == ending.task.as_ref()
+                || self.entry.report.tasks.iter().any(|own| own.upid == task.to_string())
+        };
         let makes = |task: &Upid| match task.kind.as_str() {
             "qmcreate" | "qmrestore" | "vzcreate" | "vzrestore" => task.id == open.vmid.to_string(),
             // A clone's id is its source's, so only its log can tell.
-            "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20).is_ok_and(|log| log.contains(&format!("vm-{}-", open.vmid))),
+            "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20)
+                .is_ok_and(|log| log.contains(&format!("vm-{}-", open.vmid))),
             _ => false,
         };
         node.tasks_since(open.call.since_ms / 1000).iter().any(|task| !ours(task) && makes(task))
@@ -136,7 +167,10 @@ impl Driver {
         self.entry.open.iter_mut().for_each(|open| open.scrapping = true);
         // A clone inherits its template's protection, which would block its own rollback.
         if config.flag("protection") {
-            self.undo(&Call::set(vmid, &config.digest).option("protection", 0).option("skiplock", 1)).await?;
+            self.undo(
+                &Call::set(vmid, &config.digest).option("protection", 0).option("skiplock", 1),
+            )
+            .await?;
             return Box::pin(self.recover()).await;
         }
         let strays = self.strays(open, config).await?;
@@ -159,10 +193,16 @@ impl Driver {
         let node = &self.context.node;
         let message = match node.vm_flock(vmid) {
             Some(flock) => format!("VM {vmid} is locked by {}", flock.holder()),
-            None if node.config(vmid)?.as_ref() != Some(config) => format!("VM {vmid} changed while it was being rolled back"),
+            None if node.config(vmid)?.as_ref() != Some(config) => {
+                format!("VM {vmid} changed while it was being rolled back")
+            }
             None => return Ok(()),
         };
-        Err(Halt::Setback(Failure::new(Reason::Locked, message, "`drover retry` when that is done")))
+        Err(Halt::Setback(Failure::new(
+            Reason::Locked,
+            message,
+            "`drover retry` when that is done",
+        )))
     }
 
     /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
@@ -170,7 +210,11 @@ impl Driver {
         let mut pending = config.pending();
         pending.retain(|key| open.footprint.keys.iter().any(|ours| ours == key));
         if !pending.is_empty() && config.lock().is_none() {
-            self.undo(&Call::set(open.vmid, &config.digest).option("revert", Vec::from_iter(pending).join(","))).await?;
+            self.undo(
+                &Call::set(open.vmid, &config.digest)
+                    .option("revert", Vec::from_iter(pending).join(",")),
+            )
+            .await?;
         }
         let Presence::Ours(config) = self.presence_at(open.vmid)? else { return Ok(()) };
         let strays = self.strays(open, &config).await?;
@@ -180,17 +224,29 @@ impl Driver {
     /// Volumes that the step made or was to erase, and that the config does not name.
     async fn strays(&self, open: &OpenStep, config: &Config) -> Result<Vec<String>, Halt> {
         let footprint = &open.footprint;
-        let among = |list: &[String], volume: &str| list.iter().any(|listed| same_volume(listed, volume));
+        let among =
+            |list: &[String], volume: &str| list.iter().any(|listed| same_volume(listed, volume));
         let mut storages = footprint.storages.clone();
-        storages.extend(footprint.erases.iter().filter_map(|volume| storage_of(volume)).map(str::to_owned));
+        storages.extend(
+            footprint.erases.iter().filter_map(|volume| storage_of(volume)).map(str::to_owned),
+        );
         let made = |volume: &str| {
             let name = file_name(volume);
-            let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"].map(|start| start.replace("{}", &open.vmid.to_string()));
-            let on_its_storages = footprint.storages.iter().any(|storage| Some(storage.as_str()) == storage_of(volume));
-            on_its_storages && usual.iter().any(|start| name.starts_with(start)) && !among(&footprint.volumes_before, volume)
+            let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"]
+                .map(|start| start.replace("{}", &open.vmid.to_string()));
+            let on_its_storages = footprint
+                .storages
+                .iter()
+                .any(|storage| Some(storage.as_str()) == storage_of(volume));
+            on_its_storages
+                && usual.iter().any(|start| name.starts_with(start))
+                && !among(&footprint.volumes_before, volume)
         };
-        let (mut volumes, named) = (self.volumes(open.vmid, &storages, Instant::now()).await?, config.volumes());
-        volumes.retain(|volume| (made(volume) || among(&footprint.erases, volume)) && !among(&named, volume));
+        let (mut volumes, named) =
+            (self.volumes(open.vmid, &storages, Instant::now()).await?, config.volumes());
+        volumes.retain(|volume| {
+            (made(volume) || among(&footprint.erases, volume)) && !among(&named, volume)
+        });
         Ok(volumes)
     }
 

@@ -14,40 +14,70 @@ impl Driver {
     pub(super) fn refuse_if_kept(&self, config: &Config) -> Result<(), Halt> {
         let vmid = self.order.vmid;
         if config.flag("protection") && !self.order.recipe.template {
-            let hint = format!("if it should go: `qm set {vmid} --protection 0`, then `drover retry`");
-            return Err(Halt::failed(Reason::Protected, format!("VM {vmid} is protected in Proxmox"), hint));
+            let hint =
+                format!("if it should go: `qm set {vmid} --protection 0`, then `drover retry`");
+            return Err(Halt::failed(
+                Reason::Protected,
+                format!("VM {vmid} is protected in Proxmox"),
+                hint,
+            ));
         }
         if config.is_template() && !self.order.recipe.template {
             let hint = format!("if it should go: `qm destroy {vmid}`, then `drover retry`");
-            return Err(Halt::failed(Reason::Protected, format!("someone has made VM {vmid} a template"), hint));
+            return Err(Halt::failed(
+                Reason::Protected,
+                format!("someone has made VM {vmid} a template"),
+                hint,
+            ));
         }
         Ok(())
     }
 
-    pub(super) fn inspect_delete(&self, step: Step, config: &Config, acted: bool) -> Result<Need, Halt> {
+    pub(super) fn inspect_delete(
+        &self,
+        step: Step,
+        config: &Config,
+        acted: bool,
+    ) -> Result<Need, Halt> {
         let (node, vmid) = (&self.context.node, self.order.vmid);
-        let (own, foreign): (Vec<String>, Vec<String>) = config.volumes().into_iter().partition(|volume| owner(volume) == Some(vmid));
+        let (own, foreign): (Vec<String>, Vec<String>) =
+            config.volumes().into_iter().partition(|volume| owner(volume) == Some(vmid));
         Ok(match step {
-            Step::LeaveHa if node.is_ha_resource(vmid)? => Action::new(Call::leave_ha(vmid), "taking it out of HA", None).into(),
-            // A replica inherits its template's protection, and must, for the VMs cloned from it.
-            Step::Stop if config.flag("protection") => {
-                Action::on(config, Call::set(vmid, &config.digest).option("protection", 0), "lifting its protection").into()
+            Step::LeaveHa if node.is_ha_resource(vmid)? => {
+                Action::new(Call::leave_ha(vmid), "taking it out of HA", None).into()
             }
+            // A replica inherits its template's protection, and must, for the VMs cloned from it.
+            Step::Stop if config.flag("protection") => Action::on(
+                config,
+                Call::set(vmid, &config.digest).option("protection", 0),
+                "lifting its protection",
+            )
+            .into(),
             Step::Stop if !node.is_running(vmid) => Need::Nothing,
             Step::Stop if acted && node.is_ha_resource(vmid)? => self.await_ha("stop"),
             Step::Stop => {
                 // Its own disks are about to be erased; one that outlives it should be left clean.
-                let passed_through = config.drives().iter().any(|drive| drive.kind().is_some() && drive.storage().is_none());
+                let passed_through = config
+                    .drives()
+                    .iter()
+                    .any(|drive| drive.kind().is_some() && drive.storage().is_none());
                 if passed_through || foreign.iter().any(|volume| owner(volume).is_some()) {
-                    Action::on(config, Call::shutdown(vmid, self.order.recipe.stop_timeout_seconds), "shutting down").into()
+                    Action::on(
+                        config,
+                        Call::shutdown(vmid, self.order.recipe.stop_timeout_seconds),
+                        "shutting down",
+                    )
+                    .into()
                 } else {
                     Action::on(config, Call::stop(vmid), "stopping").into()
                 }
             }
             Step::Destroy => {
                 self.refuse_if_lent(&own)?;
-                let action = Action::on(config, Call::destroy(vmid).option("purge", 1), "erasing it");
-                Action { footprint: Footprint { erases: own, ..Footprint::default() }, ..action }.into()
+                let action =
+                    Action::on(config, Call::destroy(vmid).option("purge", 1), "erasing it");
+                Action { footprint: Footprint { erases: own, ..Footprint::default() }, ..action }
+                    .into()
             }
             _ => Need::Nothing,
         })
@@ -55,8 +85,18 @@ impl Driver {
 
     /// Proxmox erases every volume named for the VMID, even one that another guest has since been given.
     fn refuse_if_lent(&self, own: &[String]) -> Result<(), Halt> {
-        let Some((volume, user)) = self.context.borrowers.of(&self.context.node, self.order.vmid, own)? else { return Ok(()) };
-        let hint = format!("detach it from guest {user}, or reassign it with `qm disk move`; then `drover retry`");
-        Err(Halt::failed(Reason::NotOurs, format!("guest {user} uses {volume}, which would be erased with this one"), hint))
+        let Some((volume, user)) =
+            self.context.borrowers.of(&self.context.node, self.order.vmid, own)?
+        else {
+            return Ok(());
+        };
+        let hint = format!(
+            "detach it from guest {user}, or reassign it with `qm disk move`; then `drover retry`"
+        );
+        Err(Halt::failed(
+            Reason::NotOurs,
+            format!("guest {user} uses {volume}, which would be erased with this one"),
+            hint,
+        ))
     }
 }

@@ -49,7 +49,9 @@ impl Ending {
             Outcome::Success => Ok(()),
             Outcome::Cancelled => Err(Halt::Superseded),
             Outcome::Error(Remedy::Retry, failure) => Err(Halt::Setback(failure)),
-            Outcome::Error(Remedy::Fail | Remedy::AnotherVmid, failure) => Err(Halt::Failed(failure)),
+            Outcome::Error(Remedy::Fail | Remedy::AnotherVmid, failure) => {
+                Err(Halt::Failed(failure))
+            }
         }
     }
 }
@@ -69,7 +71,12 @@ struct Watch {
 impl Watch {
     fn read_log(&mut self) {
         let mut buffer = [0; 8192];
-        while let Some(read) = self.log_file.as_mut().and_then(|file| file.read(&mut buffer).ok()).filter(|read| *read > 0) {
+        while let Some(read) = self
+            .log_file
+            .as_mut()
+            .and_then(|file| file.read(&mut buffer).ok())
+            .filter(|read| *read > 0)
+        {
             self.log.feed(&buffer[..read]);
             self.log_bytes += read as u64;
         }
@@ -83,10 +90,13 @@ impl Watch {
 
     /// The command, its worker, and all that they have started.
     fn processes(&self) -> Vec<ProcessId> {
-        let mut found: Vec<ProcessId> = self.record.process.iter().filter(|process| process.is_alive()).cloned().collect();
+        let mut found: Vec<ProcessId> =
+            self.record.process.iter().filter(|process| process.is_alive()).cloned().collect();
         found.extend(self.worker().iter().flat_map(ProcessId::session));
         let mut others: Vec<_> = process::all().filter(|stat| !found.contains(&stat.id)).collect();
-        while let Some(child) = others.iter().position(|stat| found.iter().any(|parent| parent.pid == stat.parent)) {
+        while let Some(child) =
+            others.iter().position(|stat| found.iter().any(|parent| parent.pid == stat.parent))
+        {
             found.push(others.swap_remove(child).id);
         }
         found
@@ -94,7 +104,10 @@ impl Watch {
 
     /// Changes whenever it prints, reads or writes anything.
     fn pulse(&self) -> (u64, u64) {
-        (self.log_bytes + self.output.len(), self.processes().iter().map(ProcessId::io_bytes).fold(0, u64::wrapping_add))
+        (
+            self.log_bytes + self.output.len(),
+            self.processes().iter().map(ProcessId::io_bytes).fold(0, u64::wrapping_add),
+        )
     }
 }
 
@@ -106,26 +119,48 @@ impl Driver {
     }
 
     /// Starts the command that the journal has just been told of.
-    pub(super) async fn launch(&mut self, call: &Call, storage: Option<String>, total_bytes: u64) -> Ending {
+    pub(super) async fn launch(
+        &mut self,
+        call: &Call,
+        storage: Option<String>,
+        total_bytes: u64,
+    ) -> Ending {
         let id = self.current_call().map(|record| record.id.clone()).unwrap_or_default();
         match self.context.runner.spawn(call, &self.context.runner.output(&id)).await {
             Ok(running) => self.follow(running, storage, total_bytes).await,
             Err(error) => {
-                let failure = Failure::new(Reason::AgentError, error.to_string(), "mend that on the node, then `drover retry`");
-                Ending { outcome: Outcome::Error(Remedy::Fail, failure), orderly: true, task: None, complaints: String::new() }
+                let failure = Failure::new(
+                    Reason::AgentError,
+                    error.to_string(),
+                    "mend that on the node, then `drover retry`",
+                );
+                Ending {
+                    outcome: Outcome::Error(Remedy::Fail, failure),
+                    orderly: true,
+                    task: None,
+                    complaints: String::new(),
+                }
             }
         }
     }
 
     /// Picks up the journal's current command, which may have ended long ago.
     pub(super) async fn reattach(&mut self) -> Ending {
-        let (id, process) = self.current_call().map(|record| (record.id.clone(), record.process.clone())).unwrap_or_default();
+        let (id, process) = self
+            .current_call()
+            .map(|record| (record.id.clone(), record.process.clone()))
+            .unwrap_or_default();
         let running = Running::reattach(&self.context.runner.output(&id), process);
         let total_bytes = self.entry.report.progress.map_or(0, |progress| progress.total_bytes);
         self.follow(running, None, total_bytes).await
     }
 
-    async fn follow(&mut self, mut running: Running, storage: Option<String>, total_bytes: u64) -> Ending {
+    async fn follow(
+        &mut self,
+        mut running: Running,
+        storage: Option<String>,
+        total_bytes: u64,
+    ) -> Ending {
         let context = self.context.clone();
         let mut log_changes = context.changes.tasks.subscribe();
         let mut record = self.current_call().cloned().unwrap_or_default();
@@ -142,9 +177,14 @@ impl Driver {
         };
         let (mut orders, revision) = (self.orders.clone(), self.entry.report.revision);
         let open = self.entry.open.as_ref();
-        let cancellable = open.is_some_and(|open| open.step.can_be_cancelled() && open.undo.is_none());
+        let cancellable =
+            open.is_some_and(|open| open.step.can_be_cancelled() && open.undo.is_none());
         // An agent that was down when the order to stop came finds it already current.
-        let called_off = move |order: &Option<super::Order>| order.as_ref().is_some_and(|order| order.goal != Goal::Present && order.revision >= revision);
+        let called_off = move |order: &Option<super::Order>| {
+            order
+                .as_ref()
+                .is_some_and(|order| order.goal != Goal::Present && order.revision >= revision)
+        };
         let (detail, limit) = (self.entry.report.detail.clone(), context.settings.stall_timeout);
         let mut beat = tokio::time::interval_at((Instant::now() + limit / 8).into(), limit / 8);
         let mut lock_beat = context.changes.cluster.subscribe();
@@ -194,17 +234,26 @@ impl Driver {
     }
 
     /// Reads what is new in the task's log, once the task has been found.
-    async fn catch_up(&mut self, watch: &mut Watch, status: Option<Option<ExitStatus>>, total_bytes: u64) {
+    async fn catch_up(
+        &mut self,
+        watch: &mut Watch,
+        status: Option<Option<ExitStatus>>,
+        total_bytes: u64,
+    ) {
         if watch.task.is_none() {
             watch.task = match status {
                 None => self.find_live_task(&watch.record),
-                Some(status) => self.find_ended_task(watch, status.is_some_and(|status| status.code().is_some())),
+                Some(status) => self
+                    .find_ended_task(watch, status.is_some_and(|status| status.code().is_some())),
             };
         }
         if let Some(task) = watch.task.as_ref().filter(|_| watch.log_file.is_none()) {
             watch.log_file = File::open(self.context.node.task_log(task)).ok();
             watch.record.task = Some(task.to_string());
-            let (tasks, task) = (&mut self.entry.report.tasks, pb::TaskRef { node: self.context.node.name.to_string(), upid: task.to_string() });
+            let (tasks, task) = (
+                &mut self.entry.report.tasks,
+                pb::TaskRef { node: self.context.node.name.to_string(), upid: task.to_string() },
+            );
             if !tasks.contains(&task) {
                 tasks.drain(..(tasks.len() + 1).saturating_sub(KEPT_TASKS));
                 tasks.push(task);
@@ -212,10 +261,15 @@ impl Driver {
         }
         self.note(&watch.record).await;
         watch.read_log();
-        if let Some(mut progress) = watch.log.progress().filter(|_| total_bytes > 0 || watch.record.command.ends_with("create")) {
+        if let Some(mut progress) = watch
+            .log
+            .progress()
+            .filter(|_| total_bytes > 0 || watch.record.command.ends_with("create"))
+        {
             // The log rounds its sizes, and knows nothing of the disks still to come.
             if total_bytes > 0 {
-                progress = pb::Progress { done_bytes: progress.done_bytes.min(total_bytes), total_bytes };
+                progress =
+                    pb::Progress { done_bytes: progress.done_bytes.min(total_bytes), total_bytes };
             }
             self.entry.report.progress = Some(progress);
         }
@@ -223,9 +277,15 @@ impl Driver {
     }
 
     async fn note(&mut self, record: &CallRecord) {
-        if self.current_call().is_some_and(|held| std::mem::replace(held, record.clone()) != *record) {
+        if self
+            .current_call()
+            .is_some_and(|held| std::mem::replace(held, record.clone()) != *record)
+        {
             // Whose a stub is turns on these, so where there may be one they must outlast a power cut.
-            let synced = self.entry.open.as_ref().is_some_and(|open| open.step.makes_guest() || open.step == super::Step::Destroy);
+            let synced =
+                self.entry.open.as_ref().is_some_and(|open| {
+                    open.step.makes_guest() || open.step == super::Step::Destroy
+                });
             if let Err(error) = self.record(synced).await {
                 tracing::error!(vm = self.order.name, "{error}");
             }
@@ -235,8 +295,16 @@ impl Driver {
     /// `qm` never prints its task's id, and clones of one template all have the same; but the worker is its child.
     fn find_live_task(&self, record: &CallRecord) -> Option<Upid> {
         let ((kind, _), qm) = (record.expects.as_ref()?, record.process.as_ref()?);
-        let is_child = |task: &Upid| process::stat(task.pid).is_some_and(|stat| stat.id == task.worker() && stat.parent == qm.pid);
-        self.context.node.active_tasks().into_iter().find(|task| task.kind == *kind && is_child(task)).filter(|_| qm.is_alive())
+        let is_child = |task: &Upid| {
+            process::stat(task.pid)
+                .is_some_and(|stat| stat.id == task.worker() && stat.parent == qm.pid)
+        };
+        self.context
+            .node
+            .active_tasks()
+            .into_iter()
+            .find(|task| task.kind == *kind && is_child(task))
+            .filter(|_| qm.is_alive())
     }
 
     /// For a task that was over before it could be seen: `qm` prints what it writes to the log.
@@ -245,12 +313,15 @@ impl Driver {
         let (node, printed) = (&self.context.node, watch.output.stdout());
         let began = watch.record.process.as_ref().map_or(0, |qm| qm.start_ticks);
         let tasks = node.tasks_since(watch.record.since_ms / 1000).into_iter();
-        let mut candidates = tasks.filter(|task| task.kind == *kind && task.id == vmid.to_string() && task.start_ticks >= began);
+        let mut candidates = tasks.filter(|task| {
+            task.kind == *kind && task.id == vmid.to_string() && task.start_ticks >= began
+        });
         candidates.find(|task| {
             let log = read_tail(&node.task_log(task), 1 << 20).unwrap_or_default();
             let body = log.rsplit_once("TASK ").map_or(log.as_str(), |(body, _)| body).trim();
             // Silence is no likeness: a stranger's task on our VMID may be just as silent.
-            let telling = !body.is_empty() || (log.contains("TASK ") && (seen_to_exit || kind != "qmcreate"));
+            let telling =
+                !body.is_empty() || (log.contains("TASK ") && (seen_to_exit || kind != "qmcreate"));
             telling && body == printed.trim()
         })
     }
@@ -273,7 +344,8 @@ impl Driver {
         // A session's number may be reused by a daemon, QEMU included; only a copy into our VMID is ended.
         let copies = |process: &ProcessId| {
             let arguments = process::arguments(process.pid);
-            arguments.iter().any(|argument| argument.contains(&volume)) && !arguments.iter().any(|argument| argument == "-pidfile")
+            arguments.iter().any(|argument| argument.contains(&volume))
+                && !arguments.iter().any(|argument| argument == "-pidfile")
         };
         for stray in watch.worker().iter().flat_map(ProcessId::session).filter(copies) {
             stray.signal(Signal::KILL);
@@ -286,9 +358,15 @@ impl Driver {
 fn judge(watch: Watch, status: Option<ExitStatus>, stall_timeout: Duration) -> Ending {
     let Watch { record, output, task, log, stalled, cancelled, .. } = watch;
     let (stderr, command) = (output.stderr(), &record.command);
-    let lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty() && *line != "OK" && !line.starts_with("trying to acquire"));
+    let lines = stderr
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && *line != "OK" && !line.starts_with("trying to acquire"));
     // After a refusal, qm adds its usage.
-    let said = lines.filter(|line| !line.starts_with(&format!("{command} "))).collect::<Vec<_>>().join(" ");
+    let said = lines
+        .filter(|line| !line.starts_with(&format!("{command} ")))
+        .collect::<Vec<_>>()
+        .join(" ");
     let exited = status.and_then(|status| status.code());
     let error = |message: String| {
         let (remedy, failure) = classify(format!("{command}: {message}"), &log.recent);
@@ -297,18 +375,33 @@ fn judge(watch: Watch, status: Option<ExitStatus>, stall_timeout: Duration) -> E
     let outcome = match &log.verdict {
         Some(Verdict::Ok) => Outcome::Success,
         // Without its task, the exit status of these two says nothing, but their complaint does.
-        None if exited == Some(0) && (said.is_empty() || record.expects.is_none() || task.is_some()) => Outcome::Success,
+        None if exited == Some(0)
+            && (said.is_empty() || record.expects.is_none() || task.is_some()) =>
+        {
+            Outcome::Success
+        }
         _ if cancelled => Outcome::Cancelled,
         _ if stalled => {
-            let message = format!("`{command}` showed no sign of life for {}, and was ended", spell(stall_timeout));
-            Outcome::Error(Remedy::Fail, Failure::new(Reason::Stalled, message, "check the storage, then `drover retry`"))
+            let message = format!(
+                "`{command}` showed no sign of life for {}, and was ended",
+                spell(stall_timeout)
+            );
+            Outcome::Error(
+                Remedy::Fail,
+                Failure::new(Reason::Stalled, message, "check the storage, then `drover retry`"),
+            )
         }
         Some(Verdict::Error(message)) => error(message.clone()),
         None if exited.is_some() && !said.is_empty() => error(said.clone()),
         None => {
-            let how = status.and_then(|status| status.signal()).map_or("cut short".to_owned(), |signal| format!("killed by signal {signal}"));
+            let how = status
+                .and_then(|status| status.signal())
+                .map_or("cut short".to_owned(), |signal| format!("killed by signal {signal}"));
             let hint = "find what ends it (the system journal may tell), then `drover retry`";
-            Outcome::Error(Remedy::Retry, Failure::new(Reason::TaskFailed, format!("`{command}` was {how}"), hint))
+            Outcome::Error(
+                Remedy::Retry,
+                Failure::new(Reason::TaskFailed, format!("`{command}` was {how}"), hint),
+            )
         }
     };
     let complaints = format!("{said}\n{}", log.recent.join("\n"));

@@ -43,7 +43,11 @@ enum Halt {
 
 impl From<std::io::Error> for Halt {
     fn from(error: std::io::Error) -> Self {
-        Self::Setback(Failure::new(Reason::AgentError, error.to_string(), "mend that on the node, then `drover retry`"))
+        Self::Setback(Failure::new(
+            Reason::AgentError,
+            error.to_string(),
+            "mend that on the node, then `drover retry`",
+        ))
     }
 }
 
@@ -53,11 +57,19 @@ impl Halt {
     }
 
     fn invalid(message: impl Into<String>) -> Self {
-        Self::failed(Reason::InvalidConfiguration, message, "correct the fleet file or the node, then apply again")
+        Self::failed(
+            Reason::InvalidConfiguration,
+            message,
+            "correct the fleet file or the node, then apply again",
+        )
     }
 
     fn storage_away(message: String) -> Self {
-        Self::Setback(Failure::new(Reason::StorageUnavailable, message, crate::pve::failures::STORAGE_HINT))
+        Self::Setback(Failure::new(
+            Reason::StorageUnavailable,
+            message,
+            crate::pve::failures::STORAGE_HINT,
+        ))
     }
 }
 
@@ -75,14 +87,27 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(context: Arc<Context>, order: Order, orders: watch::Receiver<Option<Order>>) -> Self {
+    pub fn new(
+        context: Arc<Context>,
+        order: Order,
+        orders: watch::Receiver<Option<Order>>,
+    ) -> Self {
         let entry = context.journal.read(&order.uid).unwrap_or_else(|| {
             // The guest was handed over, or the journal was lost.
             let report = pb::Report { uid: order.uid.to_string(), ..order.known.clone() };
-            let failure = report.failure.clone().filter(|_| report.settled_revision < report.revision);
+            let failure =
+                report.failure.clone().filter(|_| report.settled_revision < report.revision);
             Entry { may_build: report.smbios_uuid.is_empty(), report, failure, open: None }
         });
-        Self { context, orders, order, entry, image: None, unsettled_at: Instant::now(), advanced: false }
+        Self {
+            context,
+            orders,
+            order,
+            entry,
+            image: None,
+            unsettled_at: Instant::now(),
+            advanced: false,
+        }
     }
 
     pub async fn run(mut self) -> Uid {
@@ -119,7 +144,13 @@ impl Driver {
 
     fn begin_revision(&mut self) {
         let Entry { report, failure, may_build, .. } = &mut self.entry;
+        let finished = report.revision > 0 && report.settled_revision == report.revision;
         report.revision = self.order.revision;
+        if finished && self.order.goal == Goal::Cancelled {
+            // The cancel came too late to stop anything.
+            report.settled_revision = report.revision;
+            return;
+        }
         report.set_state(State::Working);
         (report.failure, *failure) = (None, None);
         *may_build = self.order.recipe.template || self.order.known.smbios_uuid.is_empty();
@@ -127,7 +158,9 @@ impl Driver {
 
     async fn pursue_with_retries(&mut self) -> Result<(), Halt> {
         let retries = self.context.settings.retries;
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_delay(Duration::from_secs(20));
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(250))
+            .with_max_delay(Duration::from_secs(20));
         let pauses = pauses.with_jitter().with_max_times(retries);
         let mut remaining = pauses.build().zip(1..);
         loop {
@@ -156,7 +189,11 @@ impl Driver {
             (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
             (Goal::Cancelled | Goal::Unspecified, _) => {
                 self.note_if_made()?;
-                return Err(Halt::failed(Reason::Cancelled, "cancelled", "`drover retry` goes on with it; `drover destroy` removes it"));
+                return Err(Halt::failed(
+                    Reason::Cancelled,
+                    "cancelled",
+                    "`drover retry` goes on with it; `drover destroy` removes it",
+                ));
             }
         };
         for step in steps {
@@ -173,7 +210,11 @@ impl Driver {
             Err(Halt::Superseded) => return false,
             Err(Halt::Lost) => {}
             Err(Halt::Failed(failure) | Halt::Setback(failure)) => {
-                tracing::warn!(vm = self.order.name, vmid = self.order.vmid.get(), "failed: {failure}");
+                tracing::warn!(
+                    vm = self.order.name,
+                    vmid = self.order.vmid.get(),
+                    "failed: {failure}"
+                );
                 self.entry.failure = Some(failure);
             }
             Ok(()) => {
@@ -183,7 +224,12 @@ impl Driver {
                     _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
                     _ => State::Stopped,
                 });
-                tracing::info!(vm = self.order.name, vmid = self.order.vmid.get(), "{:?}", report.state());
+                tracing::info!(
+                    vm = self.order.name,
+                    vmid = self.order.vmid.get(),
+                    "{:?}",
+                    report.state()
+                );
             }
         }
         if let Err(error) = self.context.journal.compact(&self.order.uid, &self.entry).await {
@@ -194,7 +240,10 @@ impl Driver {
 
     async fn retire(&mut self) {
         if let Err(halt) = self.recover().await {
-            tracing::warn!(vmid = self.order.vmid.get(), "cannot clear up until the agent next starts: {halt:?}");
+            tracing::warn!(
+                vmid = self.order.vmid.get(),
+                "cannot clear up until the agent next starts: {halt:?}"
+            );
         } else if self.entry.report.state() != State::Gone {
             self.context.journal.forget(&self.order.uid);
         }
@@ -234,7 +283,9 @@ impl Driver {
 
     async fn record(&self, synced: bool) -> std::io::Result<()> {
         let appended = self.context.journal.append(&self.order.uid, &self.entry, synced).await;
-        appended.map_err(|error| std::io::Error::other(format!("the agent cannot write its journal: {error}")))
+        appended.map_err(|error| {
+            std::io::Error::other(format!("the agent cannot write its journal: {error}"))
+        })
     }
 
     /// Every wait goes through here, so that none outlasts a `cancel`.

@@ -19,7 +19,10 @@ impl Driver {
         let settled = self.entry.report.state() == State::Gone;
         loop {
             let vmid = self.order.vmid;
-            let now = Some((changes.borrow_and_update().get(&vmid).cloned(), self.context.node.is_running(vmid)));
+            let now = Some((
+                changes.borrow_and_update().get(&vmid).cloned(),
+                self.context.node.is_running(vmid),
+            ));
             if !settled && seen != now {
                 let before = self.entry.report.state();
                 if self.look().unwrap_or(false) {
@@ -50,7 +53,9 @@ impl Driver {
     fn look(&mut self) -> std::io::Result<bool> {
         let (presence, made) = (self.presence()?, !self.entry.report.smbios_uuid.is_empty());
         // Putting the marker back is the whole remedy.
-        self.entry.failure.take_if(|failure| failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_)));
+        self.entry.failure.take_if(|failure| {
+            failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_))
+        });
         let mut failure = self.entry.failure.clone();
         let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
         self.entry.report.node.clear();

@@ -26,11 +26,17 @@ pub struct Order {
 impl Order {
     pub fn check(wire: pb::Order, node: &Settings) -> Result<Self, Failure> {
         let malformed = |error: &dyn std::error::Error| {
-            Failure::new(Reason::InvalidConfiguration, error.to_string(), "run the same release on coordinator and agent")
+            Failure::new(
+                Reason::InvalidConfiguration,
+                error.to_string(),
+                "run the same release on coordinator and agent",
+            )
         };
         let (goal, recipe) = (wire.goal(), wire.recipe.unwrap_or_default());
         let settings = recipe.settings.clone().unwrap_or_default();
-        let objection = check_names(&wire.name, &wire.fleet, &recipe, &settings).map_err(|error| malformed(&error)).err();
+        let objection = check_names(&wire.name, &wire.fleet, &recipe, &settings)
+            .map_err(|error| malformed(&error))
+            .err();
         Ok(Self {
             uid: wire.uid.try_into().map_err(|error| malformed(&error))?,
             vmid: wire.vmid.try_into().map_err(|error| malformed(&error))?,
@@ -49,13 +55,32 @@ impl Order {
 
     /// For a guest that has an open step in the journal but is no longer assigned.
     pub fn only_to_clear_up(uid: Uid, vmid: Vmid) -> Self {
-        let (name, fleet, recipe, settings, image, start_after, known, objection) = Default::default();
+        let (name, fleet, recipe, settings, image, start_after, known, objection) =
+            Default::default();
         let goal = pb::Goal::Cancelled;
-        Self { uid, vmid, revision: 0, goal, name, fleet, recipe, settings, image, start_after, known, objection }
+        Self {
+            uid,
+            vmid,
+            revision: 0,
+            goal,
+            name,
+            fleet,
+            recipe,
+            settings,
+            image,
+            start_after,
+            known,
+            objection,
+        }
     }
 }
 
-fn check_names(name: &str, fleet: &str, recipe: &pb::Recipe, settings: &pb::Settings) -> Result<(), drover_proto::BadName> {
+fn check_names(
+    name: &str,
+    fleet: &str,
+    recipe: &pb::Recipe,
+    settings: &pb::Settings,
+) -> Result<(), drover_proto::BadName> {
     name.parse::<VmName>()?;
     recipe.node.parse::<NodeName>()?;
     if !fleet.is_empty() {
@@ -65,27 +90,50 @@ fn check_names(name: &str, fleet: &str, recipe: &pb::Recipe, settings: &pb::Sett
 }
 
 fn check_values(settings: &pb::Settings, node: &Settings) -> Result<(), Failure> {
-    let refuse = |message, hint: &str| Err(Failure::new(Reason::InvalidConfiguration, message, hint));
+    let refuse =
+        |message, hint: &str| Err(Failure::new(Reason::InvalidConfiguration, message, hint));
     for (key, value) in &settings.options {
         match classify(key, value) {
             Class::Plain => {}
             Class::ReachesHost if node.allow_host_options => {}
             Class::ReachesHost => {
-                let hint = "set `allow_host_options = true` in /etc/drover/agent.toml there, if it should";
-                return refuse(format!("option {key} reaches into the node, which does not allow that"), hint);
+                let hint =
+                    "set `allow_host_options = true` in /etc/drover/agent.toml there, if it should";
+                return refuse(
+                    format!("option {key} reaches into the node, which does not allow that"),
+                    hint,
+                );
             }
-            Class::Managed(remedy) => return refuse(format!("option {key} is set by drover"), remedy),
-            Class::Unknown => return refuse(format!("this agent does not know option {key}"), "remove it, or upgrade the agent"),
+            Class::Managed(remedy) => {
+                return refuse(format!("option {key} is set by drover"), remedy);
+            }
+            Class::Unknown => {
+                return refuse(
+                    format!("this agent does not know option {key}"),
+                    "remove it, or upgrade the agent",
+                );
+            }
         }
     }
     // Each becomes one part of a property string, where a comma would begin another.
     let nics = settings.nics.iter().flat_map(|nics| &nics.list);
     let of_nics = nics.flat_map(|nic| {
-        [&nic.mac, &nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6].into_iter().flatten().chain([&nic.bridge])
+        [&nic.mac, &nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6]
+            .into_iter()
+            .flatten()
+            .chain([&nic.bridge])
     });
-    let of_devices = settings.pci.iter().flat_map(|device| device.mdev.iter().chain([&device.mapping]));
-    match of_nics.chain(of_devices).chain(settings.data_disks.iter().map(|disk| &disk.name)).find(|part| part.contains([',', '=', '\n'])) {
-        Some(part) => refuse(format!("`{}` cannot be given to qm", part.escape_debug()), "remove the comma, `=` or line break"),
+    let of_devices =
+        settings.pci.iter().flat_map(|device| device.mdev.iter().chain([&device.mapping]));
+    match of_nics
+        .chain(of_devices)
+        .chain(settings.data_disks.iter().map(|disk| &disk.name))
+        .find(|part| part.contains([',', '=', '\n']))
+    {
+        Some(part) => refuse(
+            format!("`{}` cannot be given to qm", part.escape_debug()),
+            "remove the comma, `=` or line break",
+        ),
         None => Ok(()),
     }
 }
@@ -95,22 +143,39 @@ mod tests {
     use super::*;
 
     fn objection(settings: pb::Settings, allow_host_options: bool) -> Option<String> {
-        let recipe = pb::Recipe { node: "a".into(), settings: Some(settings), ..Default::default() };
-        let wire = pb::Order { uid: "0".repeat(32), vmid: 100, name: "x".into(), recipe: Some(recipe), ..Default::default() };
+        let recipe =
+            pb::Recipe { node: "a".into(), settings: Some(settings), ..Default::default() };
+        let wire = pb::Order {
+            uid: "0".repeat(32),
+            vmid: 100,
+            name: "x".into(),
+            recipe: Some(recipe),
+            ..Default::default()
+        };
         let node = Settings { allow_host_options, ..Settings::default() };
         Order::check(wire, &node).unwrap().objection.map(|failure| failure.message)
     }
 
     #[test]
     fn only_the_node_can_allow_what_reaches_it() {
-        let settings = pb::Settings { options: [("args".into(), "-cpu host".into())].into(), ..Default::default() };
-        assert_eq!(objection(settings.clone(), false).unwrap(), "option args reaches into the node, which does not allow that");
+        let settings = pb::Settings {
+            options: [("args".into(), "-cpu host".into())].into(),
+            ..Default::default()
+        };
+        assert_eq!(
+            objection(settings.clone(), false).unwrap(),
+            "option args reaches into the node, which does not allow that"
+        );
         assert_eq!(objection(settings, true), None);
     }
 
     #[test]
     fn a_value_cannot_carry_a_second_property() {
-        let disk = pb::DataDisk { name: "a,import-from=/x".into(), storage: "s".into(), ..Default::default() };
+        let disk = pb::DataDisk {
+            name: "a,import-from=/x".into(),
+            storage: "s".into(),
+            ..Default::default()
+        };
         let settings = pb::Settings { data_disks: vec![disk], ..Default::default() };
         assert_eq!(objection(settings, true).unwrap(), "`a,import-from=/x` cannot be given to qm");
     }

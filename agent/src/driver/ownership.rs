@@ -24,7 +24,11 @@ pub(super) enum Presence {
 
 impl Driver {
     pub(super) fn marker(&self) -> Marker {
-        let mark = pb::Mark { uid: self.order.uid.to_string(), fleet: self.order.fleet.clone(), name: self.order.name.clone() };
+        let mark = pb::Mark {
+            uid: self.order.uid.to_string(),
+            fleet: self.order.fleet.clone(),
+            name: self.order.name.clone(),
+        };
         Marker { ca: self.context.ca.clone(), vmid: self.order.vmid, mark }
     }
 
@@ -36,11 +40,14 @@ impl Driver {
         let (node, config) = match self.context.node.holder(vmid)? {
             Holder::Here(config) => (None, config),
             Holder::Elsewhere(node, config) => (Some(node), config),
-            Holder::Container(node) => return Ok(Presence::Foreign(format!("a container on {node}"))),
+            Holder::Container(node) => {
+                return Ok(Presence::Foreign(format!("a container on {node}")));
+            }
             Holder::Nobody => return Ok(Presence::Absent),
             Holder::NoQuorum => return Ok(Presence::NoQuorum),
         };
-        let marked = Marker::find(&config.description, &self.context.ca, vmid).is_some_and(|mark| mark.uid == *self.order.uid);
+        let marked = Marker::find(&config.description, &self.context.ca, vmid)
+            .is_some_and(|mark| mark.uid == *self.order.uid);
         let uuid = &self.entry.report.smbios_uuid;
         let same_machine = !uuid.is_empty() && *uuid == config.uuid();
         Ok(match (marked, node) {
@@ -48,8 +55,13 @@ impl Driver {
             (true, Some(node)) if same_machine || uuid.is_empty() => Presence::Moved(node),
             (false, _) if same_machine => Presence::MarkerLost,
             (_, node) => {
-                let name = config.get("name").map_or_else(|| "an unnamed VM".to_owned(), |name| format!("VM {name}"));
-                Presence::Foreign(format!("{name} on {}", node.as_ref().unwrap_or(&self.context.node.name)))
+                let name = config
+                    .get("name")
+                    .map_or_else(|| "an unnamed VM".to_owned(), |name| format!("VM {name}"));
+                Presence::Foreign(format!(
+                    "{name} on {}",
+                    node.as_ref().unwrap_or(&self.context.node.name)
+                ))
             }
         })
     }
@@ -57,7 +69,10 @@ impl Driver {
     pub(super) fn marker_lost(&self) -> Failure {
         Failure::new(
             Reason::MarkerLost,
-            format!("the line that marks VM {} as drover's is gone from its notes, so drover leaves it alone", self.order.vmid),
+            format!(
+                "the line that marks VM {} as drover's is gone from its notes, so drover leaves it alone",
+                self.order.vmid
+            ),
             format!("put this line back in its notes: {}", self.marker()),
         )
     }
@@ -81,6 +96,7 @@ impl Driver {
     /// What was known of an earlier machine says nothing of the one about to be built.
     pub(super) fn forget_machine(&mut self) {
         let report = &mut self.entry.report;
-        (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) = Default::default();
+        (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) =
+            Default::default();
     }
 }

@@ -44,12 +44,23 @@ pub(super) struct Action {
 
 impl Action {
     pub fn new(call: Call, detail: impl Into<String>, storage: Option<String>) -> Self {
-        Self { call, detail: detail.into(), storage, weight: Weight::Light, footprint: Footprint::default(), total_bytes: 0 }
+        Self {
+            call,
+            detail: detail.into(),
+            storage,
+            weight: Weight::Light,
+            footprint: Footprint::default(),
+            total_bytes: 0,
+        }
     }
 
     /// A light call about an existing guest.
     pub fn on(config: &Config, call: Call, detail: impl Into<String>) -> Self {
-        Self::new(call, detail, config.boot_disk().and_then(|disk| disk.storage().map(str::to_owned)))
+        Self::new(
+            call,
+            detail,
+            config.boot_disk().and_then(|disk| disk.storage().map(str::to_owned)),
+        )
     }
 }
 
@@ -61,12 +72,16 @@ impl From<Action> for Need {
 
 impl Need {
     pub fn quorum() -> Self {
-        let verdict = Some(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT));
+        let verdict =
+            Some(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT));
         Self::Wait(Obstacle { detail: "waiting for the cluster to regain quorum".into(), verdict })
     }
 
     fn lock(what: String, hint: &str) -> Self {
-        Self::Wait(Obstacle { detail: format!("waiting: {what}"), verdict: Some(Failure::new(Reason::Locked, what, hint)) })
+        Self::Wait(Obstacle {
+            detail: format!("waiting: {what}"),
+            verdict: Some(Failure::new(Reason::Locked, what, hint)),
+        })
     }
 }
 
@@ -94,7 +109,8 @@ impl Driver {
         loop {
             let mut states = self.context.board.states.subscribe();
             let mut orders = self.orders.clone();
-            let start_after = orders.borrow_and_update().as_ref().map(|order| order.start_after.clone());
+            let start_after =
+                orders.borrow_and_update().as_ref().map(|order| order.start_after.clone());
             self.order.start_after = start_after.ok_or(Halt::Superseded)?;
             match (self.inspect(step, acted)?, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
@@ -102,7 +118,10 @@ impl Driver {
                     drop(turn);
                     let patience = self.context.settings.lock_timeout;
                     match obstacle.verdict {
-                        Some(mut failure) if blocked_since.get_or_insert_with(Instant::now).elapsed() > patience => {
+                        Some(mut failure)
+                            if blocked_since.get_or_insert_with(Instant::now).elapsed()
+                                > patience =>
+                        {
                             failure.message += &format!(" (waited {})", spell(patience));
                             return Err(Halt::Failed(failure));
                         }
@@ -116,8 +135,15 @@ impl Driver {
                     self.unless_superseded(woken).await?;
                 }
                 (Need::Run(action), _) if acted => {
-                    let message = format!("`{}` reported success, but this is still to do: {}", action.call, action.detail);
-                    return Err(Halt::failed(Reason::TaskFailed, message, "`drover logs` shows its tasks"));
+                    let message = format!(
+                        "`{}` reported success, but this is still to do: {}",
+                        action.call, action.detail
+                    );
+                    return Err(Halt::failed(
+                        Reason::TaskFailed,
+                        message,
+                        "`drover logs` shows its tasks",
+                    ));
                 }
                 // The queue may be long, so look once more when it is our turn.
                 (Need::Run(action), None) => turn = Some(self.queue(step, &action).await?),
@@ -134,6 +160,7 @@ impl Driver {
         let need = match (self.presence()?, Step::DELETE.contains(&step)) {
             (Presence::Ours(config), deleting) => {
                 self.note_made(&config);
+                self.reopen_if_abandoned(&config)?;
                 if deleting {
                     self.refuse_if_kept(&config)?;
                 }
@@ -142,7 +169,11 @@ impl Driver {
                 if let Some(obstacle) = obstacle.filter(|_| config.lock().is_some() && !acted) {
                     return Ok(obstacle);
                 }
-                let need = if deleting { self.inspect_delete(step, &config, acted)? } else { self.inspect_build(step, &config, acted)? };
+                let need = if deleting {
+                    self.inspect_delete(step, &config, acted)?
+                } else {
+                    self.inspect_build(step, &config, acted)?
+                };
                 match (need, self.obstacle(self.order.vmid, &config, true)) {
                     (Need::Run(_), Some(obstacle)) => obstacle,
                     (need, _) => need,
@@ -152,10 +183,16 @@ impl Driver {
             (Presence::MarkerLost, _) => return Err(Halt::Failed(self.marker_lost())),
             (Presence::Moved(_), _) => return Err(Halt::Lost),
             (Presence::Foreign(_) | Presence::Absent, true) => Need::Nothing,
-            (_, false) if !self.entry.may_build && !self.entry.report.smbios_uuid.is_empty() => return Err(Halt::Lost),
+            (_, false) if !self.entry.may_build && !self.entry.report.smbios_uuid.is_empty() => {
+                return Err(Halt::Lost);
+            }
             (_, false) if !step.makes_guest() => {
                 let message = format!("VM {} went away while it was being made", self.order.vmid);
-                return Err(Halt::Setback(Failure::new(Reason::TaskFailed, message, "`drover retry` makes it again")));
+                return Err(Halt::Setback(Failure::new(
+                    Reason::TaskFailed,
+                    message,
+                    "`drover retry` makes it again",
+                )));
             }
             (Presence::Foreign(holder), false) => return Err(self.taken(&holder)),
             (Presence::Absent, false) => {
@@ -164,12 +201,20 @@ impl Driver {
             }
         };
         // Without quorum, destroy frees the disks and then cannot remove the config.
-        Ok(if matches!(need, Need::Run(_)) && !self.context.node.members()?.quorate() { Need::quorum() } else { need })
+        Ok(if matches!(need, Need::Run(_)) && !self.context.node.members()?.quorate() {
+            Need::quorum()
+        } else {
+            need
+        })
     }
 
     fn taken(&mut self, holder: &str) -> Halt {
         self.forget_machine();
-        Halt::failed(Reason::VmidTaken, format!("VMID {} is taken by {holder}", self.order.vmid), VMID_HINT)
+        Halt::failed(
+            Reason::VmidTaken,
+            format!("VMID {} is taken by {holder}", self.order.vmid),
+            VMID_HINT,
+        )
     }
 
     /// Someone else's hold on a VM. Clones share their source's flock, so only a writer minds a shared one.
@@ -177,8 +222,13 @@ impl Driver {
         let node = &self.context.node;
         if let Some(lock) = config.lock() {
             let (by, hint) = match (lock, node.lock_holder(vmid)) {
-                ("suspended", _) => (": it is hibernated".to_owned(), format!("`qm resume {vmid}` wakes it; then `drover retry`")),
-                (_, Some(holder)) => (format!(" by {holder}"), "`drover retry` when that is done".to_owned()),
+                ("suspended", _) => (
+                    ": it is hibernated".to_owned(),
+                    format!("`qm resume {vmid}` wakes it; then `drover retry`"),
+                ),
+                (_, Some(holder)) => {
+                    (format!(" by {holder}"), "`drover retry` when that is done".to_owned())
+                }
                 (_, None) => (
                     ", and no task on its node holds it".to_owned(),
                     format!("if nothing is at work on it, `qm unlock {vmid}`; then `drover retry`"),
@@ -187,30 +237,53 @@ impl Driver {
             return Some(Need::lock(format!("VM {vmid} has `lock: {lock}`{by}"), &hint));
         }
         let flock = node.vm_flock(vmid).filter(|flock| writing || flock.exclusive)?;
-        Some(Need::lock(format!("VM {vmid} is locked by {}", flock.holder()), "`drover retry` when that is done"))
+        Some(Need::lock(
+            format!("VM {vmid} is locked by {}", flock.holder()),
+            "`drover retry` when that is done",
+        ))
     }
 
     /// Waits for a turn, and notes which volumes of our VMID are there beforehand.
     async fn queue(&mut self, step: Step, action: &Action) -> Result<(Permit, Vec<String>), Halt> {
         let context = self.context.clone();
-        let storage = action.storage.as_deref().map(|id| context.node.storage(id)).transpose()?.flatten();
-        let place = storage.as_ref().map(|storage| format!(" on {}", storage.id)).unwrap_or_default();
+        let storage =
+            action.storage.as_deref().map(|id| context.node.storage(id)).transpose()?.flatten();
+        let place =
+            storage.as_ref().map(|storage| format!(" on {}", storage.id)).unwrap_or_default();
         self.say(format!("waiting its turn{place} before {}", action.detail));
-        let permit = self.unless_superseded(context.admission.admit(storage.as_ref(), action.weight)).await?;
+        let permit = self
+            .unless_superseded(context.admission.admit(storage.as_ref(), action.weight))
+            .await?;
 
-        let since = Instant::now().checked_sub(CENSUS_AGE).map_or(self.unsettled_at, |recent| recent.max(self.unsettled_at));
-        let before = self.unless_superseded(self.volumes(self.order.vmid, &action.footprint.storages, since)).await??;
+        let since = Instant::now()
+            .checked_sub(CENSUS_AGE)
+            .map_or(self.unsettled_at, |recent| recent.max(self.unsettled_at));
+        let before = self
+            .unless_superseded(self.volumes(self.order.vmid, &action.footprint.storages, since))
+            .await??;
         match before.first() {
             Some(volume) if step.makes_guest() => Err(self.taken(&format!("the volume {volume}"))),
             _ => Ok((permit, before)),
         }
     }
 
-    pub(super) async fn volumes(&self, vmid: Vmid, storages: &[String], since: Instant) -> Result<Vec<String>, Halt> {
+    pub(super) async fn volumes(
+        &self,
+        vmid: Vmid,
+        storages: &[String],
+        since: Instant,
+    ) -> Result<Vec<String>, Halt> {
         let mut found = Vec::new();
-        for storage in self.context.node.storages()?.iter().filter(|storage| storages.contains(&storage.id)) {
+        for storage in
+            self.context.node.storages()?.iter().filter(|storage| storages.contains(&storage.id))
+        {
             let volumes = self.context.volumes(storage, since).await.map_err(Halt::storage_away)?;
-            found.extend(volumes.iter().filter(|volume| volume.vmid == vmid.get()).map(|volume| volume.id.clone()));
+            found.extend(
+                volumes
+                    .iter()
+                    .filter(|volume| volume.vmid == vmid.get())
+                    .map(|volume| volume.id.clone()),
+            );
         }
         Ok(found)
     }
@@ -218,7 +291,14 @@ impl Driver {
     async fn act(&mut self, step: Step, action: Action) -> Result<(), Halt> {
         let Action { call, detail, storage, footprint, total_bytes, .. } = action;
         let record = self.new_call(&call);
-        self.entry.open = Some(OpenStep { step, vmid: self.order.vmid, footprint, call: record, undo: None, scrapping: false });
+        self.entry.open = Some(OpenStep {
+            step,
+            vmid: self.order.vmid,
+            footprint,
+            call: record,
+            undo: None,
+            scrapping: false,
+        });
         if let Err(error) = self.record(true).await {
             self.entry.open = None;
             return Err(error.into());

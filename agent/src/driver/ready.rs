@@ -27,7 +27,8 @@ struct NotYet {
     hint: &'static str,
 }
 
-const CONSOLE_HINT: &str = "look at its console; `drover retry` waits again, and `ready.timeout` sets for how long";
+const CONSOLE_HINT: &str =
+    "look at its console; `drover retry` waits again, and `ready.timeout` sets for how long";
 
 fn not_yet(waiting_for: impl Into<String>, seen: impl Into<String>) -> NotYet {
     NotYet { waiting_for: waiting_for.into(), seen: seen.into(), hint: CONSOLE_HINT }
@@ -37,7 +38,8 @@ impl Driver {
     pub(super) async fn await_ready(&mut self) -> Result<(), Halt> {
         let ready = self.order.recipe.ready.clone().unwrap_or_default();
         let (began, limit) = (Instant::now(), Duration::from_secs(ready.timeout_seconds.into()));
-        let mut probe = Probe { ready, ips: Vec::new(), answered: false, command: None, failure: None };
+        let mut probe =
+            Probe { ready, ips: Vec::new(), answered: false, command: None, failure: None };
         loop {
             let context = self.context.clone();
             let config = match self.presence()? {
@@ -46,23 +48,40 @@ impl Driver {
                 _ => return Err(Halt::Lost),
             };
             if !context.node.is_running(self.order.vmid) && config.lock().is_none() {
-                return Err(Halt::failed(Reason::GuestFailed, "it stopped before it was ready", "`drover retry` starts it again"));
+                return Err(Halt::failed(
+                    Reason::GuestFailed,
+                    "it stopped before it was ready",
+                    "`drover retry` starts it again",
+                ));
             }
             let guest = GuestAgent { node: &context.node, vmid: self.order.vmid };
             let fixed = self.static_addresses(&config);
             let outcome = self.unless_superseded(probe.run(&guest, &config, &fixed)).await?;
-            self.entry.report.ips = if probe.ips.is_empty() { fixed } else { probe.ips.iter().map(ToString::to_string).collect() };
+            self.entry.report.ips = if probe.ips.is_empty() {
+                fixed
+            } else {
+                probe.ips.iter().map(ToString::to_string).collect()
+            };
             if let Some(failure) = probe.failure.take() {
                 return Err(Halt::Failed(failure));
             }
             match outcome {
                 Ok(()) => break,
                 Err(NotYet { seen, hint, .. }) if began.elapsed() > limit => {
-                    return Err(Halt::failed(Reason::GuestTimeout, format!("after {} it is running, but {seen}", spell(limit)), hint));
+                    return Err(Halt::failed(
+                        Reason::GuestTimeout,
+                        format!("after {} it is running, but {seen}", spell(limit)),
+                        hint,
+                    ));
                 }
-                Err(NotYet { waiting_for, .. }) => self.say(format!("started; waiting for {waiting_for}")),
+                Err(NotYet { waiting_for, .. }) => {
+                    self.say(format!("started; waiting for {waiting_for}"))
+                }
             }
-            self.unless_superseded(tokio::time::sleep((began.elapsed() / 10).clamp(PAUSES.start, PAUSES.end))).await?;
+            self.unless_superseded(tokio::time::sleep(
+                (began.elapsed() / 10).clamp(PAUSES.start, PAUSES.end),
+            ))
+            .await?;
         }
         self.set_condition("Ready", true);
         Ok(())
@@ -82,7 +101,12 @@ struct Probe {
 }
 
 impl Probe {
-    async fn run(&mut self, guest: &GuestAgent<'_>, config: &Config, fixed: &[String]) -> Result<(), NotYet> {
+    async fn run(
+        &mut self,
+        guest: &GuestAgent<'_>,
+        config: &Config,
+        fixed: &[String],
+    ) -> Result<(), NotYet> {
         match self.ready.kind() {
             Kind::Started => Ok(()),
             Kind::Agent => self.ask_addresses(guest, config).await,
@@ -91,10 +115,19 @@ impl Probe {
                 self.ask_cloud_init(guest).await
             }
             Kind::Tcp => {
-                let target = SocketAddr::new(self.address(guest, config, fixed).await?, self.ready.port.try_into().unwrap_or_default());
-                let connected = tokio::time::timeout(PROBE_LIMIT, tokio::net::TcpStream::connect(target)).await;
+                let target = SocketAddr::new(
+                    self.address(guest, config, fixed).await?,
+                    self.ready.port.try_into().unwrap_or_default(),
+                );
+                let connected =
+                    tokio::time::timeout(PROBE_LIMIT, tokio::net::TcpStream::connect(target)).await;
                 let connected = connected.map_err(io::Error::from).flatten();
-                connected.map(drop).map_err(|error| not_yet(target.to_string(), format!("{target} cannot be reached from the node: {error}")))
+                connected.map(drop).map_err(|error| {
+                    not_yet(
+                        target.to_string(),
+                        format!("{target} cannot be reached from the node: {error}"),
+                    )
+                })
             }
             Kind::Http => {
                 let mut url = self.ready.url.clone();
@@ -110,37 +143,71 @@ impl Probe {
         }
     }
 
-    async fn address(&mut self, guest: &GuestAgent<'_>, config: &Config, fixed: &[String]) -> Result<IpAddr, NotYet> {
+    async fn address(
+        &mut self,
+        guest: &GuestAgent<'_>,
+        config: &Config,
+        fixed: &[String],
+    ) -> Result<IpAddr, NotYet> {
         if let Some(address) = fixed.first().and_then(|address| address.parse().ok()) {
             return Ok(address);
         }
         self.ask_addresses(guest, config).await?;
-        self.ips.first().copied().ok_or_else(|| not_yet("an address", "it has no network interface to probe"))
+        self.ips
+            .first()
+            .copied()
+            .ok_or_else(|| not_yet("an address", "it has no network interface to probe"))
     }
 
-    async fn ask_addresses(&mut self, guest: &GuestAgent<'_>, config: &Config) -> Result<(), NotYet> {
+    async fn ask_addresses(
+        &mut self,
+        guest: &GuestAgent<'_>,
+        config: &Config,
+    ) -> Result<(), NotYet> {
         let macs = config.macs();
         match guest.addresses(&macs).await {
             Ok(ips) => (self.ips, self.answered) = (ips, true),
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {
-                return Err(not_yet("its guest agent", format!("its guest agent will not list addresses: {error}")));
+                return Err(not_yet(
+                    "its guest agent",
+                    format!("its guest agent will not list addresses: {error}"),
+                ));
             }
-            Err(_) if self.answered => return Err(not_yet("its guest agent to return", "its guest agent answered and then fell silent")),
+            Err(_) if self.answered => {
+                return Err(not_yet(
+                    "its guest agent to return",
+                    "its guest agent answered and then fell silent",
+                ));
+            }
             Err(_) => {
                 let hint = "add qemu-guest-agent to `cloud_init.packages`, or use `ready: started` or `ready: {tcp: 22}`";
-                return Err(NotYet { hint, ..not_yet("its guest agent", "no guest agent answered: does the image have one?") });
+                return Err(NotYet {
+                    hint,
+                    ..not_yet(
+                        "its guest agent",
+                        "no guest agent answered: does the image have one?",
+                    )
+                });
             }
         }
         if self.ips.is_empty() && !macs.is_empty() {
             let hint = "is there a DHCP server on that bridge and VLAN? Or give the network a `subnet` and `range`";
-            return Err(NotYet { hint, ..not_yet("an address", format!("the guest has no usable address on {}", macs.join(" or "))) });
+            return Err(NotYet {
+                hint,
+                ..not_yet(
+                    "an address",
+                    format!("the guest has no usable address on {}", macs.join(" or ")),
+                )
+            });
         }
         Ok(())
     }
 
     async fn ask_cloud_init(&mut self, guest: &GuestAgent<'_>) -> Result<(), NotYet> {
         let waiting = |seen: String| not_yet("cloud-init to finish", seen);
-        let unasked = |error: io::Error| waiting(format!("its guest agent could not run `cloud-init status`: {error}"));
+        let unasked = |error: io::Error| {
+            waiting(format!("its guest agent could not run `cloud-init status`: {error}"))
+        };
         let command = match self.command.take() {
             Some(command) => command,
             None => guest.ask_cloud_init().await.map_err(unasked)?,
@@ -149,20 +216,45 @@ impl Probe {
             self.command = Some(command);
             return Err(waiting("cloud-init has not finished".into()));
         };
-        let status = output.lines().find_map(|line| line.strip_prefix("status: ")).unwrap_or("unknown").trim();
+        let status = output
+            .lines()
+            .find_map(|line| line.strip_prefix("status: "))
+            .unwrap_or("unknown")
+            .trim();
         if matches!(status, "error" | "disabled") {
             let hint = "`cloud-init status --long` and /var/log/cloud-init-output.log in the guest say why";
-            self.failure = Some(pb::Failure::new(Reason::GuestFailed, format!("cloud-init in the guest ended as `{status}`"), hint));
+            self.failure = Some(pb::Failure::new(
+                Reason::GuestFailed,
+                format!("cloud-init in the guest ended as `{status}`"),
+                hint,
+            ));
         }
-        if status.ends_with("done") { Ok(()) } else { Err(waiting(format!("cloud-init is still `{status:.40}`"))) }
+        if status.ends_with("done") {
+            Ok(())
+        } else {
+            Err(waiting(format!("cloud-init is still `{status:.40}`")))
+        }
     }
 }
 
 /// Any answer below 400 counts. A new guest's certificate is self-signed, and nothing is sent or believed.
 async fn get(url: &str) -> Result<(), String> {
-    _ = rustls::crypto::ring::default_provider().install_default();
-    let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).timeout(PROBE_LIMIT);
-    let answer = async { client.tls_danger_accept_invalid_certs(true).build()?.get(url).send().await }.await;
-    let status = answer.map_err(|error| format!("cannot be reached from the node: {}", anyhow::Error::from(error).root_cause()))?.status();
-    if status.is_client_error() || status.is_server_error() { Err(format!("answers {status}")) } else { Ok(()) }
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is our one provider")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .timeout(PROBE_LIMIT);
+    let answer =
+        async { client.tls_danger_accept_invalid_certs(true).build()?.get(url).send().await }.await;
+    let status = answer
+        .map_err(|error| {
+            format!("cannot be reached from the node: {}", anyhow::Error::from(error).root_cause())
+        })?
+        .status();
+    if status.is_client_error() || status.is_server_error() {
+        Err(format!("answers {status}"))
+    } else {
+        Ok(())
+    }
 }

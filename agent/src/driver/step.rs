@@ -10,7 +10,9 @@
 use drover_proto::pb;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Step {
@@ -66,7 +68,9 @@ impl Step {
 
     /// Debug builds stop dead here when `DROVER_CRASH_AT` says `STEP:before` or `STEP:after`, for a test to kill.
     pub(super) fn boundary(self, side: &str) {
-        if cfg!(debug_assertions) && std::env::var("DROVER_CRASH_AT").is_ok_and(|point| point == format!("{self}:{side}")) {
+        if cfg!(debug_assertions)
+            && std::env::var("DROVER_CRASH_AT").is_ok_and(|point| point == format!("{self}:{side}"))
+        {
             _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGSTOP);
         }
     }

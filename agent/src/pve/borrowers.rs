@@ -16,22 +16,38 @@ pub struct Borrowers(Mutex<BTreeMap<Vmid, (Listed, Vec<String>)>>);
 
 impl Borrowers {
     /// One of `lender`'s volumes that another guest has attached, and that guest.
-    pub fn of(&self, node: &Node, lender: Vmid, volumes: &[String]) -> io::Result<Option<(String, Vmid)>> {
+    pub fn of(
+        &self,
+        node: &Node,
+        lender: Vmid,
+        volumes: &[String],
+    ) -> io::Result<Option<(String, Vmid)>> {
         let (list, storages) = (node.vmlist()?, node.storages()?);
         let mut known = crate::lock(&self.0);
         known.retain(|vmid, (read_at, _)| list.get(vmid) == Some(read_at));
         for (vmid, listed) in list.into_iter().filter(|(vmid, _)| *vmid != lender) {
             if !known.contains_key(&vmid) {
-                let config = if listed.is_container() { node.container_config(&listed.node, vmid)? } else { node.config_on(&listed.node, vmid)? };
+                let config = if listed.is_container() {
+                    node.container_config(&listed.node, vmid)?
+                } else {
+                    node.config_on(&listed.node, vmid)?
+                };
                 let mut borrowed = config.unwrap_or_default().volumes();
                 borrowed.retain(|volume| owner(volume).is_some_and(|owner| owner != vmid));
                 known.insert(vmid, (listed, borrowed));
             }
         }
         // On another node, the same name on a local storage is another volume.
-        let shared = |volume: &str| storages.iter().any(|storage| Some(storage.id.as_str()) == storage_of(volume) && storage.is_shared());
+        let shared = |volume: &str| {
+            storages.iter().any(|storage| {
+                Some(storage.id.as_str()) == storage_of(volume) && storage.is_shared()
+            })
+        };
         Ok(known.iter().find_map(|(vmid, (listed, borrowed))| {
-            let ours = |volume: &&String| volumes.iter().any(|own| same_volume(own, volume)) && (listed.node == node.name || shared(volume));
+            let ours = |volume: &&String| {
+                volumes.iter().any(|own| same_volume(own, volume))
+                    && (listed.node == node.name || shared(volume))
+            };
             borrowed.iter().find(ours).map(|volume| (volume.clone(), *vmid))
         }))
     }

@@ -60,10 +60,20 @@ impl Call {
     }
 
     /// A base that boots a stock cloud image. NICs and cloud-init differ per VM, and clones add them.
-    pub fn import(vmid: Vmid, name: &str, description: &str, storage: &Storage, image: &Path) -> Self {
+    pub fn import(
+        vmid: Vmid,
+        name: &str,
+        description: &str,
+        storage: &Storage,
+        image: &Path,
+    ) -> Self {
         // Only qcow2 can be the base of linked clones, and take snapshots, where disks are files.
         let format = if storage.is_file_based() { ",format=qcow2" } else { "" };
-        let disk = format!("{}:0,import-from={}{format},discard=on,iothread=1", storage.id, image.display());
+        let disk = format!(
+            "{}:0,import-from={}{format},discard=on,iothread=1",
+            storage.id,
+            image.display()
+        );
         Self::new("qm", &[&"create", &vmid])
             .option("name", name)
             .option("description", description)
@@ -93,7 +103,9 @@ impl Call {
     }
 
     pub fn migrate(vmid: Vmid, node: &str, storage: Option<&str>) -> Self {
-        Self::new("qm", &[&"migrate", &vmid, &node]).maybe("targetstorage", storage).task("qmigrate", vmid)
+        Self::new("qm", &[&"migrate", &vmid, &node])
+            .maybe("targetstorage", storage)
+            .task("qmigrate", vmid)
     }
 
     pub fn template(vmid: Vmid) -> Self {
@@ -106,7 +118,9 @@ impl Call {
     }
 
     pub fn resize(vmid: Vmid, digest: &str, disk: &str, size: Size) -> Self {
-        Self::new("qm", &[&"disk", &"resize", &vmid, &disk, &size.exact()]).option("digest", digest).task("resize", vmid)
+        Self::new("qm", &[&"disk", &"resize", &vmid, &disk, &size.exact()])
+            .option("digest", digest)
+            .task("resize", vmid)
     }
 
     pub fn start(vmid: Vmid) -> Self {
@@ -144,7 +158,8 @@ impl Call {
     }
 
     pub fn join_ha(vmid: Vmid, started: bool) -> Self {
-        Self::new("ha-manager", &[&"add", &format!("vm:{vmid}")]).option("state", if started { "started" } else { "stopped" })
+        Self::new("ha-manager", &[&"add", &format!("vm:{vmid}")])
+            .option("state", if started { "started" } else { "stopped" })
     }
 
     pub fn leave_ha(vmid: Vmid) -> Self {

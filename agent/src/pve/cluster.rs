@@ -51,7 +51,10 @@ impl Members {
         if self.nodelist.is_empty() {
             return vec![pb::Member { name: self.nodename.to_string(), online: true }];
         }
-        self.nodelist.iter().map(|(name, node)| pb::Member { name: name.clone(), online: node.online == 1 }).collect()
+        self.nodelist
+            .iter()
+            .map(|(name, node)| pb::Member { name: name.clone(), online: node.online == 1 })
+            .collect()
     }
 }
 
@@ -94,7 +97,11 @@ impl Node {
             ids: BTreeMap<String, Listed>,
         }
         let list: List = read_json(&self.path("/etc/pve/.vmlist"))?;
-        Ok(list.ids.into_iter().filter_map(|(vmid, listed)| Some((vmid.parse().ok()?, listed))).collect())
+        Ok(list
+            .ids
+            .into_iter()
+            .filter_map(|(vmid, listed)| Some((vmid.parse().ok()?, listed)))
+            .collect())
     }
 
     /// Differs whenever the list of guests, a config or the membership does.
@@ -125,20 +132,34 @@ impl Node {
         let pool = |line: &str| {
             let mut fields = line.strip_prefix("pool:")?.split(':');
             let name = fields.next()?.to_owned();
-            Some((name, fields.nth(1).unwrap_or_default().split(',').filter_map(|id| id.parse().ok()).collect()))
+            Some((
+                name,
+                fields
+                    .nth(1)
+                    .unwrap_or_default()
+                    .split(',')
+                    .filter_map(|id| id.parse().ok())
+                    .collect(),
+            ))
         };
         Ok(self.read("/etc/pve/user.cfg")?.unwrap_or_default().lines().filter_map(pool).collect())
     }
 
     pub fn is_ha_resource(&self, vmid: Vmid) -> io::Result<bool> {
         let text = self.read("/etc/pve/ha/resources.cfg")?.unwrap_or_default();
-        Ok(text.lines().filter_map(|line| line.strip_prefix("vm:")).any(|id| id.trim().parse() == Ok(vmid)))
+        Ok(text
+            .lines()
+            .filter_map(|line| line.strip_prefix("vm:"))
+            .any(|id| id.trim().parse() == Ok(vmid)))
     }
 
     /// The datacenter's range for new VMIDs, both ends included.
     pub fn free_range(&self) -> io::Result<(u32, u32)> {
-        let range = Config::parse(self.read("/etc/pve/datacenter.cfg")?.unwrap_or_default().as_bytes()).props("next-id");
-        let bound = |key, default| range.get(key).and_then(|id| id.parse::<u32>().ok()).unwrap_or(default);
+        let range =
+            Config::parse(self.read("/etc/pve/datacenter.cfg")?.unwrap_or_default().as_bytes())
+                .props("next-id");
+        let bound =
+            |key, default| range.get(key).and_then(|id| id.parse::<u32>().ok()).unwrap_or(default);
         Ok((bound("lower", 100), bound("upper", 1_000_000).saturating_sub(1)))
     }
 
@@ -147,9 +168,13 @@ impl Node {
         for line in self.read("/etc/pve/mapping/pci.cfg")?.unwrap_or_default().lines() {
             if line.starts_with(|c: char| c.is_ascii_alphanumeric()) {
                 mappings.push(pb::PciMapping { id: line.trim().to_owned(), ..Default::default() });
-            } else if let (Some(mapping), Some((key, value))) = (mappings.last_mut(), line.trim().split_once(' ')) {
+            } else if let (Some(mapping), Some((key, value))) =
+                (mappings.last_mut(), line.trim().split_once(' '))
+            {
                 match key {
-                    "map" if Props::parse(value).get("node") == Some(&self.name) => mapping.devices += 1,
+                    "map" if Props::parse(value).get("node") == Some(&self.name) => {
+                        mapping.devices += 1
+                    }
                     "mdev" => mapping.mdev = is_true(value.trim()),
                     _ => {}
                 }
@@ -162,7 +187,11 @@ impl Node {
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     let explain = |error: &dyn std::error::Error| {
-        io::Error::other(format!("cannot read {}: {error}; is pve-cluster running?", path.display()))
+        io::Error::other(format!(
+            "cannot read {}: {error}; is pve-cluster running?",
+            path.display()
+        ))
     };
-    serde_json::from_slice(&fs::read(path).map_err(|error| explain(&error))?).map_err(|error| explain(&error))
+    serde_json::from_slice(&fs::read(path).map_err(|error| explain(&error))?)
+        .map_err(|error| explain(&error))
 }

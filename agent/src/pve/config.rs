@@ -36,7 +36,10 @@ impl Config {
                 Some(name) => config.sections.entry(name.clone()).or_default(),
                 None => &mut config.values,
             };
-            let pair = line.split_once(':').filter(|(key, _)| is_key(key)).map(|(key, value)| (key, value.trim()));
+            let pair = line
+                .split_once(':')
+                .filter(|(key, _)| is_key(key))
+                .map(|(key, value)| (key, value.trim()));
             match (line.strip_prefix('#'), pair) {
                 (Some(text), _) | (None, Some(("description", text))) if section.is_none() => {
                     description.push(decode(text));
@@ -67,7 +70,9 @@ impl Config {
 
     /// The keys `<stem>0`, `<stem>1`, … in numeric order.
     pub fn numbered(&self, stem: &str) -> Vec<(u32, Props)> {
-        let entry = |(key, value): (&String, &String)| Some((key.strip_prefix(stem)?.parse().ok()?, Props::parse(value)));
+        let entry = |(key, value): (&String, &String)| {
+            Some((key.strip_prefix(stem)?.parse().ok()?, Props::parse(value)))
+        };
         let mut found: Vec<(u32, Props)> = self.values.iter().filter_map(entry).collect();
         found.sort_by_key(|(index, _)| *index);
         found
@@ -103,7 +108,11 @@ impl Config {
     }
 
     pub fn tags(&self) -> BTreeSet<&str> {
-        self.get("tags").unwrap_or_default().split([';', ',', ' ']).filter(|tag| !tag.is_empty()).collect()
+        self.get("tags")
+            .unwrap_or_default()
+            .split([';', ',', ' '])
+            .filter(|tag| !tag.is_empty())
+            .collect()
     }
 
     /// The keys whose change or deletion waits in `[PENDING]`.
@@ -111,7 +120,9 @@ impl Config {
         let mut keys = BTreeSet::new();
         for (key, value) in self.sections.get("PENDING").into_iter().flatten() {
             match key.as_str() {
-                "delete" => keys.extend(value.split([',', ';', ' ']).map(|key| key.trim_start_matches('!'))),
+                "delete" => {
+                    keys.extend(value.split([',', ';', ' ']).map(|key| key.trim_start_matches('!')))
+                }
                 key => _ = keys.insert(key),
             }
         }
@@ -120,20 +131,29 @@ impl Config {
 
     /// One per NIC, in upper case.
     pub fn macs(&self) -> Vec<String> {
-        self.numbered("net").iter().filter_map(|(_, nic)| mac_of(nic)).map(|(_, mac)| mac.to_ascii_uppercase()).collect()
+        self.numbered("net")
+            .iter()
+            .filter_map(|(_, nic)| mac_of(nic))
+            .map(|(_, mac)| mac.to_ascii_uppercase())
+            .collect()
     }
 
     /// What cloud-init, or a container's own settings, would give the guest.
     pub fn static_addresses(&self) -> Vec<std::net::IpAddr> {
         let settings = self.numbered("ipconfig").into_iter().chain(self.numbered("net"));
         let address = |props: &Props, key| props.get(key)?.split('/').next()?.parse().ok();
-        settings.flat_map(|(_, props)| [address(&props, "ip"), address(&props, "ip6")]).flatten().collect()
+        settings
+            .flat_map(|(_, props)| [address(&props, "ip"), address(&props, "ip6")])
+            .flatten()
+            .collect()
     }
 }
 
 /// A NIC's MAC and the key it stands under, which is usually its model.
 pub fn mac_of(nic: &Props) -> Option<(&str, &str)> {
-    nic.iter().find(|(_, value)| value.len() == 17 && value.matches(':').count() == 5 && !value.contains('/'))
+    nic.iter().find(|(_, value)| {
+        value.len() == 17 && value.matches(':').count() == 5 && !value.contains('/')
+    })
 }
 
 pub fn decode(text: &str) -> String {
@@ -159,7 +179,10 @@ mod tests {
               [PENDING]\n#later\ncores: 4\ndelete: net1,!scsi2\n\n[before]\nlock: snapshot\ncores: 1\n",
         );
         assert_eq!(config.description, "café: 100%\n\n#two");
-        assert_eq!((config.number("cores"), config.memory_mib(), config.lock()), (Some(2), 2048, None));
+        assert_eq!(
+            (config.number("cores"), config.memory_mib(), config.lock()),
+            (Some(2), 2048, None)
+        );
         assert_eq!(config.pending(), ["cores", "net1", "scsi2"].into());
     }
 
@@ -181,7 +204,8 @@ mod tests {
             b"ipconfig0: ip=192.0.2.5/24,gw=192.0.2.1,ip6=auto\nipconfig1: ip=dhcp,ip6=2001:db8::5/64\n\
               net0: name=eth0,hwaddr=bc:24:11:00:00:01,ip=192.0.2.6/24\n",
         );
-        let addresses: Vec<String> = config.static_addresses().iter().map(ToString::to_string).collect();
+        let addresses: Vec<String> =
+            config.static_addresses().iter().map(ToString::to_string).collect();
         assert_eq!(addresses, ["192.0.2.5", "2001:db8::5", "192.0.2.6"]);
         assert_eq!(config.macs(), ["BC:24:11:00:00:01"]);
     }

@@ -35,8 +35,16 @@ pub struct Changes {
 impl Changes {
     /// Empty when the config is as the settings want it.
     pub fn keys(&self) -> Vec<String> {
-        let apart = [self.ssh_keys.as_ref().map(|_| "sshkeys"), self.password.as_ref().map(|_| "cipassword")];
-        self.set.keys().chain(&self.delete).cloned().chain(apart.into_iter().flatten().map(str::to_owned)).collect()
+        let apart = [
+            self.ssh_keys.as_ref().map(|_| "sshkeys"),
+            self.password.as_ref().map(|_| "cipassword"),
+        ];
+        self.set
+            .keys()
+            .chain(&self.delete)
+            .cloned()
+            .chain(apart.into_iter().flatten().map(str::to_owned))
+            .collect()
     }
 
     /// The storages on which it makes new volumes.
@@ -50,7 +58,10 @@ impl Changes {
     }
 
     pub fn into_call(self, vmid: Vmid, config: &Config) -> Call {
-        let mut call = self.set.iter().fold(Call::set(vmid, &config.digest), |call, (key, value)| call.option(key, value));
+        let mut call = self
+            .set
+            .iter()
+            .fold(Call::set(vmid, &config.digest), |call, (key, value)| call.option(key, value));
         if !self.delete.is_empty() {
             call = call.option("delete", Vec::from_iter(self.delete).join(","));
         }
@@ -65,7 +76,11 @@ impl Changes {
 }
 
 /// The error says why the settings cannot be applied to this VM.
-pub fn changes(config: &Config, settings: &pb::Settings, extras: &Extras) -> Result<Changes, String> {
+pub fn changes(
+    config: &Config,
+    settings: &pb::Settings,
+    extras: &Extras,
+) -> Result<Changes, String> {
     let mut diff = Diff { config, extras, changes: Changes::default() };
     diff.options(&settings.options);
     diff.basics(settings);
@@ -117,7 +132,9 @@ impl Diff<'_> {
         self.want_some("sockets", settings.sockets);
         self.want_some("bios", settings.bios.as_ref());
         self.want_some("onboot", settings.onboot.map(u8::from));
-        for (key, main, value) in [("cpu", "cputype", &settings.cpu), ("machine", "type", &settings.machine)] {
+        for (key, main, value) in
+            [("cpu", "cputype", &settings.cpu), ("machine", "type", &settings.machine)]
+        {
             // Proxmox pins a Windows guest's machine to a version as it is set.
             let pinned = key == "machine" && self.extras.options_sent && self.config.is_windows();
             if let Some(value) = value.as_ref().filter(|_| !pinned) {
@@ -127,26 +144,42 @@ impl Diff<'_> {
         if let Some(mib) = settings.memory_mib.filter(|mib| *mib != self.config.memory_mib()) {
             self.want("memory", mib);
             // An inherited balloon floor above the new size would be refused.
-            if self.after("balloon").and_then(|floor| floor.parse::<u64>().ok()).is_some_and(|floor| floor > mib) {
+            if self
+                .after("balloon")
+                .and_then(|floor| floor.parse::<u64>().ok())
+                .is_some_and(|floor| floor > mib)
+            {
                 self.want("balloon", mib);
             }
         }
-        if settings.guest_agent && !Props::parse(self.after("agent").unwrap_or_default()).main("enabled").is_some_and(is_true) {
+        if settings.guest_agent
+            && !Props::parse(self.after("agent").unwrap_or_default())
+                .main("enabled")
+                .is_some_and(is_true)
+        {
             self.replace_main("agent", "enabled", "1");
         }
-        let held: BTreeSet<String> = self.config.tags().iter().map(|tag| tag.to_lowercase()).collect();
+        let held: BTreeSet<String> =
+            self.config.tags().iter().map(|tag| tag.to_lowercase()).collect();
         let wanted = settings.tags.iter().map(String::as_str).chain([TAG]);
-        let missing: BTreeSet<&str> = wanted.filter(|tag| !held.contains(&tag.to_lowercase())).collect();
+        let missing: BTreeSet<&str> =
+            wanted.filter(|tag| !held.contains(&tag.to_lowercase())).collect();
         if !missing.is_empty() {
-            self.want("tags", Vec::from_iter(self.config.tags().union(&missing).copied()).join(";"));
+            self.want(
+                "tags",
+                Vec::from_iter(self.config.tags().union(&missing).copied()).join(";"),
+            );
         }
     }
 
     /// Changes the main value of a property string and keeps the rest, such as a CPU's flags.
     fn replace_main(&mut self, key: &str, main: &str, value: &str) {
-        let (mut props, wanted) = (Props::parse(self.after(key).unwrap_or_default()), Props::parse(value));
+        let (mut props, wanted) =
+            (Props::parse(self.after(key).unwrap_or_default()), Props::parse(value));
         let rest: Vec<(&str, &str)> = wanted.iter().filter(|(part, _)| *part != main).collect();
-        if props.main(main) != wanted.main(main) || rest.iter().any(|(part, value)| props.get(part) != Some(value)) {
+        if props.main(main) != wanted.main(main)
+            || rest.iter().any(|(part, value)| props.get(part) != Some(value))
+        {
             props.remove(main);
             props.head = wanted.main(main).map(str::to_owned);
             rest.iter().for_each(|(part, value)| props.set(part, value));
@@ -166,7 +199,8 @@ impl Diff<'_> {
         // A MiB is 0.0009765625 GiB, so ten decimals lose nothing.
         let decimals = format!("{:010}", size.mib() % 1024 * 9_765_625);
         let gib = format!("{}.{decimals}", size.mib() / 1024);
-        let mut props = Props::parse(&format!("{storage}:{}", gib.trim_end_matches('0').trim_end_matches('.')));
+        let mut props =
+            Props::parse(&format!("{storage}:{}", gib.trim_end_matches('0').trim_end_matches('.')));
         if self.extras.storages.iter().any(|known| known.id == storage && known.is_file_based()) {
             props.set("format", "qcow2");
         }
@@ -177,7 +211,9 @@ impl Diff<'_> {
     fn home_storage(&self, purpose: &str) -> Result<String, String> {
         let boot = self.config.boot_disk();
         let storage = boot.as_ref().map(Drive::file).and_then(storage_of);
-        storage.map(str::to_owned).ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
+        storage
+            .map(str::to_owned)
+            .ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
     }
 
     fn disks(&mut self, settings: &pb::Settings) -> Result<(), String> {
@@ -196,11 +232,18 @@ impl Diff<'_> {
         // The guest surely has a driver for the bus it boots from.
         let bus = boot.as_ref().map_or("scsi", Drive::bus);
         for disk in &settings.data_disks {
-            if self.config.drives().iter().any(|drive| drive.props.get("serial").map(decode).as_ref() == Some(&disk.name)) {
+            if self
+                .config
+                .drives()
+                .iter()
+                .any(|drive| drive.props.get("serial").map(decode).as_ref() == Some(&disk.name))
+            {
                 continue;
             }
             let bus = if bus == "ide" { "sata" } else { bus };
-            let key = self.free_slot(bus).ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
+            let key = self
+                .free_slot(bus)
+                .ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
             let mut props = self.new_disk(&disk.storage, Size(disk.bytes));
             props.set("serial", &disk.name);
             apply_disk_options(&mut props, bus, options);
@@ -213,8 +256,11 @@ impl Diff<'_> {
     fn nics(&mut self, settings: &pb::Settings) {
         let Some(wanted) = &settings.nics else { return };
         let held = self.config.numbered("net");
-        let model = held.first().and_then(|(_, nic)| mac_of(nic)).map_or("virtio", |(model, _)| model);
-        let mut unused = (0..).filter(|index| !held.iter().any(|(held, _)| held == index)).map(|index| (index, Props::parse(model)));
+        let model =
+            held.first().and_then(|(_, nic)| mac_of(nic)).map_or("virtio", |(model, _)| model);
+        let mut unused = (0..)
+            .filter(|index| !held.iter().any(|(held, _)| held == index))
+            .map(|index| (index, Props::parse(model)));
         let mut slots: Vec<(u32, Props)> = held.iter().take(wanted.list.len()).cloned().collect();
         slots.extend(unused.by_ref().take(wanted.list.len() - slots.len()));
         // In the order of their keys, which is how they will be read back.
@@ -222,11 +268,14 @@ impl Diff<'_> {
         for ((index, mut props), nic) in slots.into_iter().zip(&wanted.list) {
             props.set("bridge", &nic.bridge);
             props.remove("tag");
-            for (key, value) in [("tag", nic.vlan), ("mtu", nic.mtu), ("firewall", nic.firewall.map(u32::from))] {
+            for (key, value) in
+                [("tag", nic.vlan), ("mtu", nic.mtu), ("firewall", nic.firewall.map(u32::from))]
+            {
                 value.into_iter().for_each(|value| props.set(key, value));
             }
             if let Some(mac) = &nic.mac {
-                let key = props.head.take().or_else(|| mac_of(&props).map(|(key, _)| key.to_owned()));
+                let key =
+                    props.head.take().or_else(|| mac_of(&props).map(|(key, _)| key.to_owned()));
                 props.set(key.as_deref().unwrap_or(model), mac);
             }
             self.want(&format!("net{index}"), props);
@@ -236,22 +285,30 @@ impl Diff<'_> {
         }
         for (index, _) in held.iter().skip(wanted.list.len()) {
             let keys = [format!("net{index}"), format!("ipconfig{index}")];
-            self.changes.delete.extend(keys.into_iter().filter(|key| self.config.get(key).is_some()));
+            self.changes
+                .delete
+                .extend(keys.into_iter().filter(|key| self.config.get(key).is_some()));
         }
     }
 
     fn pci(&mut self, devices: &[pb::PciDevice]) -> Result<(), String> {
         let mut held = self.config.numbered("hostpci");
         for device in devices {
-            if let Some(position) = held.iter().position(|(_, props)| props.get("mapping") == Some(&device.mapping)) {
+            if let Some(position) =
+                held.iter().position(|(_, props)| props.get("mapping") == Some(&device.mapping))
+            {
                 held.remove(position);
                 continue;
             }
-            let key = (0..16).map(|slot| format!("hostpci{slot}")).find(|key| self.after(key).is_none());
+            let key =
+                (0..16).map(|slot| format!("hostpci{slot}")).find(|key| self.after(key).is_none());
             let mut props = Props::default();
             props.set("mapping", &device.mapping);
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
-            self.want(&key.ok_or_else(|| format!("it has no free PCI slot for {}", device.mapping))?, props);
+            self.want(
+                &key.ok_or_else(|| format!("it has no free PCI slot for {}", device.mapping))?,
+                props,
+            );
         }
         Ok(())
     }
@@ -263,9 +320,11 @@ impl Diff<'_> {
     /// Where the guest will see the drive. Cloud kernels have no SATA driver, IDE goes unseen under
     /// OVMF and q35, and Windows has no virtio driver unless it boots from such a disk.
     fn cloud_init_buses(&self) -> [&'static str; 3] {
-        let boots_from = self.config.boot_disk().map(|disk| disk.bus().to_owned()).unwrap_or_default();
+        let boots_from =
+            self.config.boot_disk().map(|disk| disk.bus().to_owned()).unwrap_or_default();
         let virtio_scsi = self.after("scsihw").is_some_and(|model| model.starts_with("virtio"));
-        let modern = self.after("bios") == Some("ovmf") || self.after("machine").is_some_and(|machine| machine.contains("q35"));
+        let modern = self.after("bios") == Some("ovmf")
+            || self.after("machine").is_some_and(|machine| machine.contains("q35"));
         let scsi_works = virtio_scsi && (boots_from == "scsi" || !self.config.is_windows());
         match (scsi_works, modern) {
             (true, _) => ["scsi", "sata", "ide"],
@@ -291,17 +350,22 @@ impl Diff<'_> {
             self.want("cicustom", parts);
         }
         let keys = init.ssh_keys.join("\n");
-        if !keys.is_empty() && decode(self.config.get("sshkeys").unwrap_or_default()).trim() != keys {
+        if !keys.is_empty() && decode(self.config.get("sshkeys").unwrap_or_default()).trim() != keys
+        {
             self.changes.ssh_keys = Some(keys + "\n");
         }
         let stored = self.config.get("cipassword");
-        self.changes.password = self.extras.password.clone().filter(|password| stored != Some(password.trim()));
+        self.changes.password =
+            self.extras.password.clone().filter(|password| stored != Some(password.trim()));
         Ok(())
     }
 }
 
 fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
-    options.discard.into_iter().for_each(|on| props.set("discard", if on { "on" } else { "ignore" }));
+    options
+        .discard
+        .into_iter()
+        .for_each(|on| props.set("discard", if on { "on" } else { "ignore" }));
     // Proxmox refuses these on buses that cannot have them.
     let ssd = options.ssd.filter(|_| bus != "virtio");
     let iothread = options.iothread.filter(|_| matches!(bus, "scsi" | "virtio"));
@@ -312,7 +376,9 @@ fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
 
 fn ip_config(nic: &pb::Nic) -> Props {
     let mut props = Props::default();
-    for (keys, address, gateway) in [(["ip", "gw"], &nic.ipv4, &nic.gateway4), (["ip6", "gw6"], &nic.ipv6, &nic.gateway6)] {
+    for (keys, address, gateway) in
+        [(["ip", "gw"], &nic.ipv4, &nic.gateway4), (["ip6", "gw6"], &nic.ipv6, &nic.gateway6)]
+    {
         // A gateway without an address is accepted, and leaves the guest without a network.
         if let Some(address) = address {
             props.set(keys[0], address);

@@ -38,12 +38,19 @@ impl Drive {
         match self.bus() {
             "efidisk" => Some(Kind::Efi),
             "tpmstate" => Some(Kind::Tpm),
-            _ if file_name(self.file()).split('.').next().is_some_and(|stem| stem.ends_with("cloudinit"))
+            _ if file_name(self.file())
+                .split('.')
+                .next()
+                .is_some_and(|stem| stem.ends_with("cloudinit"))
                 && !self.file().contains(":iso/") =>
             {
                 Some(Kind::CloudInit)
             }
-            _ if self.props.get("media") == Some("cdrom") || matches!(self.file(), "none" | "cdrom") => None,
+            _ if self.props.get("media") == Some("cdrom")
+                || matches!(self.file(), "none" | "cdrom") =>
+            {
+                None
+            }
             _ => Some(Kind::Data),
         }
     }
@@ -54,7 +61,10 @@ impl Drive {
 
     pub fn format(&self) -> &str {
         let suffix = self.file().rsplit_once('.').map(|(_, suffix)| suffix);
-        suffix.filter(|suffix| ["qcow2", "vmdk"].contains(suffix)).or(self.props.get("format")).unwrap_or("raw")
+        suffix
+            .filter(|suffix| ["qcow2", "vmdk"].contains(suffix))
+            .or(self.props.get("format"))
+            .unwrap_or("raw")
     }
 }
 
@@ -72,9 +82,12 @@ pub fn owner(volume: &str) -> Option<Vmid> {
     storage_of(volume)?;
     let mut parts = volume.rsplit([':', '/']);
     let name = parts.next()?;
-    let folder = parts.next().filter(|_| volume.contains('/')).and_then(|folder| folder.parse().ok());
+    let folder =
+        parts.next().filter(|_| volume.contains('/')).and_then(|folder| folder.parse().ok());
     folder.or_else(|| {
-        let rest = ["vm-", "base-", "subvol-", "basevol-"].iter().find_map(|prefix| name.strip_prefix(prefix))?;
+        let rest = ["vm-", "base-", "subvol-", "basevol-"]
+            .iter()
+            .find_map(|prefix| name.strip_prefix(prefix))?;
         rest.split('-').next()?.parse().ok()
     })
 }
@@ -100,7 +113,8 @@ impl Config {
         let mut disks = self.drives();
         disks.retain(|drive| drive.kind() == Some(Kind::Data) && !drive.file().contains(":iso/"));
         let boot = self.props("boot");
-        let mut named = boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
+        let mut named =
+            boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
         named.find_map(|key| disks.iter().find(|disk| disk.key == key)).or(disks.first()).cloned()
     }
 
@@ -112,7 +126,9 @@ impl Config {
             for (key, value) in values {
                 let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
                 if ["unused", "vmstate", "rootfs", "mp"].contains(&stem) {
-                    volumes.push(Drive { key: key.clone(), props: Props::parse(value) }.file().to_owned());
+                    volumes.push(
+                        Drive { key: key.clone(), props: Props::parse(value) }.file().to_owned(),
+                    );
                 } else if key == "fleecing-images" {
                     volumes.extend(value.split(',').map(str::to_owned));
                 }
@@ -137,7 +153,10 @@ mod tests {
     fn the_boot_disk_is_the_first_hard_disk_in_the_order() {
         let drives = "ide0: s:iso/a.img,size=1G\nide2: none,media=cdrom\nscsi0: s:vm-9-disk-0\n\
                       scsi1: s:vm-9-cloudinit,media=cdrom\nvirtio0: s:vm-9-disk-1\nsata0: s:vm-9-disk-2\n";
-        assert_eq!(boot_disk(&format!("{drives}boot: order=ide2;scsi1;net0;sata0;scsi0")).unwrap(), "sata0");
+        assert_eq!(
+            boot_disk(&format!("{drives}boot: order=ide2;scsi1;net0;sata0;scsi0")).unwrap(),
+            "sata0"
+        );
         assert_eq!(boot_disk(&format!("{drives}boot: cdn\nbootdisk: virtio0")).unwrap(), "virtio0");
         assert_eq!(boot_disk(drives).unwrap(), "scsi0");
         assert_eq!(boot_disk("efidisk0: s:vm-9-disk-0\nboot: order=net0"), None);

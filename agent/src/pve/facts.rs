@@ -28,12 +28,22 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
         guest_agent: config.has_guest_agent(),
         windows: config.is_windows(),
         uefi: config.get("bios") == Some("ovmf"),
-        bridges: nics.iter().map(|(_, nic)| nic.get("bridge").unwrap_or_default().to_owned()).collect(),
+        bridges: nics
+            .iter()
+            .map(|(_, nic)| nic.get("bridge").unwrap_or_default().to_owned())
+            .collect(),
         addresses: config.static_addresses().iter().map(ToString::to_string).collect(),
-        pci_mappings: devices.iter().filter_map(|(_, device)| device.get("mapping").map(str::to_owned)).collect(),
+        pci_mappings: devices
+            .iter()
+            .filter_map(|(_, device)| device.get("mapping").map(str::to_owned))
+            .collect(),
         clone_obstacles: clone_obstacles(config),
         migrate_obstacles: migrate_obstacles(config, storages),
-        snippets: config.props("cicustom").iter().map(|(part, volume)| (part.to_owned(), volume.to_owned())).collect(),
+        snippets: config
+            .props("cicustom")
+            .iter()
+            .map(|(part, volume)| (part.to_owned(), volume.to_owned()))
+            .collect(),
         volumes: config.volumes(),
         macs: config.macs(),
         ..Default::default()
@@ -57,12 +67,21 @@ fn disk(drive: &Drive, storages: &[Storage]) -> Option<pb::Disk> {
 }
 
 pub fn clone_obstacles(config: &Config) -> Vec<String> {
-    let mut obstacles: Vec<String> = config.lock().map(|lock| format!("it is locked ({lock})")).into_iter().collect();
+    let mut obstacles: Vec<String> =
+        config.lock().map(|lock| format!("it is locked ({lock})")).into_iter().collect();
     for drive in config.drives().iter().filter(|drive| drive.kind() == Some(Kind::Data)) {
         if drive.storage().is_none() {
-            obstacles.push(format!("{} is the node's own disk {}, passed through", drive.key, drive.file()));
+            obstacles.push(format!(
+                "{} is the node's own disk {}, passed through",
+                drive.key,
+                drive.file()
+            ));
         } else if owner(drive.file()).is_none() {
-            obstacles.push(format!("{} is {}, which Proxmox cannot copy as a disk", drive.key, drive.file()));
+            obstacles.push(format!(
+                "{} is {}, which Proxmox cannot copy as a disk",
+                drive.key,
+                drive.file()
+            ));
         }
     }
     obstacles
@@ -70,14 +89,21 @@ pub fn clone_obstacles(config: &Config) -> Vec<String> {
 
 fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
     let mut obstacles = Vec::new();
-    for drive in config.drives().iter().filter(|drive| drive.kind().is_none() && drive.file() != "none") {
-        if !storages.iter().any(|storage| Some(storage.id.as_str()) == drive.storage() && storage.is_shared()) {
+    for drive in
+        config.drives().iter().filter(|drive| drive.kind().is_none() && drive.file() != "none")
+    {
+        if !storages
+            .iter()
+            .any(|storage| Some(storage.id.as_str()) == drive.storage() && storage.is_shared())
+        {
             obstacles.push(format!("{} holds the local CD {}", drive.key, drive.file()));
         }
     }
     for stem in ["hostpci", "usb", "serial", "parallel"] {
         for (index, device) in config.numbered(stem) {
-            if device.get("mapping").is_none() && !matches!(device.main("host"), Some("spice" | "socket")) {
+            if device.get("mapping").is_none()
+                && !matches!(device.main("host"), Some("spice" | "socket"))
+            {
                 obstacles.push(format!("{stem}{index} is a device of its node"));
             }
         }
@@ -101,7 +127,10 @@ mod tests {
             "scsi0: thin:base-100-disk-0,size=1T\nscsi1: thin:vm-100-disk-1\nscsi2: thick:vm-100-disk-2\n\
              scsi3: thick:vm-100-cloudinit,media=cdrom\nscsi4: nas:iso/a.iso,media=cdrom\n",
         );
-        assert_eq!(guest.disks.iter().map(|disk| disk.linkable).collect::<Vec<_>>(), [true, false, false, true]);
+        assert_eq!(
+            guest.disks.iter().map(|disk| disk.linkable).collect::<Vec<_>>(),
+            [true, false, false, true]
+        );
         assert_eq!(guest.disks[0].bytes, 1 << 40);
         assert!(guest.clone_obstacles.is_empty() && guest.migrate_obstacles.is_empty());
     }
@@ -111,7 +140,13 @@ mod tests {
         let guest = describe_text(
             "lock: backup\nscsi0: /dev/sdb\nide2: local:iso/a.iso,media=cdrom\nusb0: host=1-2\nusb1: spice\nserial0: socket\n",
         );
-        assert_eq!(guest.clone_obstacles, ["it is locked (backup)", "scsi0 is the node's own disk /dev/sdb, passed through"]);
-        assert_eq!(guest.migrate_obstacles, ["ide2 holds the local CD local:iso/a.iso", "usb0 is a device of its node"]);
+        assert_eq!(
+            guest.clone_obstacles,
+            ["it is locked (backup)", "scsi0 is the node's own disk /dev/sdb, passed through"]
+        );
+        assert_eq!(
+            guest.migrate_obstacles,
+            ["ide2 holds the local CD local:iso/a.iso", "usb0 is a device of its node"]
+        );
     }
 }

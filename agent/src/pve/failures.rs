@@ -19,7 +19,8 @@ struct Kind {
     hint: &'static str,
 }
 
-pub const QUORUM_HINT: &str = "bring enough nodes back for quorum (`pvecm status`), then `drover retry`";
+pub const QUORUM_HINT: &str =
+    "bring enough nodes back for quorum (`pvecm status`), then `drover retry`";
 pub const VMID_HINT: &str = "give the group another `vmid`, or leave the choice to drover";
 pub const STORAGE_HINT: &str = "bring the storage back (`pvesm status`), then `drover retry`";
 
@@ -31,7 +32,12 @@ const KINDS: &[Kind] = &[
         reason: Reason::VmidTaken,
         hint: VMID_HINT,
     },
-    Kind { signs: &["no quorum"], remedy: Remedy::Retry, reason: Reason::NoQuorum, hint: QUORUM_HINT },
+    Kind {
+        signs: &["no quorum"],
+        remedy: Remedy::Retry,
+        reason: Reason::NoQuorum,
+        hint: QUORUM_HINT,
+    },
     Kind {
         signs: &[
             "No space left on device",
@@ -45,7 +51,13 @@ const KINDS: &[Kind] = &[
         hint: "free space on that storage, then `drover retry`",
     },
     Kind {
-        signs: &["can't lock file", "got lock request timeout", "-locked command timed out", "VM is locked", "checksum mismatch"],
+        signs: &[
+            "can't lock file",
+            "got lock request timeout",
+            "-locked command timed out",
+            "VM is locked",
+            "checksum mismatch",
+        ],
         remedy: Remedy::Retry,
         reason: Reason::Locked,
         hint: "`drover doctor` names who holds the lock; `drover retry` when they are done",
@@ -108,17 +120,24 @@ const KINDS: &[Kind] = &[
     },
 ];
 
-const VAGUE: &[&str] = &["exited with code", "exit code", "migration aborted", "migration problems"];
+const VAGUE: &[&str] =
+    &["exited with code", "exit code", "migration aborted", "migration problems"];
 
 /// `context` is what the task printed before its error.
 pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {
-    let kind_of = |text: &str| KINDS.iter().find(|kind| kind.signs.iter().any(|sign| text.contains(sign)));
+    let kind_of =
+        |text: &str| KINDS.iter().find(|kind| kind.signs.iter().any(|sign| text.contains(sign)));
     // A failed copy or start says only that a program failed; that program's own words are above.
-    let cause = context.iter().rev().filter(|_| kind_of(&message).is_none()).find(|line| kind_of(line).is_some());
-    let message = match cause.or(context.last().filter(|_| VAGUE.iter().any(|end| message.contains(end)))) {
-        Some(cause) => format!("{message}: {cause}"),
-        None => message,
-    };
+    let cause = context
+        .iter()
+        .rev()
+        .filter(|_| kind_of(&message).is_none())
+        .find(|line| kind_of(line).is_some());
+    let message =
+        match cause.or(context.last().filter(|_| VAGUE.iter().any(|end| message.contains(end)))) {
+            Some(cause) => format!("{message}: {cause}"),
+            None => message,
+        };
     match kind_of(&message) {
         Some(kind) => (kind.remedy, Failure::new(kind.reason, message, kind.hint)),
         None => {
@@ -136,14 +155,30 @@ mod tests {
     fn each_kind_of_error_gets_its_remedy() {
         use {Reason as Why, Remedy::*};
         for (message, remedy, reason) in [
-            ("unable to create VM 1 - CT 1 already exists on node 'b'", AnotherVmid, Why::VmidTaken),
-            ("close (rename) atomic file '/etc/pve/x' failed: File exists", AnotherVmid, Why::VmidTaken),
+            (
+                "unable to create VM 1 - CT 1 already exists on node 'b'",
+                AnotherVmid,
+                Why::VmidTaken,
+            ),
+            (
+                "close (rename) atomic file '/etc/pve/x' failed: File exists",
+                AnotherVmid,
+                Why::VmidTaken,
+            ),
             ("clone failed: can't lock file '/var/lock/x' - got timeout", Retry, Why::Locked),
             ("cfs-lock 'storage-nas' error: got lock request timeout", Retry, Why::Locked),
             ("cfs-lock 'file-user_cfg' error: no quorum!", Retry, Why::NoQuorum),
             ("storage 'nas' is not online", Retry, Why::StorageUnavailable),
-            ("unable to activate storage 'd' - directory '/d' does not exist", Retry, Why::StorageUnavailable),
-            ("Configuration file 'nodes/a/qemu-server/1.conf' does not exist", Retry, Why::TaskFailed),
+            (
+                "unable to activate storage 'd' - directory '/d' does not exist",
+                Retry,
+                Why::StorageUnavailable,
+            ),
+            (
+                "Configuration file 'nodes/a/qemu-server/1.conf' does not exist",
+                Retry,
+                Why::TaskFailed,
+            ),
             ("zfs error: cannot create 'tank/vm-1-disk-0': out of space", Fail, Why::StorageFull),
             ("storage 'gone' does not exist", Fail, Why::InvalidConfiguration),
             ("start failed: QEMU exited with code 1", Fail, Why::TaskFailed),
@@ -155,11 +190,17 @@ mod tests {
 
     #[test]
     fn the_cause_is_found_in_the_lines_above_the_error() {
-        let (_, failure) = classify("copy failed: exit code 1".into(), &["qemu-img: No space left on device".into()]);
+        let (_, failure) = classify(
+            "copy failed: exit code 1".into(),
+            &["qemu-img: No space left on device".into()],
+        );
         assert_eq!(failure.reason(), Reason::StorageFull);
         let above = ["bridge 'vmbr9' does not exist".into(), "kvm: network script failed".into()];
         let (_, failure) = classify("start failed: QEMU exited with code 1".into(), &above);
-        assert_eq!(failure.message, "start failed: QEMU exited with code 1: bridge 'vmbr9' does not exist");
+        assert_eq!(
+            failure.message,
+            "start failed: QEMU exited with code 1: bridge 'vmbr9' does not exist"
+        );
         assert_eq!(failure.reason(), Reason::InvalidConfiguration);
     }
 }

@@ -33,13 +33,18 @@ impl GuestAgent<'_> {
 
     /// Starts `cloud-init status` in the guest, and gives the handle for `output`.
     pub async fn ask_cloud_init(&self) -> io::Result<Value> {
-        self.ask("guest-exec", json!({"path": "cloud-init", "arg": ["status"], "capture-output": true})).await
+        self.ask(
+            "guest-exec",
+            json!({"path": "cloud-init", "arg": ["status"], "capture-output": true}),
+        )
+        .await
     }
 
     /// `None` while the command still runs.
     pub async fn output(&self, handle: &Value) -> io::Result<Option<String>> {
         let status = self.ask("guest-exec-status", json!({"pid": handle["pid"]})).await?;
-        let output = STANDARD.decode(status["out-data"].as_str().unwrap_or_default()).unwrap_or_default();
+        let output =
+            STANDARD.decode(status["out-data"].as_str().unwrap_or_default()).unwrap_or_default();
         Ok((status["exited"] == true).then(|| String::from_utf8_lossy(&output).into_owned()))
     }
 
@@ -48,7 +53,9 @@ impl GuestAgent<'_> {
         // A socket's path may be only 107 bytes long, whatever the root is.
         let dir = File::open(self.node.path("/var/run/qemu-server"))?;
         let exchange = async {
-            let socket = UnixStream::connect(format!("/proc/self/fd/{}/{}.qga", dir.as_raw_fd(), self.vmid)).await?;
+            let socket =
+                UnixStream::connect(format!("/proc/self/fd/{}/{}.qga", dir.as_raw_fd(), self.vmid))
+                    .await?;
             exchange(socket, &json!({"execute": command, "arguments": arguments})).await
         };
         tokio::time::timeout(SILENCE, exchange).await?
@@ -60,7 +67,12 @@ async fn exchange(mut socket: UnixStream, request: &Value) -> io::Result<Value> 
     let id = drover_proto::now_ms();
     let (reader, mut writer) = socket.split();
     let mut reader = BufReader::new(reader.take(MOST_BYTES));
-    writer.write_all(format!("{}\n", json!({"execute": "guest-sync-delimited", "arguments": {"id": id}})).as_bytes()).await?;
+    writer
+        .write_all(
+            format!("{}\n", json!({"execute": "guest-sync-delimited", "arguments": {"id": id}}))
+                .as_bytes(),
+        )
+        .await?;
     let mut synced = false;
     loop {
         let mut line = Vec::new();
@@ -70,8 +82,12 @@ async fn exchange(mut socket: UnixStream, request: &Value) -> io::Result<Value> 
         let text = line.rsplit(|byte| *byte == 0xFF).next().unwrap_or_default();
         let Ok(Value::Object(mut reply)) = serde_json::from_slice(text) else { continue };
         if synced {
-            let refusal = reply.get("error").and_then(|error| error["desc"].as_str()).unwrap_or("no result");
-            let refusal = io::Error::new(io::ErrorKind::Unsupported, refusal.chars().take(200).collect::<String>());
+            let refusal =
+                reply.get("error").and_then(|error| error["desc"].as_str()).unwrap_or("no result");
+            let refusal = io::Error::new(
+                io::ErrorKind::Unsupported,
+                refusal.chars().take(200).collect::<String>(),
+            );
             return reply.remove("return").ok_or(refusal);
         }
         if reply.get("return") == Some(&json!(id)) {
@@ -85,9 +101,15 @@ fn usable_addresses(interfaces: &Value, macs: &[String]) -> Vec<IpAddr> {
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let mut found = Vec::new();
     for mac in macs {
-        let has_mac = |interface: &Value| interface["hardware-address"].as_str().is_some_and(|own| own.eq_ignore_ascii_case(mac));
-        let entries = list(interfaces).into_iter().filter(has_mac).flat_map(|interface| list(&interface["ip-addresses"]));
-        let mut addresses: Vec<IpAddr> = entries.filter_map(|entry| entry["ip-address"].as_str()?.parse().ok()).collect();
+        let has_mac = |interface: &Value| {
+            interface["hardware-address"].as_str().is_some_and(|own| own.eq_ignore_ascii_case(mac))
+        };
+        let entries = list(interfaces)
+            .into_iter()
+            .filter(has_mac)
+            .flat_map(|interface| list(&interface["ip-addresses"]));
+        let mut addresses: Vec<IpAddr> =
+            entries.filter_map(|entry| entry["ip-address"].as_str()?.parse().ok()).collect();
         addresses.sort_by_key(IpAddr::is_ipv6);
         for address in addresses.into_iter().filter(is_usable) {
             if !found.contains(&address) && found.len() < MOST_ADDRESSES {
@@ -103,7 +125,10 @@ fn is_usable(address: &IpAddr) -> bool {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
     };
-    !(link_local || address.to_canonical().is_loopback() || address.is_unspecified() || address.is_multicast())
+    !(link_local
+        || address.to_canonical().is_loopback()
+        || address.is_unspecified()
+        || address.is_multicast())
 }
 
 #[cfg(test)]
@@ -111,7 +136,10 @@ mod tests {
     use super::*;
 
     fn addresses(interfaces: &Value) -> Vec<String> {
-        usable_addresses(interfaces, &["BC:24:11:00:00:0A".into()]).iter().map(ToString::to_string).collect()
+        usable_addresses(interfaces, &["BC:24:11:00:00:0A".into()])
+            .iter()
+            .map(ToString::to_string)
+            .collect()
     }
 
     #[test]
@@ -140,9 +168,16 @@ mod tests {
         let guest = async {
             let (reader, mut writer) = theirs.into_split();
             let mut lines = BufReader::new(reader).lines();
-            let sync: Value = serde_json::from_str(&lines.next_line().await.unwrap().unwrap()).unwrap();
-            writer.write_all(b"\xff{\"return\": 1}\n{\"return\": \"stale\"}\n{\"cut\xff").await.unwrap();
-            writer.write_all(format!("{}\n", json!({"return": sync["arguments"]["id"]})).as_bytes()).await.unwrap();
+            let sync: Value =
+                serde_json::from_str(&lines.next_line().await.unwrap().unwrap()).unwrap();
+            writer
+                .write_all(b"\xff{\"return\": 1}\n{\"return\": \"stale\"}\n{\"cut\xff")
+                .await
+                .unwrap();
+            writer
+                .write_all(format!("{}\n", json!({"return": sync["arguments"]["id"]})).as_bytes())
+                .await
+                .unwrap();
             lines.next_line().await.unwrap();
             writer.write_all(b"{\"return\": \"fresh\"}\n").await.unwrap();
         };

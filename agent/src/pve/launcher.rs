@@ -17,7 +17,8 @@ use tokio::sync::oneshot;
 const LOADING_LIMIT: Duration = Duration::from_secs(60);
 
 /// Whom to tell that a command has started, and that it has ended.
-type Listeners = Arc<Mutex<HashMap<u64, (Option<oneshot::Sender<i32>>, oneshot::Sender<ExitStatus>)>>>;
+type Listeners =
+    Arc<Mutex<HashMap<u64, (Option<oneshot::Sender<i32>>, oneshot::Sender<ExitStatus>)>>>;
 
 /// Dropping it ends the launcher but none of its commands.
 pub struct Launcher {
@@ -48,8 +49,11 @@ impl Launcher {
             return Err(io::Error::other("no pipes to perl"));
         };
         let mut answers = BufReader::new(answers).lines();
-        let greeting = tokio::time::timeout(LOADING_LIMIT, answers.next_line()).await??.unwrap_or_default();
-        let programs = greeting.strip_prefix("ready ").ok_or_else(|| io::Error::other("perl could not load qm"))?;
+        let greeting =
+            tokio::time::timeout(LOADING_LIMIT, answers.next_line()).await??.unwrap_or_default();
+        let programs = greeting
+            .strip_prefix("ready ")
+            .ok_or_else(|| io::Error::other("perl could not load qm"))?;
         let listeners = Listeners::default();
         Ok(Self {
             requests,
@@ -76,8 +80,12 @@ impl Launcher {
     pub async fn fork(&mut self, fields: &[&OsStr]) -> io::Result<Forked> {
         let ((started, pid), (ended, status)) = (oneshot::channel(), oneshot::channel());
         self.next_id += 1;
-        self.listeners.lock().unwrap_or_else(PoisonError::into_inner).insert(self.next_id, (Some(started), ended));
-        let fields: String = fields.iter().map(|field| format!(" x{}", hex::encode(field.as_bytes()))).collect();
+        self.listeners
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(self.next_id, (Some(started), ended));
+        let fields: String =
+            fields.iter().map(|field| format!(" x{}", hex::encode(field.as_bytes()))).collect();
         self.requests.write_all(format!("{}{fields}\n", self.next_id).as_bytes()).await?;
         Ok(Forked { pid, status })
     }

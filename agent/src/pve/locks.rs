@@ -17,7 +17,11 @@ impl Flock {
     /// `pid 3802 (task UPID:…)`. Only a worker's title is quoted whole: others' arguments may hold secrets.
     pub fn holder(&self) -> String {
         let title = process::arguments(self.pid).into_iter().next().unwrap_or_default();
-        let name = if title.starts_with("task UPID:") { title.trim() } else { title.split(' ').next().unwrap_or_default() };
+        let name = if title.starts_with("task UPID:") {
+            title.trim()
+        } else {
+            title.split(' ').next().unwrap_or_default()
+        };
         format!("pid {} ({name})", self.pid)
     }
 }
@@ -39,16 +43,24 @@ impl Node {
 
     /// Who is at work on a VM that has a `lock:` line, if anyone can be seen to be.
     pub fn lock_holder(&self, vmid: Vmid) -> Option<String> {
-        let concerns = |task: &super::task::Upid| task.id == vmid.to_string() || (task.kind == "vzdump" && task.id.is_empty());
-        let task = || self.active_tasks().into_iter().find(|task| concerns(task) && task.worker().is_alive());
-        self.vm_flock(vmid).map(|flock| flock.holder()).or_else(|| task().map(|task| format!("task {task}")))
+        let concerns = |task: &super::task::Upid| {
+            task.id == vmid.to_string() || (task.kind == "vzdump" && task.id.is_empty())
+        };
+        let task = || {
+            self.active_tasks().into_iter().find(|task| concerns(task) && task.worker().is_alive())
+        };
+        self.vm_flock(vmid)
+            .map(|flock| flock.holder())
+            .or_else(|| task().map(|task| format!("task {task}")))
     }
 }
 
 /// Those who wait have an arrow in their line, and so one field more.
 fn find(locks: &str, file: &str) -> Option<Flock> {
     locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "FLOCK", _, mode, pid, id, ..] if id == file => Some(Flock { exclusive: mode == "WRITE", pid: pid.parse().ok()? }),
+        [_, "FLOCK", _, mode, pid, id, ..] if id == file => {
+            Some(Flock { exclusive: mode == "WRITE", pid: pid.parse().ok()? })
+        }
         _ => None,
     })
 }
@@ -66,7 +78,9 @@ mod tests {
         assert!(node.vm_flock(Vmid::MIN).is_none());
         file.lock_shared().unwrap();
         let flock = node.vm_flock(Vmid::MIN).unwrap();
-        assert!(!flock.exclusive && flock.holder().starts_with(&format!("pid {} ", std::process::id())));
+        assert!(
+            !flock.exclusive && flock.holder().starts_with(&format!("pid {} ", std::process::id()))
+        );
     }
 
     #[test]

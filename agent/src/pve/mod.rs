@@ -46,7 +46,8 @@ impl Node {
 
     /// `None` when there is no such file. Configs are not always valid UTF-8.
     fn read(&self, absolute: impl AsRef<Path>) -> io::Result<Option<String>> {
-        Ok(absent_is_none(fs::read(self.path(absolute)))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        Ok(absent_is_none(fs::read(self.path(absolute)))?
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     pub fn config_path(&self, node: &str, vmid: Vmid) -> PathBuf {
@@ -58,24 +59,37 @@ impl Node {
     }
 
     pub fn config_on(&self, node: &str, vmid: Vmid) -> io::Result<Option<Config>> {
-        Ok(absent_is_none(fs::read(self.config_path(node, vmid)))?.map(|bytes| Config::parse(&bytes)))
+        Ok(absent_is_none(fs::read(self.config_path(node, vmid)))?
+            .map(|bytes| Config::parse(&bytes)))
     }
 
     pub fn container_config(&self, node: &str, vmid: Vmid) -> io::Result<Option<Config>> {
-        Ok(self.read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf"))?.map(|text| Config::parse(text.as_bytes())))
+        Ok(self
+            .read(format!("/etc/pve/nodes/{node}/lxc/{vmid}.conf"))?
+            .map(|text| Config::parse(text.as_bytes())))
     }
 
     /// The VMs whose configs this node holds.
     pub fn own_vmids(&self) -> Vec<Vmid> {
         let dir = self.path(format!("/etc/pve/nodes/{}/qemu-server", self.name));
-        file_names(&dir).unwrap_or_default().iter().filter_map(|name| name.strip_suffix(".conf")?.parse().ok()).collect()
+        file_names(&dir)
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|name| name.strip_suffix(".conf")?.parse().ok())
+            .collect()
     }
 
     /// As Proxmox tells: the pid file names a live process that was started with that very file.
     pub fn is_running(&self, vmid: Vmid) -> bool {
         let file = format!("/qemu-server/{vmid}.pid");
-        let pid = self.read(format!("/var/run{file}")).ok().flatten().and_then(|text| text.trim().parse().ok());
-        pid.is_some_and(|pid| process::arguments(pid).iter().any(|argument| argument.ends_with(&file)))
+        let pid = self
+            .read(format!("/var/run{file}"))
+            .ok()
+            .flatten()
+            .and_then(|text| text.trim().parse().ok());
+        pid.is_some_and(|pid| {
+            process::arguments(pid).iter().any(|argument| argument.ends_with(&file))
+        })
     }
 
     pub fn container_is_running(&self, vmid: Vmid) -> bool {
@@ -86,7 +100,8 @@ impl Node {
     pub fn bridges(&self) -> Vec<String> {
         let dir = self.path("/sys/class/net");
         let is_bridge = |name: &String| {
-            let switch = name.strip_prefix("vmbr").is_some_and(|number| number.parse::<u32>().is_ok());
+            let switch =
+                name.strip_prefix("vmbr").is_some_and(|number| number.parse::<u32>().is_ok());
             !name.starts_with("fwbr") && (switch || dir.join(name).join("bridge").exists())
         };
         file_names(&dir).unwrap_or_default().into_iter().filter(is_bridge).collect()
@@ -103,12 +118,16 @@ fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// Sorted; none when the folder is absent.
 pub fn file_names(dir: &Path) -> io::Result<Vec<String>> {
     let entries = absent_is_none(fs::read_dir(dir))?.into_iter().flatten();
-    let mut names: Vec<String> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    let mut names: Vec<String> =
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     names.sort();
     Ok(names)
 }
 
 #[cfg(test)]
 pub(crate) fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..Default::default()
+    }
 }

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-static BOOT: LazyLock<String> =
-    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned());
+static BOOT: LazyLock<String> = LazyLock::new(|| {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
@@ -40,12 +41,18 @@ pub fn stat(pid: i32) -> Option<Stat> {
 
 pub fn all() -> impl Iterator<Item = Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).filter(|stat| !stat.zombie)
+    entries
+        .filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
+        .filter(|stat| !stat.zombie)
 }
 
 pub fn arguments(pid: i32) -> Vec<String> {
     let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    bytes.split(|byte| *byte == 0).filter(|part| !part.is_empty()).map(|part| String::from_utf8_lossy(part).into()).collect()
+    bytes
+        .split(|byte| *byte == 0)
+        .filter(|part| !part.is_empty())
+        .map(|part| String::from_utf8_lossy(part).into())
+        .collect()
 }
 
 impl ProcessId {
@@ -74,8 +81,11 @@ impl ProcessId {
         }
     }
 
+    #[expect(deprecated, reason = "its successor is unsafe only for descriptors that, unlike this one, are not owned")]
     pub async fn exited(&self) {
-        if let Some(Ok(handle)) = self.handle().map(|handle| AsyncFd::with_interest(handle, Interest::READABLE)) {
+        if let Some(Ok(handle)) =
+            self.handle().map(|handle| AsyncFd::with_interest(handle, Interest::READABLE))
+        {
             _ = handle.readable().await;
         }
         // Reached with a live process only when no handle could be had.
@@ -87,7 +97,10 @@ impl ProcessId {
     /// Bytes it has read and written so far, through system calls or not.
     pub fn io_bytes(&self) -> u64 {
         let text = fs::read_to_string(format!("/proc/{}/io", self.pid)).unwrap_or_default();
-        let counters = text.lines().filter_map(|line| line.split_once(": ")).filter(|(key, _)| !key.starts_with("sysc"));
+        let counters = text
+            .lines()
+            .filter_map(|line| line.split_once(": "))
+            .filter(|(key, _)| !key.starts_with("sysc"));
         counters.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, u64::wrapping_add)
     }
 
@@ -97,7 +110,10 @@ impl ProcessId {
         if reused || !self.is_of_this_boot() {
             return Vec::new();
         }
-        all().filter(|stat| stat.session == self.pid && stat.id.start_ticks >= self.start_ticks).map(|stat| stat.id).collect()
+        all()
+            .filter(|stat| stat.session == self.pid && stat.id.start_ticks >= self.start_ticks)
+            .map(|stat| stat.id)
+            .collect()
     }
 }
 
@@ -109,7 +125,10 @@ mod tests {
     async fn a_later_owner_of_the_number_is_never_signalled() {
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let id = stat(child.id().try_into().unwrap()).unwrap().id;
-        for earlier in [ProcessId { start_ticks: 1, ..id.clone() }, ProcessId { boot: "other".into(), ..id.clone() }] {
+        for earlier in [
+            ProcessId { start_ticks: 1, ..id.clone() },
+            ProcessId { boot: "other".into(), ..id.clone() },
+        ] {
             earlier.signal(Signal::KILL);
             earlier.exited().await;
         }

@@ -47,7 +47,11 @@ impl Props {
 
 impl fmt::Display for Props {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.head.iter().cloned().chain(self.iter().map(|(key, value)| format!("{key}={value}")));
+        let parts = self
+            .head
+            .iter()
+            .cloned()
+            .chain(self.iter().map(|(key, value)| format!("{key}={value}")));
         f.write_str(&parts.collect::<Vec<_>>().join(","))
     }
 }

@@ -55,7 +55,8 @@ impl Output {
     }
 
     fn create(&self, stream: &str, contents: &str) -> io::Result<File> {
-        let mut file = OpenOptions::new().append(true).create_new(true).mode(0o600).open(self.path(stream))?;
+        let mut file =
+            OpenOptions::new().append(true).create_new(true).mode(0o600).open(self.path(stream))?;
         io::Write::write_all(&mut file, contents.as_bytes())?;
         Ok(file)
     }
@@ -73,7 +74,11 @@ impl Output {
     }
 
     pub fn len(&self) -> u64 {
-        ["out", "err"].iter().filter_map(|stream| fs::metadata(self.path(stream)).ok()).map(|file| file.len()).sum()
+        ["out", "err"]
+            .iter()
+            .filter_map(|stream| fs::metadata(self.path(stream)).ok())
+            .map(|file| file.len())
+            .sum()
     }
 
     pub fn remove(&self) {
@@ -85,8 +90,12 @@ impl Output {
     /// For a call whose pid was not recorded in time: the oldest process that writes to it.
     fn writer(&self) -> Option<ProcessId> {
         let path = fs::canonicalize(self.path("err")).ok()?;
-        let writes = |pid| fs::read_link(format!("/proc/{pid}/fd/2")).is_ok_and(|target| target == path);
-        process::all().map(|stat| stat.id).filter(|id| writes(id.pid)).min_by_key(|id| (id.start_ticks, id.pid))
+        let writes =
+            |pid| fs::read_link(format!("/proc/{pid}/fd/2")).is_ok_and(|target| target == path);
+        process::all()
+            .map(|stat| stat.id)
+            .filter(|id| writes(id.pid))
+            .min_by_key(|id| (id.start_ticks, id.pid))
     }
 }
 
@@ -149,7 +158,9 @@ impl Runner {
     /// Removes what calls that nobody will ask about have left.
     pub fn forget_all_but(&self, open: &[String]) {
         for name in file_names(&self.dir).unwrap_or_default() {
-            if let Some(id) = name.split('.').next().filter(|id| !open.iter().any(|open| open == id)) {
+            if let Some(id) =
+                name.split('.').next().filter(|id| !open.iter().any(|open| open == id))
+            {
                 self.output(id).remove();
             }
         }
@@ -157,7 +168,8 @@ impl Runner {
 
     pub async fn spawn(&self, call: &Call, output: &Output) -> io::Result<Running> {
         let mut args: Vec<&OsStr> = call.args.iter().map(OsStr::new).collect();
-        let [input, keys, out, err] = ["in", "keys", "out", "err"].map(|stream| output.path(stream));
+        let [input, keys, out, err] =
+            ["in", "keys", "out", "err"].map(|stream| output.path(stream));
         output.create("in", call.stdin.as_deref().unwrap_or_default())?;
         if let Some(text) = &call.ssh_keys {
             output.create("keys", text)?;
@@ -165,22 +177,43 @@ impl Runner {
         }
         let (stdout, stderr) = (output.create("out", "")?, output.create("err", "")?);
 
-        let fields = [&[OsStr::new(call.program), input.as_os_str(), out.as_os_str(), err.as_os_str()], &args[..]].concat();
-        let forked = match self.loaded().await.launcher.as_mut().filter(|launcher| launcher.has(call.program)) {
+        let fields = [
+            &[OsStr::new(call.program), input.as_os_str(), out.as_os_str(), err.as_os_str()],
+            &args[..],
+        ]
+        .concat();
+        let forked = match self
+            .loaded()
+            .await
+            .launcher
+            .as_mut()
+            .filter(|launcher| launcher.has(call.program))
+        {
             Some(launcher) => launcher.fork(&fields).await.ok(),
             None => None,
         };
         if let Some(forked) = forked {
             // Had the launcher died just now, the command might run all the same; never start it twice.
             let Ok(pid) = forked.pid.await else { return Ok(Running::reattach(output, None)) };
-            return Ok(Running { process: process::stat(pid).map(|stat| stat.id), status: Some(forked.status) });
+            return Ok(Running {
+                process: process::stat(pid).map(|stat| stat.id),
+                status: Some(forked.status),
+            });
         }
 
         let mut command = Command::new(call.program);
-        command.args(args).current_dir("/").stdin(File::open(input)?).stdout(stdout).stderr(stderr).process_group(0);
-        let mut child =
-            command.spawn().map_err(|error| io::Error::new(error.kind(), format!("cannot run {}: {error}", call.program)))?;
-        let process = child.id().and_then(|pid| process::stat(pid.try_into().ok()?)).map(|stat| stat.id);
+        command
+            .args(args)
+            .current_dir("/")
+            .stdin(File::open(input)?)
+            .stdout(stdout)
+            .stderr(stderr)
+            .process_group(0);
+        let mut child = command.spawn().map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot run {}: {error}", call.program))
+        })?;
+        let process =
+            child.id().and_then(|pid| process::stat(pid.try_into().ok()?)).map(|stat| stat.id);
         let (ended, status) = oneshot::channel();
         tokio::spawn(async move { child.wait().await.map(|status| ended.send(status)) });
         Ok(Running { process, status: Some(status) })
@@ -213,7 +246,9 @@ impl Runner {
             slot.launcher = None;
             match Launcher::start(&self.dir.join("launcher.lock")).await {
                 Ok(launcher) => slot.launcher = Some(launcher),
-                Err(error) => tracing::warn!("running plain qm, which is slower, because preloading failed: {error}"),
+                Err(error) => tracing::warn!(
+                    "running plain qm, which is slower, because preloading failed: {error}"
+                ),
             }
             self.preloaded.store(slot.launcher.is_some(), Ordering::Relaxed);
         }

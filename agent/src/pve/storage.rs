@@ -8,7 +8,8 @@ use super::Node;
 use super::props::{Props, is_true};
 
 /// Shared whether or not they say so.
-const SHARED: &[&str] = &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "drbd", "pbs", "glusterfs"];
+const SHARED: &[&str] =
+    &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "drbd", "pbs", "glusterfs"];
 const MOUNTED: &[&str] = &["nfs", "cifs", "cephfs", "glusterfs"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +34,10 @@ impl Storage {
     }
 
     pub fn is_enabled_on(&self, node: &str) -> bool {
-        !self.flag("disable") && self.get("nodes").is_none_or(|nodes| nodes.split(',').any(|name| name.trim() == node))
+        !self.flag("disable")
+            && self
+                .get("nodes")
+                .is_none_or(|nodes| nodes.split(',').any(|name| name.trim() == node))
     }
 
     pub fn is_shared(&self) -> bool {
@@ -47,7 +51,12 @@ impl Storage {
             "esxi" => "import",
             _ => "images",
         };
-        self.get("content").unwrap_or(default).split(',').map(str::trim).filter(|kind| *kind != "none").collect()
+        self.get("content")
+            .unwrap_or(default)
+            .split(',')
+            .map(str::trim)
+            .filter(|kind| *kind != "none")
+            .collect()
     }
 
     pub fn holds(&self, content: &str) -> bool {
@@ -63,7 +72,10 @@ impl Storage {
         match self.kind.as_str() {
             "zfspool" | "zfs" => self.flag("sparse"),
             "lvmthin" | "rbd" | "btrfs" => true,
-            _ => self.is_file_based() && !matches!(self.get("preallocation"), Some("falloc" | "full")),
+            _ => {
+                self.is_file_based()
+                    && !matches!(self.get("preallocation"), Some("falloc" | "full"))
+            }
         }
     }
 
@@ -87,19 +99,27 @@ impl Storage {
 
 pub fn parse(text: &str) -> Vec<Storage> {
     let mut storages: Vec<Storage> = Vec::new();
-    for line in text.lines().filter(|line| !line.trim_start().starts_with('#') && !line.trim().is_empty()) {
+    for line in
+        text.lines().filter(|line| !line.trim_start().starts_with('#') && !line.trim().is_empty())
+    {
         if !line.starts_with(char::is_whitespace) {
             if let Some((kind, id)) = line.split_once(':') {
-                storages.push(Storage { id: id.trim().to_owned(), kind: kind.to_owned(), settings: BTreeMap::new() });
+                storages.push(Storage {
+                    id: id.trim().to_owned(),
+                    kind: kind.to_owned(),
+                    settings: BTreeMap::new(),
+                });
             }
         } else if let Some(storage) = storages.last_mut() {
-            let (key, value) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+            let (key, value) =
+                line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
             storage.settings.insert(key.to_owned(), value.trim().to_owned());
         }
     }
     // Proxmox always has `local`, written down or not.
     if !storages.iter().any(|storage| storage.id == "local") {
-        let settings = [("path", "/var/lib/vz"), ("content", "backup,images,iso,rootdir,snippets,vztmpl")];
+        let settings =
+            [("path", "/var/lib/vz"), ("content", "backup,images,iso,rootdir,snippets,vztmpl")];
         let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         storages.push(Storage { id: "local".into(), kind: "dir".into(), settings });
     }
@@ -120,12 +140,18 @@ impl Node {
 
     /// The file behind an ISO, import or container-template volume, and never one outside those folders.
     pub fn image_file(&self, volume: &str) -> io::Result<PathBuf> {
-        let unknown = || io::Error::new(io::ErrorKind::NotFound, format!("{} has no file {volume}", self.name));
+        let unknown = || {
+            io::Error::new(io::ErrorKind::NotFound, format!("{} has no file {volume}", self.name))
+        };
         let (storage, name) = volume.split_once(':').ok_or_else(unknown)?;
         let (content, file) = name.split_once('/').ok_or_else(unknown)?;
-        let is_plain_name = matches!(Path::new(file).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
-        let storage = self.storage(storage)?.filter(|_| is_plain_name && IMAGE_CONTENT.contains(&content));
-        Ok(self.path(storage.and_then(|storage| storage.folder(content)).ok_or_else(unknown)?).join(file))
+        let is_plain_name =
+            matches!(Path::new(file).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
+        let storage =
+            self.storage(storage)?.filter(|_| is_plain_name && IMAGE_CONTENT.contains(&content));
+        Ok(self
+            .path(storage.and_then(|storage| storage.folder(content)).ok_or_else(unknown)?)
+            .join(file))
     }
 }
 
@@ -147,7 +173,12 @@ mod tests {
         let [nas, tank, san, local] = &storages[..] else { panic!("{storages:?}") };
         assert!(nas.is_shared() && nas.holds("snippets"));
         assert_eq!(nas.folder("snippets").unwrap(), Path::new("/mnt/pve/nas/ci"));
-        assert!(tank.is_thin() && tank.is_enabled_on("b") && !tank.is_enabled_on("c") && !tank.is_shared());
+        assert!(
+            tank.is_thin()
+                && tank.is_enabled_on("b")
+                && !tank.is_enabled_on("c")
+                && !tank.is_shared()
+        );
         assert!(san.is_shared() && !san.has_linked_clones() && !san.is_enabled_on("a"));
         assert_eq!(local.folder("iso").unwrap(), Path::new("/var/lib/vz/template/iso"));
     }
@@ -155,8 +186,16 @@ mod tests {
     #[test]
     fn a_volume_cannot_name_a_file_outside_its_folder() {
         let node = Node { root: "/nonexistent".into(), name: "a".parse().unwrap() };
-        assert_eq!(node.image_file("local:iso/x.img").unwrap(), Path::new("/nonexistent/var/lib/vz/template/iso/x.img"));
-        for volume in ["local:iso/../../../../etc/shadow", "local:iso//etc/shadow", "local:images/100", "local:iso/.."] {
+        assert_eq!(
+            node.image_file("local:iso/x.img").unwrap(),
+            Path::new("/nonexistent/var/lib/vz/template/iso/x.img")
+        );
+        for volume in [
+            "local:iso/../../../../etc/shadow",
+            "local:iso//etc/shadow",
+            "local:images/100",
+            "local:iso/..",
+        ] {
             assert!(node.image_file(volume).is_err(), "{volume}");
         }
     }

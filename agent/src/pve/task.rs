@@ -24,7 +24,9 @@ impl FromStr for Upid {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        let ["UPID", _node, pid, ticks, started, kind, id, _user, ""] = text.split(':').collect::<Vec<_>>()[..] else {
+        let ["UPID", _node, pid, ticks, started, kind, id, _user, ""] =
+            text.split(':').collect::<Vec<_>>()[..]
+        else {
             return Err(());
         };
         // It becomes a file name.
@@ -71,7 +73,8 @@ impl Node {
 
     /// Oldest first. `since` is in seconds.
     pub fn tasks_since(&self, since: i64) -> Vec<Upid> {
-        let mut tasks: Vec<Upid> = ["index.1", "index", "active"].iter().flat_map(|list| self.tasks_in(list)).collect();
+        let mut tasks: Vec<Upid> =
+            ["index.1", "index", "active"].iter().flat_map(|list| self.tasks_in(list)).collect();
         tasks.retain(|task| task.started >= since);
         tasks.sort_by_key(|task| (task.started, task.start_ticks, task.pid));
         tasks.dedup();
@@ -79,7 +82,8 @@ impl Node {
     }
 
     fn tasks_in(&self, list: &str) -> Vec<Upid> {
-        let text = self.read(format!("/var/log/pve/tasks/{list}")).ok().flatten().unwrap_or_default();
+        let text =
+            self.read(format!("/var/log/pve/tasks/{list}")).ok().flatten().unwrap_or_default();
         text.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
     }
 }
@@ -130,7 +134,8 @@ impl LogReader {
     fn read_line(&mut self, line: &str) {
         if let Some(now) = transferred(line).or_else(|| copied(line)) {
             if let Some(before) = self.disk.filter(|before| now.done_bytes < before.done_bytes) {
-                self.earlier_disks = self.earlier_disks.saturating_add(before.total_bytes.max(before.done_bytes));
+                self.earlier_disks =
+                    self.earlier_disks.saturating_add(before.total_bytes.max(before.done_bytes));
             }
             self.disk = Some(now);
         } else if line == "TASK OK" || line.starts_with("TASK WARNINGS: ") {
@@ -138,7 +143,9 @@ impl LogReader {
         } else if let Some(message) = line.strip_prefix("TASK ERROR: ") {
             self.verdict = Some(Verdict::Error(message.to_owned()));
         } else if !line.is_empty() {
-            if let Some(warning) = line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < KEPT_LINES) {
+            if let Some(warning) =
+                line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < KEPT_LINES)
+            {
                 self.warnings.push(warning.to_owned());
             }
             if self.recent.len() == KEPT_LINES {
@@ -161,7 +168,8 @@ fn transferred(line: &str) -> Option<pb::Progress> {
 
 /// What `dd` prints in a migration: `1048576 bytes (1.0 MB, 1.0 MiB) copied, 1 s, 1.0 MB/s`.
 fn copied(line: &str) -> Option<pb::Progress> {
-    let (before, _) = line.split_once(" bytes (").filter(|(_, after)| after.contains(") copied"))?;
+    let (before, _) =
+        line.split_once(" bytes (").filter(|(_, after)| after.contains(") copied"))?;
     Some(pb::Progress { done_bytes: before.rsplit(' ').next()?.parse().ok()?, total_bytes: 0 })
 }
 
@@ -179,7 +187,8 @@ mod tests {
 
     #[test]
     fn a_upid_names_its_worker_and_its_log() {
-        let task: Upid = "UPID:n1:000004D2:100000000:6500000B:qmclone:9000:root@pam:".parse().unwrap();
+        let task: Upid =
+            "UPID:n1:000004D2:100000000:6500000B:qmclone:9000:root@pam:".parse().unwrap();
         assert_eq!((task.pid, task.start_ticks, task.id.as_str()), (1234, 1 << 32, "9000"));
         let node = Node { root: "/".into(), name: "n1".parse().unwrap() };
         assert!(node.task_log(&task).starts_with("/var/log/pve/tasks/B"));
@@ -192,7 +201,10 @@ mod tests {
             "transferred 1.0 GiB of 1.0 GiB (100.00%)\ncreate full clone\ntransferred 0.0 B of 4.0 GiB (0.00%)\n\
              transferred 1.0 GiB of 4.0 GiB (25.00%)\ntransferred 2.0 GiB of 4.",
         );
-        assert_eq!(reader.progress(), Some(pb::Progress { done_bytes: 2 << 30, total_bytes: 5 << 30 }));
+        assert_eq!(
+            reader.progress(),
+            Some(pb::Progress { done_bytes: 2 << 30, total_bytes: 5 << 30 })
+        );
         assert_eq!(reader.verdict, None);
     }
 
@@ -201,7 +213,10 @@ mod tests {
         let reader = read("WARN: iothread is only valid with virtio disk\nTASK WARNINGS: 1\n");
         assert_eq!(reader.verdict, Some(Verdict::Ok));
         assert_eq!(reader.warnings, ["iothread is only valid with virtio disk"]);
-        assert_eq!(read("\nTASK ERROR: no space\n").verdict, Some(Verdict::Error("no space".into())));
+        assert_eq!(
+            read("\nTASK ERROR: no space\n").verdict,
+            Some(Verdict::Error("no space".into()))
+        );
     }
 
     proptest! {

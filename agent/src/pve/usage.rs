@@ -45,7 +45,9 @@ fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
                     usage.storages.insert(storage.to_owned(), Space { total, used });
                 }
             }
-            [kind, vmid] if kind.contains("-vm") && fields.get(3) == Some(&"running") && fresh(5) => {
+            [kind, vmid]
+                if kind.contains("-vm") && fields.get(3) == Some(&"running") && fresh(5) =>
+            {
                 usage.running.extend(vmid.parse::<u32>());
             }
             _ => {}
@@ -57,7 +59,10 @@ fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
 /// The active storages in the output of `pvesm status`.
 pub fn parse_status(text: &str) -> BTreeMap<String, Space> {
     let row = |line: &str| {
-        let [name, _, "active", total, used, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let [name, _, "active", total, used, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
         let bytes = |kib: &str| kib.parse::<u64>().ok()?.checked_mul(1024);
         Some((name.to_owned(), Space { total: bytes(total)?, used: bytes(used)? }))
     };
@@ -74,13 +79,17 @@ mod tests {
                     pve-storage-9.0/a/new:995:100:40\npve2-storage/a/old:700:100:40\npve2-storage/b/far:999:1:1\n\
                     pve2.3-vm/101:5:web:running:0:1000:2\npve-vm-9.0/102:0:db:stopped:0:1000:U\n\0";
         let storages = [("new".to_owned(), Space { total: 100, used: 40 })].into();
-        let expected = Usage { cores: Some(32), memory: Some(4096), storages, running: [101].into() };
+        let expected =
+            Usage { cores: Some(32), memory: Some(4096), storages, running: [101].into() };
         assert_eq!(parse_rrd(text, "a", 1000), expected);
     }
 
     #[test]
     fn pvesm_counts_in_kib() {
         let text = "Name Type Status Total Used Available %\nup dir active 4 1 3 25.00%\ndown nfs inactive 0 0 0 0.00%\n";
-        assert_eq!(parse_status(text), [("up".to_owned(), Space { total: 4096, used: 1024 })].into());
+        assert_eq!(
+            parse_status(text),
+            [("up".to_owned(), Space { total: 4096, used: 1024 })].into()
+        );
     }
 }

@@ -28,7 +28,12 @@ struct Counted {
 
 impl Census {
     fn of(&self, storage: &str) -> Arc<Counted> {
-        self.storages.lock().unwrap_or_else(PoisonError::into_inner).entry(storage.to_owned()).or_default().clone()
+        self.storages
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(storage.to_owned())
+            .or_default()
+            .clone()
     }
 
     /// Runs file operations on a storage's folder.
@@ -70,25 +75,41 @@ impl Census {
                 let (id, folder) = (storage.id.clone(), node.path(folder));
                 self.visit(&storage.id, limit, move || disk_files(&id, folder)).await
             }
-            None => runner.query(&Call::list_volumes(&storage.id), limit).await.map(|text| parse_list(&text)),
+            None => runner
+                .query(&Call::list_volumes(&storage.id), limit)
+                .await
+                .map(|text| parse_list(&text)),
         };
         last.insert((began, result.map(Arc::new))).1.clone()
     }
 
     /// ISO, import and container-template files.
-    pub async fn files(&self, node: &Node, storage: &Storage, limit: Duration) -> Result<Vec<pb::VolumeFile>, String> {
+    pub async fn files(
+        &self,
+        node: &Node,
+        storage: &Storage,
+        limit: Duration,
+    ) -> Result<Vec<pb::VolumeFile>, String> {
         let folders: Vec<(String, PathBuf)> = IMAGE_CONTENT
             .iter()
             .filter(|content| storage.holds(content))
-            .filter_map(|content| Some((format!("{}:{content}", storage.id), node.path(storage.folder(content)?))))
+            .filter_map(|content| {
+                Some((format!("{}:{content}", storage.id), node.path(storage.folder(content)?)))
+            })
             .collect();
         let list = move || {
             let mut files = Vec::new();
             for (prefix, folder) in folders {
                 for name in file_names(&folder)? {
-                    if let Some(file) = fs::metadata(folder.join(&name)).ok().filter(fs::Metadata::is_file) {
+                    if let Some(file) =
+                        fs::metadata(folder.join(&name)).ok().filter(fs::Metadata::is_file)
+                    {
                         let modified_ms = unix_ms(file.modified()?);
-                        files.push(pb::VolumeFile { volume: format!("{prefix}/{name}"), bytes: file.len(), modified_ms });
+                        files.push(pb::VolumeFile {
+                            volume: format!("{prefix}/{name}"),
+                            bytes: file.len(),
+                            modified_ms,
+                        });
                     }
                 }
             }
@@ -103,16 +124,30 @@ fn disk_files(storage: &str, folder: PathBuf) -> io::Result<Vec<pb::Volume>> {
     let mut volumes = Vec::new();
     for vmid in file_names(&folder)?.iter().filter_map(|name| name.parse::<Vmid>().ok()) {
         let mut names = file_names(&folder.join(vmid.to_string())).unwrap_or_default();
-        names.retain(|name| [".raw", ".qcow2", ".vmdk", ".subvol"].iter().any(|suffix| name.ends_with(suffix)));
-        volumes.extend(names.iter().map(|name| pb::Volume { id: format!("{storage}:{vmid}/{name}"), vmid: vmid.get(), bytes: 0 }));
+        names.retain(|name| {
+            [".raw", ".qcow2", ".vmdk", ".subvol"].iter().any(|suffix| name.ends_with(suffix))
+        });
+        volumes.extend(names.iter().map(|name| pb::Volume {
+            id: format!("{storage}:{vmid}/{name}"),
+            vmid: vmid.get(),
+            bytes: 0,
+        }));
     }
     Ok(volumes)
 }
 
 fn parse_list(text: &str) -> Vec<pb::Volume> {
     let row = |line: &str| {
-        let [id, _, "images" | "rootdir", bytes, vmid] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-        Some(pb::Volume { id: id.to_owned(), vmid: vmid.parse().ok()?, bytes: bytes.parse().unwrap_or_default() })
+        let [id, _, "images" | "rootdir", bytes, vmid] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        Some(pb::Volume {
+            id: id.to_owned(),
+            vmid: vmid.parse().ok()?,
+            bytes: bytes.parse().unwrap_or_default(),
+        })
     };
     text.lines().filter_map(row).collect()
 }

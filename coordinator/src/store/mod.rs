@@ -1,5 +1,66 @@
-//! What the coordinator remembers.
+//! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
 mod records;
+mod sqlite;
 
+use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
 pub use records::*;
+pub use sqlite::Sqlite;
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    PutGuest(Box<GuestRecord>),
+    /// Its events go with it.
+    DropGuest(Uid),
+    PutNode(NodeRecord),
+    DropNode(NodeId),
+    PutFleet(FleetRecord),
+    DropFleet(FleetName),
+    PutImage(ImageRecord),
+    DropImage(ImageKey),
+    PutToken(TokenRecord),
+    DropToken(String),
+    SetEpoch(u64),
+    Log(Uid, pb::Event),
+}
+
+pub trait Store: Send {
+    fn load(&mut self) -> anyhow::Result<Records>;
+
+    /// All or nothing, and durable once it returns.
+    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()>;
+
+    /// A guest's latest events, oldest first.
+    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>>;
+}
+
+impl From<GuestRecord> for Change {
+    fn from(record: GuestRecord) -> Self {
+        Self::PutGuest(Box::new(record))
+    }
+}
+
+impl Change {
+    pub fn log(guest: &Uid, text: impl Into<String>) -> Self {
+        Self::Log(guest.clone(), pb::Event { at_ms: drover_proto::now_ms(), text: text.into() })
+    }
+}
+
+impl Records {
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::PutGuest(record) => _ = self.guests.insert(record.uid.clone(), *record),
+            Change::DropGuest(uid) => _ = self.guests.remove(&uid),
+            Change::PutNode(record) => _ = self.nodes.insert(record.id.clone(), record),
+            Change::DropNode(id) => _ = self.nodes.remove(&id),
+            Change::PutFleet(record) => _ = self.fleets.insert(record.name.clone(), record),
+            Change::DropFleet(name) => _ = self.fleets.remove(&name),
+            Change::PutImage(record) => _ = self.images.insert(record.key.clone(), record),
+            Change::DropImage(key) => _ = self.images.remove(&key),
+            Change::PutToken(record) => _ = self.tokens.insert(record.id.clone(), record),
+            Change::DropToken(id) => _ = self.tokens.remove(&id),
+            Change::SetEpoch(epoch) => self.epoch = epoch,
+            Change::Log(..) => {}
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! `plan` and `apply`. The facts are gathered first; planning and storing then happen under one lock.
+
+use std::collections::BTreeSet;
+
+use drover_proto::pb::apply_reply::Outcome;
+use drover_proto::{FleetName, ImageKey, now_ms, pb};
+use prost::Message;
+use sha2::{Digest, Sha256};
+use tonic::Status;
+
+use super::hub::{Hub, State, internal, random};
+use super::lookup::{self, Found};
+use super::{status, supply};
+use crate::fleet::{self, Fleet};
+use crate::plan::{self, Input, Inventories, Plan};
+use crate::store::{Change, FleetRecord, ImageSource, Role};
+
+struct Facts {
+    fleet: Fleet,
+    /// Has the file's own errors and warnings.
+    reply: pb::PlanReply,
+    inventories: Inventories,
+    images: Found,
+    nonce: [u8; 16],
+}
+
+/// The inner error is the reply for a file too broken to check further.
+async fn gather(hub: &Hub, source: &pb::FleetSource) -> Result<Result<Facts, pb::PlanReply>, Status> {
+    let parsed = tokio::task::block_in_place(|| fleet::parse(source));
+    let reply = pb::PlanReply { errors: parsed.errors, warnings: parsed.warnings, ..Default::default() };
+    let Some(fleet) = parsed.fleet else { return Ok(Err(reply)) };
+    let inventories = hub.survey(None).await;
+    let images = lookup::images(hub, &fleet, source, &inventories).await;
+    let reply = pb::PlanReply { fleet: fleet.name.to_string(), ..reply };
+    Ok(Ok(Facts { fleet, reply, inventories, images, nonce: random().map_err(internal)? }))
+}
+
+pub async fn plan(hub: &Hub, source: &pb::FleetSource) -> Result<pb::PlanReply, Status> {
+    let facts = gather(hub, source).await?;
+    Ok(facts.map_or_else(|reply| reply, |facts| tokio::task::block_in_place(|| decide(hub, &hub.state(), &facts, source).0)))
+}
+
+fn decide(hub: &Hub, state: &State, facts: &Facts, source: &pb::FleetSource) -> (pb::PlanReply, Plan) {
+    let mut reply = facts.reply.clone();
+    let input = Input {
+        fleet: &facts.fleet,
+        records: &state.records,
+        inventories: &facts.inventories,
+        images: &facts.images.lookups,
+        policy: &hub.settings.placement,
+        secrets: &hub.secret_key,
+        nonce: facts.nonce,
+    };
+    let mut plan = plan::plan(&input).unwrap_or_else(|errors| {
+        reply.errors.extend(errors);
+        Plan::default()
+    });
+    if !reply.errors.is_empty() {
+        reply.errors.sort_by_key(|error| (error.line, error.start));
+        return (reply, Plan::default());
+    }
+    for key in needed_images(&plan).into_iter().filter(|key| hub.images.get(key).is_none()) {
+        if let Some(ImageSource::File { path }) = facts.images.records.get(key).map(|image| &image.source) {
+            reply.uploads.insert(path.clone(), key.to_string());
+        }
+    }
+    reply.warnings.append(&mut plan.warnings);
+    (reply.actions, reply.loads, reply.unchanged) = (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
+    reply.digest = digest(&source.text, &reply.actions);
+    reply.busy = holder(state, &facts.fleet.name);
+    (reply, plan)
+}
+
+fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
+    plan.guests.iter().filter_map(|record| if let Role::Base { image, .. } = &record.role { Some(image) } else { None }).collect()
+}
+
+/// Names what an operator was shown. The reasons are left out: they quote free space, which never stands still.
+pub fn digest(context: &str, actions: &[pb::Action]) -> String {
+    let mut hash = Sha256::new_with_prefix(context);
+    for action in actions {
+        let why = if action.kind() == pb::action::Kind::Delete { action.why.clone() } else { String::new() };
+        hash.update(pb::Action { why, ..action.clone() }.encode_length_delimited_to_vec());
+    }
+    hex::encode(hash.finalize())
+}
+
+pub fn has_consent(actions: &[pb::Action], allow: &[String]) -> bool {
+    actions.iter().flat_map(|action| &action.needs).all(|need| allow.contains(need))
+}
+
+fn holder(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
+    let (record, activity) = (state.records.fleets.get(fleet)?, status::Activity::of(state));
+    let vms = state.records.guests.values().filter(|guest| guest.vm().is_some_and(|vm| vm.fleet == *fleet));
+    let unfinished = vms.filter(|vm| activity.is_active(vm)).count().try_into().unwrap_or(u32::MAX);
+    (unfinished > 0).then(|| pb::Holder { operator: record.operator.clone(), since_ms: record.since_ms, unfinished })
+}
+
+pub async fn apply(hub: &Hub, operator: String, request: pb::ApplyRequest) -> Result<pb::ApplyReply, Status> {
+    let source = request.source.unwrap_or_default();
+    let answer = |outcome: Outcome, plan| pb::ApplyReply { outcome: outcome.into(), plan: Some(plan) };
+    let facts = match gather(hub, &source).await? {
+        Ok(facts) => facts,
+        Err(reply) => return Ok(answer(Outcome::Refused, reply)),
+    };
+    hub.change(|state| {
+        let (reply, plan) = decide(hub, state, &facts, &source);
+        let stale = !request.digest.is_empty() && request.digest != reply.digest;
+        let outcome = match () {
+            () if !reply.errors.is_empty() => Outcome::Refused,
+            () if reply.busy.is_some() && (stale || !reply.actions.is_empty()) => Outcome::Busy,
+            () if stale => Outcome::Stale,
+            () if !has_consent(&reply.actions, &request.allow) => Outcome::NeedsConsent,
+            () if !reply.uploads.is_empty() => Outcome::NeedsUpload,
+            () => store(hub, state, &facts, plan, operator).map(|()| Outcome::Applied)?,
+        };
+        Ok(answer(outcome, reply))
+    })
+}
+
+fn store(hub: &Hub, state: &mut State, facts: &Facts, plan: Plan, operator: String) -> Result<(), Status> {
+    let mut changes = Vec::new();
+    let needed = needed_images(&plan);
+    for image in facts.images.records.values() {
+        let (held, stored) = (state.records.images.get(&image.key), hub.images.get(&image.key));
+        if held.is_some() || needed.contains(&image.key) {
+            let image = stored.map_or_else(|| image.clone(), |stored| supply::completed(&state.records, image.clone(), &stored));
+            changes.extend((held != Some(&image)).then_some(Change::PutImage(image)));
+        }
+    }
+    for (digest, secret) in &plan.secrets {
+        hub.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
+    }
+    if !plan.actions.is_empty() {
+        tracing::info!("{operator} applies fleet {}: {} actions", facts.fleet.name.value, plan.actions.len());
+        changes.push(Change::PutFleet(FleetRecord { name: facts.fleet.name.value.clone(), operator: operator.clone(), since_ms: now_ms() }));
+    }
+    for record in plan.guests {
+        changes.push(Change::log(&record.uid, format!("applied by {operator}")));
+        changes.push(record.into());
+    }
+    state.commit(changes)
+}

@@ -1,0 +1,149 @@
+//! What all parts of a running coordinator share. One lock guards it, so deciding and storing are one step.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use drover_proto::files::read_settings;
+use drover_proto::{FleetName, GroupName, ImageKey, NodeId, SecretFiles, pb};
+use ring::rand::{SecureRandom, SystemRandom};
+use tokio::sync::{Notify, watch};
+use tonic::Status;
+
+use super::links::Link;
+use super::pki::Authority;
+use super::settings::{self, Settings};
+use super::supply::Acquisition;
+use crate::images::{Http, ImageStore};
+use crate::plan::SecretKey;
+use crate::store::{Change, Records, Sqlite, Store};
+
+pub const STORE_FILE: &str = "drover.db";
+pub const SECRET_KEY_FILE: &str = "secrets.key";
+
+/// How long those who wait for a node's work give it to come back, as after a restart.
+const RETURN_TIME: Duration = Duration::from_secs(30);
+
+pub struct Hub {
+    pub settings: Settings,
+    pub authority: Authority,
+    pub images: ImageStore,
+    pub http: Http,
+    pub secrets: SecretFiles,
+    pub secret_key: SecretKey,
+    state: Mutex<State>,
+    /// Wakes the reconciler.
+    pub work: Notify,
+    /// Wakes whoever hands out new VMIDs after collisions.
+    pub collisions: Notify,
+    /// Wakes watchers.
+    pub news: watch::Sender<()>,
+}
+
+pub struct State {
+    pub records: Records,
+    store: Box<dyn Store>,
+    /// Applied to `records` already, and stored with the next commit.
+    unsaved: Vec<Change>,
+    pub links: BTreeMap<NodeId, Link>,
+    /// When each node's link broke; for the others, `started`.
+    pub lost: BTreeMap<NodeId, Instant>,
+    started: Instant,
+    pub generation: u64,
+    pub acquisitions: BTreeMap<ImageKey, Acquisition>,
+    /// Groups in which a VM has failed since the reconciler last looked.
+    pub troubled: BTreeSet<(FleetName, GroupName)>,
+}
+
+impl Hub {
+    pub fn open(dir: &Path) -> anyhow::Result<Self> {
+        let settings: Settings = read_settings(&dir.join(settings::FILE))?;
+        let path = dir.join(STORE_FILE);
+        // A new, empty store would hand out VMIDs and addresses that are in use.
+        anyhow::ensure!(path.exists(), "the store {} is missing; restore it from a backup", path.display());
+        let mut store = Box::new(Sqlite::open(&path)?);
+        let mut records = store.load()?;
+        records.epoch += 1;
+        store.commit(&[Change::SetEpoch(records.epoch)])?;
+        let (unsaved, links, lost, generation, acquisitions, troubled) = Default::default();
+        let state = State { records, store, unsaved, links, lost, started: Instant::now(), generation, acquisitions, troubled };
+        let explain = |failure: pb::Failure| anyhow!("{failure}; {}", failure.hint);
+        let key = std::fs::read(dir.join(SECRET_KEY_FILE)).with_context(|| format!("cannot read {SECRET_KEY_FILE} in {}", dir.display()))?;
+        Ok(Self {
+            authority: Authority::load(dir)?,
+            images: ImageStore::open(&dir.join("images"), &settings.images).map_err(explain)?,
+            http: Http::new(&settings.images).map_err(explain)?,
+            secrets: SecretFiles::open(dir.join("secrets"))?,
+            secret_key: SecretKey::new(&key),
+            settings,
+            state: Mutex::new(state),
+            work: Notify::new(),
+            collisions: Notify::new(),
+            news: watch::Sender::default(),
+        })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        // Records change only by whole commits, so they are sound even if a holder panicked.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For work that may write to the store or take a while; wakes everyone afterwards.
+    pub fn change<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let result = tokio::task::block_in_place(|| work(&mut self.state()));
+        self.work.notify_one();
+        self.news.send_replace(());
+        result
+    }
+
+    /// Waits until `done` holds, looking again at every change and as nodes run out of time to return.
+    pub async fn until(&self, mut done: impl FnMut(&State) -> bool) {
+        let mut news = self.news.subscribe();
+        while !done(&self.state()) {
+            _ = tokio::time::timeout(Duration::from_secs(1), news.changed()).await;
+        }
+    }
+}
+
+impl State {
+    /// Stores the changes, and only then believes them.
+    pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
+        let earlier = self.unsaved.len();
+        self.unsaved.extend(changes);
+        let stored = if self.unsaved.is_empty() { Ok(()) } else { self.store.commit(&self.unsaved) };
+        let changes = self.unsaved.split_off(earlier);
+        stored.map_err(|error| Status::internal(format!("cannot write to the store, so nothing was changed: {error:#}")))?;
+        self.unsaved.clear();
+        changes.into_iter().for_each(|change| self.records.apply(change));
+        Ok(())
+    }
+
+    /// For what an agent has said and would say again, so that many reports share one write.
+    pub fn note(&mut self, change: Change) {
+        self.unsaved.push(change.clone());
+        self.records.apply(change);
+    }
+
+    pub fn events(&mut self, guest: &drover_proto::Uid) -> Result<Vec<pb::Event>, Status> {
+        self.commit(Vec::new())?;
+        self.store.events(guest).map_err(internal)
+    }
+
+    /// Connected, or away so briefly that it is worth waiting for.
+    pub fn is_expected(&self, node: &NodeId) -> bool {
+        let away = self.lost.get(node).unwrap_or(&self.started).elapsed();
+        self.links.contains_key(node) || (self.records.nodes.contains_key(node) && away < RETURN_TIME)
+    }
+}
+
+pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("the system gives no random numbers"))?;
+    Ok(bytes)
+}
+
+pub fn internal(error: impl std::fmt::Display) -> Status {
+    Status::internal(format!("{error:#}"))
+}

@@ -1,0 +1,97 @@
+//! The loop that turns records into assignments. A wake-up carries no data, so start-up is just another pass.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_proto::pb::Goal;
+use tonic::Status;
+
+use super::hub::{Hub, State};
+use super::rules::{self, MOST_COLLISIONS};
+use super::{assign, supply};
+use crate::plan;
+use crate::store::{Change, GuestRecord};
+
+const AFTER_ERROR: Duration = Duration::from_secs(2);
+/// Lets a burst of reports share one pass and one write.
+const BETWEEN_PASSES: Duration = Duration::from_millis(5);
+
+pub async fn run(hub: Arc<Hub>) {
+    loop {
+        let passed = tokio::task::block_in_place(|| pass(&hub, &mut hub.state()));
+        hub.news.send_replace(());
+        if let Err(status) = passed {
+            tracing::error!("{}", status.message());
+            tokio::time::sleep(AFTER_ERROR).await;
+        } else {
+            tokio::time::sleep(BETWEEN_PASSES).await;
+            hub.work.notified().await;
+        }
+    }
+}
+
+fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
+    let handovers = handovers(state);
+    state.commit(handovers)?;
+    let troubled = std::mem::take(&mut state.troubled);
+    let consequences = rules::consequences(&state.records, &troubled);
+    if !consequences.is_empty() {
+        state.commit(consequences)?;
+        hub.work.notify_one();
+    }
+    supply::acquire(hub, state);
+    assign::send(hub, state);
+    if state.records.guests.values().any(GuestRecord::awaits_vmid) {
+        hub.collisions.notify_one();
+    }
+
+    let fleets: BTreeSet<_> = state.records.guests.values().filter_map(|record| Some(&record.vm()?.fleet)).collect();
+    let emptied = state.records.fleets.keys().filter(|name| !fleets.contains(name));
+    let emptied: Vec<Change> = emptied.map(|name| Change::DropFleet(name.clone())).collect();
+    state.commit(emptied)?;
+    let needed = state.records.guests.values().flat_map(|record| record.recipe.secrets()).collect();
+    hub.secrets.keep_only(&needed).map_err(super::hub::internal)
+}
+
+/// A silent node cannot say that its guest has left, as when HA recovers it; the node that now has it can.
+fn handovers(state: &State) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for (node, link) in &state.links {
+        let sighted = link.sightings.iter().filter_map(|uid| state.records.guests.get(uid.as_str()));
+        for record in sighted.filter(|record| record.cluster == node.cluster && !state.links.contains_key(&record.driver_id())) {
+            changes.push(Change::log(&record.uid, format!("found on {}", node.name)));
+            changes.push(GuestRecord { driver: node.name.clone(), ..record.clone() }.into());
+        }
+    }
+    changes
+}
+
+/// Gives guests whose VMID was taken another. It needs fresh inventories, which the main loop must not wait for.
+pub async fn renumber(hub: Arc<Hub>) {
+    loop {
+        hub.collisions.notified().await;
+        let inventories = hub.survey(None).await;
+        let renumbered = hub.change(|state| {
+            let surveyed = |record: &&GuestRecord| inventories.contains_key(&record.driver_id());
+            let waiting: Vec<GuestRecord> = state.records.guests.values().filter(|record| record.awaits_vmid()).filter(surveyed).cloned().collect();
+            let any = !waiting.is_empty();
+            for mut record in waiting {
+                let mut changes = Vec::new();
+                if let Some(vmid) = plan::another_vmid(&record, &state.records, &inventories) {
+                    changes.push(Change::log(&record.uid, format!("takes VMID {vmid} instead of {}", record.vmid)));
+                    (record.vmid, record.collisions) = (vmid, record.collisions + 1);
+                    record.revise(Goal::Present);
+                } else {
+                    record.collisions = MOST_COLLISIONS;
+                }
+                changes.push(record.into());
+                state.commit(changes)?;
+            }
+            Ok::<_, Status>(any)
+        });
+        if !renumbered.inspect_err(|status| tracing::error!("{}", status.message())).unwrap_or(false) {
+            tokio::time::sleep(AFTER_ERROR).await;
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Takes in what a guest's driver says of it.
+
+use drover_proto::pb::report::State as Said;
+use drover_proto::pb::{Goal, Reason};
+use drover_proto::{NodeId, pb};
+
+use super::hub::State;
+use crate::store::Change;
+
+/// True when the reconciler should look again; progress alone is neither stored nor acted on.
+pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
+    let held = state.records.guests.get_mut(report.uid.as_str());
+    let Some(held) = held.filter(|held| held.driver_id() == *node && report.revision >= held.revision) else { return false };
+    let lasting = |report: &pb::Report| pb::Report { progress: None, detail: String::new(), ..report.clone() };
+    if held.report.as_ref().map(lasting) == Some(lasting(&report)) && report.state() != Said::Moved {
+        held.report = Some(report);
+        return false;
+    }
+
+    let (mut record, before) = (held.clone(), held.current_report().cloned().unwrap_or_default());
+    // Higher only when the store is older than the node's journal.
+    record.revision = report.revision;
+    let event = match report.state() {
+        Said::Gone => {
+            state.note(Change::DropGuest(record.uid));
+            return true;
+        }
+        Said::Moved => {
+            let Ok(driver) = report.node.parse() else { return false };
+            record.driver = driver;
+            Some(format!("moved from {} to {}", node.name, record.driver))
+        }
+        Said::Working => (report.step != before.step && !report.step.is_empty()).then(|| format!("{} on {}", report.step, node.name)),
+        _ if report.state == before.state => None,
+        Said::Failed => {
+            let failure = record.verdict.clone().or(report.failure.clone()).unwrap_or_default();
+            if let Some(vm) = record.vm().filter(|_| record.verdict.is_none() && failure.reason() != Reason::Cancelled) {
+                state.troubled.insert((vm.fleet.clone(), vm.group.clone()));
+            }
+            Some(format!("failed ({}): {failure}", failure.reason()))
+        }
+        Said::Missing => Some(format!("missing: {}", report.detail)),
+        Said::Ready => Some("ready".to_owned()),
+        Said::Stopped | Said::Unspecified => Some("stopped".to_owned()),
+    };
+    let at_rest = matches!(report.state(), Said::Ready | Said::Stopped | Said::Missing);
+    match record.goal {
+        // A restored store has used this revision's number for something else.
+        Goal::Absent if at_rest => record.revise(Goal::Absent),
+        // The work had ended before the cancel arrived.
+        Goal::Cancelled if at_rest => (record.goal, record.verdict) = (Goal::Present, None),
+        _ => {}
+    }
+    record.report = Some(report);
+    if let Some(event) = event {
+        state.note(Change::log(&record.uid, event));
+    }
+    state.note(record.into());
+    true
+}
