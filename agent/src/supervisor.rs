@@ -119,9 +119,11 @@ impl Supervisor {
                 Ok(order) => {
                     dealt.insert(order.uid.clone());
                     // The coordinator forgets what it was told when it is restored, and ignores it while another node drives.
-let unheard = |said: &pb::Report| (said.revision, said.state) != (order.known.revision, order.known.state);
-if self.context.board.get(&order.uid).is_some_and(|(_, said)| unheard(&said)) {
-self.context.board.resend(&order.uid);
+                    let unheard = |said: &pb::Report| {
+                        (said.revision, said.state) != (order.known.revision, order.known.state)
+                    };
+                    if self.context.board.get(&order.uid).is_some_and(|(_, said)| unheard(&said)) {
+                        self.context.board.resend(&order.uid);
                     }
                     match self.orders.get(&order.uid) {
                         Some(held) => _ = held.send_replace(Some(order)),

@@ -67,8 +67,12 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
     let (first_vmid, last_vmid) = node.free_range()?;
     Ok(pb::Inventory {
         pve_version,
-        cores: usage.cores.unwrap_or_else(|| system.as_ref().map_or(0, |system| system.cpus().len().try_into().unwrap_or(u32::MAX))),
-        memory_bytes: usage.memory.unwrap_or_else(|| system.as_ref().map_or(0, System::total_memory)),
+        cores: usage.cores.unwrap_or_else(|| {
+            system.as_ref().map_or(0, |system| system.cpus().len().try_into().unwrap_or(u32::MAX))
+        }),
+        memory_bytes: usage
+            .memory
+            .unwrap_or_else(|| system.as_ref().map_or(0, System::total_memory)),
         quorate: members.quorate(),
         clock_ms: now_ms(),
         storages,

@@ -4,4 +4,5 @@ pub mod cli;
 pub mod fleet;
 pub mod images;
 pub mod plan;
+pub mod server;
 pub mod store;

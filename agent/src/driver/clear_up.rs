@@ -42,14 +42,48 @@ impl Driver {
     pub(super) fn reopen_if_abandoned(&mut self, config: &Config) -> Result<(), Halt> {
         let (node, vmid) = (&self.context.node, self.order.vmid);
         let half_made = config.lock() == Some("clone") && self.entry.report.smbios_uuid.is_empty();
-        let Some(origin) = self.order.recipe.from_template().filter(|_| half_made && node.vm_flock(vmid).is_none()) else { return Ok(()) };
+        let Some(origin) = self
+            .order
+            .recipe
+            .from_template()
+            .filter(|_| half_made && node.vm_flock(vmid).is_none())
+        else {
+            return Ok(());
+        };
         let source = self.context.board.get(&origin.uid).map_or(origin.vmid, |(vmid, _)| vmid);
-        let source = source.try_into().ok().map(|source| node.config(source)).transpose()?.flatten().unwrap_or_default();
-        let storages = source.drives().iter().filter_map(|drive| drive.storage()).chain([origin.storage.as_str()]).map(str::to_owned).collect();
-        let call = CallRecord { id: self.context.runner.new_call_id(), since_ms: drover_proto::now_ms(), ..CallRecord::default() };
+        let source = source
+            .try_into()
+            .ok()
+            .map(|source| node.config(source))
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
+        let storages = source
+            .drives()
+            .iter()
+            .filter_map(|drive| drive.storage())
+            .chain([origin.storage.as_str()])
+            .map(str::to_owned)
+            .collect();
+        let call = CallRecord {
+            id: self.context.runner.new_call_id(),
+            since_ms: drover_proto::now_ms(),
+            ..CallRecord::default()
+        };
         let footprint = Footprint { storages, ..Footprint::default() };
-        self.entry.open = Some(OpenStep { step: Step::Clone, vmid, footprint, call, undo: None, scrapping: true });
-        Err(Halt::Setback(Failure::new(Reason::TaskFailed, "its clone was cut short", "`drover retry` makes it again")))
+        self.entry.open = Some(OpenStep {
+            step: Step::Clone,
+            vmid,
+            footprint,
+            call,
+            undo: None,
+            scrapping: true,
+        });
+        Err(Halt::Setback(Failure::new(
+            Reason::TaskFailed,
+            "its clone was cut short",
+            "`drover retry` makes it again",
+        )))
     }
 
     pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {

@@ -81,7 +81,10 @@ impl ProcessId {
         }
     }
 
-    #[expect(deprecated, reason = "its successor is unsafe only for descriptors that, unlike this one, are not owned")]
+    #[expect(
+        deprecated,
+        reason = "its successor is unsafe only for descriptors that, unlike this one, are not owned"
+    )]
     pub async fn exited(&self) {
         if let Some(Ok(handle)) =
             self.handle().map(|handle| AsyncFd::with_interest(handle, Interest::READABLE))

@@ -9,6 +9,7 @@ use super::args::Init;
 use super::outcome::{Error, Outcome, Reply};
 use super::render::text::{counted, timestamp};
 use super::session::Session;
+use crate::server;
 
 pub fn init(session: &Session, args: Init) -> Outcome {
     if args.local {
@@ -16,9 +17,14 @@ pub fn init(session: &Session, args: Init) -> Outcome {
     }
     let config = session.config()?;
     let Init { dir, listen, addresses, operator, .. } = args;
-    // WIRE: server::init(server::InitOptions { dir: dir.clone(), listen, addresses, operator: operator.clone(), config: config.clone() }).map(|made| made.addresses)
-    let made: anyhow::Result<Vec<String>> =
-        Err(anyhow::anyhow!("no coordinator is built in to serve {addresses:?} on {listen}"));
+    let made = server::init(server::InitOptions {
+        dir: dir.clone(),
+        listen,
+        addresses,
+        operator: operator.clone(),
+        config: config.clone(),
+    })
+    .map(|made| made.addresses);
     let addresses = made.map_err(|error| Error::failed(format!("{error:#}")))?;
     let (dir, config) = (dir.to_string_lossy(), config.to_string_lossy());
     let text = format!(
@@ -38,10 +44,7 @@ pub fn init(session: &Session, args: Init) -> Outcome {
 
 pub async fn serve(dir: &Path) -> Outcome {
     drover_proto::logging::init();
-    // WIRE: server::serve(dir).await
-    let served: anyhow::Result<()> =
-        Err(anyhow::anyhow!("no coordinator is built in to serve {}", dir.display()));
-    served.map_err(|error| Error::failed(format!("{error:#}")))?;
+    server::serve(dir).await.map_err(|error| Error::failed(format!("{error:#}")))?;
     Ok(Reply::default())
 }
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use drover_proto::pb::Goal;
 use drover_proto::pb::act_request::Verb;
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::apply_reply::Outcome;
 use drover_proto::pb::report::State as Said;
-use drover_proto::pb::Goal;
 use drover_proto::{now_ms, pb};
 use tonic::Status;
 
@@ -16,13 +16,20 @@ use super::target::Target;
 use crate::plan::{self, Inventories};
 use crate::store::{Change, FleetRecord, GuestRecord, Records};
 
-pub async fn act(hub: &Hub, operator: String, request: pb::ActRequest) -> Result<pb::ActReply, Status> {
+pub async fn act(
+    hub: &Hub,
+    operator: String,
+    request: pb::ActRequest,
+) -> Result<pb::ActReply, Status> {
     let (verb, path) = (request.verb(), request.target.clone().unwrap_or_default().path);
     if path.is_empty() || verb == Verb::Unspecified {
-        return Err(Status::invalid_argument("name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it"));
+        return Err(Status::invalid_argument(
+            "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it",
+        ));
     }
     let target = Target::exact(&hub.state().records, &path)?;
-    let inventories = if verb == Verb::Destroy { hub.survey(None).await } else { Inventories::new() };
+    let inventories =
+        if verb == Verb::Destroy { hub.survey(None).await } else { Inventories::new() };
     hub.change(|state| {
         let mut reply = pb::ActReply::default();
         let mut revised = Vec::new();
@@ -37,7 +44,10 @@ pub async fn act(hub: &Hub, operator: String, request: pb::ActRequest) -> Result
             }
         }
         // Another VM may have taken a name and VMID since the operator looked.
-        reply.digest = digest(&revised.iter().map(|(vm, _)| vm.uid.as_str()).collect::<String>(), &reply.actions);
+        reply.digest = digest(
+            &revised.iter().map(|(vm, _)| vm.uid.as_str()).collect::<String>(),
+            &reply.actions,
+        );
         reply.set_outcome(match () {
             () if !reply.refusals.is_empty() => Outcome::Refused,
             () if request.dry_run => Outcome::Applied,
@@ -53,7 +63,11 @@ pub async fn act(hub: &Hub, operator: String, request: pb::ActRequest) -> Result
     })
 }
 
-fn decide(verb: Verb, vm: &GuestRecord, inventories: &Inventories) -> Result<Option<(pb::Action, Goal)>, pb::Failure> {
+fn decide(
+    verb: Verb,
+    vm: &GuestRecord,
+    inventories: &Inventories,
+) -> Result<Option<(pb::Action, Goal)>, pb::Failure> {
     let action = |kind: Kind, why: String| pb::Action {
         kind: kind.into(),
         name: vm.name.to_string(),
@@ -67,8 +81,18 @@ fn decide(verb: Verb, vm: &GuestRecord, inventories: &Inventories) -> Result<Opt
     Ok(match verb {
         Verb::Destroy => Some((plan::delete_action(vm, "destroyed", inventories)?, Goal::Absent)),
         Verb::Retry if vm.state() == Said::Failed && !vm.awaits_vmid() => {
-            let (goal, what) = if vm.goal == Goal::Absent { (Goal::Absent, "deleting it failed") } else { (Goal::Present, "failed") };
-            Some((action(Kind::Retry, format!("{what}: {}", vm.failure().cloned().unwrap_or_default())), goal))
+            let (goal, what) = if vm.goal == Goal::Absent {
+                (Goal::Absent, "deleting it failed")
+            } else {
+                (Goal::Present, "failed")
+            };
+            Some((
+                action(
+                    Kind::Retry,
+                    format!("{what}: {}", vm.failure().cloned().unwrap_or_default()),
+                ),
+                goal,
+            ))
         }
         Verb::Cancel if vm.is_underway() && vm.goal != Goal::Cancelled => {
             let what = if vm.goal == Goal::Absent { "deleted" } else { "built" };
@@ -78,18 +102,39 @@ fn decide(verb: Verb, vm: &GuestRecord, inventories: &Inventories) -> Result<Opt
     })
 }
 
-fn changes(records: &Records, revised: &[(&GuestRecord, Goal)], verb: Verb, operator: &str) -> Vec<Change> {
-    let again = |record: &GuestRecord, goal| GuestRecord { collisions: 0, ..record.clone() }.revised(goal);
+fn changes(
+    records: &Records,
+    revised: &[(&GuestRecord, Goal)],
+    verb: Verb,
+    operator: &str,
+) -> Vec<Change> {
+    let again =
+        |record: &GuestRecord, goal| GuestRecord { collisions: 0, ..record.clone() }.revised(goal);
     let mut changes = Vec::new();
     for (vm, goal) in revised {
-        changes.extend([Change::log(&vm.uid, format!("{verb:?} by {operator}").to_lowercase()), again(vm, *goal)]);
+        changes.extend([
+            Change::log(&vm.uid, format!("{verb:?} by {operator}").to_lowercase()),
+            again(vm, *goal),
+        ]);
     }
     let to_build = revised.iter().filter(|(vm, goal)| *goal == Goal::Present && !vm.was_made());
     let sources: BTreeSet<&str> = to_build.filter_map(|(vm, _)| vm.source_uid()).collect();
-    let stopped = |source: &&GuestRecord| source.goal == Goal::Cancelled || (source.goal == Goal::Present && source.is_lost_cause());
-    changes.extend(sources.into_iter().filter_map(|uid| records.guests.get(uid)).filter(stopped).map(|source| again(source, Goal::Present)));
+    let stopped = |source: &&GuestRecord| {
+        source.goal == Goal::Cancelled || (source.goal == Goal::Present && source.is_lost_cause())
+    };
+    changes.extend(
+        sources
+            .into_iter()
+            .filter_map(|uid| records.guests.get(uid))
+            .filter(stopped)
+            .map(|source| again(source, Goal::Present)),
+    );
     if let Some(vm) = revised.first().and_then(|(vm, _)| vm.vm()) {
-        changes.push(Change::PutFleet(FleetRecord { name: vm.fleet.clone(), operator: operator.to_owned(), since_ms: now_ms() }));
+        changes.push(Change::PutFleet(FleetRecord {
+            name: vm.fleet.clone(),
+            operator: operator.to_owned(),
+            since_ms: now_ms(),
+        }));
     }
     changes
 }

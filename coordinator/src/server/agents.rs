@@ -20,9 +20,13 @@ impl Agents for Service {
     type AttachStream = BoxStream<'static, Result<pb::CoordinatorMessage, Status>>;
     type PullImageStream = BoxStream<'static, Result<pb::Chunk, Status>>;
 
-    async fn attach(&self, request: Request<Streaming<pb::AgentMessage>>) -> Result<Response<Self::AttachStream>, Status> {
+    async fn attach(
+        &self,
+        request: Request<Streaming<pb::AgentMessage>>,
+    ) -> Result<Response<Self::AttachStream>, Status> {
         let (node, mut incoming) = (auth::agent(&self.0, &request)?, request.into_inner());
-        let Some(Up::Hello(hello)) = incoming.message().await?.and_then(|message| message.body) else {
+        let Some(Up::Hello(hello)) = incoming.message().await?.and_then(|message| message.body)
+        else {
             return Err(Status::invalid_argument("the stream must begin with Hello"));
         };
         let (link, outbox) = Link::new(hello.version);
@@ -30,9 +34,13 @@ impl Agents for Service {
         self.0.change(|state| {
             // A store restored from a backup may be behind, or level with what an earlier run has sent.
             let first_link = !state.links.contains_key(&node) && !state.lost.contains_key(&node);
-            if hello.epoch > state.records.epoch || (hello.epoch == state.records.epoch && first_link) {
+            if hello.epoch > state.records.epoch
+                || (hello.epoch == state.records.epoch && first_link)
+            {
                 let epoch = hello.epoch.checked_add(1).filter(|epoch| *epoch < u64::MAX / 2);
-                state.commit(vec![Change::SetEpoch(epoch.ok_or_else(|| Status::invalid_argument("that epoch is absurd"))?)])?;
+                state.commit(vec![Change::SetEpoch(
+                    epoch.ok_or_else(|| Status::invalid_argument("that epoch is absurd"))?,
+                )])?;
             }
             state.links.insert(node.clone(), link);
             Ok::<_, Status>(())
@@ -42,23 +50,38 @@ impl Agents for Service {
         Ok(Response::new(stream::unfold(outbox, next_message).boxed()))
     }
 
-    async fn pull_image(&self, request: Request<pb::PullImageRequest>) -> Result<Response<Self::PullImageStream>, Status> {
+    async fn pull_image(
+        &self,
+        request: Request<pb::PullImageRequest>,
+    ) -> Result<Response<Self::PullImageStream>, Status> {
         let (node, request) = (auth::agent(&self.0, &request)?, request.into_inner());
-        let key: ImageKey = request.key.parse().map_err(|_| Status::invalid_argument("that is no image key"))?;
+        let key: ImageKey =
+            request.key.parse().map_err(|_| Status::invalid_argument("that is no image key"))?;
         if !supply::awaiting(&self.0.state().records, &key).any(|base| base.driver_id() == node) {
-            return Err(Status::permission_denied(format!("{node} has no import of that image to do")));
+            return Err(Status::permission_denied(format!(
+                "{node} has no import of that image to do"
+            )));
         }
-        let chunks = self.0.images.read(&key, request.offset).map_err(|failure| Status::not_found(failure.message))?;
+        let chunks = self
+            .0
+            .images
+            .read(&key, request.offset)
+            .map_err(|failure| Status::not_found(failure.message))?;
         Ok(Response::new(chunks.boxed()))
     }
 
-    async fn push_image(&self, request: Request<Streaming<pb::UploadChunk>>) -> Result<Response<pb::UploadReply>, Status> {
+    async fn push_image(
+        &self,
+        request: Request<Streaming<pb::UploadChunk>>,
+    ) -> Result<Response<pb::UploadReply>, Status> {
         let node = auth::agent(&self.0, &request)?;
         supply::take_volume(&self.0, &node, request.into_inner()).await.map(Response::new)
     }
 }
 
-async fn next_message(mut outbox: Outbox) -> Option<(Result<pb::CoordinatorMessage, Status>, Outbox)> {
+async fn next_message(
+    mut outbox: Outbox,
+) -> Option<(Result<pb::CoordinatorMessage, Status>, Outbox)> {
     let body = tokio::select! {
         biased;
         changed = outbox.assignment.changed() => changed.ok().and_then(|()| outbox.assignment.borrow_and_update().clone()).map(Down::Assignment)?,
@@ -67,12 +90,21 @@ async fn next_message(mut outbox: Outbox) -> Option<(Result<pb::CoordinatorMessa
     Some((Ok(pb::CoordinatorMessage { body: Some(body) }), outbox))
 }
 
-async fn listen(hub: Arc<Hub>, node: NodeId, serial: u64, mut incoming: Streaming<pb::AgentMessage>) {
+async fn listen(
+    hub: Arc<Hub>,
+    node: NodeId,
+    serial: u64,
+    mut incoming: Streaming<pb::AgentMessage>,
+) {
     while let Ok(Some(message)) = incoming.message().await {
         let mut state = hub.state();
-        let Some(link) = state.links.get_mut(&node).filter(|link| link.serial == serial) else { return };
+        let Some(link) = state.links.get_mut(&node).filter(|link| link.serial == serial) else {
+            return;
+        };
         match message.body {
-            Some(Up::Answer(pb::Answer { id, body: Some(body) })) => _ = link.awaited.remove(&id).map(|asker| asker.send(body)),
+            Some(Up::Answer(pb::Answer { id, body: Some(body) })) => {
+                _ = link.awaited.remove(&id).map(|asker| asker.send(body))
+            }
             Some(Up::Sightings(sightings)) => {
                 link.sightings = sightings.uids;
                 hub.work.notify_one();

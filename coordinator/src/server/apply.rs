@@ -25,9 +25,13 @@ struct Facts {
 }
 
 /// The inner error is the reply for a file too broken to check further.
-async fn gather(hub: &Hub, source: &pb::FleetSource) -> Result<Result<Facts, pb::PlanReply>, Status> {
+async fn gather(
+    hub: &Hub,
+    source: &pb::FleetSource,
+) -> Result<Result<Facts, pb::PlanReply>, Status> {
     let parsed = tokio::task::block_in_place(|| fleet::parse(source));
-    let reply = pb::PlanReply { errors: parsed.errors, warnings: parsed.warnings, ..Default::default() };
+    let reply =
+        pb::PlanReply { errors: parsed.errors, warnings: parsed.warnings, ..Default::default() };
     let Some(fleet) = parsed.fleet else { return Ok(Err(reply)) };
     let inventories = hub.survey(None).await;
     let images = lookup::images(hub, &fleet, source, &inventories).await;
@@ -37,10 +41,18 @@ async fn gather(hub: &Hub, source: &pb::FleetSource) -> Result<Result<Facts, pb:
 
 pub async fn plan(hub: &Hub, source: &pb::FleetSource) -> Result<pb::PlanReply, Status> {
     let facts = gather(hub, source).await?;
-    Ok(facts.map_or_else(|reply| reply, |facts| tokio::task::block_in_place(|| decide(hub, &hub.state(), &facts, source).0)))
+    Ok(facts.map_or_else(
+        |reply| reply,
+        |facts| tokio::task::block_in_place(|| decide(hub, &hub.state(), &facts, source).0),
+    ))
 }
 
-fn decide(hub: &Hub, state: &State, facts: &Facts, source: &pb::FleetSource) -> (pb::PlanReply, Plan) {
+fn decide(
+    hub: &Hub,
+    state: &State,
+    facts: &Facts,
+    source: &pb::FleetSource,
+) -> (pb::PlanReply, Plan) {
     let mut reply = facts.reply.clone();
     let input = Input {
         fleet: &facts.fleet,
@@ -60,26 +72,38 @@ fn decide(hub: &Hub, state: &State, facts: &Facts, source: &pb::FleetSource) -> 
         return (reply, Plan::default());
     }
     for key in needed_images(&plan).into_iter().filter(|key| hub.images.get(key).is_none()) {
-        if let Some(ImageSource::File { path }) = facts.images.records.get(key).map(|image| &image.source) {
+        if let Some(ImageSource::File { path }) =
+            facts.images.records.get(key).map(|image| &image.source)
+        {
             reply.uploads.insert(path.clone(), key.to_string());
         }
     }
     reply.warnings.append(&mut plan.warnings);
-    (reply.actions, reply.loads, reply.unchanged) = (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
+    (reply.actions, reply.loads, reply.unchanged) =
+        (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
     reply.digest = digest(&source.text, &reply.actions);
     reply.busy = holder(state, &facts.fleet.name);
     (reply, plan)
 }
 
 fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
-    plan.guests.iter().filter_map(|record| if let Role::Base { image, .. } = &record.role { Some(image) } else { None }).collect()
+    plan.guests
+        .iter()
+        .filter_map(
+            |record| if let Role::Base { image, .. } = &record.role { Some(image) } else { None },
+        )
+        .collect()
 }
 
 /// Names what an operator was shown. The reasons are left out: they quote free space, which never stands still.
 pub fn digest(context: &str, actions: &[pb::Action]) -> String {
     let mut hash = Sha256::new_with_prefix(context);
     for action in actions {
-        let why = if action.kind() == pb::action::Kind::Delete { action.why.clone() } else { String::new() };
+        let why = if action.kind() == pb::action::Kind::Delete {
+            action.why.clone()
+        } else {
+            String::new()
+        };
         hash.update(pb::Action { why, ..action.clone() }.encode_length_delimited_to_vec());
     }
     hex::encode(hash.finalize())
@@ -91,14 +115,27 @@ pub fn has_consent(actions: &[pb::Action], allow: &[String]) -> bool {
 
 fn holder(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
     let (record, activity) = (state.records.fleets.get(fleet)?, status::Activity::of(state));
-    let vms = state.records.guests.values().filter(|guest| guest.vm().is_some_and(|vm| vm.fleet == *fleet));
+    let vms = state
+        .records
+        .guests
+        .values()
+        .filter(|guest| guest.vm().is_some_and(|vm| vm.fleet == *fleet));
     let unfinished = vms.filter(|vm| activity.is_active(vm)).count().try_into().unwrap_or(u32::MAX);
-    (unfinished > 0).then(|| pb::Holder { operator: record.operator.clone(), since_ms: record.since_ms, unfinished })
+    (unfinished > 0).then(|| pb::Holder {
+        operator: record.operator.clone(),
+        since_ms: record.since_ms,
+        unfinished,
+    })
 }
 
-pub async fn apply(hub: &Hub, operator: String, request: pb::ApplyRequest) -> Result<pb::ApplyReply, Status> {
+pub async fn apply(
+    hub: &Hub,
+    operator: String,
+    request: pb::ApplyRequest,
+) -> Result<pb::ApplyReply, Status> {
     let source = request.source.unwrap_or_default();
-    let answer = |outcome: Outcome, plan| pb::ApplyReply { outcome: outcome.into(), plan: Some(plan) };
+    let answer =
+        |outcome: Outcome, plan| pb::ApplyReply { outcome: outcome.into(), plan: Some(plan) };
     let facts = match gather(hub, &source).await? {
         Ok(facts) => facts,
         Err(reply) => return Ok(answer(Outcome::Refused, reply)),
@@ -118,13 +155,22 @@ pub async fn apply(hub: &Hub, operator: String, request: pb::ApplyRequest) -> Re
     })
 }
 
-fn store(hub: &Hub, state: &mut State, facts: &Facts, plan: Plan, operator: String) -> Result<(), Status> {
+fn store(
+    hub: &Hub,
+    state: &mut State,
+    facts: &Facts,
+    plan: Plan,
+    operator: String,
+) -> Result<(), Status> {
     let mut changes = Vec::new();
     let needed = needed_images(&plan);
     for image in facts.images.records.values() {
         let (held, stored) = (state.records.images.get(&image.key), hub.images.get(&image.key));
         if held.is_some() || needed.contains(&image.key) {
-            let image = stored.map_or_else(|| image.clone(), |stored| supply::completed(&state.records, image.clone(), &stored));
+            let image = stored.map_or_else(
+                || image.clone(),
+                |stored| supply::completed(&state.records, image.clone(), &stored),
+            );
             changes.extend((held != Some(&image)).then_some(Change::PutImage(image)));
         }
     }
@@ -132,8 +178,16 @@ fn store(hub: &Hub, state: &mut State, facts: &Facts, plan: Plan, operator: Stri
         hub.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
     }
     if !plan.actions.is_empty() {
-        tracing::info!("{operator} applies fleet {}: {} actions", facts.fleet.name.value, plan.actions.len());
-        changes.push(Change::PutFleet(FleetRecord { name: facts.fleet.name.value.clone(), operator: operator.clone(), since_ms: now_ms() }));
+        tracing::info!(
+            "{operator} applies fleet {}: {} actions",
+            facts.fleet.name.value,
+            plan.actions.len()
+        );
+        changes.push(Change::PutFleet(FleetRecord {
+            name: facts.fleet.name.value.clone(),
+            operator: operator.clone(),
+            since_ms: now_ms(),
+        }));
     }
     for record in plan.guests {
         changes.push(Change::log(&record.uid, format!("applied by {operator}")));

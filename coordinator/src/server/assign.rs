@@ -16,13 +16,18 @@ pub fn send(hub: &Hub, state: &mut State) {
     let mut snippets: BTreeMap<&ClusterName, BTreeSet<(&str, &str)>> = BTreeMap::new();
     for record in state.records.guests.values() {
         // A VM may migrate to any node of its cluster, and reads its snippets there at every start.
-        let named = record.recipe.snippets().map(|snippet| (snippet.storage.as_str(), snippet.content.as_str()));
+        let named = record
+            .recipe
+            .snippets()
+            .map(|snippet| (snippet.storage.as_str(), snippet.content.as_str()));
         snippets.entry(&record.cluster).or_default().extend(named);
         let image = match &record.role {
-            Role::Base { image, .. } if record.is_being_built() => match supply::for_base(hub, &state.records, record, image) {
-                None if !record.was_made() => continue,
-                supply => supply,
-            },
+            Role::Base { image, .. } if record.is_being_built() => {
+                match supply::for_base(hub, &state.records, record, image) {
+                    None if !record.was_made() => continue,
+                    supply => supply,
+                }
+            }
             _ => None,
         };
         orders.entry(record.driver_id()).or_default().push(pb::Order {
@@ -41,25 +46,49 @@ pub fn send(hub: &Hub, state: &mut State) {
 
     for (node, link) in &state.links {
         let orders = orders.remove(node).unwrap_or_default();
-        let snippet = |(storage, content): &(&str, &str)| pb::Snippet { storage: (*storage).into(), content: (*content).into() };
-        let snippets: Vec<pb::Snippet> = snippets.get(&node.cluster).into_iter().flatten().map(snippet).collect();
-        if link.assignment.borrow().as_ref().is_some_and(|sent| sent.snippets == snippets && same_work(&sent.orders, &orders)) {
+        let snippet = |(storage, content): &(&str, &str)| pb::Snippet {
+            storage: (*storage).into(),
+            content: (*content).into(),
+        };
+        let snippets: Vec<pb::Snippet> =
+            snippets.get(&node.cluster).into_iter().flatten().map(snippet).collect();
+        if link
+            .assignment
+            .borrow()
+            .as_ref()
+            .is_some_and(|sent| sent.snippets == snippets && same_work(&sent.orders, &orders))
+        {
             continue;
         }
         let recipes = orders.iter().filter_map(|order| order.recipe.as_ref());
-        let digests: BTreeSet<&str> = recipes.flat_map(pb::Recipe::secrets).chain(snippets.iter().map(|snippet| snippet.content.as_str())).collect();
+        let digests: BTreeSet<&str> = recipes
+            .flat_map(pb::Recipe::secrets)
+            .chain(snippets.iter().map(|snippet| snippet.content.as_str()))
+            .collect();
         // One that cannot be read fails the VMs that need it, on their node, and no others.
-        let read = |digest: &str| hub.secrets.get(digest).inspect_err(|error| tracing::error!("{error}")).ok();
-        let secrets = digests.into_iter().filter_map(|digest| Some((digest.to_owned(), read(digest)?))).collect();
+        let read = |digest: &str| {
+            hub.secrets.get(digest).inspect_err(|error| tracing::error!("{error}")).ok()
+        };
+        let secrets = digests
+            .into_iter()
+            .filter_map(|digest| Some((digest.to_owned(), read(digest)?)))
+            .collect();
         state.generation += 1;
-        link.assignment.send_replace(Some(pb::Assignment { epoch: state.records.epoch, generation: state.generation, orders, snippets, secrets }));
+        link.assignment.send_replace(Some(pb::Assignment {
+            epoch: state.records.epoch,
+            generation: state.generation,
+            orders,
+            snippets,
+            secrets,
+        }));
     }
 }
 
 /// A node need not be told again what it has itself reported.
 fn same_work(sent: &[pb::Order], now: &[pb::Order]) -> bool {
     let same = |(a, b): (&pb::Order, &pb::Order)| {
-        (&a.uid, a.revision, a.vmid, a.goal, &a.recipe, &a.image, &a.start_after) == (&b.uid, b.revision, b.vmid, b.goal, &b.recipe, &b.image, &b.start_after)
+        (&a.uid, a.revision, a.vmid, a.goal, &a.recipe, &a.image, &a.start_after)
+            == (&b.uid, b.revision, b.vmid, b.goal, &b.recipe, &b.image, &b.start_after)
     };
     sent.len() == now.len() && sent.iter().zip(now).all(same)
 }

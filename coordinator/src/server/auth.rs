@@ -12,13 +12,19 @@ struct Peer {
 }
 
 fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
-    let certificates = request.peer_certs().ok_or_else(|| Status::unauthenticated("a client certificate is needed"))?;
-    let peer = certificates.first().and_then(|der| Some(Peer { identity: Identity::from_certificate(der)?, fingerprint: fingerprint(der) }));
+    let certificates = request
+        .peer_certs()
+        .ok_or_else(|| Status::unauthenticated("a client certificate is needed"))?;
+    let peer = certificates.first().and_then(|der| {
+        Some(Peer { identity: Identity::from_certificate(der)?, fingerprint: fingerprint(der) })
+    });
     peer.ok_or_else(|| Status::unauthenticated("this certificate names no role"))
 }
 
 fn denied(identity: &Identity, needed: &str) -> Status {
-    Status::permission_denied(format!("this needs {needed}, and the certificate is that of {identity}"))
+    Status::permission_denied(format!(
+        "this needs {needed}, and the certificate is that of {identity}"
+    ))
 }
 
 /// Gives the operator's name.
@@ -47,8 +53,11 @@ pub fn joiner<T>(request: &Request<T>) -> Result<String, Status> {
 pub fn agent<T>(hub: &Hub, request: &Request<T>) -> Result<NodeId, Status> {
     let Peer { identity, fingerprint } = peer(request)?;
     let Identity::Agent(node) = identity else { return Err(denied(&identity, "a node's agent")) };
-    if hub.state().records.nodes.get(&node).is_some_and(|record| record.certificate == fingerprint) {
+    if hub.state().records.nodes.get(&node).is_some_and(|record| record.certificate == fingerprint)
+    {
         return Ok(node);
     }
-    Err(Status::permission_denied(format!("this certificate no longer speaks for {node}; join again with a new token")))
+    Err(Status::permission_denied(format!(
+        "this certificate no longer speaks for {node}; join again with a new token"
+    )))
 }

@@ -1,8 +1,8 @@
 //! `image list`, `prune` and `update`: the stored images, bases and replicas, and who needs each.
 
+use drover_proto::pb;
 use drover_proto::pb::image_entry::Kind;
 use drover_proto::pb::{Failure, Goal, Phase, Reason};
-use drover_proto::pb;
 use tonic::Status;
 
 use super::hub::{Hub, State};
@@ -19,14 +19,28 @@ fn origin(image: &ImageRecord) -> String {
     }
 }
 
-fn template_entry(state: &State, record: &GuestRecord, inventories: &Inventories) -> Option<pb::ImageEntry> {
+fn template_entry(
+    state: &State,
+    record: &GuestRecord,
+    inventories: &Inventories,
+) -> Option<pb::ImageEntry> {
     let (kind, name, source, storage) = match &record.role {
         Role::Vm(_) => return None,
         Role::Base { image, storage } => {
             let image = state.records.images.get(image);
-            (Kind::Base, image.map_or(record.name.to_string(), |image| image.name.clone()), image.map(origin).unwrap_or_default(), Some(storage))
+            (
+                Kind::Base,
+                image.map_or(record.name.to_string(), |image| image.name.clone()),
+                image.map(origin).unwrap_or_default(),
+                Some(storage),
+            )
         }
-        Role::Replica { template, storage, .. } => (Kind::Replica, record.name.to_string(), format!("template {template}"), storage.as_ref()),
+        Role::Replica { template, storage, .. } => (
+            Kind::Replica,
+            record.name.to_string(),
+            format!("template {template}"),
+            storage.as_ref(),
+        ),
     };
     Some(pb::ImageEntry {
         kind: kind.into(),
@@ -35,7 +49,10 @@ fn template_entry(state: &State, record: &GuestRecord, inventories: &Inventories
         source,
         cluster: record.cluster.to_string(),
         node: record.node().to_owned(),
-        storage: storage.or(record.promise.disks.keys().next()).map(ToString::to_string).unwrap_or_default(),
+        storage: storage
+            .or(record.promise.disks.keys().next())
+            .map(ToString::to_string)
+            .unwrap_or_default(),
         vmid: record.vmid.get(),
         bytes: record.promise.disks.values().fold(0, |sum, size| sum.saturating_add(size.0)),
         used_by: plan::users_of(record, &state.records, inventories),
@@ -47,9 +64,13 @@ fn template_entry(state: &State, record: &GuestRecord, inventories: &Inventories
 /// `going` are bases about to be removed, which need their image no longer.
 fn stored_entries(hub: &Hub, state: &State, going: &[pb::ImageEntry]) -> Vec<pb::ImageEntry> {
     let entry = |stored: crate::images::StoredImage| {
-        let (key, image) = (stored.blob.key.as_str(), state.records.images.get(stored.blob.key.as_str()));
+        let (key, image) =
+            (stored.blob.key.as_str(), state.records.images.get(stored.blob.key.as_str()));
         let stays = |base: &&GuestRecord| !going.iter().any(|entry| entry.id == *base.uid);
-        let bases = state.records.guests.values().filter(|record| matches!(&record.role, Role::Base { image, .. } if **image == *key));
+        let bases =
+            state.records.guests.values().filter(
+                |record| matches!(&record.role, Role::Base { image, .. } if **image == *key),
+            );
         pb::ImageEntry {
             kind: Kind::Stored.into(),
             id: key.to_owned(),
@@ -65,29 +86,51 @@ fn stored_entries(hub: &Hub, state: &State, going: &[pb::ImageEntry]) -> Vec<pb:
 }
 
 fn template_entries(state: &State, inventories: &Inventories) -> Vec<pb::ImageEntry> {
-    let mut entries: Vec<_> = state.records.guests.values().filter_map(|record| template_entry(state, record, inventories)).collect();
-    entries.sort_by(|a, b| (&a.name, &a.cluster, &a.node, a.vmid).cmp(&(&b.name, &b.cluster, &b.node, b.vmid)));
+    let mut entries: Vec<_> = state
+        .records
+        .guests
+        .values()
+        .filter_map(|record| template_entry(state, record, inventories))
+        .collect();
+    entries.sort_by(|a, b| {
+        (&a.name, &a.cluster, &a.node, a.vmid).cmp(&(&b.name, &b.cluster, &b.node, b.vmid))
+    });
     entries
 }
 
 pub async fn list(hub: &Hub) -> pb::ImagesReply {
     let inventories = hub.survey(None).await;
     let state = hub.state();
-    pb::ImagesReply { entries: [stored_entries(hub, &state, &[]), template_entries(&state, &inventories)].concat() }
+    pb::ImagesReply {
+        entries: [stored_entries(hub, &state, &[]), template_entries(&state, &inventories)]
+            .concat(),
+    }
 }
 
 pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesReply, Status> {
-    let chosen = |entry: &pb::ImageEntry| entry.used_by.is_empty() && (request.only.is_empty() || request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only)));
+    let chosen = |entry: &pb::ImageEntry| {
+        entry.used_by.is_empty()
+            && (request.only.is_empty()
+                || request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only)))
+    };
     let inventories = hub.survey(None).await;
     let mut entries = hub.change(|state| {
         let mut entries = template_entries(state, &inventories);
         // Without its node's inventory, nobody can say that nothing there depends on it.
-        entries.retain(|entry| chosen(entry) && state.records.guests.get(entry.id.as_str()).is_some_and(|record| inventories.contains_key(&record.driver_id())));
+        entries.retain(|entry| {
+            chosen(entry)
+                && state
+                    .records
+                    .guests
+                    .get(entry.id.as_str())
+                    .is_some_and(|record| inventories.contains_key(&record.driver_id()))
+        });
         if request.dry_run {
             let stored = stored_entries(hub, state, &entries);
             entries.extend(stored.into_iter().filter(chosen));
         } else {
-            let records = entries.iter().filter_map(|entry| state.records.guests.get(entry.id.as_str()));
+            let records =
+                entries.iter().filter_map(|entry| state.records.guests.get(entry.id.as_str()));
             let changes = records.map(|record| record.revised(Goal::Absent)).collect();
             state.commit(changes)?;
         }
@@ -97,12 +140,25 @@ pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesRe
         return Ok(pb::ImagesReply { entries });
     }
 
-    let going = |state: &State, entry: &pb::ImageEntry| state.records.guests.get(entry.id.as_str()).is_some_and(|record| record.is_underway() && state.is_expected(&record.driver_id()));
+    let going =
+        |state: &State, entry: &pb::ImageEntry| {
+            state.records.guests.get(entry.id.as_str()).is_some_and(|record| {
+                record.is_underway() && state.is_expected(&record.driver_id())
+            })
+        };
     hub.until(|state| !entries.iter().any(|entry| going(state, entry))).await;
     hub.change(|state| {
-        let away = Failure::new(Reason::TaskFailed, "its node's agent is not connected", "it goes when the agent is back");
+        let away = Failure::new(
+            Reason::TaskFailed,
+            "its node's agent is not connected",
+            "it goes when the agent is back",
+        );
         for entry in &mut entries {
-            entry.failure = state.records.guests.get(entry.id.as_str()).map(|record| record.failure().unwrap_or(&away).clone());
+            entry.failure = state
+                .records
+                .guests
+                .get(entry.id.as_str())
+                .map(|record| record.failure().unwrap_or(&away).clone());
         }
         for mut entry in stored_entries(hub, state, &[]).into_iter().filter(chosen) {
             entry.failure = entry.id.parse().ok().and_then(|key| hub.images.remove(&key).err());
@@ -110,29 +166,45 @@ pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesRe
         }
         // A URL's record stays: it holds the pin, and tells the next download from the earlier ones.
         let in_use = |image: &ImageRecord| {
-            let has_base = state.records.guests.values().any(|record| matches!(&record.role, Role::Base { image: key, .. } if *key == image.key));
-            has_base || hub.images.get(&image.key).is_some() || matches!(image.source, ImageSource::Url { checksum: Some(_), .. })
+            let has_base = state.records.guests.values().any(
+                |record| matches!(&record.role, Role::Base { image: key, .. } if *key == image.key),
+            );
+            has_base
+                || hub.images.get(&image.key).is_some()
+                || matches!(image.source, ImageSource::Url { checksum: Some(_), .. })
         };
-        let changes = state.records.images.values().filter(|image| !in_use(image)).map(|image| Change::DropImage(image.key.clone())).collect();
+        let changes = state
+            .records
+            .images
+            .values()
+            .filter(|image| !in_use(image))
+            .map(|image| Change::DropImage(image.key.clone()))
+            .collect();
         state.commit(changes)
     })?;
     Ok(pb::ImagesReply { entries })
 }
 
-pub fn update(hub: &Hub, request: &pb::UpdateImagesRequest) -> Result<pb::UpdateImagesReply, Status> {
+pub fn update(
+    hub: &Hub,
+    request: &pb::UpdateImagesRequest,
+) -> Result<pb::UpdateImagesReply, Status> {
     hub.change(|state| {
         let (mut changes, mut urls, mut unknown) = (Vec::new(), Vec::new(), request.only.clone());
         for mut image in state.records.images.values().cloned() {
             let ImageSource::Url { url, pinned, .. } = &mut image.source else { continue };
             let named = |only: &String| [&image.name, &*url, &shown_url(url)].contains(&only);
             unknown.retain(|only| !named(only));
-            if (request.only.is_empty() || request.only.iter().any(named)) && std::mem::take(pinned) {
+            if (request.only.is_empty() || request.only.iter().any(named)) && std::mem::take(pinned)
+            {
                 urls.push(shown_url(url));
                 changes.push(Change::PutImage(image));
             }
         }
         if let Some(name) = unknown.first() {
-            return Err(Status::not_found(format!("no image `{name}` has come from a URL; `drover image list` shows those that have")));
+            return Err(Status::not_found(format!(
+                "no image `{name}` has come from a URL; `drover image list` shows those that have"
+            )));
         }
         state.commit(changes).map(|()| pb::UpdateImagesReply { urls })
     })

@@ -21,7 +21,8 @@ type Diagnosis = (pb::Finding, Option<Uid>);
 
 pub async fn doctor(hub: &Hub, fix: bool) -> Result<pb::DoctorReply, Status> {
     let mut found = examine(hub).await;
-    let ours: BTreeSet<Uid> = found.iter().filter_map(|(_, uid)| uid.clone()).filter(|_| fix).collect();
+    let ours: BTreeSet<Uid> =
+        found.iter().filter_map(|(_, uid)| uid.clone()).filter(|_| fix).collect();
     if !ours.is_empty() {
         // Nothing is removed from here: each guest's own driver looks again, under its usual checks of ownership.
         hub.change(|state| {
@@ -29,10 +30,15 @@ pub async fn doctor(hub: &Hub, fix: bool) -> Result<pb::DoctorReply, Status> {
                 (Goal::Absent, _) | (_, None) => record.revised(record.goal),
                 (_, Some(failure)) => record.given_up(failure.clone()),
             };
-            let changes = ours.iter().filter_map(|uid| state.records.guests.get(uid)).map(again).collect();
+            let changes =
+                ours.iter().filter_map(|uid| state.records.guests.get(uid)).map(again).collect();
             state.commit(changes)
         })?;
-        let busy = |state: &State, uid| state.records.guests.get(uid).is_some_and(|record: &GuestRecord| record.is_underway() && state.is_expected(&record.driver_id()));
+        let busy = |state: &State, uid| {
+            state.records.guests.get(uid).is_some_and(|record: &GuestRecord| {
+                record.is_underway() && state.is_expected(&record.driver_id())
+            })
+        };
         hub.until(|state| !ours.iter().any(|uid| busy(state, uid))).await;
         let after = examine(hub).await;
         for (finding, _) in found.iter_mut().filter(|(finding, _)| finding.ours) {
@@ -49,14 +55,24 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
     let mut found = Vec::new();
     let mut seen_shared = BTreeSet::new();
     for node in state.records.nodes.values() {
-        let mut checkup = Checkup { state: &state, inventories: &inventories, node: &node.id, found: &mut found };
+        let mut checkup =
+            Checkup { state: &state, inventories: &inventories, node: &node.id, found: &mut found };
         checkup.certificate(node);
         let Some(inventory) = inventories.get(&node.id) else {
-            checkup.report(Level::Error, "agent", "its agent is not connected, or gave no inventory", "systemctl status drover-agent");
+            checkup.report(
+                Level::Error,
+                "agent",
+                "its agent is not connected, or gave no inventory",
+                "systemctl status drover-agent",
+            );
             continue;
         };
         checkup.node_health(inventory, began..=now_ms());
-        for storage in inventory.storages.iter().filter(|storage| !storage.trouble.is_empty() || !storage.shared || seen_shared.insert((&node.id.cluster, &storage.id))) {
+        for storage in inventory.storages.iter().filter(|storage| {
+            !storage.trouble.is_empty()
+                || !storage.shared
+                || seen_shared.insert((&node.id.cluster, &storage.id))
+        }) {
             checkup.storage(storage, inventory);
         }
         inventory.guests.iter().for_each(|guest| checkup.guest(guest));
@@ -86,14 +102,26 @@ impl Checkup<'_> {
     }
 
     fn record_at(&self, vmid: u32) -> Option<&GuestRecord> {
-        self.state.records.guests.values().find(|record| record.cluster == self.node.cluster && record.vmid.get() == vmid)
+        self.state
+            .records
+            .guests
+            .values()
+            .find(|record| record.cluster == self.node.cluster && record.vmid.get() == vmid)
     }
 
     /// Marks the last finding as drover's own, if its VMID is that of a guest which failed half made or half deleted.
     fn attribute(&mut self, vmid: u32) {
-        let beaten = |record: &GuestRecord| record.failure().is_some_and(|failure| failure.reason() == Reason::VmidTaken);
-        let ours = self.record_at(vmid).filter(|record| record.is_lost_cause() && !beaten(record) && (!record.was_made() || record.goal == Goal::Absent));
-        if let (Some(uid), Some((finding, owner))) = (ours.map(|record| record.uid.clone()), self.found.last_mut()) {
+        let beaten = |record: &GuestRecord| {
+            record.failure().is_some_and(|failure| failure.reason() == Reason::VmidTaken)
+        };
+        let ours = self.record_at(vmid).filter(|record| {
+            record.is_lost_cause()
+                && !beaten(record)
+                && (!record.was_made() || record.goal == Goal::Absent)
+        });
+        if let (Some(uid), Some((finding, owner))) =
+            (ours.map(|record| record.uid.clone()), self.found.last_mut())
+        {
             (finding.ours, *owner) = (true, Some(uid));
         }
     }
@@ -102,7 +130,9 @@ impl Checkup<'_> {
         let left = node.certificate_expires_ms - now_ms();
         let (level, message) = match left {
             ..0 => (Level::Error, "its certificate has expired".to_owned()),
-            0..RENEW_BEFORE_MS => (Level::Warning, format!("its certificate ends in {} days", left / DAY_MS)),
+            0..RENEW_BEFORE_MS => {
+                (Level::Warning, format!("its certificate ends in {} days", left / DAY_MS))
+            }
             _ => (Level::Ok, format!("its certificate is good for {} days", left / DAY_MS)),
         };
         self.report(level, "certificate", message, "systemctl stop drover-agent && drover-agent join TOKEN && systemctl start drover-agent");
@@ -110,13 +140,24 @@ impl Checkup<'_> {
 
     /// The node read its clock at some moment of `asked`.
     fn node_health(&mut self, inventory: &pb::Inventory, asked: std::ops::RangeInclusive<i64>) {
-        let off = inventory.clock_ms.saturating_sub(inventory.clock_ms.clamp(*asked.start(), *asked.end().max(asked.start())));
+        let off = inventory.clock_ms.saturating_sub(
+            inventory.clock_ms.clamp(*asked.start(), *asked.end().max(asked.start())),
+        );
         if off.saturating_abs() > CLOCK_SLACK_MS {
-            self.report(Level::Warning, "clock", format!("its clock is {:+} s from the coordinator's", off / 1000), "chronyc tracking");
+            self.report(
+                Level::Warning,
+                "clock",
+                format!("its clock is {:+} s from the coordinator's", off / 1000),
+                "chronyc tracking",
+            );
         } else {
             self.report(Level::Ok, "clock", "its clock agrees with the coordinator's", "");
         }
-        let (level, message) = if inventory.quorate { (Level::Ok, "it has quorum") } else { (Level::Error, "it has no quorum") };
+        let (level, message) = if inventory.quorate {
+            (Level::Ok, "it has quorum")
+        } else {
+            (Level::Error, "it has no quorum")
+        };
         self.report(level, "quorum", message, "pvecm status");
     }
 
@@ -124,23 +165,51 @@ impl Checkup<'_> {
         if !storage.trouble.is_empty() {
             return self.report(Level::Error, "storage", &storage.trouble, "pvesm status");
         }
-        let full = u128::from(storage.used_bytes) * 100 >= u128::from(storage.total_bytes) * u128::from(FULL_PERCENT);
-        let message = format!("storage {} has {} free of {}", storage.id, Size(storage.free_bytes()), Size(storage.total_bytes));
-        self.report(if full { Level::Warning } else { Level::Ok }, "storage", message, &format!("pvesm list {}", storage.id));
+        let full = u128::from(storage.used_bytes) * 100
+            >= u128::from(storage.total_bytes) * u128::from(FULL_PERCENT);
+        let message = format!(
+            "storage {} has {} free of {}",
+            storage.id,
+            Size(storage.free_bytes()),
+            Size(storage.total_bytes)
+        );
+        self.report(
+            if full { Level::Warning } else { Level::Ok },
+            "storage",
+            message,
+            &format!("pvesm list {}", storage.id),
+        );
 
-        let inventories = self.inventories.iter().filter(|(node, _)| node.cluster == self.node.cluster);
-        let guests: Vec<&pb::Guest> = inventories.flat_map(|(_, inventory)| &inventory.guests).collect();
+        let inventories =
+            self.inventories.iter().filter(|(node, _)| node.cluster == self.node.cluster);
+        let guests: Vec<&pb::Guest> =
+            inventories.flat_map(|(_, inventory)| &inventory.guests).collect();
         // Only some volume ids spell out a linked clone's base.
-        let name = |volume: &str| (volume.split(':').next().map(str::to_owned), volume.rsplit([':', '/']).next().map(str::to_owned));
-        let named: BTreeSet<_> = guests.iter().flat_map(|guest| &guest.volumes).map(|volume| name(volume)).collect();
+        let name = |volume: &str| {
+            (
+                volume.split(':').next().map(str::to_owned),
+                volume.rsplit([':', '/']).next().map(str::to_owned),
+            )
+        };
+        let named: BTreeSet<_> =
+            guests.iter().flat_map(|guest| &guest.volumes).map(|volume| name(volume)).collect();
         for volume in storage.volumes.iter().filter(|volume| !named.contains(&name(&volume.id))) {
             let owner = guests.iter().find(|guest| guest.vmid == volume.vmid);
-            if self.record_at(volume.vmid).is_some_and(GuestRecord::is_underway) || owner.is_some_and(|guest| !guest.lock_holder.is_empty()) {
+            if self.record_at(volume.vmid).is_some_and(GuestRecord::is_underway)
+                || owner.is_some_and(|guest| !guest.lock_holder.is_empty())
+            {
                 continue;
             }
-            let whose = if inventory.vmids.contains_key(&volume.vmid) { format!("guest {} does not name it", volume.vmid) } else { format!("there is no guest {}", volume.vmid) };
+            let whose = if inventory.vmids.contains_key(&volume.vmid) {
+                format!("guest {} does not name it", volume.vmid)
+            } else {
+                format!("there is no guest {}", volume.vmid)
+            };
             let quoted = shlex::try_quote(&volume.id).unwrap_or_default();
-            let message = format!("no config uses {}, and {whose}; be sure nothing else keeps data in it", volume.id);
+            let message = format!(
+                "no config uses {}, and {whose}; be sure nothing else keeps data in it",
+                volume.id
+            );
             self.report(Level::Warning, "orphan", message, &format!("pvesm free {quoted}"));
             self.attribute(volume.vmid);
         }
@@ -150,18 +219,44 @@ impl Checkup<'_> {
         let (vmid, tool) = (guest.vmid, if guest.container { "pct" } else { "qm" });
         let record = self.record_at(vmid);
         // Only a guest's own node can see whether anyone is at work on it; a hibernated one is meant to be locked.
-        let stale = !guest.lock.is_empty() && guest.lock != "suspended" && guest.lock_holder.is_empty() && guest.node == *self.node.name;
+        let stale = !guest.lock.is_empty()
+            && guest.lock != "suspended"
+            && guest.lock_holder.is_empty()
+            && guest.node == *self.node.name;
         if stale && !record.is_some_and(|record| record.is_underway() && !record.was_made()) {
             let half_made = matches!(guest.lock.as_str(), "create" | "clone" | "destroyed");
-            let command = if half_made { format!("{tool} unlock {vmid} && {tool} destroy {vmid}") } else { format!("{tool} unlock {vmid}") };
-            self.report(Level::Warning, "lock", format!("guest {vmid} has `lock: {}`, and no task on its node holds it", guest.lock), &command);
+            let command = if half_made {
+                format!("{tool} unlock {vmid} && {tool} destroy {vmid}")
+            } else {
+                format!("{tool} unlock {vmid}")
+            };
+            self.report(
+                Level::Warning,
+                "lock",
+                format!(
+                    "guest {vmid} has `lock: {}`, and no task on its node holds it",
+                    guest.lock
+                ),
+                &command,
+            );
             if half_made {
                 self.attribute(vmid);
             }
         }
-        if let Some(mark) = guest.mark.as_ref().filter(|mark| !self.state.records.guests.contains_key(mark.uid.as_str())) {
-            let what = if mark.fleet.is_empty() { mark.name.clone() } else { format!("{}/{}", mark.fleet, mark.name) };
-            let message = format!("guest {vmid} on {} is marked as {what}, of which the store has no record; drover leaves it alone", guest.node);
+        if let Some(mark) = guest
+            .mark
+            .as_ref()
+            .filter(|mark| !self.state.records.guests.contains_key(mark.uid.as_str()))
+        {
+            let what = if mark.fleet.is_empty() {
+                mark.name.clone()
+            } else {
+                format!("{}/{}", mark.fleet, mark.name)
+            };
+            let message = format!(
+                "guest {vmid} on {} is marked as {what}, of which the store has no record; drover leaves it alone",
+                guest.node
+            );
             self.report(Level::Warning, "marker", message, &format!("qm config {vmid}"));
         }
     }

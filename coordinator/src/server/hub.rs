@@ -62,15 +62,30 @@ impl Hub {
         let settings: Settings = read_settings(&dir.join(settings::FILE))?;
         let path = dir.join(STORE_FILE);
         // A new, empty store would hand out VMIDs and addresses that are in use.
-        anyhow::ensure!(path.exists(), "the store {} is missing; restore it from a backup", path.display());
+        anyhow::ensure!(
+            path.exists(),
+            "the store {} is missing; restore it from a backup",
+            path.display()
+        );
         let mut store = Box::new(Sqlite::open(&path)?);
         let mut records = store.load()?;
         records.epoch += 1;
         store.commit(&[Change::SetEpoch(records.epoch)])?;
         let (unsaved, links, lost, generation, acquisitions, troubled) = Default::default();
-        let state = State { records, store, unsaved, links, lost, started: Instant::now(), generation, acquisitions, troubled };
+        let state = State {
+            records,
+            store,
+            unsaved,
+            links,
+            lost,
+            started: Instant::now(),
+            generation,
+            acquisitions,
+            troubled,
+        };
         let explain = |failure: pb::Failure| anyhow!("{failure}; {}", failure.hint);
-        let key = std::fs::read(dir.join(SECRET_KEY_FILE)).with_context(|| format!("cannot read {SECRET_KEY_FILE} in {}", dir.display()))?;
+        let key = std::fs::read(dir.join(SECRET_KEY_FILE))
+            .with_context(|| format!("cannot read {SECRET_KEY_FILE} in {}", dir.display()))?;
         Ok(Self {
             authority: Authority::load(dir)?,
             images: ImageStore::open(&dir.join("images"), &settings.images).map_err(explain)?,
@@ -112,9 +127,14 @@ impl State {
     pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
         let earlier = self.unsaved.len();
         self.unsaved.extend(changes);
-        let stored = if self.unsaved.is_empty() { Ok(()) } else { self.store.commit(&self.unsaved) };
+        let stored =
+            if self.unsaved.is_empty() { Ok(()) } else { self.store.commit(&self.unsaved) };
         let changes = self.unsaved.split_off(earlier);
-        stored.map_err(|error| Status::internal(format!("cannot write to the store, so nothing was changed: {error:#}")))?;
+        stored.map_err(|error| {
+            Status::internal(format!(
+                "cannot write to the store, so nothing was changed: {error:#}"
+            ))
+        })?;
         self.unsaved.clear();
         changes.into_iter().for_each(|change| self.records.apply(change));
         Ok(())
@@ -134,13 +154,16 @@ impl State {
     /// Connected, or away so briefly that it is worth waiting for.
     pub fn is_expected(&self, node: &NodeId) -> bool {
         let away = self.lost.get(node).unwrap_or(&self.started).elapsed();
-        self.links.contains_key(node) || (self.records.nodes.contains_key(node) && away < RETURN_TIME)
+        self.links.contains_key(node)
+            || (self.records.nodes.contains_key(node) && away < RETURN_TIME)
     }
 }
 
 pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("the system gives no random numbers"))?;
+    SystemRandom::new()
+        .fill(&mut bytes)
+        .map_err(|_| anyhow!("the system gives no random numbers"))?;
     Ok(bytes)
 }
 

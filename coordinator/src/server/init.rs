@@ -29,37 +29,58 @@ pub struct Initialised {
 pub fn init(options: InitOptions) -> anyhow::Result<Initialised> {
     let InitOptions { dir, listen, addresses, operator, config } = options;
     if dir.join(settings::FILE).exists() {
-        bail!("{} already holds a coordinator, whose CA its nodes trust; use it, or pass another --dir", dir.display());
+        bail!(
+            "{} already holds a coordinator, whose CA its nodes trust; use it, or pass another --dir",
+            dir.display()
+        );
     }
     if config.exists() {
-        bail!("{} already holds an operator's key; move it away, or pass another --config", config.display());
+        bail!(
+            "{} already holds an operator's key; move it away, or pass another --config",
+            config.display()
+        );
     }
     if let Err(error) = operator.parse::<FleetName>() {
         bail!("`{}` is not a valid operator name; {}", operator.escape_debug(), error.rule);
     }
     let addresses = match &addresses[..] {
-        [] if listen.ip().is_unspecified() => vec![format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), listen.port())],
+        [] if listen.ip().is_unspecified() => {
+            vec![format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), listen.port())]
+        }
         [] => vec![listen.to_string()],
-        given => given.iter().map(|address| with_port(address, listen.port())).collect::<Result<_, _>>()?,
+        given => given
+            .iter()
+            .map(|address| with_port(address, listen.port()))
+            .collect::<Result<_, _>>()?,
     };
 
-    create_private_dir(&dir).with_context(|| format!("cannot make {}; run as root, or pass --dir", dir.display()))?;
-    let authority = Authority::create(&dir).with_context(|| format!("cannot write in {}", dir.display()))?;
+    create_private_dir(&dir)
+        .with_context(|| format!("cannot make {}; run as root, or pass --dir", dir.display()))?;
+    let authority =
+        Authority::create(&dir).with_context(|| format!("cannot write in {}", dir.display()))?;
     write_private(&dir.join(SECRET_KEY_FILE), &random::<32>()?)?;
     write_private(&dir.join(STORE_FILE), b"")?;
     Sqlite::open(&dir.join(STORE_FILE))?;
-    authority.credentials(&Identity::Operator(operator), CERTIFICATE_LIFE, &addresses)?.save(&config)?;
+    authority
+        .credentials(&Identity::Operator(operator), CERTIFICATE_LIFE, &addresses)?
+        .save(&config)?;
     // Last, because it is what marks the folder as set up.
     let listed = toml::Value::from(addresses.clone());
-    let text = format!("listen = \"{listen}\"\n# Where nodes reach this coordinator. Join tokens carry these.\naddresses = {listed}\n");
+    let text = format!(
+        "listen = \"{listen}\"\n# Where nodes reach this coordinator. Join tokens carry these.\naddresses = {listed}\n"
+    );
     write_private(&dir.join(settings::FILE), text.as_bytes())?;
     Ok(Initialised { addresses })
 }
 
 fn with_port(address: &str, port: u16) -> anyhow::Result<String> {
     match address.parse::<tonic::codegen::http::uri::Authority>() {
-        Ok(parsed) if parsed.port_u16().is_some() && !address.contains('@') => Ok(address.to_owned()),
+        Ok(parsed) if parsed.port_u16().is_some() && !address.contains('@') => {
+            Ok(address.to_owned())
+        }
         Ok(parsed) if parsed.host() == address => Ok(format!("{address}:{port}")),
-        _ => bail!("`{address}` is not an address; write HOST or HOST:PORT, with an IPv6 address in brackets"),
+        _ => bail!(
+            "`{address}` is not an address; write HOST or HOST:PORT, with an IPv6 address in brackets"
+        ),
     }
 }

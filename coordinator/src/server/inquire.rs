@@ -15,7 +15,8 @@ pub async fn logs(hub: &Hub, path: &str) -> Result<pb::LogsReply, Status> {
         let state = hub.state();
         let record = one_vm(&state.records, path)?;
         let source = record.source_uid().and_then(|uid| state.records.guests.get(uid));
-        let reports = source.into_iter().chain([record]).filter_map(|record| record.report.as_ref());
+        let reports =
+            source.into_iter().chain([record]).filter_map(|record| record.report.as_ref());
         let tasks: Vec<pb::TaskRef> = reports.flat_map(|report| report.tasks.clone()).collect();
         (Activity::of(&state).describe(record), record.cluster.clone(), tasks)
     };
@@ -26,7 +27,12 @@ pub async fn logs(hub: &Hub, path: &str) -> Result<pb::LogsReply, Status> {
             let answer = async { anyhow::Ok(hub.ask(&id?, request).await?) }.await;
             let (text, error) = match answer {
                 Ok(answer::Body::TaskLog(text)) => (text, String::new()),
-                other => (String::new(), other.err().map_or("the agent sent no log".to_owned(), |error| error.to_string())),
+                other => (
+                    String::new(),
+                    other
+                        .err()
+                        .map_or("the agent sent no log".to_owned(), |error| error.to_string()),
+                ),
             };
             pb::TaskLog { node, upid, text, error }
         }
@@ -40,12 +46,18 @@ pub fn explain(hub: &Hub, path: &str) -> Result<pb::ExplainReply, Status> {
         let events = state.events(&record.uid)?;
         let activity = Activity::of(state);
         let mut vm = activity.describe(&record);
-        if let Some(source) = super::rules::pending_source(&state.records, &record).map(|source| activity.describe(source)) {
+        if let Some(source) = super::rules::pending_source(&state.records, &record)
+            .map(|source| activity.describe(source))
+        {
             vm.detail.extend((!source.detail.is_empty()).then(|| format!(" ({})", source.detail)));
         }
         let mut placement = record.placement.clone();
         if record.node() != record.recipe.node {
-            placement += &format!("; it has since been moved from {} to {}", record.recipe.node, record.node());
+            placement += &format!(
+                "; it has since been moved from {} to {}",
+                record.recipe.node,
+                record.node()
+            );
         }
         Ok(pb::ExplainReply { vm: Some(vm), placement, source: record.source.clone(), events })
     })

@@ -36,9 +36,17 @@ pub struct Outbox {
 
 impl Link {
     pub fn new(version: String) -> (Self, Outbox) {
-        let ((assignment, assignments), (queries, queued)) = (watch::channel(None), mpsc::unbounded_channel());
+        let ((assignment, assignments), (queries, queued)) =
+            (watch::channel(None), mpsc::unbounded_channel());
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let link = Self { serial, version, assignment, queries, awaited: HashMap::new(), sightings: Vec::new() };
+        let link = Self {
+            serial,
+            version,
+            assignment,
+            queries,
+            awaited: HashMap::new(),
+            sightings: Vec::new(),
+        };
         (link, Outbox { assignment: assignments, queries: queued })
     }
 }
@@ -53,7 +61,11 @@ pub enum Unanswered {
 
 impl Hub {
     /// Waits for as long as the agent stays connected.
-    pub async fn ask_patiently(&self, node: &NodeId, body: query::Body) -> Result<answer::Body, Unanswered> {
+    pub async fn ask_patiently(
+        &self,
+        node: &NodeId,
+        body: query::Body,
+    ) -> Result<answer::Body, Unanswered> {
         let (answered, answer) = oneshot::channel();
         if let Some(link) = self.state().links.get_mut(node) {
             let id = SERIAL.fetch_add(1, Ordering::Relaxed);
@@ -70,8 +82,12 @@ impl Hub {
     }
 
     pub async fn ask(&self, node: &NodeId, body: query::Body) -> Result<answer::Body, Unanswered> {
-        let late = || Unanswered::Refused(format!("its agent did not answer in {} s", ANSWER_LIMIT.as_secs()));
-        tokio::time::timeout(ANSWER_LIMIT, self.ask_patiently(node, body)).await.map_err(|_| late())?
+        let late = || {
+            Unanswered::Refused(format!("its agent did not answer in {} s", ANSWER_LIMIT.as_secs()))
+        };
+        tokio::time::timeout(ANSWER_LIMIT, self.ask_patiently(node, body))
+            .await
+            .map_err(|_| late())?
     }
 
     /// Fresh inventories of all connected nodes, or of one cluster's.
@@ -81,10 +97,14 @@ impl Hub {
         let surveys = nodes.chunk_by(|a, b| a.cluster == b.cluster).flat_map(|cluster| {
             cluster.iter().enumerate().map(move |(position, node)| async move {
                 // One node of each cluster also speaks for those without an agent.
-                let covered = cluster.iter().filter(|_| position == 0).map(|node| node.name.to_string());
-                let request = pb::Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
+                let covered =
+                    cluster.iter().filter(|_| position == 0).map(|node| node.name.to_string());
+                let request =
+                    pb::Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
                 match self.ask(node, query::Body::Survey(request)).await {
-                    Ok(answer::Body::Inventory(inventory)) => return Some((node.clone(), inventory)),
+                    Ok(answer::Body::Inventory(inventory)) => {
+                        return Some((node.clone(), inventory));
+                    }
                     Ok(_) => tracing::warn!("{node} answered a survey with something else"),
                     Err(error) => tracing::warn!("no inventory from {node}: {error}"),
                 }

@@ -22,12 +22,22 @@ pub struct Found {
     pub records: BTreeMap<ImageKey, ImageRecord>,
 }
 
-pub async fn images(hub: &Hub, fleet: &Fleet, source: &pb::FleetSource, inventories: &Inventories) -> Found {
+pub async fn images(
+    hub: &Hub,
+    fleet: &Fleet,
+    source: &pb::FleetSource,
+    inventories: &Inventories,
+) -> Found {
     let (known, uses) = {
         let state = hub.state();
         let uses: BTreeMap<_, _> = fleet
             .images()
-            .filter_map(|(group, image)| Some(((image.origin.value.clone(), plan::cluster_of(group, &state.records).ok()?), image.clone())))
+            .filter_map(|(group, image)| {
+                Some((
+                    (image.origin.value.clone(), plan::cluster_of(group, &state.records).ok()?),
+                    image.clone(),
+                ))
+            })
             .collect();
         (Records { images: state.records.images.clone(), ..Records::default() }, uses)
     };
@@ -43,8 +53,13 @@ pub async fn images(hub: &Hub, fleet: &Fleet, source: &pb::FleetSource, inventor
     let mut found = Found::default();
     for (usage, record) in join_all(looks.collect::<Vec<_>>()).await {
         let facts = record.map(|record| {
-            let on_node = if let ImageSource::Volume { node, .. } = &record.source { Some(node.clone()) } else { None };
-            let facts = ImageFacts { key: record.key.clone(), virtual_size: record.virtual_size, on_node };
+            let on_node = if let ImageSource::Volume { node, .. } = &record.source {
+                Some(node.clone())
+            } else {
+                None
+            };
+            let facts =
+                ImageFacts { key: record.key.clone(), virtual_size: record.virtual_size, on_node };
             found.records.insert(record.key.clone(), record);
             facts
         });
@@ -57,8 +72,19 @@ fn key_of(parts: &[&str]) -> ImageKey {
     ImageKey::from(<[u8; 32]>::from(Sha256::digest(parts.join("\n"))))
 }
 
-fn file(hub: &Hub, image: &Image, path: &str, source: &pb::FleetSource) -> Result<ImageRecord, Failure> {
-    let unread = || Failure::new(Reason::ImageUnavailable, format!("{path} was not read"), "run `drover` where the file is");
+fn file(
+    hub: &Hub,
+    image: &Image,
+    path: &str,
+    source: &pb::FleetSource,
+) -> Result<ImageRecord, Failure> {
+    let unread = || {
+        Failure::new(
+            Reason::ImageUnavailable,
+            format!("{path} was not read"),
+            "run `drover` where the file is",
+        )
+    };
     let local = source.images.get(path).ok_or_else(unread)?;
     local.failure.clone().map_or(Ok(()), Err)?;
     let key: ImageKey = local.sha256.parse().map_err(|_| unread())?;
@@ -66,18 +92,36 @@ fn file(hub: &Hub, image: &Image, path: &str, source: &pb::FleetSource) -> Resul
         && *wanted != local.sha256
     {
         let message = format!("{path} has checksum sha256:{key}, not sha256:{wanted}");
-        return Err(Failure::new(Reason::InvalidConfiguration, message, "get the file again, or correct `checksum`"));
+        return Err(Failure::new(
+            Reason::InvalidConfiguration,
+            message,
+            "get the file again, or correct `checksum`",
+        ));
     }
-    let virtual_size = local.virtual_bytes.map(Size).or_else(|| Some(hub.images.get(&key)?.virtual_size));
-    Ok(ImageRecord { key, name: image.name.clone(), source: ImageSource::File { path: path.to_owned() }, virtual_size })
+    let virtual_size =
+        local.virtual_bytes.map(Size).or_else(|| Some(hub.images.get(&key)?.virtual_size));
+    Ok(ImageRecord {
+        key,
+        name: image.name.clone(),
+        source: ImageSource::File { path: path.to_owned() },
+        virtual_size,
+    })
 }
 
 pub fn pinned<'a>(records: &'a Records, address: &str) -> Option<&'a ImageRecord> {
     records.images.values().find(|image| matches!(&image.source, ImageSource::Url { url, pinned: true, .. } if url == address))
 }
 
-async fn url(hub: &Hub, known: &Records, image: &Image, address: &str) -> Result<ImageRecord, Failure> {
-    let stated = matches!(image.checksum.as_deref(), Some(ChecksumSpec::Sha256(_) | ChecksumSpec::Sha512(_)));
+async fn url(
+    hub: &Hub,
+    known: &Records,
+    image: &Image,
+    address: &str,
+) -> Result<ImageRecord, Failure> {
+    let stated = matches!(
+        image.checksum.as_deref(),
+        Some(ChecksumSpec::Sha256(_) | ChecksumSpec::Sha512(_))
+    );
     if let Some(pinned) = pinned(known, address).filter(|_| !stated) {
         return Ok(pinned.clone());
     }
@@ -87,14 +131,20 @@ async fn url(hub: &Hub, known: &Records, image: &Image, address: &str) -> Result
     };
     // Without a checksum, only the downloads before it tell this one from them.
     let earlier = known.images.values().filter(|image| matches!(&image.source, ImageSource::Url { url, checksum: Some(_), .. } if url == address));
-    let version = checksum.clone().unwrap_or_else(|| earlier.map(|image| image.key.as_str()).collect());
+    let version =
+        checksum.clone().unwrap_or_else(|| earlier.map(|image| image.key.as_str()).collect());
     let key = key_of(&["url", address, &version]);
     let virtual_size = match known.images.get(&key) {
         Some(record) if hub.images.get(&key).is_some() => return Ok(record.clone()),
         _ => probe_url(&hub.http, address).await?.virtual_size,
     };
     let pinned = pinned(known, address).is_some_and(|pinned| pinned.key == key);
-    Ok(ImageRecord { key, name: image.name.clone(), source: ImageSource::Url { url: address.to_owned(), checksum, pinned }, virtual_size })
+    Ok(ImageRecord {
+        key,
+        name: image.name.clone(),
+        source: ImageSource::Url { url: address.to_owned(), checksum, pinned },
+        virtual_size,
+    })
 }
 
 async fn volume(
@@ -105,28 +155,67 @@ async fn volume(
     cluster: &ClusterName,
     inventories: &Inventories,
 ) -> Result<ImageRecord, Failure> {
-    let storages = inventories.iter().filter(|(node, _)| node.cluster == *cluster).flat_map(|(node, seen)| seen.storages.iter().map(move |storage| (node, storage)));
-    let files: Vec<(&NodeId, &pb::Storage, &pb::VolumeFile)> = storages.flat_map(|(node, storage)| storage.files.iter().map(move |file| (node, storage, file))).collect();
-    let mut copies: Vec<_> = files.iter().copied().filter(|(_, _, file)| file.volume == id).collect();
-    let key = |file: &pb::VolumeFile| key_of(&["volume", cluster, id, &file.bytes.to_string(), &file.modified_ms.to_string()]);
+    let storages = inventories
+        .iter()
+        .filter(|(node, _)| node.cluster == *cluster)
+        .flat_map(|(node, seen)| seen.storages.iter().map(move |storage| (node, storage)));
+    let files: Vec<(&NodeId, &pb::Storage, &pb::VolumeFile)> = storages
+        .flat_map(|(node, storage)| storage.files.iter().map(move |file| (node, storage, file)))
+        .collect();
+    let mut copies: Vec<_> =
+        files.iter().copied().filter(|(_, _, file)| file.volume == id).collect();
+    let key = |file: &pb::VolumeFile| {
+        key_of(&["volume", cluster, id, &file.bytes.to_string(), &file.modified_ms.to_string()])
+    };
     // The copy that was used before has bases already.
     copies.sort_by_key(|(_, _, file)| !known.images.contains_key(&key(file)));
-    let Some(&(node, storage, file)) = copies.first() else { return Err(absent(id, cluster, files.iter().map(|(_, _, file)| file.volume.as_str()).collect())) };
+    let Some(&(node, storage, file)) = copies.first() else {
+        return Err(absent(
+            id,
+            cluster,
+            files.iter().map(|(_, _, file)| file.volume.as_str()).collect(),
+        ));
+    };
     if let Some((other, _, differs)) = copies.iter().find(|(_, _, copy)| copy.bytes != file.bytes) {
-        let message = format!("{id} is not one file: it has {} bytes on {} and {} on {}", file.bytes, node.name, differs.bytes, other.name);
-        return Err(Failure::new(Reason::InvalidConfiguration, message, "remove or rename the wrong one; one node is enough"));
+        let message = format!(
+            "{id} is not one file: it has {} bytes on {} and {} on {}",
+            file.bytes, node.name, differs.bytes, other.name
+        );
+        return Err(Failure::new(
+            Reason::InvalidConfiguration,
+            message,
+            "remove or rename the wrong one; one node is enough",
+        ));
     }
     let (virtual_size, packed) = match known.images.get(&key(file)) {
-        Some(ImageRecord { source: ImageSource::Volume { packed, .. }, virtual_size, .. }) => (*virtual_size, *packed),
-        _ => match hub.ask(node, query::Body::Peek(pb::PeekVolume { volume: id.to_owned() })).await {
-            Ok(answer::Body::Peek(peek)) => probe_peek(&peek).map(|probe| (probe.virtual_size, probe.packed))?,
+        Some(ImageRecord { source: ImageSource::Volume { packed, .. }, virtual_size, .. }) => {
+            (*virtual_size, *packed)
+        }
+        _ => match hub.ask(node, query::Body::Peek(pb::PeekVolume { volume: id.to_owned() })).await
+        {
+            Ok(answer::Body::Peek(peek)) => {
+                probe_peek(&peek).map(|probe| (probe.virtual_size, probe.packed))?
+            }
             other => {
-                let message = format!("{} cannot read {id}: {}", node.name, other.err().map(|error| error.to_string()).unwrap_or_default());
-                return Err(Failure::new(Reason::ImageUnavailable, message, "check the file and its storage"));
+                let message = format!(
+                    "{} cannot read {id}: {}",
+                    node.name,
+                    other.err().map(|error| error.to_string()).unwrap_or_default()
+                );
+                return Err(Failure::new(
+                    Reason::ImageUnavailable,
+                    message,
+                    "check the file and its storage",
+                ));
             }
         },
     };
-    let source = ImageSource::Volume { node: node.clone(), file: file.clone(), shared: storage.shared, packed };
+    let source = ImageSource::Volume {
+        node: node.clone(),
+        file: file.clone(),
+        shared: storage.shared,
+        packed,
+    };
     Ok(ImageRecord { key: key(file), name: image.name.clone(), source, virtual_size })
 }
 
@@ -138,5 +227,9 @@ fn absent(id: &str, cluster: &ClusterName, mut others: Vec<&str>) -> Failure {
         [] => "upload it to one node's ISO or import storage, or give a `url` or `file`".to_owned(),
         others => format!("the nearest there are {}", others.join(", ")),
     };
-    Failure::new(Reason::ImageUnavailable, format!("no connected node of cluster {cluster} has {id}"), hint)
+    Failure::new(
+        Reason::ImageUnavailable,
+        format!("no connected node of cluster {cluster} has {id}"),
+        hint,
+    )
 }

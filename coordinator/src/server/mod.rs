@@ -50,12 +50,16 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
     if !dir.join(settings::FILE).exists() {
         bail!("{} holds no coordinator; run `drover init` first, or pass --dir", dir.display());
     }
-    let lock = File::create(dir.join("serve.lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
-    lock.try_lock().with_context(|| format!("another coordinator is already serving {}", dir.display()))?;
+    let lock = File::create(dir.join("serve.lock"))
+        .with_context(|| format!("cannot write in {}", dir.display()))?;
+    lock.try_lock()
+        .with_context(|| format!("another coordinator is already serving {}", dir.display()))?;
 
     let hub = Arc::new(Hub::open(dir)?);
     let listen = hub.settings.listen;
-    let incoming = TcpIncoming::bind(listen).with_context(|| format!("cannot listen on {listen}"))?.with_nodelay(Some(true));
+    let incoming = TcpIncoming::bind(listen)
+        .with_context(|| format!("cannot listen on {listen}"))?
+        .with_nodelay(Some(true));
     let service = Service(hub.clone());
     let server = Server::builder()
         .tls_config(hub.authority.server_tls()?)?
@@ -64,7 +68,9 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
         .initial_stream_window_size(4 << 20)
         .initial_connection_window_size(16 << 20)
         .add_service(EnrolmentServer::new(service.clone()))
-        .add_service(AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(
+            AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
         .add_service(OperatorsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .serve_with_incoming(incoming);
     tracing::info!("listening on {listen}");

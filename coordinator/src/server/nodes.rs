@@ -18,9 +18,15 @@ pub async fn nodes(hub: &Hub) -> pb::NodesReply {
     let state = hub.state();
     let describe = |node: &NodeRecord| {
         let link = state.links.get(&node.id);
-        let vms = state.records.guests.values().filter(|record| record.vm().is_some() && is_on(record, &node.id));
+        let vms = state
+            .records
+            .guests
+            .values()
+            .filter(|record| record.vm().is_some() && is_on(record, &node.id));
         let mut inventory = inventories.get(&node.id).cloned();
-        inventory.iter_mut().for_each(|inventory| inventory.guests.retain(|guest| guest.node == *node.id.name));
+        inventory
+            .iter_mut()
+            .for_each(|inventory| inventory.guests.retain(|guest| guest.node == *node.id.name));
         pb::NodeStatus {
             cluster: node.id.cluster.to_string(),
             name: node.id.name.to_string(),
@@ -36,30 +42,66 @@ pub async fn nodes(hub: &Hub) -> pb::NodesReply {
 }
 
 fn find(records: &Records, name: &str) -> Result<NodeRecord, Status> {
-    let named: Vec<&NodeRecord> = records.nodes.values().filter(|node| *node.id.name == *name || node.id.to_string() == name).collect();
+    let named: Vec<&NodeRecord> = records
+        .nodes
+        .values()
+        .filter(|node| *node.id.name == *name || node.id.to_string() == name)
+        .collect();
     match named[..] {
         [node] => Ok(node.clone()),
-        [] => Err(Status::not_found(format!("no node `{name}` has joined; `drover nodes` lists those that have"))),
-        _ => Err(Status::invalid_argument(format!("`{name}` could be {}; name one of those", list(named.iter().map(|node| node.id.to_string()))))),
+        [] => Err(Status::not_found(format!(
+            "no node `{name}` has joined; `drover nodes` lists those that have"
+        ))),
+        _ => Err(Status::invalid_argument(format!(
+            "`{name}` could be {}; name one of those",
+            list(named.iter().map(|node| node.id.to_string()))
+        ))),
     }
 }
 
 pub fn change(hub: &Hub, request: &pb::ChangeNodeRequest) -> Result<pb::ChangeNodeReply, Status> {
     hub.change(|state| {
         let node = find(&state.records, &request.node)?;
-        let mut reply = pb::ChangeNodeReply { cluster: node.id.cluster.to_string(), node: node.id.name.to_string(), forgotten_vms: 0 };
+        let mut reply = pb::ChangeNodeReply {
+            cluster: node.id.cluster.to_string(),
+            node: node.id.name.to_string(),
+            forgotten_vms: 0,
+        };
         match request.change() {
-            Asked::Unspecified => return Err(Status::invalid_argument("say whether to cordon, uncordon or remove it")),
-            asked @ (Asked::Cordon | Asked::Uncordon) => state.commit(vec![Change::PutNode(NodeRecord { cordoned: asked == Asked::Cordon, ..node })])?,
+            Asked::Unspecified => {
+                return Err(Status::invalid_argument(
+                    "say whether to cordon, uncordon or remove it",
+                ));
+            }
+            asked @ (Asked::Cordon | Asked::Uncordon) => {
+                state.commit(vec![Change::PutNode(NodeRecord {
+                    cordoned: asked == Asked::Cordon,
+                    ..node
+                })])?
+            }
             Asked::Remove => {
-                let there = || state.records.guests.values().filter(|record| is_on(record, &node.id) || record.driver_id() == node.id);
-                let vms: Vec<String> = there().filter_map(|record| Some(format!("{}/{}", record.vm()?.fleet, record.name))).collect();
+                let there =
+                    || {
+                        state.records.guests.values().filter(|record| {
+                            is_on(record, &node.id) || record.driver_id() == node.id
+                        })
+                    };
+                let vms: Vec<String> = there()
+                    .filter_map(|record| Some(format!("{}/{}", record.vm()?.fleet, record.name)))
+                    .collect();
                 if !vms.is_empty() && !request.force {
                     let remedy = "migrate or destroy them first, or pass --force to forget them";
-                    return Err(Status::invalid_argument(format!("{} still holds {}; {remedy}", node.id, list(vms.into_iter()))));
+                    return Err(Status::invalid_argument(format!(
+                        "{} still holds {}; {remedy}",
+                        node.id,
+                        list(vms.into_iter())
+                    )));
                 }
                 reply.forgotten_vms = vms.len().try_into().unwrap_or(u32::MAX);
-                let changes = there().map(|record| Change::DropGuest(record.uid.clone())).chain([Change::DropNode(node.id.clone())]).collect();
+                let changes = there()
+                    .map(|record| Change::DropGuest(record.uid.clone()))
+                    .chain([Change::DropNode(node.id.clone())])
+                    .collect();
                 state.commit(changes)?;
                 state.links.remove(&node.id);
             }

@@ -6,7 +6,9 @@ use futures_util::stream::{BoxStream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::target::Target;
-use super::{Service, act, apply, auth, catalog, doctor, enrolment, inquire, nodes, status, supply};
+use super::{
+    Service, act, apply, auth, catalog, doctor, enrolment, inquire, nodes, status, supply,
+};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -61,7 +63,10 @@ impl Operators for Service {
         Ok(Response::new(nodes::nodes(&self.0).await))
     }
 
-    async fn change_node(&self, request: Request<pb::ChangeNodeRequest>) -> Reply<pb::ChangeNodeReply> {
+    async fn change_node(
+        &self,
+        request: Request<pb::ChangeNodeRequest>,
+    ) -> Reply<pb::ChangeNodeReply> {
         auth::operator(&request)?;
         nodes::change(&self.0, request.get_ref()).map(Response::new)
     }
@@ -76,7 +81,10 @@ impl Operators for Service {
         catalog::prune(&self.0, request.get_ref()).await.map(Response::new)
     }
 
-    async fn update_images(&self, request: Request<pb::UpdateImagesRequest>) -> Reply<pb::UpdateImagesReply> {
+    async fn update_images(
+        &self,
+        request: Request<pb::UpdateImagesRequest>,
+    ) -> Reply<pb::UpdateImagesReply> {
         auth::operator(&request)?;
         catalog::update(&self.0, request.get_ref()).map(Response::new)
     }

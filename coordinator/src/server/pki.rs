@@ -7,8 +7,8 @@ use anyhow::Context;
 use drover_proto::files::write_private;
 use drover_proto::{Credentials, Identity, SERVER_NAME};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose, SanType,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
 };
 use sha2::{Digest, Sha256};
 use time::{Duration, OffsetDateTime};
@@ -62,24 +62,40 @@ impl Authority {
 
     pub fn load(dir: &Path) -> anyhow::Result<Self> {
         let load = || {
-            let (certificate, key) = (fs::read_to_string(dir.join(CA_FILE))?, fs::read_to_string(dir.join(KEY_FILE))?);
-            anyhow::Ok(Self { issuer: Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key)?)?, certificate })
+            let (certificate, key) =
+                (fs::read_to_string(dir.join(CA_FILE))?, fs::read_to_string(dir.join(KEY_FILE))?);
+            anyhow::Ok(Self {
+                issuer: Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key)?)?,
+                certificate,
+            })
         };
         load().with_context(|| format!("cannot read {CA_FILE} and {KEY_FILE} in {}", dir.display()))
     }
 
     /// With a certificate made for this run. A client without one of ours does not get past the handshake.
     pub fn server_tls(&self) -> anyhow::Result<ServerTlsConfig> {
-        let (key, mut params) = (KeyPair::generate()?, params("drover coordinator", CERTIFICATE_LIFE));
+        let (key, mut params) =
+            (KeyPair::generate()?, params("drover coordinator", CERTIFICATE_LIFE));
         params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let identity = tonic::transport::Identity::from_pem(params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem());
+        let identity = tonic::transport::Identity::from_pem(
+            params.signed_by(&key, &self.issuer)?.pem(),
+            key.serialize_pem(),
+        );
         let ca = tonic::transport::Certificate::from_pem(&self.certificate);
-        Ok(ServerTlsConfig::new().identity(identity).client_ca_root(ca).timeout(std::time::Duration::from_secs(10)))
+        Ok(ServerTlsConfig::new()
+            .identity(identity)
+            .client_ca_root(ca)
+            .timeout(std::time::Duration::from_secs(10)))
     }
 
     /// A key and certificate for an operator or a join token.
-    pub fn credentials(&self, identity: &Identity, life: Duration, addresses: &[String]) -> anyhow::Result<Credentials> {
+    pub fn credentials(
+        &self,
+        identity: &Identity,
+        life: Duration,
+        addresses: &[String],
+    ) -> anyhow::Result<Credentials> {
         let key = KeyPair::generate()?;
         Ok(Credentials {
             addresses: addresses.to_vec(),
@@ -91,9 +107,16 @@ impl Authority {
 
     /// Only the key is taken from the request; what the certificate says is decided here.
     pub fn sign(&self, identity: &Identity, csr_pem: &str) -> anyhow::Result<Issued> {
-        let (request, params) = (CertificateSigningRequestParams::from_pem(csr_pem)?, client(identity, CERTIFICATE_LIFE)?);
+        let (request, params) = (
+            CertificateSigningRequestParams::from_pem(csr_pem)?,
+            client(identity, CERTIFICATE_LIFE)?,
+        );
         let certificate = params.signed_by(&request.public_key, &self.issuer)?;
         let expires_ms = params.not_after.unix_timestamp() * 1000;
-        Ok(Issued { pem: certificate.pem(), fingerprint: fingerprint(certificate.der()), expires_ms })
+        Ok(Issued {
+            pem: certificate.pem(),
+            fingerprint: fingerprint(certificate.der()),
+            expires_ms,
+        })
     }
 }

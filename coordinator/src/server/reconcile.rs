@@ -46,7 +46,8 @@ fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
         hub.collisions.notify_one();
     }
 
-    let fleets: BTreeSet<_> = state.records.guests.values().filter_map(|record| Some(&record.vm()?.fleet)).collect();
+    let fleets: BTreeSet<_> =
+        state.records.guests.values().filter_map(|record| Some(&record.vm()?.fleet)).collect();
     let emptied = state.records.fleets.keys().filter(|name| !fleets.contains(name));
     let emptied: Vec<Change> = emptied.map(|name| Change::DropFleet(name.clone())).collect();
     state.commit(emptied)?;
@@ -58,8 +59,11 @@ fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
 fn handovers(state: &State) -> Vec<Change> {
     let mut changes = Vec::new();
     for (node, link) in &state.links {
-        let sighted = link.sightings.iter().filter_map(|uid| state.records.guests.get(uid.as_str()));
-        for record in sighted.filter(|record| record.cluster == node.cluster && !state.links.contains_key(&record.driver_id())) {
+        let sighted =
+            link.sightings.iter().filter_map(|uid| state.records.guests.get(uid.as_str()));
+        for record in sighted.filter(|record| {
+            record.cluster == node.cluster && !state.links.contains_key(&record.driver_id())
+        }) {
             changes.push(Change::log(&record.uid, format!("found on {}", node.name)));
             changes.push(GuestRecord { driver: node.name.clone(), ..record.clone() }.into());
         }
@@ -74,12 +78,22 @@ pub async fn renumber(hub: Arc<Hub>) {
         let inventories = hub.survey(None).await;
         let renumbered = hub.change(|state| {
             let surveyed = |record: &&GuestRecord| inventories.contains_key(&record.driver_id());
-            let waiting: Vec<GuestRecord> = state.records.guests.values().filter(|record| record.awaits_vmid()).filter(surveyed).cloned().collect();
+            let waiting: Vec<GuestRecord> = state
+                .records
+                .guests
+                .values()
+                .filter(|record| record.awaits_vmid())
+                .filter(surveyed)
+                .cloned()
+                .collect();
             let any = !waiting.is_empty();
             for mut record in waiting {
                 let mut changes = Vec::new();
                 if let Some(vmid) = plan::another_vmid(&record, &state.records, &inventories) {
-                    changes.push(Change::log(&record.uid, format!("takes VMID {vmid} instead of {}", record.vmid)));
+                    changes.push(Change::log(
+                        &record.uid,
+                        format!("takes VMID {vmid} instead of {}", record.vmid),
+                    ));
                     (record.vmid, record.collisions) = (vmid, record.collisions + 1);
                     record.revise(Goal::Present);
                 } else {
@@ -90,7 +104,10 @@ pub async fn renumber(hub: Arc<Hub>) {
             }
             Ok::<_, Status>(any)
         });
-        if !renumbered.inspect_err(|status| tracing::error!("{}", status.message())).unwrap_or(false) {
+        if !renumbered
+            .inspect_err(|status| tracing::error!("{}", status.message()))
+            .unwrap_or(false)
+        {
             tokio::time::sleep(AFTER_ERROR).await;
         }
     }

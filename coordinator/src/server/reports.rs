@@ -10,9 +10,18 @@ use crate::store::Change;
 /// True when the reconciler should look again; progress alone is neither stored nor acted on.
 pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
     let held = state.records.guests.get_mut(report.uid.as_str());
-    let Some(held) = held.filter(|held| held.driver_id() == *node && report.revision >= held.revision) else { return false };
-    let lasting = |report: &pb::Report| pb::Report { progress: None, detail: String::new(), ..report.clone() };
-    if held.report.as_ref().map(lasting) == Some(lasting(&report)) && report.state() != Said::Moved {
+    let Some(held) =
+        held.filter(|held| held.driver_id() == *node && report.revision >= held.revision)
+    else {
+        return false;
+    };
+    let lasting = |report: &pb::Report| pb::Report {
+        progress: None,
+        detail: String::new(),
+        ..report.clone()
+    };
+    if held.report.as_ref().map(lasting) == Some(lasting(&report)) && report.state() != Said::Moved
+    {
         held.report = Some(report);
         return false;
     }
@@ -30,11 +39,15 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
             record.driver = driver;
             Some(format!("moved from {} to {}", node.name, record.driver))
         }
-        Said::Working => (report.step != before.step && !report.step.is_empty()).then(|| format!("{} on {}", report.step, node.name)),
+        Said::Working => (report.step != before.step && !report.step.is_empty())
+            .then(|| format!("{} on {}", report.step, node.name)),
         _ if report.state == before.state => None,
         Said::Failed => {
             let failure = record.verdict.clone().or(report.failure.clone()).unwrap_or_default();
-            if let Some(vm) = record.vm().filter(|_| record.verdict.is_none() && failure.reason() != Reason::Cancelled) {
+            if let Some(vm) = record
+                .vm()
+                .filter(|_| record.verdict.is_none() && failure.reason() != Reason::Cancelled)
+            {
                 state.troubled.insert((vm.fleet.clone(), vm.group.clone()));
             }
             Some(format!("failed ({}): {failure}", failure.reason()))

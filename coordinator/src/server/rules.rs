@@ -17,7 +17,10 @@ impl GuestRecord {
     /// Its VMID was taken, and it is about to get another.
     pub fn awaits_vmid(&self) -> bool {
         let collided = self.failure().is_some_and(|failure| failure.reason() == Reason::VmidTaken);
-        collided && self.goal == Goal::Present && self.vmids.is_some() && self.collisions < MOST_COLLISIONS
+        collided
+            && self.goal == Goal::Present
+            && self.vmids.is_some()
+            && self.collisions < MOST_COLLISIONS
     }
 
     pub fn is_underway(&self) -> bool {
@@ -34,7 +37,10 @@ impl GuestRecord {
     }
 
     fn has_started(&self) -> bool {
-        self.report.iter().flat_map(|report| &report.conditions).any(|condition| condition.r#type == "Started")
+        self.report
+            .iter()
+            .flat_map(|report| &report.conditions)
+            .any(|condition| condition.r#type == "Started")
     }
 
     /// Its driver rolls back what is half made; users then see `verdict` as the reason.
@@ -59,7 +65,9 @@ impl<'a> Unready<'a> {
     pub fn of(records: &'a Records) -> Self {
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for record in records.guests.values().filter(|record| record.goal != Goal::Absent) {
-            if let Some(vm) = record.vm().filter(|_| !matches!(record.state(), State::Ready | State::Stopped)) {
+            if let Some(vm) =
+                record.vm().filter(|_| !matches!(record.state(), State::Ready | State::Stopped))
+            {
                 groups.entry((vm.fleet.as_str(), vm.group.as_str())).or_default().push(record);
             }
         }
@@ -67,9 +75,18 @@ impl<'a> Unready<'a> {
     }
 
     /// The groups that keep this VM from starting, each with its unready VMs.
-    pub fn before(&self, record: &'a GuestRecord) -> impl Iterator<Item = (&'a GroupName, &[&'a GuestRecord])> {
-        let vm = record.vm().filter(|_| record.recipe.start && record.is_being_built() && !record.has_started());
-        vm.into_iter().flat_map(|vm| vm.after.iter().filter_map(|group| Some((group, &self.0.get(&(vm.fleet.as_str(), group.as_str()))?[..]))))
+    pub fn before(
+        &self,
+        record: &'a GuestRecord,
+    ) -> impl Iterator<Item = (&'a GroupName, &[&'a GuestRecord])> {
+        let vm = record
+            .vm()
+            .filter(|_| record.recipe.start && record.is_being_built() && !record.has_started());
+        vm.into_iter().flat_map(|vm| {
+            vm.after.iter().filter_map(|group| {
+                Some((group, &self.0.get(&(vm.fleet.as_str(), group.as_str()))?[..]))
+            })
+        })
     }
 }
 
@@ -82,33 +99,64 @@ pub fn pending_source<'a>(records: &'a Records, record: &GuestRecord) -> Option<
 /// Ends every wait that can no longer end well, and work that nobody waits for any more.
 pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName)>) -> Vec<Change> {
     let unready = Unready::of(records);
-    let halts: BTreeMap<_, _> = troubled.iter().filter_map(|group| Some((group, halt(records, group)?))).collect();
-    let referenced: BTreeSet<&str> = records.guests.values().filter_map(GuestRecord::source_uid).collect();
-    let awaited: BTreeSet<&str> = records.guests.values().filter(|record| record.is_being_built()).filter_map(GuestRecord::source_uid).collect();
+    let halts: BTreeMap<_, _> =
+        troubled.iter().filter_map(|group| Some((group, halt(records, group)?))).collect();
+    let referenced: BTreeSet<&str> =
+        records.guests.values().filter_map(GuestRecord::source_uid).collect();
+    let awaited: BTreeSet<&str> = records
+        .guests
+        .values()
+        .filter(|record| record.is_being_built())
+        .filter_map(GuestRecord::source_uid)
+        .collect();
     let consequence = |record: &GuestRecord| {
         let Some(vm) = record.vm() else {
             return match record.goal {
-                _ if record.is_being_built() && !awaited.contains(record.uid.as_str()) => Some(record.revised(Goal::Cancelled)),
+                _ if record.is_being_built() && !awaited.contains(record.uid.as_str()) => {
+                    Some(record.revised(Goal::Cancelled))
+                }
                 Goal::Absent => None,
-                _ if record.is_lost_cause() && !record.was_made() && !referenced.contains(record.uid.as_str()) => Some(record.revised(Goal::Absent)),
+                _ if record.is_lost_cause()
+                    && !record.was_made()
+                    && !referenced.contains(record.uid.as_str()) =>
+                {
+                    Some(record.revised(Goal::Absent))
+                }
                 _ => None,
             };
         };
         let unmade = record.is_being_built() && !record.was_made();
-        let halted = || halts.get(&(vm.fleet.clone(), vm.group.clone())).filter(|_| unmade).cloned();
+        let halted =
+            || halts.get(&(vm.fleet.clone(), vm.group.clone())).filter(|_| unmade).cloned();
         let failed_before = || {
-            let (group, failed) = unready.before(record).find_map(|(group, vms)| Some((group, vms.iter().find(|vm| vm.is_lost_cause())?)))?;
-            let message = format!("not started, because {} of group {group} is not going to be ready", failed.name);
-            Some(Failure::new(Reason::DependencyFailed, message, format!("mend that one, then `drover retry {}`", vm.fleet)))
+            let (group, failed) = unready.before(record).find_map(|(group, vms)| {
+                Some((group, vms.iter().find(|vm| vm.is_lost_cause())?))
+            })?;
+            let message = format!(
+                "not started, because {} of group {group} is not going to be ready",
+                failed.name
+            );
+            Some(Failure::new(
+                Reason::DependencyFailed,
+                message,
+                format!("mend that one, then `drover retry {}`", vm.fleet),
+            ))
         };
-        let verdict = source_failure(records, record).filter(|_| unmade).or_else(halted).or_else(failed_before);
+        let verdict = source_failure(records, record)
+            .filter(|_| unmade)
+            .or_else(halted)
+            .or_else(failed_before);
         verdict.map(|verdict| record.given_up(verdict))
     };
     records.guests.values().filter_map(consequence).collect()
 }
 
 fn source_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
-    let gone = Failure::new(Reason::ImageUnavailable, "the template it was to be cloned from is gone", "apply again, which makes a new one");
+    let gone = Failure::new(
+        Reason::ImageUnavailable,
+        "the template it was to be cloned from is gone",
+        "apply again, which makes a new one",
+    );
     match records.guests.get(record.source_uid()?).filter(|source| source.goal != Goal::Absent) {
         Some(source) if source.is_lost_cause() => Some(source.failure().cloned().unwrap_or(gone)),
         Some(_) => None,
@@ -117,13 +165,24 @@ fn source_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
 }
 
 fn halt(records: &Records, (fleet, group): &(FleetName, GroupName)) -> Option<Failure> {
-    let members = || records.guests.values().filter(|record| record.vm().is_some_and(|vm| (&vm.fleet, &vm.group) == (fleet, group)));
+    let members = || {
+        records
+            .guests
+            .values()
+            .filter(|record| record.vm().is_some_and(|vm| (&vm.fleet, &vm.group) == (fleet, group)))
+    };
     let mut kinds: BTreeMap<Reason, Vec<&Failure>> = BTreeMap::new();
-    for failure in members().filter(|record| record.goal == Goal::Present && record.is_lost_cause()).filter_map(GuestRecord::failure) {
+    for failure in members()
+        .filter(|record| record.goal == Goal::Present && record.is_lost_cause())
+        .filter_map(GuestRecord::failure)
+    {
         kinds.entry(failure.reason()).or_default().push(failure);
     }
-    let well = members().filter(|record| matches!(record.state(), State::Ready | State::Stopped)).count();
-    let (reason, alike) = kinds.into_iter().find(|(_, alike)| alike.len() >= ALIKE && alike.len() > well)?;
-    let message = format!("not built, because {ALIKE} or more of group {group} failed alike ({reason})");
+    let well =
+        members().filter(|record| matches!(record.state(), State::Ready | State::Stopped)).count();
+    let (reason, alike) =
+        kinds.into_iter().find(|(_, alike)| alike.len() >= ALIKE && alike.len() > well)?;
+    let message =
+        format!("not built, because {ALIKE} or more of group {group} failed alike ({reason})");
     Some(Failure::new(Reason::Halted, message, alike.first()?.hint.clone()))
 }

@@ -33,7 +33,9 @@ impl<'a> Activity<'a> {
     }
 
     pub fn is_active(&self, record: &'a GuestRecord) -> bool {
-        record.is_underway() && self.silent_node(record).is_none() && self.held_by_silence(record, &mut BTreeSet::new()).is_none()
+        record.is_underway()
+            && self.silent_node(record).is_none()
+            && self.held_by_silence(record, &mut BTreeSet::new()).is_none()
     }
 
     /// The node that it needs, directly or for its template and image, and that has stayed away.
@@ -47,18 +49,26 @@ impl<'a> Activity<'a> {
             },
             _ => None,
         });
-        let mut needed = [Some(record.driver_id()), source.map(GuestRecord::driver_id), image_node].into_iter().flatten();
+        let mut needed = [Some(record.driver_id()), source.map(GuestRecord::driver_id), image_node]
+            .into_iter()
+            .flatten();
         needed.find(|node| !self.state.is_expected(node))
     }
 
-    fn held_by_silence(&self, record: &'a GuestRecord, seen: &mut BTreeSet<&'a str>) -> Option<NodeId> {
+    fn held_by_silence(
+        &self,
+        record: &'a GuestRecord,
+        seen: &mut BTreeSet<&'a str>,
+    ) -> Option<NodeId> {
         // While every node is there, which is nearly always, there is nothing to trace.
         if self.state.records.nodes.keys().all(|node| self.state.is_expected(node)) {
             return None;
         }
         for (group, vms) in self.unready.before(record) {
             if seen.insert(group)
-                && let Some(node) = vms.iter().find_map(|vm| self.silent_node(vm).or_else(|| self.held_by_silence(vm, seen)))
+                && let Some(node) = vms
+                    .iter()
+                    .find_map(|vm| self.silent_node(vm).or_else(|| self.held_by_silence(vm, seen)))
             {
                 return Some(node);
             }
@@ -70,12 +80,22 @@ impl<'a> Activity<'a> {
         let last = record.report.clone().unwrap_or_default();
         let now = record.current_report().cloned().unwrap_or_default();
         let phase = phase(self.state, record);
-        let silent = || self.silent_node(record).or_else(|| self.held_by_silence(record, &mut BTreeSet::new()));
+        let silent = || {
+            self.silent_node(record).or_else(|| self.held_by_silence(record, &mut BTreeSet::new()))
+        };
         let detail = match pending_source(&self.state.records, record) {
-            _ if phase == Phase::Unknown => format!("the agent on {} is not connected", record.driver),
-            _ if record.is_underway() && let Some(node) = silent() => format!("waiting for {}, whose agent is not connected", node.name),
+            _ if phase == Phase::Unknown => {
+                format!("the agent on {} is not connected", record.driver)
+            }
+            _ if record.is_underway()
+                && let Some(node) = silent() =>
+            {
+                format!("waiting for {}, whose agent is not connected", node.name)
+            }
             _ if record.awaits_vmid() => format!("VMID {} was taken; getting another", record.vmid),
-            Some(source) => format!("waiting for {} on {}", self.name_of(source), source.recipe.node),
+            Some(source) => {
+                format!("waiting for {} on {}", self.name_of(source), source.recipe.node)
+            }
             None => now.detail,
         };
         let planned = || record.recipe.addresses().map(str::to_owned).collect();
@@ -108,7 +128,10 @@ impl<'a> Activity<'a> {
     fn name_of(&self, source: &GuestRecord) -> String {
         match &source.role {
             Role::Replica { template, .. } => format!("the copy of template {template}"),
-            _ => format!("the import of {}", self.image_of(source).map_or(source.name.as_str(), |image| &image.name)),
+            _ => format!(
+                "the import of {}",
+                self.image_of(source).map_or(source.name.as_str(), |image| &image.name)
+            ),
         }
     }
 
@@ -118,20 +141,42 @@ impl<'a> Activity<'a> {
             Role::Replica { template, .. } => format!("template {template}"),
             _ => image.map_or(source.name.to_string(), |image| image.name.clone()),
         };
-        let unsupplied = image.filter(|image| supply::for_base(hub, &self.state.records, source, &image.key).is_none());
-        if let Some((key, acquisition)) = unsupplied.and_then(|image| self.state.acquisitions.get_key_value(&image.key)) {
-            let activity = if acquisition.from.is_some() { "sending to the coordinator" } else { "downloading" };
-            let node = acquisition.from.as_ref().map(|node| node.name.to_string()).unwrap_or_default();
-            return pb::Transfer { id: key.to_string(), name, node, activity: activity.into(), progress: Some(*acquisition.progress.borrow()) };
+        let unsupplied = image.filter(|image| {
+            supply::for_base(hub, &self.state.records, source, &image.key).is_none()
+        });
+        if let Some((key, acquisition)) =
+            unsupplied.and_then(|image| self.state.acquisitions.get_key_value(&image.key))
+        {
+            let activity = if acquisition.from.is_some() {
+                "sending to the coordinator"
+            } else {
+                "downloading"
+            };
+            let node =
+                acquisition.from.as_ref().map(|node| node.name.to_string()).unwrap_or_default();
+            return pb::Transfer {
+                id: key.to_string(),
+                name,
+                node,
+                activity: activity.into(),
+                progress: Some(*acquisition.progress.borrow()),
+            };
         }
         let now = source.current_report().cloned().unwrap_or_default();
         let activity = if now.detail.is_empty() { "waiting".to_owned() } else { now.detail };
-        pb::Transfer { id: format!("{}/{}", source.uid, now.step), name, node: source.driver.to_string(), activity, progress: now.progress }
+        pb::Transfer {
+            id: format!("{}/{}", source.uid, now.step),
+            name,
+            node: source.driver.to_string(),
+            activity,
+            progress: now.progress,
+        }
     }
 }
 
 pub fn phase(state: &State, record: &GuestRecord) -> Phase {
-    let begun = record.current_report().is_some() && pending_source(&state.records, record).is_none();
+    let begun =
+        record.current_report().is_some() && pending_source(&state.records, record).is_none();
     match record.state() {
         _ if !state.links.contains_key(&record.driver_id()) => Phase::Unknown,
         _ if record.is_underway() && record.goal == Goal::Absent => Phase::Deleting,
@@ -147,16 +192,29 @@ pub fn phase(state: &State, record: &GuestRecord) -> Phase {
 pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     let state = hub.state();
     let (activity, records) = (Activity::of(&state), target.vms(&state.records));
-    let mut vms: Vec<pb::VmStatus> = records.iter().map(|record| activity.describe(record)).collect();
+    let mut vms: Vec<pb::VmStatus> =
+        records.iter().map(|record| activity.describe(record)).collect();
     warn_of_shared_addresses(&state, &mut vms);
-    let mut sources: BTreeMap<_, _> = records.iter().filter_map(|record| pending_source(&state.records, record)).map(|source| (&source.uid, source)).collect();
+    let mut sources: BTreeMap<_, _> = records
+        .iter()
+        .filter_map(|record| pending_source(&state.records, record))
+        .map(|source| (&source.uid, source))
+        .collect();
     // A cancelled import is not over until it has been rolled back.
     let used = records.iter().filter_map(|record| state.records.guests.get(record.source_uid()?));
-    sources.extend(used.filter(|source| source.goal == Goal::Cancelled && activity.is_active(source)).map(|source| (&source.uid, source)));
-    let transfers: BTreeMap<String, pb::Transfer> = sources.values().map(|source| activity.transfer(hub, source)).map(|transfer| (transfer.id.clone(), transfer)).collect();
+    sources.extend(
+        used.filter(|source| source.goal == Goal::Cancelled && activity.is_active(source))
+            .map(|source| (&source.uid, source)),
+    );
+    let transfers: BTreeMap<String, pb::Transfer> = sources
+        .values()
+        .map(|source| activity.transfer(hub, source))
+        .map(|transfer| (transfer.id.clone(), transfer))
+        .collect();
     let mut transfers: Vec<pb::Transfer> = transfers.into_values().collect();
     transfers.sort_by(|a, b| (&a.name, &a.node).cmp(&(&b.name, &b.node)));
-    let rolling_back = sources.values().any(|source| source.goal == Goal::Cancelled && activity.is_active(source));
+    let rolling_back =
+        sources.values().any(|source| source.goal == Goal::Cancelled && activity.is_active(source));
     let settled = !rolling_back && !records.iter().any(|record| activity.is_active(record));
     pb::StatusReply { vms, removed: Vec::new(), transfers, settled }
 }
@@ -169,7 +227,15 @@ fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
         }
     }
     for vm in vms.iter_mut().filter(|vm| vm.phase() == Phase::Ready) {
-        let other = |ip: &String| Some((ip.clone(), *holders.get(&(vm.cluster.as_str(), ip.as_str()))?.iter().find(|other| *other.uid != *vm.uid.as_str())?));
+        let other = |ip: &String| {
+            Some((
+                ip.clone(),
+                *holders
+                    .get(&(vm.cluster.as_str(), ip.as_str()))?
+                    .iter()
+                    .find(|other| *other.uid != *vm.uid.as_str())?,
+            ))
+        };
         if let Some((ip, other)) = vm.ips.iter().find_map(other) {
             let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
             vm.warnings.push(format!("{} has the address {ip} too; {cause}", other.name));
@@ -195,7 +261,14 @@ pub fn watch(hub: Arc<Hub>, target: Target) -> impl Stream<Item = Result<pb::Sta
 }
 
 fn difference(sent: &pb::StatusReply, now: &pb::StatusReply) -> pb::StatusReply {
-    let mut before: HashMap<&str, &pb::VmStatus> = sent.vms.iter().map(|vm| (vm.uid.as_str(), vm)).collect();
-    let vms = now.vms.iter().filter(|vm| before.remove(vm.uid.as_str()) != Some(vm)).cloned().collect();
-    pb::StatusReply { vms, removed: before.into_keys().map(str::to_owned).collect(), transfers: now.transfers.clone(), settled: now.settled }
+    let mut before: HashMap<&str, &pb::VmStatus> =
+        sent.vms.iter().map(|vm| (vm.uid.as_str(), vm)).collect();
+    let vms =
+        now.vms.iter().filter(|vm| before.remove(vm.uid.as_str()) != Some(vm)).cloned().collect();
+    pb::StatusReply {
+        vms,
+        removed: before.into_keys().map(str::to_owned).collect(),
+        transfers: now.transfers.clone(),
+        settled: now.settled,
+    }
 }

@@ -33,25 +33,48 @@ impl Drop for Acquisition {
 }
 
 /// The bases that are being made from an image.
-pub fn awaiting<'a>(records: &'a Records, key: &'a ImageKey) -> impl Iterator<Item = &'a GuestRecord> {
-    records.guests.values().filter(move |record| matches!(&record.role, Role::Base { image, .. } if image == key) && record.is_being_built())
+pub fn awaiting<'a>(
+    records: &'a Records,
+    key: &'a ImageKey,
+) -> impl Iterator<Item = &'a GuestRecord> {
+    records.guests.values().filter(move |record| {
+        matches!(&record.role, Role::Base { image, .. } if image == key) && record.is_being_built()
+    })
 }
 
 /// Where a base's node can read its image now, if anywhere.
-pub fn for_base(hub: &Hub, records: &Records, base: &GuestRecord, key: &ImageKey) -> Option<pb::ImageSupply> {
+pub fn for_base(
+    hub: &Hub,
+    records: &Records,
+    base: &GuestRecord,
+    key: &ImageKey,
+) -> Option<pb::ImageSupply> {
     match records.images.get(key) {
-        Some(ImageRecord { source: ImageSource::Volume { node, file, shared, packed: false }, virtual_size, .. })
-            if *shared || *node == base.driver_id() =>
-        {
-            Some(pb::ImageSupply { source: Some(Source::Volume(file.clone())), virtual_bytes: virtual_size.unwrap_or_default().0 })
-        }
-        _ => hub.images.get(key).map(|stored| pb::ImageSupply { source: Some(Source::Blob(stored.blob)), virtual_bytes: stored.virtual_size.0 }),
+        Some(ImageRecord {
+            source: ImageSource::Volume { node, file, shared, packed: false },
+            virtual_size,
+            ..
+        }) if *shared || *node == base.driver_id() => Some(pb::ImageSupply {
+            source: Some(Source::Volume(file.clone())),
+            virtual_bytes: virtual_size.unwrap_or_default().0,
+        }),
+        _ => hub.images.get(key).map(|stored| pb::ImageSupply {
+            source: Some(Source::Blob(stored.blob)),
+            virtual_bytes: stored.virtual_size.0,
+        }),
     }
 }
 
-fn lacking<'a>(hub: &'a Hub, records: &'a Records) -> impl Iterator<Item = (&'a ImageKey, &'a GuestRecord)> {
+fn lacking<'a>(
+    hub: &'a Hub,
+    records: &'a Records,
+) -> impl Iterator<Item = (&'a ImageKey, &'a GuestRecord)> {
     records.guests.values().filter_map(move |record| match &record.role {
-        Role::Base { image, .. } if record.is_being_built() && !record.was_made() && for_base(hub, records, record, image).is_none() => {
+        Role::Base { image, .. }
+            if record.is_being_built()
+                && !record.was_made()
+                && for_base(hub, records, record, image).is_none() =>
+        {
             Some((image, record))
         }
         _ => None,
@@ -60,24 +83,36 @@ fn lacking<'a>(hub: &'a Hub, records: &'a Records) -> impl Iterator<Item = (&'a 
 
 /// Begins what is needed, and ends what no longer is.
 pub fn acquire(hub: &Arc<Hub>, state: &mut State) {
-    let needed: BTreeSet<ImageKey> = lacking(hub, &state.records).map(|(key, _)| key.clone()).collect();
+    let needed: BTreeSet<ImageKey> =
+        lacking(hub, &state.records).map(|(key, _)| key.clone()).collect();
     state.acquisitions.retain(|key, _| awaiting(&state.records, key).next().is_some());
     for key in needed {
         let image = state.records.images.get(&key).cloned();
         let from = match &image {
-            Some(ImageRecord { source: ImageSource::Volume { node, .. }, .. }) => Some(node.clone()),
+            Some(ImageRecord { source: ImageSource::Volume { node, .. }, .. }) => {
+                Some(node.clone())
+            }
             _ => None,
         };
-        if !state.acquisitions.contains_key(&key) && from.as_ref().is_none_or(|node| state.links.contains_key(node)) {
+        if !state.acquisitions.contains_key(&key)
+            && from.as_ref().is_none_or(|node| state.links.contains_key(node))
+        {
             let progress = watch::Sender::default();
-            let task = tokio::spawn(fetch(hub.clone(), key.clone(), image, progress.clone())).abort_handle();
+            let task = tokio::spawn(fetch(hub.clone(), key.clone(), image, progress.clone()))
+                .abort_handle();
             state.acquisitions.insert(key, Acquisition { progress, from, refusal: None, task });
         }
     }
 }
 
-async fn fetch(hub: Arc<Hub>, key: ImageKey, image: Option<ImageRecord>, progress: watch::Sender<pb::Progress>) {
-    let unavailable = |message: String| Failure::new(Reason::ImageUnavailable, message, "apply again");
+async fn fetch(
+    hub: Arc<Hub>,
+    key: ImageKey,
+    image: Option<ImageRecord>,
+    progress: watch::Sender<pb::Progress>,
+) {
+    let unavailable =
+        |message: String| Failure::new(Reason::ImageUnavailable, message, "apply again");
     let outcome = match image.map(|image| image.source) {
         Some(ImageSource::Url { url, checksum, pinned }) => {
             let checksum = checksum.and_then(|checksum| checksum.parse::<Checksum>().ok());
@@ -89,23 +124,35 @@ async fn fetch(hub: Arc<Hub>, key: ImageKey, image: Option<ImageRecord>, progres
             })
         }
         Some(ImageSource::Volume { node, file, .. }) => {
-            let request = query::Body::Send(pb::SendVolume { key: key.to_string(), file: Some(file.clone()) });
+            let request = query::Body::Send(pb::SendVolume {
+                key: key.to_string(),
+                file: Some(file.clone()),
+            });
             match hub.ask_patiently(&node, request).await {
                 // It is asked again when it is back.
                 Ok(_) | Err(Unanswered::Away) => Ok(()),
-                Err(Unanswered::Refused(error)) => Err(unavailable(format!("{} cannot send {}: {error}", node.name, file.volume))),
+                Err(Unanswered::Refused(error)) => {
+                    Err(unavailable(format!("{} cannot send {}: {error}", node.name, file.volume)))
+                }
             }
         }
-        Some(ImageSource::File { .. }) | None => Err(unavailable("the coordinator no longer has the image's file".into())),
+        Some(ImageSource::File { .. }) | None => {
+            Err(unavailable("the coordinator no longer has the image's file".into()))
+        }
     };
     let noted = hub.change(|state| {
-        let refusal = state.acquisitions.remove(&key).and_then(|mut acquisition| acquisition.refusal.take());
+        let refusal =
+            state.acquisitions.remove(&key).and_then(|mut acquisition| acquisition.refusal.take());
         let changes = match (outcome, hub.images.get(&key)) {
             (_, Some(stored)) => arrived(&state.records, &key, &stored),
             (Ok(()), None) => Vec::new(),
             (Err(failure), None) => {
-                let (failure, waiting) = (refusal.unwrap_or(failure), lacking(&hub, &state.records));
-                waiting.filter(|(lacks, _)| **lacks == key).map(|(_, base)| base.given_up(failure.clone())).collect()
+                let (failure, waiting) =
+                    (refusal.unwrap_or(failure), lacking(&hub, &state.records));
+                waiting
+                    .filter(|(lacks, _)| **lacks == key)
+                    .map(|(_, base)| base.given_up(failure.clone()))
+                    .collect()
             }
         };
         state.commit(changes)
@@ -120,11 +167,20 @@ fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Chang
     let Some(image) = records.images.get(key) else { return Vec::new() };
     let mut changes = vec![Change::PutImage(completed(records, image.clone(), stored))];
     let bases: BTreeSet<&str> = awaiting(records, key).map(|base| base.uid.as_str()).collect();
-    for vm in records.guests.values().filter(|vm| vm.is_being_built() && vm.source_uid().is_some_and(|uid| bases.contains(uid))) {
+    for vm in records
+        .guests
+        .values()
+        .filter(|vm| vm.is_being_built() && vm.source_uid().is_some_and(|uid| bases.contains(uid)))
+    {
         let wanted = vm.recipe.settings.as_ref().and_then(|settings| settings.disk_bytes).map(Size);
         if let Some(wanted) = wanted.filter(|wanted| *wanted < stored.virtual_size) {
-            let message = format!("disk is {wanted}, but image {} needs {}", image.name, stored.virtual_size);
-            changes.push(vm.given_up(Failure::new(Reason::InvalidConfiguration, message, "disks cannot shrink; raise `disk` and apply again")));
+            let message =
+                format!("disk is {wanted}, but image {} needs {}", image.name, stored.virtual_size);
+            changes.push(vm.given_up(Failure::new(
+                Reason::InvalidConfiguration,
+                message,
+                "disks cannot shrink; raise `disk` and apply again",
+            )));
         }
     }
     changes
@@ -140,29 +196,59 @@ pub fn completed(records: &Records, mut image: ImageRecord, stored: &StoredImage
     image
 }
 
-pub async fn take_volume(hub: &Hub, node: &NodeId, chunks: Streaming<pb::UploadChunk>) -> Result<pb::UploadReply, Status> {
+pub async fn take_volume(
+    hub: &Hub,
+    node: &NodeId,
+    chunks: Streaming<pb::UploadChunk>,
+) -> Result<pb::UploadReply, Status> {
     let (key, total, bytes) = open_upload(chunks).await?;
     let asked = {
         let state = hub.state();
-        let acquisition = state.acquisitions.get(&key).filter(|acquisition| acquisition.from.as_ref() == Some(node));
-        acquisition.zip(state.records.images.get(&key)).map(|(acquisition, image)| (acquisition.progress.clone(), image.name.clone()))
+        let acquisition = state
+            .acquisitions
+            .get(&key)
+            .filter(|acquisition| acquisition.from.as_ref() == Some(node));
+        acquisition
+            .zip(state.records.images.get(&key))
+            .map(|(acquisition, image)| (acquisition.progress.clone(), image.name.clone()))
     };
-    let (progress, name) = asked.ok_or_else(|| Status::permission_denied(format!("{node} was not asked for that image")))?;
+    let (progress, name) = asked
+        .ok_or_else(|| Status::permission_denied(format!("{node} was not asked for that image")))?;
     let received = hub.images.receive(&key, &name, total, bytes, None, &progress).await;
     received.map(|_| pb::UploadReply {}).map_err(|failure| {
         let status = Status::failed_precondition(failure.message.clone());
-        hub.state().acquisitions.entry(key).and_modify(|acquisition| acquisition.refusal = Some(failure));
+        hub.state()
+            .acquisitions
+            .entry(key)
+            .and_modify(|acquisition| acquisition.refusal = Some(failure));
         status
     })
 }
 
 /// An operator's file is stored under its SHA-256, which is checked here.
-pub async fn take_file(hub: &Hub, chunks: Streaming<pb::UploadChunk>) -> Result<pb::UploadReply, Status> {
+pub async fn take_file(
+    hub: &Hub,
+    chunks: Streaming<pb::UploadChunk>,
+) -> Result<pb::UploadReply, Status> {
     let (key, total, bytes) = open_upload(chunks).await?;
     let checksum = Checksum::Sha256(key.to_string());
-    let received = hub.images.receive(&key, "the uploaded image", total, bytes, Some(&checksum), &watch::Sender::default()).await;
+    let received = hub
+        .images
+        .receive(
+            &key,
+            "the uploaded image",
+            total,
+            bytes,
+            Some(&checksum),
+            &watch::Sender::default(),
+        )
+        .await;
     received.map(|_| pb::UploadReply {}).map_err(|failure| {
-        let code = if failure.reason() == Reason::InvalidConfiguration { tonic::Code::InvalidArgument } else { tonic::Code::FailedPrecondition };
+        let code = if failure.reason() == Reason::InvalidConfiguration {
+            tonic::Code::InvalidArgument
+        } else {
+            tonic::Code::FailedPrecondition
+        };
         Status::new(code, format!("{failure}; {}", failure.hint))
     })
 }
@@ -170,7 +256,12 @@ pub async fn take_file(hub: &Hub, chunks: Streaming<pb::UploadChunk>) -> Result<
 async fn open_upload(
     mut chunks: Streaming<pb::UploadChunk>,
 ) -> Result<(ImageKey, u64, impl stream::Stream<Item = Result<Vec<u8>, Status>>), Status> {
-    let first = chunks.message().await?.ok_or_else(|| Status::invalid_argument("the upload is empty"))?;
+    let first =
+        chunks.message().await?.ok_or_else(|| Status::invalid_argument("the upload is empty"))?;
     let key = first.key.parse().map_err(|_| Status::invalid_argument("that is no image key"))?;
-    Ok((key, first.total_bytes, stream::iter([Ok(first.data)]).chain(chunks.map(|chunk| Ok(chunk?.data)))))
+    Ok((
+        key,
+        first.total_bytes,
+        stream::iter([Ok(first.data)]).chain(chunks.map(|chunk| Ok(chunk?.data))),
+    ))
 }

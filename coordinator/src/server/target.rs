@@ -23,14 +23,23 @@ impl Target {
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        if records.guests.values().any(|record| target.holds(record)) { Ok(target) } else { Err(target.not_found(records)) }
+        if records.guests.values().any(|record| target.holds(record)) {
+            Ok(target)
+        } else {
+            Err(target.not_found(records))
+        }
     }
 
     /// Also a VM's bare name or VMID.
     pub fn loose(records: &Records, path: &str) -> Result<Self, Status> {
         Self::exact(records, path).or_else(|status| {
-            let record = one_vm(records, path).map_err(|error| if error.code() == tonic::Code::NotFound { status } else { error })?;
-            Ok(Self::Part(record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default(), record.name.to_string()))
+            let record = one_vm(records, path).map_err(|error| {
+                if error.code() == tonic::Code::NotFound { status } else { error }
+            })?;
+            Ok(Self::Part(
+                record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default(),
+                record.name.to_string(),
+            ))
         })
     }
 
@@ -38,13 +47,16 @@ impl Target {
         record.vm().is_some_and(|vm| match self {
             Self::All => true,
             Self::Fleet(fleet) => *vm.fleet == **fleet,
-            Self::Part(fleet, part) => *vm.fleet == **fleet && (*vm.group == **part || *record.name == **part),
+            Self::Part(fleet, part) => {
+                *vm.fleet == **fleet && (*vm.group == **part || *record.name == **part)
+            }
         })
     }
 
     /// By fleet, group and place in the group.
     pub fn vms<'a>(&self, records: &'a Records) -> Vec<&'a GuestRecord> {
-        let mut vms: Vec<&GuestRecord> = records.guests.values().filter(|record| self.holds(record)).collect();
+        let mut vms: Vec<&GuestRecord> =
+            records.guests.values().filter(|record| self.holds(record)).collect();
         vms.sort_by_key(|record| record.vm().map(|vm| (&vm.fleet, &vm.group, vm.index)));
         vms
     }
@@ -54,35 +66,61 @@ impl Target {
         Status::not_found(match self {
             Self::Part(fleet, part) if vms().any(|vm| *vm.fleet == **fleet) => {
                 let groups = vms().filter(|vm| *vm.fleet == **fleet).map(|vm| vm.group.to_string());
-                format!("fleet {fleet} has no group or VM `{part}`; its groups are {}", list(groups))
+                format!(
+                    "fleet {fleet} has no group or VM `{part}`; its groups are {}",
+                    list(groups)
+                )
             }
             Self::Part(fleet, _) | Self::Fleet(fleet) if vms().next().is_some() => {
-                format!("there is no fleet `{fleet}`; there is {}", list(vms().map(|vm| vm.fleet.to_string())))
+                format!(
+                    "there is no fleet `{fleet}`; there is {}",
+                    list(vms().map(|vm| vm.fleet.to_string()))
+                )
             }
-            Self::Part(fleet, _) | Self::Fleet(fleet) => format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one"),
+            Self::Part(fleet, _) | Self::Fleet(fleet) => {
+                format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one")
+            }
             Self::All => "there are no VMs".to_owned(),
         })
     }
 }
 
 pub fn one_vm<'a>(records: &'a Records, path: &str) -> Result<&'a GuestRecord, Status> {
-    let (fleet, name) = path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
-    let full_name = |record: &GuestRecord| format!("{}/{}", record.vm().map_or("", |vm| &vm.fleet), record.name);
-    let in_fleet = || records.guests.values().filter(|record| record.vm().is_some_and(|vm| fleet.is_none_or(|fleet| *vm.fleet == *fleet)));
-    let named: Vec<&GuestRecord> = in_fleet().filter(|record| *record.name == *name || record.vmid.to_string() == name).collect();
+    let (fleet, name) =
+        path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
+    let full_name = |record: &GuestRecord| {
+        format!("{}/{}", record.vm().map_or("", |vm| &vm.fleet), record.name)
+    };
+    let in_fleet = || {
+        records.guests.values().filter(|record| {
+            record.vm().is_some_and(|vm| fleet.is_none_or(|fleet| *vm.fleet == *fleet))
+        })
+    };
+    let named: Vec<&GuestRecord> = in_fleet()
+        .filter(|record| *record.name == *name || record.vmid.to_string() == name)
+        .collect();
     match named[..] {
         [record] => Ok(record),
         [] => {
             let nearest = in_fleet().min_by_key(|record| strsim::levenshtein(name, &record.name));
-            let hint = nearest.map_or("`drover status` lists them".to_owned(), |record| format!("did you mean {}?", full_name(record)));
+            let hint = nearest.map_or("`drover status` lists them".to_owned(), |record| {
+                format!("did you mean {}?", full_name(record))
+            });
             Err(Status::not_found(format!("there is no VM `{path}`; {hint}")))
         }
-        _ => Err(Status::invalid_argument(format!("`{path}` could be {}; name one of those", list(named.into_iter().map(full_name))))),
+        _ => Err(Status::invalid_argument(format!(
+            "`{path}` could be {}; name one of those",
+            list(named.into_iter().map(full_name))
+        ))),
     }
 }
 
 pub fn list(names: impl Iterator<Item = String>) -> String {
     let names: BTreeSet<String> = names.collect();
     let shown = Vec::from_iter(names.iter().take(NAMED_IN_HINT).cloned()).join(", ");
-    if names.len() > NAMED_IN_HINT { format!("{shown} and {} more", names.len() - NAMED_IN_HINT) } else { shown }
+    if names.len() > NAMED_IN_HINT {
+        format!("{shown} and {} more", names.len() - NAMED_IN_HINT)
+    } else {
+        shown
+    }
 }

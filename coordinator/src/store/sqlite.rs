@@ -25,7 +25,8 @@ impl Sqlite {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let open = || {
             let mut connection = Connection::open(path)?;
-            let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+            let version: u32 =
+                connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
             if version as usize > MIGRATIONS.len() {
                 bail!("it is from a newer release of drover (format {version}); run that release");
             }
@@ -52,16 +53,24 @@ impl Store for Sqlite {
                 "epoch" => from_str(&body).map(Change::SetEpoch),
                 _ => bail!("the store holds a record of unknown kind `{kind}`"),
             };
-            records.apply(change.with_context(|| format!("the store's record of {kind} {key} is damaged"))?);
+            records.apply(
+                change.with_context(|| format!("the store's record of {kind} {key} is damaged"))?,
+            );
         }
         Ok(records)
     }
 
     fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
-        let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| transaction.prepare_cached(sql)?.execute(values);
-        let put = |kind: &str, key: &str, body: String| run("REPLACE INTO records VALUES (?1, ?2, ?3)", params![kind, key, body]);
-        let remove = |kind: &str, key: &str| run("DELETE FROM records WHERE kind = ?1 AND key = ?2", params![kind, key]);
+        let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
+            transaction.prepare_cached(sql)?.execute(values)
+        };
+        let put = |kind: &str, key: &str, body: String| {
+            run("REPLACE INTO records VALUES (?1, ?2, ?3)", params![kind, key, body])
+        };
+        let remove = |kind: &str, key: &str| {
+            run("DELETE FROM records WHERE kind = ?1 AND key = ?2", params![kind, key])
+        };
         for change in changes {
             match change {
                 Change::PutGuest(record) => put("guest", &record.uid, to_string(record)?),
@@ -79,7 +88,10 @@ impl Store for Sqlite {
                 Change::DropImage(key) => remove("image", key),
                 Change::DropToken(id) => remove("token", id),
                 Change::Log(uid, event) => {
-                    run("INSERT INTO events (guest, at_ms, text) VALUES (?1, ?2, ?3)", params![uid.as_str(), event.at_ms, event.text])?;
+                    run(
+                        "INSERT INTO events (guest, at_ms, text) VALUES (?1, ?2, ?3)",
+                        params![uid.as_str(), event.at_ms, event.text],
+                    )?;
                     let trim = "DELETE FROM events WHERE guest = ?1
                                 AND id <= (SELECT id FROM events WHERE guest = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
                     run(trim, params![uid.as_str(), EVENTS_PER_GUEST])
@@ -90,8 +102,11 @@ impl Store for Sqlite {
     }
 
     fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
-        let mut select = self.0.prepare_cached("SELECT at_ms, text FROM events WHERE guest = ?1 ORDER BY id")?;
-        let events = select.query_map([guest.as_str()], |row| Ok(pb::Event { at_ms: row.get(0)?, text: row.get(1)? }))?;
+        let mut select =
+            self.0.prepare_cached("SELECT at_ms, text FROM events WHERE guest = ?1 ORDER BY id")?;
+        let events = select.query_map([guest.as_str()], |row| {
+            Ok(pb::Event { at_ms: row.get(0)?, text: row.get(1)? })
+        })?;
         Ok(events.collect::<Result<_, _>>()?)
     }
 }
@@ -104,17 +119,30 @@ mod tests {
     #[test]
     fn what_was_committed_is_there_after_reopening() {
         let dir = tempfile::tempdir().unwrap();
-        let token = |id: &str| Change::PutToken(TokenRecord { id: id.into(), uses_left: 1, expires_ms: 2 });
+        let token =
+            |id: &str| Change::PutToken(TokenRecord { id: id.into(), uses_left: 1, expires_ms: 2 });
         let uid = Uid::from([1; 16]);
-        let mut changes = vec![token("a'; DROP TABLE records; --"), token("b"), Change::DropToken("b".into()), Change::SetEpoch(7)];
+        let mut changes = vec![
+            token("a'; DROP TABLE records; --"),
+            token("b"),
+            Change::DropToken("b".into()),
+            Change::SetEpoch(7),
+        ];
         changes.extend((0..=EVENTS_PER_GUEST).map(|number| Change::log(&uid, number.to_string())));
         Sqlite::open(&dir.path().join("db")).unwrap().commit(&changes).unwrap();
 
         let mut store = Sqlite::open(&dir.path().join("db")).unwrap();
         let records = store.load().unwrap();
-        assert_eq!((records.epoch, Vec::from_iter(records.tokens.into_keys())), (7, vec!["a'; DROP TABLE records; --".into()]));
-        let events: Vec<String> = store.events(&uid).unwrap().into_iter().map(|event| event.text).collect();
-        assert_eq!(events, (1..=EVENTS_PER_GUEST).map(|number| number.to_string()).collect::<Vec<_>>());
+        assert_eq!(
+            (records.epoch, Vec::from_iter(records.tokens.into_keys())),
+            (7, vec!["a'; DROP TABLE records; --".into()])
+        );
+        let events: Vec<String> =
+            store.events(&uid).unwrap().into_iter().map(|event| event.text).collect();
+        assert_eq!(
+            events,
+            (1..=EVENTS_PER_GUEST).map(|number| number.to_string()).collect::<Vec<_>>()
+        );
     }
 
     #[test]
