@@ -187,7 +187,7 @@ impl Driver {
             (Goal::Absent, _) => Step::DELETE.to_vec(),
             (Goal::Present, None) => Step::road(&self.order.recipe),
             (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
-            (Goal::Cancelled | Goal::Unspecified, _) => {
+            (Goal::Cancelled | Goal::Released | Goal::Unspecified, _) => {
                 self.note_if_made()?;
                 return Err(Halt::failed(
                     Reason::Cancelled,

@@ -77,7 +77,7 @@ POSIX::setsid();
 srand();
 
 ## no critic (RequireLocalizedPunctuationVars)
-$0 = join ' ', $program, grep { defined } @arguments[0 .. 2];
+$0 = "$program @arguments";
 @ARGV = @arguments;
 # An uncaught error exits with whichever of these is set.
 ($!, $?) = (0, 0);

@@ -19,6 +19,10 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
     let (infinitive, participle) = match verb {
         Verb::Destroy => ("destroy", "Destroying"),
         Verb::Cancel => ("cancel", "Cancelling"),
+        Verb::Replace => ("replace", "Replacing"),
+        Verb::Start => ("start", "Starting"),
+        Verb::Stop => ("stop", "Stopping"),
+        Verb::Release => ("release", "Releasing"),
         Verb::Retry | Verb::Unspecified => ("retry", "Retrying"),
     };
     let mut client = session.connect().await?;
@@ -99,7 +103,7 @@ fn judge(verb: Verb, actions: &[pb::Action], vms: &[pb::VmStatus], ended: Reply)
             let reason = vm.failure.as_ref().map(pb::Failure::reason);
             !render::is_well(vm) && reason != Some(pb::Reason::Cancelled)
         }))),
-        Verb::Retry | Verb::Unspecified => ended,
+        _ => ended,
     }
 }
 

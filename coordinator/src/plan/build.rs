@@ -220,6 +220,10 @@ impl Writer<'_> {
             digest
         };
         let mut record = GuestRecord {
+            errand: pb::Errand::default(),
+            queued: None,
+            previous: None,
+            held_running: None,
             uid: input.uid(
                 self.cluster.name,
                 vmid,

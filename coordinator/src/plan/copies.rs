@@ -61,7 +61,7 @@ impl<'a> Key<'a> {
             return None;
         }
         match &record.role {
-            Role::Vm(_) => None,
+            Role::Vm(_) | Role::Scratch { .. } => None,
             Role::Base { image, storage } => {
                 Some(Self::base(image, node.disk_storage(storage)?, node.name()))
             }
@@ -212,6 +212,10 @@ impl<'a> Copies<'a> {
             }
         };
         Ok(GuestRecord {
+            errand: pb::Errand::default(),
+            queued: None,
+            previous: None,
+            held_running: None,
             uid: input.uid(self.cluster.name, vmid, &name),
             cluster: self.cluster.name.clone(),
             vmid,

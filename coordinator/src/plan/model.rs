@@ -70,6 +70,7 @@ impl Plan {
 
 pub(super) fn action(kind: pb::action::Kind, record: &GuestRecord, why: String) -> pb::Action {
     pb::Action {
+        changes: Vec::new(),
         kind: kind.into(),
         name: record.name.to_string(),
         group: record.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),

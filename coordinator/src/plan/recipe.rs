@@ -143,6 +143,8 @@ pub fn recipe(
             .collect(),
     };
     pb::Recipe {
+        adopted: false,
+        scratch: false,
         origin: Some(pb::recipe::Origin::FromTemplate(origin)),
         node: site.node.name().to_owned(),
         template: false,

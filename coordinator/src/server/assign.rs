@@ -41,6 +41,7 @@ pub fn send(hub: &Hub, state: &mut State) {
             image,
             start_after: unready.before(record).map(|(group, _)| group.to_string()).collect(),
             known: record.report.clone(),
+            errand: Some(record.errand.clone()),
         });
     }
 

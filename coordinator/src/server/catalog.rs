@@ -25,7 +25,7 @@ fn template_entry(
     inventories: &Inventories,
 ) -> Option<pb::ImageEntry> {
     let (kind, name, source, storage) = match &record.role {
-        Role::Vm(_) => return None,
+        Role::Vm(_) | Role::Scratch { .. } => return None,
         Role::Base { image, storage } => {
             let image = state.records.images.get(image);
             (

@@ -117,6 +117,7 @@ impl<'a> Activity<'a> {
             ips: if last.ips.is_empty() { planned() } else { last.ips },
             warnings: last.warnings,
             conditions: last.conditions,
+            drift: last.drift,
         }
     }
 

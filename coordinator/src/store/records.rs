@@ -35,6 +35,37 @@ pub struct GuestRecord {
     pub verdict: Option<pb::Failure>,
     /// How often its VMID turned out to be taken.
     pub collisions: u32,
+    /// What the current revision is for.
+    #[serde(default)]
+    pub errand: pb::Errand,
+    /// A restart or replace that waits for its turn; until then the VM is as the rest of this record says.
+    #[serde(default)]
+    pub queued: Option<Box<Queued>>,
+    /// What it was before a replace that has not ended well, to which it can go back.
+    #[serde(default)]
+    pub previous: Option<Box<Version>>,
+    /// An operator's `stop` or `start` (`false` or `true`), which outranks the file's `start`.
+    #[serde(default)]
+    pub held_running: Option<bool>,
+}
+
+/// The parts of a VM's record that a change replaces.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    pub role: VmRole,
+    pub recipe: pb::Recipe,
+    pub promise: Promise,
+    pub source: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Queued {
+    pub version: Version,
+    /// A replace names its scratch VM by `donor_uid`; the VMID is filled in when its turn comes.
+    pub errand: pb::Errand,
+    /// So many of its group go first, and the rest only once those are ready.
+    pub canary: u32,
+    pub max_unavailable: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,6 +82,10 @@ pub enum Role {
         template: Vmid,
         digest: String,
         storage: Option<StorageId>,
+    },
+    /// A bare clone whose disks go to a VM that is being replaced. It is removed once no VM names it as donor.
+    Scratch {
+        vm: Uid,
     },
 }
 
@@ -77,7 +112,7 @@ impl GuestRecord {
     pub fn vm(&self) -> Option<&VmRole> {
         match &self.role {
             Role::Vm(vm) => Some(vm),
-            Role::Base { .. } | Role::Replica { .. } => None,
+            Role::Base { .. } | Role::Replica { .. } | Role::Scratch { .. } => None,
         }
     }
 

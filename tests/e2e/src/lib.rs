@@ -1,1 +1,52 @@
+//! A sandbox per test, driven through the real binaries as a user would drive it.
 
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod bed;
+mod node;
+mod run;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use bed::Bed;
+pub use node::Guest;
+pub use run::{Ran, Vm};
+
+/// Only a test that has failed waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// One of the workspace's binaries, which `packaging/test` builds first.
+pub fn binary(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(path.exists(), "{} is missing; run `cargo build --workspace` first", path.display());
+    path
+}
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().to_owned()
+}
+
+/// A file of the reference material that may lie beside the repository.
+pub fn shared(path: &str) -> Option<PathBuf> {
+    let path = repository().join("../shared").join(path);
+    if !path.exists() {
+        eprintln!("skipped: {} is not there", path.display());
+    }
+    path.exists().then_some(path)
+}
+
+/// Looks until `look` finds something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "never saw {what}");
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(250)),
+        );
+    }
+}

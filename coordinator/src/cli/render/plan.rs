@@ -72,10 +72,15 @@ fn list(actions: &[pb::Action], all: bool) -> String {
 
 fn verb(action: &pb::Action) -> String {
     let sign = match action.kind() {
-        Kind::Create | Kind::Import | Kind::Replicate => '+',
-        Kind::Delete => '-',
-        Kind::Retry | Kind::Amend => '~',
-        Kind::Cancel | Kind::Unspecified => '!',
+        Kind::Create | Kind::Import | Kind::Replicate | Kind::Adopt => '+',
+        Kind::Delete | Kind::Release => '-',
+        Kind::Retry | Kind::Amend | Kind::Change | Kind::Start => '~',
+        Kind::Restart
+        | Kind::Replace
+        | Kind::Revert
+        | Kind::Stop
+        | Kind::Cancel
+        | Kind::Unspecified => '!',
     };
     format!("{sign} {}", lower(action.kind()))
 }

@@ -129,6 +129,7 @@ fn action(kind: Kind, index: u32, why: &str) -> pb::Action {
     let pb::VmStatus { name, group, cluster, node, vmid, ips, .. } = vm(index, Phase::Pending, "");
     let why = why.into();
     pb::Action { kind: kind.into(), name, group, cluster, node, vmid, ips, why, needs: vec![] }
+changes: Vec::new(),
 }
 
 #[test]
