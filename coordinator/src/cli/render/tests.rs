@@ -128,8 +128,17 @@ fn failures_with_different_causes_stay_apart() {
 fn action(kind: Kind, index: u32, why: &str) -> pb::Action {
     let pb::VmStatus { name, group, cluster, node, vmid, ips, .. } = vm(index, Phase::Pending, "");
     let why = why.into();
-    pb::Action { kind: kind.into(), name, group, cluster, node, vmid, ips, why, needs: vec![] }
-changes: Vec::new(),
+    pb::Action {
+        kind: kind.into(),
+        name,
+        group,
+        cluster,
+        node,
+        vmid,
+        ips,
+        why,
+        ..Default::default()
+    }
 }
 
 #[test]
