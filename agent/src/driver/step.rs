@@ -67,10 +67,16 @@ impl Step {
     }
 
     /// Debug builds stop dead here when `DROVER_CRASH_AT` says `STEP:before` or `STEP:after`, for a test to kill.
+    /// `STEP:before#2` means the second time. Whatever it says, each boundary passed is logged.
     pub(super) fn boundary(self, side: &str) {
-        if cfg!(debug_assertions)
-            && std::env::var("DROVER_CRASH_AT").is_ok_and(|point| point == format!("{self}:{side}"))
-        {
+        static PASSED: std::sync::Mutex<Vec<String>> = std::sync::Mutex::new(Vec::new());
+        let wanted = std::env::var("DROVER_CRASH_AT").ok().filter(|_| cfg!(debug_assertions));
+        let Some(wanted) = wanted else { return };
+        let (here, mut passed) = (format!("{self}:{side}"), crate::lock(&PASSED));
+        tracing::info!("boundary {here}");
+        passed.push(here.clone());
+        let times = passed.iter().filter(|point| **point == here).count();
+        if wanted == here || wanted == format!("{here}#{times}") {
             _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGSTOP);
         }
     }

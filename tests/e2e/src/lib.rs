@@ -4,14 +4,18 @@
 
 mod bed;
 mod node;
+mod picture;
 mod run;
+mod site;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use bed::Bed;
 pub use node::Guest;
+pub use picture::Picture;
 pub use run::{Ran, Vm};
+pub use site::{KEPT_DATA, Site};
 
 /// Only a test that has failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);

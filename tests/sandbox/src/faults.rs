@@ -130,6 +130,8 @@ pub fn is_trapped(node: &Node, point: Point) -> bool {
 /// Marks that the running call has reached `point`, and springs a trap set there.
 pub fn reach(node: &Node, point: Point) -> Result<()> {
     let (verb, vmid) = node.call.get();
+    let passed = files::append(&node.sandbox.dir.join("logs/points.log"))?;
+    files::print_line(passed, format!("{verb} {} {}", name_of(&point), node.spec.id));
     let dir = trap_dir(&node.sandbox, verb, point);
     let claim = |name: String| {
         let trap: Trap = serde_json::from_str(&files::text(&dir.join(&name))).ok()?;
