@@ -1,6 +1,6 @@
 //! A cluster with other people's VMs on it, and the means to crash what runs there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
@@ -27,6 +27,8 @@ struct Bystander {
 pub struct Site {
     bed: Bed,
     bystanders: BTreeMap<u32, Bystander>,
+    /// Nodes whose bystanders a power cut has stopped.
+    rebooted: BTreeSet<String>,
 }
 
 impl std::ops::Deref for Site {
@@ -43,7 +45,7 @@ impl Site {
         let nodes = nodes.to_string();
         let mut options = vec!["--nodes", &nodes, "--lock-timeout", "200ms"];
         options.extend((!preloaded).then_some("--plain-qm"));
-        let mut site = Self { bed: Bed::up(&options), bystanders: BTreeMap::new() };
+        let mut site = Self { bed: Bed::up(&options), bystanders: BTreeMap::new(), rebooted: BTreeSet::new() };
         site.image("a.qcow2", 256);
         site.image("b.qcow2", 256);
         site.sandbox("run", &["pve1", "pvesh", "create", "/pools", "--poolid", "lab"]).ok();
@@ -152,7 +154,8 @@ impl Site {
     }
 
     /// Ends everything on a node, and loses what its agent had not synced. The agent stays down.
-    pub fn cut_power(&self, node: &str) {
+    pub fn cut_power(&mut self, node: &str) {
+        self.rebooted.insert(node.to_owned());
         self.fault(&["power-cut", "--node", node]);
         for file in self.journals(node) {
             fs::write(&file, without_unsynced_tail(&fs::read(&file).unwrap())).unwrap();
@@ -161,6 +164,9 @@ impl Site {
 
     /// Starts the bystanders that ran before a power cut, as `onboot` would.
     pub fn restart_bystanders(&mut self, node: &str) {
+        if !self.rebooted.remove(node) {
+            return;
+        }
         let ran = |(_, it): &(&u32, &Bystander)| it.process.is_some() && it.guest.node == node;
         for vmid in Vec::from_iter(self.bystanders.iter().filter(ran).map(|(vmid, _)| *vmid)) {
             self.qm(node, &["start", &vmid.to_string()]).ok();

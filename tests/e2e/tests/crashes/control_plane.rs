@@ -41,7 +41,7 @@ fn agents_finish_without_the_coordinator_and_report_when_it_is_back() {
 
 #[test]
 fn an_agent_that_restarts_with_the_coordinator_away_goes_on() {
-    let (site, mut apply) = half_applied();
+    let (mut site, mut apply) = half_applied();
     apply.kill().unwrap();
     apply.wait().unwrap();
     site.sandbox("kill", &["coordinator"]).ok();
