@@ -17,6 +17,7 @@ static CHANCE: LazyLock<Regex> = LazyLock::new(|| {
         r"([0-9]+/)?(?<kind>vm|base)-[0-9]+-(disk-[0-9]+)?",
         r"ctime=[0-9]+",
         r"drover-[0-9a-f-]+\.yaml",
+        r"-[0-9a-f]{8}$",
     ];
     Regex::new(&patterns.join("|")).unwrap()
 });
@@ -31,7 +32,8 @@ impl Picture {
         let mut lines = site.leftovers();
         let guests = site.guests();
         for (vmid, guest) in guests.iter().filter(|(vmid, _)| !site.is_bystander(**vmid)) {
-            let name = format!("{} on {}", guest.get("name").unwrap_or("a stub"), guest.node);
+            let name = CHANCE.replace_all(guest.get("name").unwrap_or("a stub"), "*");
+            let name = format!("{name} on {}", guest.node);
             lines.extend(facts(site, *vmid, guest).iter().map(|fact| format!("{name}: {fact}")));
         }
         let name = |vmid: u32| guests.get(&vmid).and_then(|guest| guest.get("name"));
@@ -73,7 +75,9 @@ fn facts(site: &Site, vmid: u32, guest: &Guest) -> Vec<String> {
         if value.contains("-disk-") {
             let head = site.disk_head(&guest.node, guest.volume(key));
             let sum = head.map(|bytes| {
-                bytes.iter().fold(0_u64, |sum, byte| sum.wrapping_mul(31).wrapping_add((*byte).into()))
+                bytes
+                    .iter()
+                    .fold(0_u64, |sum, byte| sum.wrapping_mul(31).wrapping_add((*byte).into()))
             });
             facts.push(format!("{key} holds {sum:x?}"));
         }

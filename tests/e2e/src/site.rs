@@ -45,7 +45,8 @@ impl Site {
         let nodes = nodes.to_string();
         let mut options = vec!["--nodes", &nodes, "--lock-timeout", "200ms"];
         options.extend((!preloaded).then_some("--plain-qm"));
-        let mut site = Self { bed: Bed::up(&options), bystanders: BTreeMap::new(), rebooted: BTreeSet::new() };
+        let mut site =
+            Self { bed: Bed::up(&options), bystanders: BTreeMap::new(), rebooted: BTreeSet::new() };
         site.image("a.qcow2", 256);
         site.image("b.qcow2", 256);
         site.sandbox("run", &["pve1", "pvesh", "create", "/pools", "--poolid", "lab"]).ok();

@@ -79,7 +79,8 @@ fn calm_run() -> Vec<Picture> {
 fn survives(seed: u64, pictures: &[Picture]) -> bool {
     let mut story = Vec::new();
     let run = AssertUnwindSafe(|| {
-        let (mut storm, mut kept) = (Storm::over(site(seed.is_multiple_of(2)), seed, &mut story), Vec::new());
+        let (mut storm, mut kept) =
+            (Storm::over(site(seed.is_multiple_of(2)), seed, &mut story), Vec::new());
         for (phase, picture) in phases().iter().zip(pictures) {
             storm.story.push(phase.command.to_owned());
             phase.begin(&storm.site);
@@ -110,7 +111,8 @@ fn the_fleet_survives() {
     assert!(!seeds.is_empty(), "DROVER_CHAOS names no seed");
     let (pictures, seeds) = (calm_run(), Mutex::new(seeds.into_iter()));
     let next = || seeds.lock().unwrap().next();
-    let lane = || Vec::from_iter(std::iter::from_fn(next).filter(|seed| !survives(*seed, &pictures)));
+    let lane =
+        || Vec::from_iter(std::iter::from_fn(next).filter(|seed| !survives(*seed, &pictures)));
     let failed = std::thread::scope(|scope| {
         [scope.spawn(lane), scope.spawn(lane)].map(|lane| lane.join().unwrap()).concat()
     });

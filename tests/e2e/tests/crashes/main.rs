@@ -18,7 +18,8 @@ const SAMPLE: usize = 31;
 fn every_step_is_swept_on_both_sides() {
     let acts = SCRIPTS.iter().flat_map(|script| script.rehearsals());
     let points: Vec<_> = acts.flat_map(|act| &act.points).filter(|at| at.node.is_some()).collect();
-    let sides = Step::iter().flat_map(|step| ["before", "after"].map(|side| (step.to_string(), side)));
+    let sides =
+        Step::iter().flat_map(|step| ["before", "after"].map(|side| (step.to_string(), side)));
     let missed: Vec<_> = sides
         .filter(|(step, side)| !points.iter().any(|at| at.what == *step && at.place == *side))
         .collect();

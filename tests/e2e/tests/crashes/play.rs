@@ -79,8 +79,11 @@ impl Stage {
         let mut passed = Vec::new();
         for node in self.site.nodes() {
             let log = fs::read_to_string(self.log(&node)).unwrap();
-            let found = log.lines().filter_map(|line| line.split_once("boundary ")?.1.split_once(':'));
-            passed.extend(found.map(|(step, side)| (step.to_owned(), side.to_owned(), Some(node.clone()))));
+            let found =
+                log.lines().filter_map(|line| line.split_once("boundary ")?.1.split_once(':'));
+            passed.extend(
+                found.map(|(step, side)| (step.to_owned(), side.to_owned(), Some(node.clone()))),
+            );
         }
         for line in fs::read_to_string(self.log("points")).unwrap().lines() {
             let words: Vec<&str> = line.split(' ').collect();
@@ -150,7 +153,8 @@ impl Stage {
     }
 
     fn strike(&mut self, point: &Point, blow: Blow) {
-        let arrival = self.site.dir().join(format!("faults/arrived/{}.{}", point.what, point.place));
+        let arrival =
+            self.site.dir().join(format!("faults/arrived/{}.{}", point.what, point.place));
         let (node, paused) = match &point.node {
             Some(node) => {
                 let pid = fs::read_to_string(self.site.dir().join(format!("run/{node}.pid")));
@@ -160,7 +164,9 @@ impl Stage {
             }
             None => {
                 let arrive = || -> Value {
-                    eventually(&point.to_string(), || serde_json::from_slice(&fs::read(&arrival).ok()?).ok())
+                    eventually(&point.to_string(), || {
+                        serde_json::from_slice(&fs::read(&arrival).ok()?).ok()
+                    })
                 };
                 for _ in 1..point.nth {
                     arrive();
@@ -171,7 +177,10 @@ impl Stage {
             }
         };
         let pid = |role: &str| paused[role].as_u64().map(|pid| u32::try_from(pid).unwrap());
-        if matches!(point.what.as_str(), "create" | "clone") && !paused.is_null() && blow != Blow::Away {
+        if matches!(point.what.as_str(), "create" | "clone")
+            && !paused.is_null()
+            && blow != Blow::Away
+        {
             self.await_record(&node, pid("qm").unwrap(), pid("worker"));
         }
         let resume = || _ = fs::remove_file(&arrival);

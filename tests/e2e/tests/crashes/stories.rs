@@ -40,7 +40,12 @@ const FULL: &str = "image: ./a.qcow2, storage: local-lvm, disk: 2G, pool: lab, \
 pub fn all() -> Vec<Story> {
     let roll_back = |mishap, act| Act { mishap: Some(mishap), ..act };
     vec![
-        Story { name: "image", nodes: 1, prepare: |_| {}, acts: vec![build(FULL, &[]), destroy(&[])] },
+        Story {
+            name: "image",
+            nodes: 1,
+            prepare: |_| {},
+            acts: vec![build(FULL, &[]), destroy(&[])],
+        },
         Story {
             name: "replica",
             nodes: 2,
@@ -68,7 +73,9 @@ pub fn all() -> Vec<Story> {
         Story {
             name: "undo-clone",
             nodes: 1,
-            prepare: |site| site.template(9000, "local", &["--scsi1", "local:1", "--protection", "1"]),
+            prepare: |site| {
+                site.template(9000, "local", &["--scsi1", "local:1", "--protection", "1"])
+            },
             acts: vec![roll_back(
                 "clone:allocated#2",
                 build("template: golden, clone: full", &["set", "free", "destroy"]),

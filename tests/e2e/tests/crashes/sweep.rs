@@ -79,7 +79,9 @@ fn blows(point: &Point) -> Vec<Blow> {
     if point.node.is_none() {
         let before_worker = (point.what.as_str(), point.place.as_str()) == ("create", "stub");
         blows.push(Blow::Qm);
-        blows.extend((!DIRECT.contains(&point.what.as_str()) && !before_worker).then_some(Blow::Worker));
+        blows.extend(
+            (!DIRECT.contains(&point.what.as_str()) && !before_worker).then_some(Blow::Worker),
+        );
         blows.extend((point.place == "begin" || before_worker).then_some(Blow::Away));
     }
     blows
