@@ -20,6 +20,8 @@ use crate::pve::runner::read_tail;
 use crate::{images, survey};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// After a connection that lasted this long, the pauses start again from the shortest.
+const STEADY: Duration = Duration::from_secs(1);
 const LONGEST_TASK_LOG: u64 = 1 << 20;
 
 pub struct Link {
@@ -41,8 +43,7 @@ impl Link {
         loop {
             let began = Instant::now();
             let Err(error) = self.converse().await;
-            if self.context.channel.send_replace(None).is_some() && began.elapsed() > LONGEST_PAUSE
-            {
+            if self.context.channel.send_replace(None).is_some() && began.elapsed() > STEADY {
                 (pause, said) = (pauses.build(), String::new());
             }
             if said != error.to_string() {

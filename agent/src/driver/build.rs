@@ -19,7 +19,7 @@ use crate::password::hash_password;
 use crate::pve::call::{Call, CloneOptions};
 use crate::pve::config::Config;
 use crate::pve::configure::{Extras, changes};
-use crate::pve::drive::Drive;
+use crate::pve::drive::{Drive, owner, storage_of};
 use crate::pve::facts::clone_obstacles;
 use crate::pve::storage::Storage;
 use crate::snippets::{self, Trouble};
@@ -263,7 +263,15 @@ impl Driver {
                     .filter_map(Drive::size)
                     .map(|size| size.0)
                     .fold(0, u64::saturating_add);
-                Action { weight: Weight::Copy, total_bytes, ..action }.into()
+                let mut erases = config.volumes();
+                let shared: Vec<Storage> =
+                    node.storages()?.into_iter().filter(Storage::is_shared).collect();
+                erases.retain(|volume| {
+                    owner(volume) == Some(vmid)
+                        && !shared.iter().any(|storage| storage_of(volume) == Some(&storage.id))
+                });
+                let footprint = Footprint { erases, ..Footprint::default() };
+                Action { weight: Weight::Copy, total_bytes, footprint, ..action }.into()
             }
             Step::Template if !self.is_whole_template(config)? => {
                 // A disk that was renamed but not yet written to the config would be left behind.
@@ -289,12 +297,13 @@ impl Driver {
                 if disk.size().map_or(acted, |held| held >= wanted) {
                     return Ok(Need::Nothing);
                 }
-                Action::on(
+                let action = Action::on(
                     config,
                     Call::resize(vmid, &config.digest, &disk.key, wanted),
                     format!("growing {} to {wanted}", disk.key),
-                )
-                .into()
+                );
+                let footprint = Footprint { keys: vec![disk.key], ..Footprint::default() };
+                Action { footprint, ..action }.into()
             }
             Step::Start if node.is_running(vmid) => {
                 self.set_condition("Started", true);

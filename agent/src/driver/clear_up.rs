@@ -25,9 +25,28 @@ const SILENT_START_MS: i64 = 15_000;
 /// pmxcfs keeps whole seconds.
 const CLOCK_SLACK_MS: i64 = 1000;
 
+pub(super) fn among(list: &[String], volume: &str) -> bool {
+    list.iter().any(|listed| same_volume(listed, volume))
+}
+
+impl OpenStep {
+    /// It is named as Proxmox names new disks, lies where the command makes them, and was not there before.
+    pub(super) fn has_made(&self, volume: &str) -> bool {
+        let Footprint { storages, volumes_before, .. } = &self.footprint;
+        let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"]
+            .map(|start| start.replace("{}", &self.vmid.to_string()));
+        storages.iter().any(|storage| Some(storage.as_str()) == storage_of(volume))
+            && usual.iter().any(|start| file_name(volume).starts_with(start))
+            && !among(volumes_before, volume)
+    }
+}
+
 impl Driver {
     /// Closes the step that an earlier agent or attempt left open. The steps then find what is still to do.
     pub(super) async fn recover(&mut self) -> Result<(), Halt> {
+        if self.entry.open.is_none() {
+            self.entry.open = self.untidy_arrival()?;
+        }
         let Some(open) = &self.entry.open else { return Ok(()) };
         self.entry.report.step = open.step.to_string();
         if open.undo.is_some() {
@@ -110,7 +129,7 @@ impl Driver {
             || (open.step.makes_guest()
                 && ending.complaints.contains(&format!("lock-{}.conf", open.vmid)));
         let deletes = open.step == Step::Destroy;
-        if beaten || !(started || deletes || open.scrapping) {
+        if beaten || !(started || deletes || open.scrapping || self.has_arrived(open)) {
             return Ok(());
         }
         let node = &self.context.node;
@@ -123,6 +142,15 @@ impl Driver {
         }
         match (self.presence_at(open.vmid)?, open.step) {
             (Presence::Ours(config), Step::Configure) => self.undo_settings(open, &config).await,
+            (Presence::Ours(config), Step::Grow) => self.measure_again(open, &config).await,
+            (Presence::Ours(config), Step::Migrate) if self.has_arrived(open) => {
+                self.finish_arrival(open, &config).await
+            }
+            // The originals are freed only after the config has moved.
+            (Presence::Moved(_), Step::Migrate) => {
+                let originals = self.strays(open, &Config::default()).await?;
+                self.free(originals).await
+            }
             (Presence::Ours(config), step) => {
                 let half_made = match step {
                     Step::Import | Step::Clone => matches!(config.lock(), Some("create" | "clone")),
@@ -214,6 +242,9 @@ impl Driver {
         if config.lock().is_some() {
             destroy = destroy.option("skiplock", 1);
         }
+        if open.step == Step::Destroy {
+            destroy = destroy.option("purge", 1);
+        }
         self.undo(&destroy).await?;
         if open.step != Step::Destroy {
             self.forget_machine();
@@ -223,7 +254,7 @@ impl Driver {
     }
 
     /// Whoever holds the flock is alive, and may be about to finish what looks abandoned.
-    fn expect_unchanged(&self, vmid: Vmid, config: &Config) -> Result<(), Halt> {
+    pub(super) fn expect_unchanged(&self, vmid: Vmid, config: &Config) -> Result<(), Halt> {
         let node = &self.context.node;
         let message = match node.vm_flock(vmid) {
             Some(flock) => format!("VM {vmid} is locked by {}", flock.holder()),
@@ -239,52 +270,26 @@ impl Driver {
         )))
     }
 
-    /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
-    async fn undo_settings(&mut self, open: &OpenStep, config: &Config) -> Result<(), Halt> {
-        let mut pending = config.pending();
-        pending.retain(|key| open.footprint.keys.iter().any(|ours| ours == key));
-        if !pending.is_empty() && config.lock().is_none() {
-            self.undo(
-                &Call::set(open.vmid, &config.digest)
-                    .option("revert", Vec::from_iter(pending).join(",")),
-            )
-            .await?;
-        }
-        let Presence::Ours(config) = self.presence_at(open.vmid)? else { return Ok(()) };
-        let strays = self.strays(open, &config).await?;
-        self.free(strays).await
-    }
-
     /// Volumes that the step made or was to erase, and that the config does not name.
-    async fn strays(&self, open: &OpenStep, config: &Config) -> Result<Vec<String>, Halt> {
+    pub(super) async fn strays(
+        &self,
+        open: &OpenStep,
+        config: &Config,
+    ) -> Result<Vec<String>, Halt> {
         let footprint = &open.footprint;
-        let among =
-            |list: &[String], volume: &str| list.iter().any(|listed| same_volume(listed, volume));
         let mut storages = footprint.storages.clone();
         storages.extend(
             footprint.erases.iter().filter_map(|volume| storage_of(volume)).map(str::to_owned),
         );
-        let made = |volume: &str| {
-            let name = file_name(volume);
-            let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"]
-                .map(|start| start.replace("{}", &open.vmid.to_string()));
-            let on_its_storages = footprint
-                .storages
-                .iter()
-                .any(|storage| Some(storage.as_str()) == storage_of(volume));
-            on_its_storages
-                && usual.iter().any(|start| name.starts_with(start))
-                && !among(&footprint.volumes_before, volume)
-        };
         let (mut volumes, named) =
             (self.volumes(open.vmid, &storages, Instant::now()).await?, config.volumes());
         volumes.retain(|volume| {
-            (made(volume) || among(&footprint.erases, volume)) && !among(&named, volume)
+            (open.has_made(volume) || among(&footprint.erases, volume)) && !among(&named, volume)
         });
         Ok(volumes)
     }
 
-    async fn free(&mut self, volumes: Vec<String>) -> Result<(), Halt> {
+    pub(super) async fn free(&mut self, volumes: Vec<String>) -> Result<(), Halt> {
         for volume in volumes {
             self.say(format!("removing {volume}, which was left behind"));
             self.undo(&Call::free(&volume)).await?;
@@ -293,7 +298,7 @@ impl Driver {
     }
 
     /// Journalled like the step itself, since it can be cut short too.
-    async fn undo(&mut self, call: &Call) -> Result<(), Halt> {
+    pub(super) async fn undo(&mut self, call: &Call) -> Result<(), Halt> {
         let record = self.new_call(call);
         self.entry.open.iter_mut().for_each(|open| open.undo = Some(record.clone()));
         self.record(true).await?;

@@ -7,6 +7,7 @@ mod build;
 mod clear_up;
 mod delete;
 mod follow;
+mod mend;
 mod observe;
 mod order;
 mod ownership;

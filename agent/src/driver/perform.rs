@@ -148,7 +148,9 @@ impl Driver {
                 // The queue may be long, so look once more when it is our turn.
                 (Need::Run(action), None) => turn = Some(self.queue(step, &action).await?),
                 (Need::Run(mut action), Some((_permit, volumes_before))) => {
-                    action.footprint.volumes_before = volumes_before;
+                    // The count may be older than the guest's newest disks.
+                    let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
+                    action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     self.act(step, *action).await?;
                     (acted, blocked_since, self.advanced) = (true, None, true);
                 }

@@ -88,6 +88,11 @@ const KINDS: &[Kind] = &[
             "received interrupt",
             "interrupted by signal",
             "broken pipe",
+            // Its worker, or a program of the worker's, was killed.
+            "got unexpected control message",
+            "got no worker upid",
+            "start worker failed",
+            "got signal",
             "got timeout",
         ],
         remedy: Remedy::Retry,
@@ -180,6 +185,8 @@ mod tests {
                 Why::TaskFailed,
             ),
             ("zfs error: cannot create 'tank/vm-1-disk-0': out of space", Fail, Why::StorageFull),
+            ("qm create: got unexpected control message:", Retry, Why::TaskFailed),
+            ("copy failed: command 'qemu-img' failed: got signal 9", Retry, Why::TaskFailed),
             ("storage 'gone' does not exist", Fail, Why::InvalidConfiguration),
             ("start failed: QEMU exited with code 1", Fail, Why::TaskFailed),
         ] {
