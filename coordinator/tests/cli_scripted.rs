@@ -110,6 +110,7 @@ operators! {
     prune_images(PruneRequest) -> ImagesReply;
     update_images(UpdateImagesRequest) -> UpdateImagesReply;
     doctor(DoctorRequest) -> DoctorReply;
+    history(HistoryRequest) -> HistoryReply;
     token(TokenRequest) -> TokenReply;
 }
 

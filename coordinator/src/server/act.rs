@@ -54,7 +54,8 @@ pub async fn act(
             () if !request.digest.is_empty() && request.digest != reply.digest => Outcome::Stale,
             () if !has_consent(&reply.actions, &request.allow) => Outcome::NeedsConsent,
             () => {
-                let changes = changes(&state.records, &revised, verb, &operator);
+                let mut changes = changes(&state.records, &revised, verb, &operator);
+                changes.extend(super::history::of_act(&path, &operator, verb, &reply.actions));
                 tracing::info!("{operator}: {verb:?} {path}, {} VMs", reply.actions.len());
                 state.commit(changes).map(|()| Outcome::Applied)?
             }

@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::hub::{Hub, State, internal, random};
 use super::lookup::{self, Found};
-use super::{status, supply};
+use super::{history, status, supply};
 use crate::fleet::{self, Fleet};
 use crate::plan::{self, Input, Inventories, Plan};
 use crate::store::{Change, FleetRecord, ImageSource, Role};
@@ -81,7 +81,8 @@ fn decide(
     reply.warnings.append(&mut plan.warnings);
     (reply.actions, reply.loads, reply.unchanged) =
         (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
-    reply.digest = digest(&source.text, &reply.actions);
+    reply.digest = digest(&inputs(hub, state, facts, source, &plan), &reply.actions);
+    reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
     reply.busy = holder(state, &facts.fleet.name);
     (reply, plan)
 }
@@ -93,6 +94,32 @@ fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
             |record| if let Role::Base { image, .. } = &record.role { Some(image) } else { None },
         )
         .collect()
+}
+
+fn removed_groups(fleet: &Fleet, actions: &[pb::Action]) -> Vec<String> {
+    let deletes = actions.iter().filter(|action| action.kind() == pb::action::Kind::Delete);
+    let mut groups: BTreeSet<&str> = deletes.map(|action| action.group.as_str()).collect();
+    for group in &fleet.groups {
+        groups.remove(group.name.as_str());
+    }
+    groups.into_iter().map(str::to_owned).collect()
+}
+
+/// Stands for the file, all it resolves to, and the very VMs that the plan touches.
+/// Keyed, because a plan's digest is passed around and must be no way to test guesses at a password.
+fn inputs(
+    hub: &Hub,
+    state: &State,
+    facts: &Facts,
+    source: &pb::FleetSource,
+    plan: &Plan,
+) -> String {
+    let content = pb::FleetSource { file_name: String::new(), ..source.clone() };
+    let mut hash = Sha256::new_with_prefix(content.encode_length_delimited_to_vec());
+    facts.images.lookups.values().flatten().for_each(|image| hash.update(image.key.as_str()));
+    let held = plan.guests.iter().filter(|record| state.records.guests.contains_key(&record.uid));
+    held.for_each(|record| hash.update(record.uid.as_str()));
+    hub.secret_key.digest(&fleet::Secret::new(hex::encode(hash.finalize())))
 }
 
 /// Names what an operator was shown. The reasons are left out: they quote free space, which never stands still.
@@ -183,6 +210,7 @@ fn store(
             facts.fleet.name.value,
             plan.actions.len()
         );
+        changes.push(history::entry(&facts.fleet.name, &operator, "apply", &plan.actions));
         changes.push(Change::PutFleet(FleetRecord {
             name: facts.fleet.name.value.clone(),
             operator: operator.clone(),

@@ -151,6 +151,14 @@ impl State {
         self.store.events(guest).map_err(internal)
     }
 
+    pub fn history(
+        &mut self,
+        fleet: Option<&str>,
+        limit: u32,
+    ) -> Result<Vec<pb::HistoryEntry>, Status> {
+        self.store.history(fleet, limit).map_err(internal)
+    }
+
     /// Connected, or away so briefly that it is worth waiting for.
     pub fn is_expected(&self, node: &NodeId) -> bool {
         let away = self.lost.get(node).unwrap_or(&self.started).elapsed();

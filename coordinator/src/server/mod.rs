@@ -8,6 +8,7 @@ mod auth;
 mod catalog;
 mod doctor;
 mod enrolment;
+mod history;
 mod hub;
 mod init;
 mod inquire;

@@ -7,7 +7,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::target::Target;
 use super::{
-    Service, act, apply, auth, catalog, doctor, enrolment, inquire, nodes, status, supply,
+    Service, act, apply, auth, catalog, doctor, enrolment, history, inquire, nodes, status, supply,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -93,6 +93,11 @@ impl Operators for Service {
         let fix = request.get_ref().fix;
         if fix { auth::operator(&request).map(drop) } else { auth::reader(&request) }?;
         doctor::doctor(&self.0, fix).await.map(Response::new)
+    }
+
+    async fn history(&self, request: Request<pb::HistoryRequest>) -> Reply<pb::HistoryReply> {
+        auth::reader(&request)?;
+        history::list(&self.0, request.get_ref()).map(Response::new)
     }
 
     async fn token(&self, request: Request<pb::TokenRequest>) -> Reply<pb::TokenReply> {

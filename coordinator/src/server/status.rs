@@ -118,6 +118,10 @@ impl<'a> Activity<'a> {
             warnings: last.warnings,
             conditions: last.conditions,
             drift: last.drift,
+            tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
+            user: (record.recipe.settings.as_ref())
+                .and_then(|it| it.cloud_init.as_ref()?.user.clone())
+                .unwrap_or_default(),
         }
     }
 

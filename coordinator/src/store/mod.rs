@@ -22,6 +22,8 @@ pub enum Change {
     DropToken(String),
     SetEpoch(u64),
     Log(Uid, pb::Event),
+    /// Outlives its fleet.
+    History(pb::HistoryEntry),
 }
 
 pub trait Store: Send {
@@ -32,6 +34,10 @@ pub trait Store: Send {
 
     /// A guest's latest events, oldest first.
     fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>>;
+
+    /// The latest commands on one fleet or on all, oldest first.
+    fn history(&mut self, fleet: Option<&str>, limit: u32)
+    -> anyhow::Result<Vec<pb::HistoryEntry>>;
 }
 
 impl From<GuestRecord> for Change {
@@ -60,7 +66,7 @@ impl Records {
             Change::PutToken(record) => _ = self.tokens.insert(record.id.clone(), record),
             Change::DropToken(id) => _ = self.tokens.remove(&id),
             Change::SetEpoch(epoch) => self.epoch = epoch,
-            Change::Log(..) => {}
+            Change::Log(..) | Change::History(_) => {}
         }
     }
 }

@@ -14,10 +14,13 @@ use super::{Change, Records, Store};
 const MIGRATIONS: &[M] = &[M::up(
     "CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, key));
      CREATE TABLE events (id INTEGER PRIMARY KEY, guest TEXT NOT NULL, at_ms INTEGER NOT NULL, text TEXT NOT NULL);
-     CREATE INDEX events_by_guest ON events (guest, id);",
+     CREATE INDEX events_by_guest ON events (guest, id);
+     CREATE TABLE history (id INTEGER PRIMARY KEY, fleet TEXT NOT NULL, body TEXT NOT NULL);
+     CREATE INDEX history_by_fleet ON history (fleet, id);",
 )];
 
 const EVENTS_PER_GUEST: u32 = 100;
+const HISTORY_PER_FLEET: u32 = 1000;
 
 pub struct Sqlite(Connection);
 
@@ -96,6 +99,15 @@ impl Store for Sqlite {
                                 AND id <= (SELECT id FROM events WHERE guest = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
                     run(trim, params![uid.as_str(), EVENTS_PER_GUEST])
                 }
+                Change::History(entry) => {
+                    run(
+                        "INSERT INTO history (fleet, body) VALUES (?1, ?2)",
+                        params![entry.fleet, to_string(entry)?],
+                    )?;
+                    let trim = "DELETE FROM history WHERE fleet = ?1
+                                AND id <= (SELECT id FROM history WHERE fleet = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+                    run(trim, params![entry.fleet, HISTORY_PER_FLEET])
+                }
             }?;
         }
         Ok(transaction.commit()?)
@@ -108,6 +120,19 @@ impl Store for Sqlite {
             Ok(pb::Event { at_ms: row.get(0)?, text: row.get(1)? })
         })?;
         Ok(events.collect::<Result<_, _>>()?)
+    }
+
+    fn history(
+        &mut self,
+        fleet: Option<&str>,
+        limit: u32,
+    ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+        let mut select = self.0.prepare_cached(
+            "SELECT body FROM (SELECT id, body FROM history WHERE ?1 IS NULL OR fleet = ?1 ORDER BY id DESC LIMIT ?2)
+             ORDER BY id",
+        )?;
+        let bodies = select.query_map(params![fleet, limit], |row| row.get::<_, String>(0))?;
+        bodies.map(|body| from_str(&body?).context("an entry of the history is damaged")).collect()
     }
 }
 
@@ -143,6 +168,26 @@ mod tests {
             events,
             (1..=EVENTS_PER_GUEST).map(|number| number.to_string()).collect::<Vec<_>>()
         );
+    }
+
+    #[test]
+    fn a_busy_fleet_loses_only_its_own_oldest_history() {
+        let dir = tempfile::tempdir().unwrap();
+        let entry = |fleet: &str, at_ms| {
+            Change::History(pb::HistoryEntry { fleet: fleet.into(), at_ms, ..Default::default() })
+        };
+        let last = i64::from(HISTORY_PER_FLEET) + 2;
+        let mut changes = vec![entry("quiet", 0), Change::DropFleet("quiet".parse().unwrap())];
+        changes.extend((1..=last).map(|at_ms| entry("busy", at_ms)));
+        let mut store = Sqlite::open(&dir.path().join("db")).unwrap();
+        store.commit(&changes).unwrap();
+
+        let mut times = |fleet, limit| {
+            Vec::from_iter(store.history(fleet, limit).unwrap().iter().map(|entry| entry.at_ms))
+        };
+        assert_eq!(times(Some("quiet"), u32::MAX), [0]);
+        assert_eq!(times(Some("busy"), u32::MAX), Vec::from_iter(3..=last));
+        assert_eq!(times(None, 2), [last - 1, last]);
     }
 
     #[test]

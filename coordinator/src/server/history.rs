@@ -1,0 +1,76 @@
+//! Who did what to a fleet. An entry is stored in the same commit as the work it tells of.
+
+use drover_proto::pb::act_request::Verb;
+use drover_proto::{now_ms, pb};
+use tonic::Status;
+
+use super::hub::Hub;
+use crate::store::Change;
+
+/// Names, and fields, kept per kind of action, so that an entry stays small however large its fleet.
+const NAMED: usize = 20;
+const MOST_LISTED: u32 = 1000;
+
+pub fn entry(fleet: &str, operator: &str, command: &str, actions: &[pb::Action]) -> Change {
+    let mut tallies: Vec<pb::Tally> = Vec::new();
+    for action in actions {
+        if tallies.iter().all(|tally| tally.kind != action.kind) {
+            tallies.push(pb::Tally { kind: action.kind, ..Default::default() });
+        }
+        for tally in tallies.iter_mut().filter(|tally| tally.kind == action.kind) {
+            tally.count = tally.count.saturating_add(1);
+            keep(&mut tally.names, &action.name);
+            action.changes.iter().for_each(|change| keep(&mut tally.fields, &change.field));
+        }
+    }
+    Change::History(pb::HistoryEntry {
+        at_ms: now_ms(),
+        fleet: fleet.to_owned(),
+        operator: operator.to_owned(),
+        command: command.to_owned(),
+        tallies,
+    })
+}
+
+/// Nothing for a command that found nothing to do.
+pub fn of_act(target: &str, operator: &str, verb: Verb, actions: &[pb::Action]) -> Option<Change> {
+    let fleet = target.split('/').next().filter(|_| !actions.is_empty())?;
+    Some(entry(fleet, operator, &format!("{verb:?}").to_lowercase(), actions))
+}
+
+fn keep(kept: &mut Vec<String>, text: &String) {
+    if kept.len() < NAMED && !kept.contains(text) {
+        kept.push(text.clone());
+    }
+}
+
+pub fn list(hub: &Hub, request: &pb::HistoryRequest) -> Result<pb::HistoryReply, Status> {
+    let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
+    let limit = request.limit.clamp(1, MOST_LISTED);
+    let entries = tokio::task::block_in_place(|| hub.state().history(fleet, limit))?;
+    match fleet {
+        Some(fleet) if entries.is_empty() => Err(Status::not_found(format!(
+            "there has never been a fleet `{fleet}`; `drover history` shows all fleets"
+        ))),
+        _ => Ok(pb::HistoryReply { entries }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_counts_every_action_and_names_a_few() {
+        let action = |number: i32| pb::Action {
+            kind: 1 + number % 2,
+            name: format!("web-{number}"),
+            changes: vec![pb::FieldChange { field: "cores".into(), ..Default::default() }],
+            ..Default::default()
+        };
+        let actions = Vec::from_iter((0..501).map(action));
+        let Change::History(entry) = entry("lab", "ci", "apply", &actions) else { panic!() };
+        let sizes = entry.tallies.iter().map(|it| (it.count, it.names.len(), it.fields.len()));
+        assert_eq!(Vec::from_iter(sizes), [(251, NAMED, 1), (250, NAMED, 1)]);
+    }
+}
