@@ -88,15 +88,7 @@ fn errors_are_one_json_document() {
 #[test]
 fn what_is_not_built_says_so_and_is_not_offered() {
     let home = Home::new();
-    for line in [
-        "replace lab/web --yes",
-        "inventory --format ansible",
-        "operator add ci --viewer",
-        "ui",
-        "init --local",
-        "plan good.yaml --out saved",
-        "apply --plan saved",
-    ] {
+    for line in ["operator add ci --viewer", "ui", "init --local"] {
         let (code, error) = home.error(line);
         assert_eq!(code, Some(2), "{line}");
         assert!(
@@ -105,7 +97,7 @@ fn what_is_not_built_says_so_and_is_not_offered() {
         );
     }
     let help = home.run("--help").stdout;
-    assert!(help.contains("destroy") && !help.contains("adopt"), "{help}");
+    assert!(help.contains("destroy") && !help.contains("backup"), "{help}");
 }
 
 #[test]

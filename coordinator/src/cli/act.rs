@@ -1,8 +1,8 @@
-//! `destroy`, `retry` and `cancel`: a dry run, consent to it, then exactly that.
+//! The verbs that take a target: a dry run, consent to it, then exactly that.
 
-use drover_proto::pb;
 use drover_proto::pb::act_request::Verb;
 use drover_proto::pb::apply_reply::Outcome as Answer;
+use drover_proto::pb::{self, Phase};
 use serde_json::json;
 
 use super::args::Act;
@@ -15,6 +15,9 @@ use super::{consent, json, render};
 /// With `--yes`, how often to look again when VMs move on between the dry run and the real one.
 const ATTEMPTS: usize = 5;
 
+const RELEASED: &str =
+    "Take them out of the fleet file too, or the next apply makes or adopts them again.";
+
 pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
     let (infinitive, participle) = match verb {
         Verb::Destroy => ("destroy", "Destroying"),
@@ -26,6 +29,11 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
         Verb::Retry | Verb::Unspecified => ("retry", "Retrying"),
     };
     let mut client = session.connect().await?;
+    // Once a VM is released, nothing can be learnt of it.
+    let before = match verb {
+        Verb::Release => follow::snapshot(&mut client, &args.target).await?,
+        _ => Vec::new(),
+    };
     let actions = order(session, &mut client, verb, args).await?;
     let mut reply = if actions.is_empty() {
         let vms = follow::snapshot(&mut client, &args.target).await?;
@@ -33,10 +41,14 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
     } else if args.consent.detach {
         follow::detached(&args.target, &follow::snapshot(&mut client, &args.target).await?)
     } else {
-        let watch =
-            Watch { verb: participle, target: &args.target, known: true, json_lines: false };
+        let releasing = verb == Verb::Release;
+        let watch = Watch { releasing, ..Watch::of(participle, &args.target) };
         let vms = follow::until_settled(session, client, &watch).await?;
-        judge(verb, &actions, &vms, follow::ended(session, &vms))
+        if releasing && vms.is_empty() {
+            Reply::new(render::vms::released(&before), json::vms(&vms)).note(RELEASED)
+        } else {
+            judge(verb, &actions, &vms, follow::ended(session, &vms))
+        }
     };
     let more = json!({"changed": !actions.is_empty(), "actions": json::actions(&actions)});
     json::merge(&mut reply.json, more);
@@ -64,7 +76,11 @@ async fn order(
             return Ok(Vec::new());
         }
         session.show(&(render::plan::actions(&dry.actions, session.all) + "\n"));
-        let implied = (verb == Verb::Destroy).then_some("delete");
+        let implied = match verb {
+            Verb::Destroy => Some("delete"),
+            Verb::Replace => Some("replace"),
+            _ => None,
+        };
         let allow = consent::obtain(&consent::needs(&dry.actions), implied, &args.consent).await?;
         session.attach(&args.target);
         let request = pb::ActRequest { allow, digest: dry.digest, ..base.clone() };
@@ -98,7 +114,9 @@ fn judge(verb: Verb, actions: &[pb::Action], vms: &[pb::VmStatus], ended: Reply)
                 .into(),
             ..ended
         },
-        Verb::Destroy => ended.exit(Exit::failed_if(acted_on.next().is_some())),
+        Verb::Destroy | Verb::Release => ended.exit(Exit::failed_if(acted_on.next().is_some())),
+        Verb::Start => ended.exit(Exit::failed_if(acted_on.any(|vm| vm.phase() != Phase::Ready))),
+        Verb::Stop => ended.exit(Exit::failed_if(acted_on.any(|vm| vm.phase() != Phase::Stopped))),
         Verb::Cancel => ended.exit(Exit::failed_if(acted_on.any(|vm| {
             let reason = vm.failure.as_ref().map(pb::Failure::reason);
             !render::is_well(vm) && reason != Some(pb::Reason::Cancelled)
@@ -127,6 +145,16 @@ mod tests {
     fn a_cancelled_vm_is_what_cancel_asked_for() {
         assert_eq!(exit(Verb::Cancel, pb::Phase::Failed, pb::Reason::Cancelled), Exit::Done);
         assert_eq!(exit(Verb::Cancel, pb::Phase::Failed, pb::Reason::Locked), Exit::Failed);
+    }
+
+    #[test]
+    fn start_and_stop_succeed_only_in_the_phase_they_ask_for() {
+        let exits = |verb| {
+            [Phase::Ready, Phase::Stopped].map(|phase| exit(verb, phase, pb::Reason::Unspecified))
+        };
+        assert_eq!(exits(Verb::Start), [Exit::Done, Exit::Failed]);
+        assert_eq!(exits(Verb::Stop), [Exit::Failed, Exit::Done]);
+        assert_eq!(exits(Verb::Release), [Exit::Failed, Exit::Failed]);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! The commands that take a fleet file.
 
+use std::path::{Path, PathBuf};
+
 use drover_proto::pb;
 use drover_proto::pb::apply_reply::Outcome as Answer;
 use serde_json::json;
@@ -7,6 +9,7 @@ use serde_json::json;
 use super::args::{Consent, FleetFile};
 use super::follow::{self, Watch};
 use super::outcome::{Error, Exit, Outcome, Reply};
+use super::plan_file::PlanFile;
 use super::render::text::counted;
 use super::session::{Client, Session};
 use super::{consent, json, render, source, terminal, upload};
@@ -41,35 +44,58 @@ pub async fn validate(args: &FleetFile) -> Outcome {
     Ok(Reply::new(text, json).note(format!("Next: {}", command("plan", args))))
 }
 
-pub async fn plan(session: &Session, args: &FleetFile, check: bool) -> Outcome {
+pub async fn plan(session: &Session, args: &FleetFile, check: bool, out: Option<&Path>) -> Outcome {
     let (_, _, plan) = planned(session, args).await?;
+    let mut next = command("apply", args);
+    if let Some(out) = out {
+        PlanFile::of(args, &plan).save(out)?;
+        next = format!("drover apply --plan {}", quoted(out));
+    }
     let reply = Reply::new(render::plan::plan(&plan, session.all), json::plan(&plan));
     if plan.actions.is_empty() {
         return Ok(reply);
     }
-    let mut next = format!("Next: {}", command("apply", args));
     let needs = consent::needs(&plan.actions);
     if !needs.is_empty() {
         next = format!("{next} {}", consent::allow_flag(&needs));
     }
-    Ok(reply.note(next).exit(if check { Exit::Changes } else { Exit::Done }))
+    Ok(reply.note(format!("Next: {next}")).exit(if check { Exit::Changes } else { Exit::Done }))
 }
 
-pub async fn apply(session: &Session, args: &FleetFile, consent: &Consent) -> Outcome {
+/// `moved` is the fleet file, where it is no longer at the place that the plan names.
+pub async fn apply_saved(
+    session: &Session,
+    path: &Path,
+    moved: Option<PathBuf>,
+    consent: &Consent,
+) -> Outcome {
+    let saved = PlanFile::load(path)?;
+    apply(session, &saved.fleet_file(path, moved)?, Some(&saved), consent).await
+}
+
+pub async fn apply(
+    session: &Session,
+    args: &FleetFile,
+    saved: Option<&PlanFile>,
+    consent: &Consent,
+) -> Outcome {
     let (mut client, source, mut plan) = planned(session, args).await?;
+    if let Some(saved) = saved {
+        saved.confirm(&plan)?;
+    }
     session.show(&(render::plan::plan(&plan, session.all) + "\n"));
     if !plan.actions.is_empty() {
         let allow = consent::obtain(&consent::needs(&plan.actions), None, consent).await?;
-        // Whoever was asked agreed to this very plan; `--yes` agrees to the file.
-        let digest = if consent.yes { String::new() } else { plan.digest.clone() };
+        // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file.
+        let digest =
+            if consent.yes && saved.is_none() { String::new() } else { plan.digest.clone() };
         let request = pb::ApplyRequest { source: Some(source), digest, allow };
-        plan = submit(session, &mut client, args, &request, plan).await?;
+        plan = submit(session, &mut client, &args.file, &request, plan).await?;
     }
     let changed = !plan.actions.is_empty();
     let working = changed || plan.busy.is_some();
     let vms = if working && !consent.detach {
-        let watch = Watch { verb: "Applying", target: &plan.fleet, known: true, json_lines: false };
-        follow::until_settled(session, client, &watch).await?
+        follow::until_settled(session, client, &Watch::of("Applying", &plan.fleet)).await?
     } else {
         follow::snapshot(&mut client, &plan.fleet).await?
     };
@@ -116,17 +142,17 @@ async fn planned(
 }
 
 /// Gives the plan that was applied.
-async fn submit(
+pub async fn submit(
     session: &Session,
     client: &mut Client,
-    args: &FleetFile,
+    fleet_file: &Path,
     request: &pb::ApplyRequest,
     mut plan: pb::PlanReply,
 ) -> Result<pb::PlanReply, Error> {
     // An image may be pruned between its upload and the apply.
     for _ in 0..2 {
         for (written, key) in &plan.uploads {
-            upload::send(client, &fleet::local_path(&args.file, written), written, key).await?;
+            upload::send(client, &fleet::local_path(fleet_file, written), written, key).await?;
         }
         session.attach(&plan.fleet);
         let reply = client.apply(request.clone()).await?.into_inner();
@@ -161,8 +187,11 @@ async fn submit(
 
 /// The same file and counts under another verb, ready to paste.
 fn command(verb: &str, args: &FleetFile) -> String {
-    let file = args.file.to_string_lossy();
-    let file = shlex::try_quote(&file).unwrap_or_default();
     let counts = args.counts.iter().map(|(group, count)| format!(" --count {group}={count}"));
-    format!("drover {verb} {file}{}", counts.collect::<String>())
+    format!("drover {verb} {}{}", quoted(&args.file), counts.collect::<String>())
+}
+
+/// As a shell takes it.
+pub fn quoted(path: &Path) -> String {
+    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
 }

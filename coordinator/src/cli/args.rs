@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use drover_proto::{FleetName, Vmid};
 
 const STATE_DIR: &str = "/var/lib/drover";
 
@@ -40,7 +42,8 @@ pub enum Command {
         /// Exit 3 if anything would change
         #[arg(long)]
         check: bool,
-        #[arg(long, hide = true)]
+        /// Save the plan for review and `apply --plan`; it holds no secret
+        #[arg(long, value_name = "PLAN")]
         out: Option<PathBuf>,
     },
     /// Bring the clusters to what a fleet file says, with live progress
@@ -53,7 +56,8 @@ pub enum Command {
         counts: Vec<(String, u32)>,
         #[command(flatten)]
         consent: Consent,
-        #[arg(long, hide = true)]
+        /// Apply exactly what `plan --out` saved, or nothing; FILE is then only for one that has moved
+        #[arg(long, conflicts_with = "counts")]
         plan: Option<PathBuf>,
     },
     /// Show the state of VMs
@@ -84,6 +88,32 @@ pub enum Command {
     Cancel(Act),
     /// Delete VMs and their disks
     Destroy(Act),
+    /// Give VMs fresh system disks, keeping VMID, node, name, address and kept data disks
+    Replace(Act),
+    /// Start VMs
+    Start(Act),
+    /// Shut VMs down, until `start`
+    Stop(Act),
+    /// Take existing VMs under management, untouched, and print their fleet file
+    Adopt(Adopt),
+    /// Stop managing VMs and leave them running
+    Release(Act),
+    /// List VMs for Ansible, ssh, a spreadsheet or a script
+    Inventory {
+        /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
+        #[arg(value_parser = target)]
+        target: Option<String>,
+        #[arg(long, value_enum, default_value = "ansible")]
+        format: Format,
+    },
+    /// Show who did what, and when
+    History {
+        /// One fleet, which may be gone [default: all]
+        fleet: Option<String>,
+        /// How many of the latest commands
+        #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=1000))]
+        limit: u32,
+    },
     /// Show each node's capacity, storages and templates
     Nodes,
     /// Cordon, uncordon or remove a node
@@ -118,21 +148,7 @@ pub enum Command {
         ttl: u32,
     },
     #[command(hide = true)]
-    Replace(NotBuilt),
-    #[command(hide = true)]
-    Start(NotBuilt),
-    #[command(hide = true)]
-    Stop(NotBuilt),
-    #[command(hide = true)]
-    Adopt(NotBuilt),
-    #[command(hide = true)]
-    Release(NotBuilt),
-    #[command(hide = true)]
-    Inventory(NotBuilt),
-    #[command(hide = true)]
     Operator(NotBuilt),
-    #[command(hide = true)]
-    History(NotBuilt),
     #[command(hide = true)]
     Backup(NotBuilt),
     #[command(hide = true)]
@@ -183,6 +199,56 @@ pub struct Act {
     pub target: String,
     #[command(flatten)]
     pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Adopt {
+    /// The name of the new fleet
+    #[arg(long, value_name = "NAME")]
+    pub fleet: FleetName,
+    #[command(flatten)]
+    pub selectors: Selectors,
+    /// Needed only when several clusters have joined
+    #[arg(long)]
+    pub cluster: Option<String>,
+    /// Write the fleet file here instead of to stdout; it must not exist
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Only give the fleet file and show its plan
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Return once the coordinator has taken the work
+    #[arg(long)]
+    pub detach: bool,
+}
+
+/// A VM must match one value of each option that is given.
+#[derive(Args, Default)]
+#[group(required = true, multiple = true)]
+pub struct Selectors {
+    /// VMs with these VMIDs, such as 100,200-210
+    #[arg(long = "vmid", value_name = "VMIDS", value_delimiter = ',', value_parser = vmids)]
+    pub vmids: Vec<RangeInclusive<u32>>,
+    /// VMs with such a name, in which * and ? are wildcards
+    #[arg(long = "name", value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
+    pub names: Vec<String>,
+    /// VMs with this tag
+    #[arg(long = "tag", value_name = "TAG", value_parser = NonEmptyStringValueParser::new())]
+    pub tags: Vec<String>,
+    /// VMs in this pool
+    #[arg(long = "pool", value_name = "POOL", value_parser = NonEmptyStringValueParser::new())]
+    pub pools: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Ansible,
+    Ssh,
+    Csv,
+    Json,
 }
 
 #[derive(Args)]
@@ -254,6 +320,14 @@ fn target(text: &str) -> Result<String, &'static str> {
     whole.then(|| text.to_owned()).ok_or("write FLEET, FLEET/GROUP or FLEET/VM")
 }
 
+fn vmids(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let vmid = |text: &str| Some(Vmid::try_from(text.trim().parse::<u32>().ok()?).ok()?.get());
+    (vmid(first).zip(vmid(last)).map(|(first, last)| first..=last))
+        .filter(|range| !range.is_empty())
+        .ok_or("write VMIDs from 100 up and rising ranges, as in 100,200-210")
+}
+
 fn count(text: &str) -> Result<(String, u32), &'static str> {
     text.split_once('=')
         .filter(|(group, _)| !group.is_empty())
@@ -306,6 +380,14 @@ mod tests {
     fn a_target_with_an_empty_part_is_refused() {
         assert!(["", " ", "/", "prod/", "/web"].iter().all(|bad| target(bad).is_err()));
         assert_eq!(target("prod/web").as_deref(), Ok("prod/web"));
+    }
+
+    #[test]
+    fn vmids_come_alone_or_as_rising_ranges() {
+        assert_eq!(["100", " 200-210"].map(vmids), [Ok(100..=100), Ok(200..=210)]);
+        for bad in ["", "99", "210-200", "100-", "-100", "100-200-300", "web", "4294967296"] {
+            assert!(vmids(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

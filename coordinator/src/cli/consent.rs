@@ -16,7 +16,13 @@ pub fn needs(actions: &[pb::Action]) -> BTreeSet<&str> {
 }
 
 pub fn allow_flag(needs: &BTreeSet<&str>) -> String {
-    format!("--allow {}", Vec::from_iter(needs.iter().copied()).join(","))
+    format!("--allow {}", mildest_first(needs).join(","))
+}
+
+fn mildest_first<'a>(needs: &BTreeSet<&'a str>) -> Vec<&'a str> {
+    let mut needs = Vec::from_iter(needs.iter().copied());
+    needs.sort_by_key(|&need| (need != "restart", need != "replace"));
+    needs
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -54,7 +60,7 @@ pub async fn obtain(
         Verdict::Go => true,
         Verdict::Ask => matches!(terminal::ask("Go ahead? [y/N]").await.as_str(), "y" | "yes"),
         Verdict::AskInFull => {
-            let what = Vec::from_iter(missing.iter().copied()).join(" and ");
+            let what = mildest_first(&missing).join(" and ");
             terminal::ask(&format!("This will {what} VMs. Type `yes` to go ahead:")).await == "yes"
         }
         Verdict::NeedsYes => {
@@ -71,7 +77,7 @@ pub async fn obtain(
 }
 
 pub fn lacking(missing: &BTreeSet<&str>, also_yes: bool) -> Error {
-    let what = Vec::from_iter(missing.iter().copied()).join(", ");
+    let what = mildest_first(missing).join(", ");
     let yes = if also_yes { "--yes " } else { "" };
     withheld(&format!("this needs consent to {what}"), &format!("add {yes}{}", allow_flag(missing)))
 }

@@ -16,7 +16,7 @@ pub struct Display {
     title: String,
     start: Instant,
     screen: Option<Screen>,
-    lines: Lines,
+    pub lines: Lines,
 }
 
 impl Display {
@@ -53,6 +53,10 @@ impl Display {
                 self.start.elapsed(),
                 screen.size(),
             ));
+        } else {
+            // A wait becomes news by lasting.
+            let now = self.start.elapsed();
+            terminal::note(&self.lines.next(&self.board, &Changes::default(), now));
         }
     }
 

@@ -23,6 +23,15 @@ pub struct Watch<'a> {
     pub known: bool,
     /// Print each update on stdout.
     pub json_lines: bool,
+    /// A VM that leaves has been released, not deleted.
+    pub releasing: bool,
+}
+
+impl<'a> Watch<'a> {
+    /// For work that this command has just ordered.
+    pub fn of(verb: &'a str, target: &'a str) -> Self {
+        Self { verb, target, known: true, json_lines: false, releasing: false }
+    }
 }
 
 /// A first, whole update and the stream of those after it.
@@ -37,6 +46,7 @@ pub async fn until_settled(
     session.attach(watch.target);
     let what = if watch.target.is_empty() { "all fleets" } else { watch.target };
     let mut display = Display::new(watch.verb, what);
+    display.lines.releasing = watch.releasing;
     if watch.json_lines && terminal::stdout_is_terminal() {
         display = display.plain();
     }

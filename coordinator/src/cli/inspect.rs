@@ -25,7 +25,7 @@ pub async fn status(session: &Session, path: &str) -> Outcome {
 }
 
 pub async fn watch(session: &Session, path: &str) -> Outcome {
-    let watch = Watch { verb: "Watching", target: path, known: false, json_lines: session.json };
+    let watch = Watch { known: false, json_lines: session.json, ..Watch::of("Watching", path) };
     let vms = follow::until_settled(session, session.connect().await?, &watch).await?;
     // The last line of the stream has said it all.
     Ok(Reply { json: Value::Null, ..follow::ended(session, &vms) })
@@ -39,4 +39,10 @@ pub async fn logs(session: &Session, vm: &str) -> Outcome {
 pub async fn explain(session: &Session, vm: &str) -> Outcome {
     let explained = session.connect().await?.explain(target(vm)).await?.into_inner();
     Ok(Reply::new(render::vms::explain(&explained), json::explain(&explained)))
+}
+
+pub async fn history(session: &Session, fleet: String, limit: u32) -> Outcome {
+    let request = pb::HistoryRequest { fleet, limit };
+    let entries = session.connect().await?.history(request).await?.into_inner().entries;
+    Ok(Reply::new(render::history::history(&entries), json::history(&entries)))
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::board::{Board, Changes};
 use super::consent;
+use super::render::drift;
 use super::render::text::{is_unsafe, lower, timestamp};
 
 pub fn text(value: &Value, one_line: bool) -> String {
@@ -55,11 +56,17 @@ pub fn problems(problems: &[pb::Problem]) -> Value {
 }
 
 pub fn actions(actions: &[pb::Action]) -> Value {
+    let change = |it: &pb::FieldChange| {
+        json!({
+            "field": it.field, "old": given(&it.old), "new": given(&it.new),
+            "takes": lower(it.takes()), "drift": it.drift,
+        })
+    };
     each(actions, |it| {
         json!({
             "kind": lower(it.kind()), "name": it.name, "group": given(&it.group),
             "cluster": it.cluster, "node": it.node, "vmid": nonzero(it.vmid), "ips": it.ips,
-            "why": it.why, "needs": it.needs,
+            "why": it.why, "needs": it.needs, "changes": each(&it.changes, change),
         })
     })
 }
@@ -80,6 +87,7 @@ pub fn plan(plan: &pb::PlanReply) -> Value {
         "fleet": plan.fleet, "actions": actions(&plan.actions), "unchanged": plan.unchanged,
         "needs": consent::needs(&plan.actions), "loads": loads, "busy": busy, "digest": plan.digest,
         "uploads": Vec::from_iter(plan.uploads.keys()), "errors": [],
+        "removed_groups": plan.removed_groups,
         "warnings": problems(&plan.warnings),
     })
 }
@@ -104,12 +112,20 @@ fn vm(vm: &pb::VmStatus) -> Value {
         &vm.conditions,
         |it| json!({"type": it.r#type, "status": it.status, "since": timestamp(it.since_ms)}),
     );
+    let difference = |it: &pb::Difference| {
+        json!({
+            "key": it.key, "held": given(&it.held), "wanted": given(&it.wanted),
+            "needs_restart": it.needs_restart, "pending": it.pending,
+        })
+    };
     let document = json!({
         "uid": vm.uid, "fleet": vm.fleet, "group": vm.group, "name": vm.name, "index": vm.index,
         "cluster": vm.cluster, "node": vm.node, "vmid": vm.vmid, "phase": vm.phase().to_string(),
         "step": given(&vm.step), "detail": given(&vm.detail),
         "progress": vm.progress.map(|it| bytes(Some(it))),
         "ips": vm.ips, "warnings": vm.warnings, "conditions": conditions,
+        "drift": each(&vm.drift, difference), "drifted": drift::has_drifted(vm),
+        "restart_owed": drift::owes_restart(vm),
     });
     with_failure(document, vm.failure.as_ref())
 }
@@ -147,6 +163,17 @@ pub fn explain(reply: &pb::ExplainReply) -> Value {
         "vm": reply.vm.as_ref().map(vm), "placement": reply.placement, "source": reply.source,
         "events": each(&reply.events, |it| json!({"at": timestamp(it.at_ms), "text": it.text})),
     })
+}
+
+pub fn history(entries: &[pb::HistoryEntry]) -> Value {
+    let tally = |it: &pb::Tally| json!({"kind": lower(it.kind()), "count": it.count, "names": it.names, "fields": it.fields});
+    let entries = each(entries, |it| {
+        json!({
+            "at": timestamp(it.at_ms), "fleet": it.fleet, "operator": it.operator,
+            "command": it.command, "actions": each(&it.tallies, tally),
+        })
+    });
+    json!({"history": entries})
 }
 
 pub fn nodes(nodes: &[pb::NodeStatus]) -> Value {

@@ -5,6 +5,7 @@
 
 mod act;
 mod admin;
+mod adopt;
 mod apply;
 mod args;
 mod board;
@@ -12,8 +13,10 @@ mod consent;
 mod display;
 mod follow;
 mod inspect;
+mod inventory;
 mod json;
 mod outcome;
+mod plan_file;
 mod render;
 mod session;
 mod source;
@@ -43,7 +46,12 @@ pub fn main() -> ExitCode {
     };
     let session = Session::new(cli.config, cli.json || mentions_json, cli.all);
     let streams = matches!(cli.command, Command::Watch { .. });
-    let outcome = tokio::runtime::Runtime::new()
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !matches!(cli.command, Command::Serve { .. }) {
+        // Each thread reserves address space for an allocator arena, which counts against `ulimit -v`.
+        runtime.worker_threads(1);
+    }
+    let outcome = (runtime.enable_all().build())
         .map_err(|error| Error::failed(format!("cannot start: {error}")))
         .and_then(|runtime| {
             let outcome = runtime.block_on(until_interrupted(&session, cli.command));
@@ -72,12 +80,16 @@ async fn run(session: &Session, command: Command) -> Outcome {
         Command::Token { uses, ttl } => admin::token(session, uses, ttl).await,
         Command::Validate(file) => apply::validate(&file).await,
         Command::Schema => Ok(apply::schema()),
-        Command::Plan { out: Some(_), .. } => Err(Error::not_built("plan --out")),
-        Command::Plan { file, check, .. } => apply::plan(session, &file, check).await,
-        Command::Apply { file: Some(file), plan: None, counts, consent } => {
-            apply::apply(session, &args::FleetFile { file, counts }, &consent).await
+        Command::Plan { file, check, out } => {
+            apply::plan(session, &file, check, out.as_deref()).await
         }
-        Command::Apply { .. } => Err(Error::not_built("apply --plan")),
+        Command::Apply { file, plan: Some(plan), consent, .. } => {
+            apply::apply_saved(session, &plan, file, &consent).await
+        }
+        Command::Apply { file, plan: None, counts, consent } => {
+            let file = args::FleetFile { file: file.unwrap_or_default(), counts };
+            apply::apply(session, &file, None, &consent).await
+        }
         Command::Status { target } => inspect::status(session, &target.unwrap_or_default()).await,
         Command::Watch { target } => inspect::watch(session, &target.unwrap_or_default()).await,
         Command::Logs { vm } => inspect::logs(session, &vm).await,
@@ -89,14 +101,18 @@ async fn run(session: &Session, command: Command) -> Outcome {
         Command::Node(command) => upkeep::node(session, command).await,
         Command::Image(command) => upkeep::image(session, command).await,
         Command::Doctor { fix } => upkeep::doctor(session, fix).await,
-        Command::Replace(_) => Err(Error::not_built("replace")),
-        Command::Start(_) => Err(Error::not_built("start")),
-        Command::Stop(_) => Err(Error::not_built("stop")),
-        Command::Adopt(_) => Err(Error::not_built("adopt")),
-        Command::Release(_) => Err(Error::not_built("release")),
-        Command::Inventory(_) => Err(Error::not_built("inventory")),
+        Command::Replace(args) => act::act(session, Verb::Replace, &args).await,
+        Command::Start(args) => act::act(session, Verb::Start, &args).await,
+        Command::Stop(args) => act::act(session, Verb::Stop, &args).await,
+        Command::Release(args) => act::act(session, Verb::Release, &args).await,
+        Command::Adopt(args) => adopt::adopt(session, &args).await,
+        Command::Inventory { target, format } => {
+            inventory::inventory(session, &target.unwrap_or_default(), format).await
+        }
+        Command::History { fleet, limit } => {
+            inspect::history(session, fleet.unwrap_or_default(), limit).await
+        }
         Command::Operator(_) => Err(Error::not_built("operator")),
-        Command::History(_) => Err(Error::not_built("history")),
         Command::Backup(_) => Err(Error::not_built("backup")),
         Command::Restore(_) => Err(Error::not_built("restore")),
         Command::Ui(_) => Err(Error::not_built("ui")),

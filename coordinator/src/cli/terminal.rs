@@ -63,7 +63,7 @@ impl Screen {
     pub fn open() -> Option<Self> {
         let term = Term::buffered_stderr();
         let dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
-        (term.is_term() && !dumb).then_some(Self { term, drawn: Vec::new() })
+        (term.is_term() && !dumb).then(|| Self { term, drawn: Vec::new() })
     }
 
     /// Rows and columns.

@@ -1,6 +1,8 @@
 //! Text for people. Everything here is pure: data in, a string out.
 
 pub mod cluster;
+pub mod drift;
+pub mod history;
 pub mod lines;
 pub mod live;
 pub mod plan;

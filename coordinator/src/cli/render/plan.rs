@@ -6,7 +6,7 @@ use drover_proto::pb::action::Kind;
 use drover_proto::{Size, pb};
 
 use super::FOLD_ABOVE;
-use super::text::{self, counted, grouped, joined, lower, row, table};
+use super::text::{self, counted, grouped, joined, lower, row, some_of, table, value};
 
 pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
     let busy = plan.busy.as_ref().map(|busy| format!("Busy: {}.\n", holder(&plan.fleet, busy)));
@@ -18,19 +18,20 @@ pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
     let clusters = BTreeSet::from_iter(plan.actions.iter().map(|action| &action.cluster));
     let several = clusters.len() > 1;
     format!(
-        "Fleet {} on {} {}\n\n{}{}{}; {} unchanged.\n{busy}",
+        "Fleet {} on {} {}\n\n{}{}{}{}; {} unchanged.\n{busy}",
         plan.fleet,
         if several { "clusters" } else { "cluster" },
         joined(clusters),
         list(&plan.actions, all),
         loads(&plan.loads, several),
+        alarms(&plan.actions, &plan.removed_groups),
         summary(&plan.actions),
         plan.unchanged,
     )
 }
 
 pub fn actions(actions: &[pb::Action], all: bool) -> String {
-    format!("{}{}.\n", list(actions, all), summary(actions))
+    format!("{}{}{}.\n", list(actions, all), alarms(actions, &[]), summary(actions))
 }
 
 pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
@@ -42,30 +43,92 @@ pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
     )
 }
 
-fn summary(actions: &[pb::Action]) -> String {
+/// From the mildest to the gravest.
+const KINDS: [Kind; 15] = [
+    Kind::Create,
+    Kind::Import,
+    Kind::Replicate,
+    Kind::Adopt,
+    Kind::Retry,
+    Kind::Amend,
+    Kind::Change,
+    Kind::Start,
+    Kind::Release,
+    Kind::Cancel,
+    Kind::Stop,
+    Kind::Restart,
+    Kind::Revert,
+    Kind::Replace,
+    Kind::Delete,
+];
+
+/// Clauses that would make a longer line than this get a line each.
+const CLAUSES_WIDTH: usize = 72;
+
+fn by_kind(actions: &[pb::Action]) -> Vec<(Kind, Vec<&pb::Action>)> {
     let mut kinds = grouped(actions, |action| action.kind());
-    kinds.sort_by_key(|(kind, _)| *kind);
-    joined(kinds.iter().map(|(kind, actions)| format!("{} to {}", actions.len(), lower(kind))))
+    kinds.sort_by_key(|(kind, _)| KINDS.iter().position(|known| known == kind));
+    kinds
+}
+
+fn summary(actions: &[pb::Action]) -> String {
+    joined(by_kind(actions).iter().map(|(kind, all)| format!("{} to {}", all.len(), lower(kind))))
+}
+
+/// What must not be missed, next to the summary, where no long list scrolls it away.
+fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
+    let mut rows = Vec::new();
+    let mut alarm = |word: &str, concerned: &[&pb::Action], effect: &str| {
+        let names = some_of(concerned.iter().map(|action| &action.name));
+        let words = format!("{} ({names}): {effect}", counted(concerned.len(), "VM"));
+        rows.extend((!concerned.is_empty()).then(|| row([&format!("! {word}"), &words])));
+    };
+    for (kind, all) in by_kind(actions) {
+        match kind {
+            Kind::Restart => alarm("RESTART", &all, "shut down and started again"),
+            Kind::Revert => alarm("REVERT", &all, "back on the old system disks"),
+            Kind::Replace => alarm("REPLACE", &all, "all on the system disks is lost"),
+            Kind::Delete => alarm("DELETE", &all, "gone for good, disks included"),
+            _ => {}
+        }
+    }
+    for group in removed_groups {
+        let deleted = |it: &&pb::Action| it.kind() == Kind::Delete && it.group == *group;
+        let effect = format!("group {group} is not in the file; a renamed group is deleted too");
+        alarm("GROUP GONE", &Vec::from_iter(actions.iter().filter(deleted)), &effect);
+    }
+    let erasing = actions.iter().filter(|it| it.needs.iter().any(|need| need == "delete-data"));
+    alarm("DATA LOSS", &Vec::from_iter(erasing), "a data disk marked `keep` is erased");
+    if rows.is_empty() { String::new() } else { table("", &[], rows) + "\n" }
 }
 
 fn list(actions: &[pb::Action], all: bool) -> String {
     let several = actions.iter().zip(actions.iter().skip(1)).any(|(a, b)| a.cluster != b.cluster);
-    let fold = !all && actions.len() > FOLD_ABOVE;
     let mut rows = Vec::new();
     let mut footer = "";
-    if fold {
-        // What needs more consent than its neighbours keeps a line of its own.
-        for (_, alike) in grouped(actions, |it| (it.kind, &it.cluster, &it.group, &it.needs)) {
+    if !all && actions.len() > FOLD_ABOVE {
+        // What needs other consent than its neighbours, or changes other fields, stays apart.
+        let likeness = |it: &&pb::Action| {
+            let fields = it.changes.iter().map(|it| (it.field.clone(), it.takes, it.drift));
+            (
+                it.kind,
+                it.cluster.clone(),
+                it.group.clone(),
+                it.needs.clone(),
+                Vec::from_iter(fields),
+            )
+        };
+        for (_, alike) in grouped(actions, likeness) {
             match alike.as_slice() {
                 [first, _, _, .., last] if !first.group.is_empty() => {
-                    rows.push(folded(first, last, &alike, several));
+                    rows.extend(folded(first, last, &alike, several));
                     footer = "  (folded by group; --all lists each VM)\n";
                 }
-                few => rows.extend(few.iter().map(|action| single(action, several))),
+                few => rows.extend(few.iter().flat_map(|action| single(action, several))),
             }
         }
     } else {
-        rows.extend(actions.iter().map(|action| single(action, several)));
+        rows.extend(actions.iter().flat_map(|action| single(action, several)));
     }
     format!("{}{footer}\n", table("  ", &[], rows))
 }
@@ -73,8 +136,8 @@ fn list(actions: &[pb::Action], all: bool) -> String {
 fn verb(action: &pb::Action) -> String {
     let sign = match action.kind() {
         Kind::Create | Kind::Import | Kind::Replicate | Kind::Adopt => '+',
-        Kind::Delete | Kind::Release => '-',
-        Kind::Retry | Kind::Amend | Kind::Change | Kind::Start => '~',
+        Kind::Delete => '-',
+        Kind::Retry | Kind::Amend | Kind::Change | Kind::Start | Kind::Release => '~',
         Kind::Restart
         | Kind::Replace
         | Kind::Revert
@@ -85,14 +148,58 @@ fn verb(action: &pb::Action) -> String {
     format!("{sign} {}", lower(action.kind()))
 }
 
-fn single(action: &pb::Action, name_cluster: bool) -> Vec<String> {
-    let mut why = action.why.clone();
-    let unsaid: Vec<_> = action.ips.iter().filter(|ip| !why.contains(ip.as_str())).collect();
-    if action.kind() == Kind::Create && !unsaid.is_empty() {
-        why += &format!("; address {}", joined(unsaid));
+/// Such as `disk 40G -> 80G, live`. A field that does not say what it takes is one that forces the action.
+fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String {
+    let drift = if change.drift { "drift: " } else { "" };
+    let takes = match change.takes() {
+        Kind::Change => ", live",
+        Kind::Restart if action.kind() != Kind::Restart => ", needs a restart",
+        _ => "",
+    };
+    let (field, old, new) = (&change.field, value(&change.old), value(&change.new));
+    match () {
+        () if !values => format!("{drift}{field} (values differ by VM){takes}"),
+        () if change.old == change.new => format!("{drift}{field} changed{takes}"),
+        () => format!("{drift}{field} {old} -> {new}{takes}"),
     }
+}
+
+/// Its reasons, but for those that only repeat a field's change.
+fn reasons(action: &pb::Action) -> impl Iterator<Item = &str> {
+    let repeats = |clause: &str| {
+        action.changes.iter().any(|it| {
+            clause == it.field
+                || clause.contains(&format!("{} ", it.field)) && clause.contains(" -> ")
+        })
+    };
+    action.why.split("; ").filter(move |clause| !clause.is_empty() && !repeats(clause))
+}
+
+/// `head` is the cells before the clauses.
+fn rows(head: Vec<String>, clauses: Vec<String>, has_changes: bool) -> Vec<Vec<String>> {
+    let line = clauses.join("; ");
+    let lines = if has_changes && line.len() > CLAUSES_WIDTH { clauses } else { vec![line] };
+    let blank = vec![String::new(); head.len()];
+    let heads = std::iter::once(head).chain(std::iter::repeat(blank));
+    heads.zip(lines).map(|(head, line)| [head, vec![line]].concat()).collect()
+}
+
+fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
+    let changes = action.changes.iter().map(|it| change(action, it, true));
+    let mut clauses: Vec<_> = changes.chain(reasons(action).map(str::to_owned)).collect();
+    let unsaid: Vec<_> = action.ips.iter().filter(|ip| !action.why.contains(*ip)).collect();
+    if action.kind() == Kind::Create && !unsaid.is_empty() {
+        clauses.push(format!("address {}", joined(unsaid)));
+    }
+    // Their own names are long and made up, and the reason names the source.
+    let name = match action.kind() {
+        Kind::Import => "(base)",
+        Kind::Replicate => "(copy)",
+        _ => &action.name,
+    };
     let cluster = if name_cluster { action.cluster.as_str() } else { "" };
-    row([&verb(action), &action.name, &action.vmid, &cluster, &action.node, &why])
+    let head = row([&verb(action), &name, &action.vmid, &cluster, &action.node]);
+    rows(head, clauses, !action.changes.is_empty())
 }
 
 fn folded(
@@ -100,15 +207,17 @@ fn folded(
     last: &pb::Action,
     alike: &[&pb::Action],
     name_cluster: bool,
-) -> Vec<String> {
+) -> Vec<Vec<String>> {
     let names = format!("{} .. {} ({})", first.name, last.name, alike.len());
     let vmids = text::ranges(alike.iter().map(|action| action.vmid));
     let nodes = text::nodes(alike.iter().map(|action| &action.node));
     let cluster = if name_cluster { first.cluster.as_str() } else { "" };
-    // Only the clauses that hold for all of them.
+    let changes = (first.changes.iter())
+        .map(|it| change(first, it, alike.iter().all(|other| other.changes.contains(it))));
+    // Only the reasons that hold for all of them.
     let shared = |clause: &&str| alike.iter().all(|it| it.why.split("; ").any(|c| c == *clause));
-    let why = first.why.split("; ").filter(shared).collect::<Vec<_>>().join("; ");
-    row([&verb(first), &names, &vmids, &cluster, &nodes, &why])
+    let clauses = changes.chain(reasons(first).filter(shared).map(str::to_owned)).collect();
+    rows(row([&verb(first), &names, &vmids, &cluster, &nodes]), clauses, !first.changes.is_empty())
 }
 
 fn loads(loads: &[pb::NodeLoad], name_cluster: bool) -> String {

@@ -171,6 +171,101 @@ fn plans() {
     assert_snapshot!([short, long, empty].map(|it| plan::plan(&it, false)).join("-----\n"));
 }
 
+fn changing(kind: Kind, index: u32, fields: &[(&str, &str, &str, Kind)]) -> pb::Action {
+    let changes = fields.iter().map(|&(field, old, new, takes)| pb::FieldChange {
+        field: field.into(),
+        old: old.into(),
+        new: new.into(),
+        takes: takes.into(),
+        drift: field == "net0",
+    });
+    pb::Action { changes: changes.collect(), ..action(kind, index, "") }
+}
+
+#[test]
+fn plans_that_change_vms() {
+    let (cores, tags) = (("cores", "2", "4", Kind::Restart), ("tags", "", "a,b", Kind::Change));
+    let nic = ("net0", "bridge=vmbr1,tag=5", "bridge=vmbr0", Kind::Change);
+    let image = ("image", "jammy", "noble", Kind::Replace);
+    let gone = |index: u32| pb::Action {
+        group: "db".into(),
+        name: format!("db-{index}"),
+        needs: vec!["delete".into(), "delete-data".into()],
+        ..action(Kind::Delete, 600 + index, "group db is no longer in the file")
+    };
+    let base = pb::Action {
+        name: "drover-base-ubuntu-24-04-cloud-img-7ffb4770".into(),
+        ..action(Kind::Import, 900, "image noble to local-lvm")
+    };
+    let few = vec![
+        base,
+        changing(Kind::Change, 0, &[("disk", "40G", "80G", Kind::Change)]),
+        pb::Action {
+            why: "cores 2 -> 4; CPU hotplug is off".into(),
+            ..changing(Kind::Restart, 1, &[cores])
+        },
+        changing(Kind::Restart, 2, &[cores, tags, nic]),
+        changing(Kind::Replace, 3, &[image, cores]),
+        gone(1),
+    ];
+    let many = (0..500).map(|index| match index {
+        250 => changing(Kind::Restart, index, &[cores, tags]),
+        400.. => changing(Kind::Change, index, &[("net0", &index.to_string(), "1", Kind::Change)]),
+        _ => changing(Kind::Change, index, &[tags]),
+    });
+    let plans = [few, many.chain((1..6).map(gone)).collect()].map(|actions| {
+        let (fleet, removed_groups) = ("lab".into(), vec!["db".into()]);
+        plan::plan(&pb::PlanReply { fleet, actions, removed_groups, ..Default::default() }, false)
+    });
+    assert_snapshot!(plans.join("-----\n"));
+}
+
+#[test]
+fn drift_and_owed_restarts() {
+    let differing = |index, key: &str, held: &str, pending| {
+        let (key, held, wanted) = (key.into(), held.into(), "4".into());
+        let drift = vec![pb::Difference { key, held, wanted, pending, needs_restart: true }];
+        pb::VmStatus { drift, ..vm(index, Phase::Ready, "") }
+    };
+    let few = vec![
+        differing(0, "cores", "2", true),
+        differing(1, "sockets", "1", false),
+        differing(2, "sockets", "2", false),
+        vm(3, Phase::Updating, "shutting down"),
+    ];
+    let many = Vec::from_iter((0..500).map(|index| differing(index, "cores", "2", true)));
+    assert_snapshot!(
+        [vms::status(&few, false), vms::status(&many, false) + &vms::next_move(&many)]
+            .join("-----\n")
+    );
+}
+
+#[test]
+fn many_vms_waiting_alike_make_one_line_and_brief_steps_none() {
+    let (mut board, mut lines) = (Board::default(), lines::Lines::default());
+    let mut log = String::new();
+    for second in 0..20 {
+        let vms = (0..500).map(|index| match second {
+            ..3 => vm(index, Phase::Updating, &format!("step {second}")),
+            _ => pb::VmStatus {
+                step: "ready".into(),
+                warnings: vec![format!("web-{} has no guest agent", index + 1)],
+                ..vm(index, Phase::Updating, &format!("waiting for 192.0.2.{index}:22"))
+            },
+        });
+        let now = Duration::from_secs(second);
+        let update = pb::StatusReply { vms: vms.collect(), ..Default::default() };
+        let changes = board.absorb(update, false, now);
+        log += &lines.next(&board, &changes, now);
+    }
+    assert_eq!(
+        log,
+        "[0s] web-1 and 499 more: Updating\n\
+         [3s] web-1 on pve1: warning: web-1 has no guest agent\n\
+         [8s] web-1 and 499 more: waiting for 192.0.2.0:22 (5s)\n"
+    );
+}
+
 fn source(text: &str) -> pb::FleetSource {
     pb::FleetSource { file_name: "fleet.yaml".into(), text: text.into(), ..Default::default() }
 }

@@ -48,6 +48,14 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
+/// A setting's value, short enough for a line.
+pub fn value(text: &str) -> String {
+    match text {
+        "" => "(none)".into(),
+        text => console::truncate_str(&printable(text), 100, "..").into_owned(),
+    }
+}
+
 /// Such as `700-739, 750`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     let mut numbers: Vec<u32> = numbers.into_iter().collect();

@@ -6,7 +6,7 @@ use super::is_ill;
 use super::text::{counted, grouped, printable, some_of};
 
 /// Equal for messages that differ only in names and numbers.
-fn likeness(message: &str, names: &[&str]) -> String {
+pub fn likeness(message: &str, names: &[&str]) -> String {
     let words = message.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
     let masked = words.map(|word| word.trim_end_matches('.')).map(|word| {
         if names.contains(&word) || word.contains(|c: char| c.is_ascii_digit()) {
@@ -66,7 +66,7 @@ pub fn report(vms: &[pb::VmStatus]) -> String {
     text
 }
 
-fn who(vms: &[&pb::VmStatus]) -> String {
+pub fn who(vms: &[&pb::VmStatus]) -> String {
     printable(&match vms {
         [vm] => format!("{}/{} on {}:", vm.fleet, vm.name, vm.node),
         _ => format!(

@@ -3,7 +3,7 @@
 use drover_proto::pb;
 
 use super::text::{self, counted, grouped, joined, printable, row, table};
-use super::{FOLD_ABOVE, is_ill, is_well, phase_counts, trouble};
+use super::{FOLD_ABOVE, drift, is_ill, is_well, phase_counts, trouble};
 
 pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
     if vms.is_empty() {
@@ -11,10 +11,12 @@ pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
     }
     let list = if all || vms.len() <= FOLD_ABOVE { each(vms) } else { by_group(vms) };
     format!(
-        "{list}{}\n{}: {}.\n",
+        "{list}{}{}\n{}: {}{}.\n",
         trouble::report(vms),
+        drift::report(vms, all),
         counted(vms.len(), "VM"),
-        phase_counts(vms)
+        phase_counts(vms),
+        drift::counts(vms)
     )
 }
 
@@ -24,7 +26,8 @@ fn each(vms: &[pb::VmStatus]) -> String {
         let cluster = if several { vm.cluster.as_str() } else { "" };
         let detail = match (&vm.failure, vm.progress) {
             (Some(failure), _) => failure.reason().to_string(),
-            _ if is_well(vm) || is_ill(vm) => String::new(),
+            _ if is_well(vm) => drift::label(vm),
+            _ if is_ill(vm) => String::new(),
             (None, Some(progress)) => format!("{} {}", vm.detail, text::amounts(progress, None)),
             (None, None) => vm.detail.clone(),
         };
@@ -48,7 +51,8 @@ fn by_group(vms: &[pb::VmStatus]) -> String {
         grouped(vms, |vm| (&vm.fleet, &vm.group)).into_iter().map(|((fleet, group), vms)| {
             let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
             let nodes = text::nodes(vms.iter().map(|vm| &vm.node));
-            row([fleet, group, &vmids, &nodes, &phase_counts(vms)])
+            let counts = phase_counts(vms.iter().copied()) + &drift::counts(vms);
+            row([fleet, group, &vmids, &nodes, &counts])
         });
     table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"
@@ -67,12 +71,27 @@ pub fn next_move(vms: &[pb::VmStatus]) -> String {
         format!("drover explain {}/{}", vm.fleet, vm.name)
     } else if let Some(vm) = vms.iter().find(|vm| !is_well(vm)) {
         format!("drover watch {}", vm.fleet)
+    } else if vms.iter().any(drift::owes_restart) {
+        "`drover apply FILE --allow restart` gives the restarts that are owed".into()
+    } else if vms.iter().any(drift::has_drifted) {
+        "`drover plan FILE` shows what undoing the drift takes; only `apply` undoes it".into()
     } else if let Some(vm) = vms.first() {
         format!("`drover explain {}/{}` tells a VM's story", vm.fleet, vm.name)
     } else {
         return String::new();
     };
     format!("Next: {}", printable(&next))
+}
+
+/// `before` are the VMs as they were last seen.
+pub fn released(before: &[pb::VmStatus]) -> String {
+    let fates = grouped(before, |vm| match vm.phase() {
+        pb::Phase::Ready => "left running",
+        pb::Phase::Stopped => "left stopped",
+        _ => "left untouched",
+    });
+    let fates = joined(fates.iter().map(|(fate, vms)| format!("{} {fate}", vms.len())));
+    format!("Released {}: {fates}.", counted(before.len(), "VM"))
 }
 
 pub fn transfers(transfers: &[pb::Transfer]) -> String {
@@ -121,6 +140,7 @@ pub fn explain(reply: &pb::ExplainReply) -> String {
         ("Made from", reply.source.clone()),
     ];
     facts.extend(vm.warnings.iter().map(|warning| ("Warning", warning.clone())));
+    facts.extend(vm.drift.iter().map(|it| ("Differs", drift::describe(it))));
     facts.retain(|(_, fact)| !fact.is_empty());
     let facts = facts.iter().map(|(name, fact)| row([name, fact]));
     let mut text = format!("{}\n{}", heading(&vm), table("  ", &[], facts.collect()));

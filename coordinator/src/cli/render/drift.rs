@@ -1,0 +1,70 @@
+//! How VMs differ from their file: by a hand edit, or by a change that waits for a restart.
+
+use drover_proto::pb;
+
+use super::text::{grouped, joined, printable, some_of, value};
+use super::trouble::who;
+
+pub fn has_drifted(vm: &pb::VmStatus) -> bool {
+    vm.drift.iter().any(|it| !it.pending)
+}
+
+pub fn owes_restart(vm: &pb::VmStatus) -> bool {
+    vm.drift.iter().any(|it| it.pending)
+}
+
+/// For a table's cell.
+pub fn label(vm: &pb::VmStatus) -> String {
+    let parts = grouped(&vm.drift, |it| heading(it)).into_iter();
+    let parts =
+        parts.map(|(what, all)| format!("{what}: {}", some_of(all.iter().map(|it| &it.key))));
+    Vec::from_iter(parts).join("; ")
+}
+
+fn heading(difference: &pb::Difference) -> &'static str {
+    if difference.pending { "restart owed" } else { "drift" }
+}
+
+/// Follows the counts by phase: `; 2 drifted, 1 owing a restart`.
+pub fn counts<'a>(vms: impl IntoIterator<Item = &'a pb::VmStatus> + Clone) -> String {
+    let count = |test: fn(&pb::VmStatus) -> bool, words: &str| {
+        let count = vms.clone().into_iter().filter(|vm| test(vm)).count();
+        (count > 0).then(|| format!("{count} {words}"))
+    };
+    let counts = [count(has_drifted, "drifted"), count(owes_restart, "owing a restart")];
+    let counts = joined(counts.into_iter().flatten());
+    if counts.is_empty() { counts } else { format!("; {counts}") }
+}
+
+pub fn describe(it: &pb::Difference) -> String {
+    let (key, held, wanted) = (printable(&it.key), value(&it.held), value(&it.wanted));
+    match (it.pending, it.held == it.wanted) {
+        (true, true) => format!("{key} is pending until a restart"),
+        (true, false) => format!("{key} {held} -> {wanted} is pending until a restart"),
+        (false, true) => format!("{key} is not what the file says"),
+        (false, false) => format!("{key} is {held}, and the file says {wanted}"),
+    }
+}
+
+/// One paragraph for the VMs that differ in the same keys; with `all`, in the same values.
+pub fn report(vms: &[pb::VmStatus], all: bool) -> String {
+    let likeness = |vm: &&pb::VmStatus| {
+        let part =
+            |it: &pb::Difference| (it.pending, if all { describe(it) } else { it.key.clone() });
+        Vec::from_iter(vm.drift.iter().map(part))
+    };
+    let mut text = String::new();
+    for (_, alike) in grouped(vms.iter().filter(|vm| !vm.drift.is_empty()), likeness) {
+        let Some(first) = alike.first() else { continue };
+        text += &format!("\n{}\n", who(&alike));
+        for it in &first.drift {
+            text += &format!("  {}: {}", heading(it), describe(it));
+            if !alike.iter().all(|vm| vm.drift.contains(it)) {
+                text +=
+                    &format!(" (on {}; --all shows the others' values)", printable(&first.name));
+            }
+            text += "\n";
+        }
+    }
+    text
+}

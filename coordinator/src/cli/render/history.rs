@@ -1,0 +1,34 @@
+//! Who did what, and when.
+
+use drover_proto::pb;
+
+use super::text::{joined, lower, row, table, timestamp};
+
+const NAMED: usize = 3;
+
+pub fn history(entries: &[pb::HistoryEntry]) -> String {
+    if entries.is_empty() {
+        return "Nothing has been done yet.\n".into();
+    }
+    let rows = entries.iter().map(|it| {
+        let actions = Vec::from_iter(it.tallies.iter().map(tally)).join("; ");
+        row([&timestamp(it.at_ms), &it.fleet, &it.operator, &it.command, &actions])
+    });
+    table("", &["WHEN", "FLEET", "WHO", "COMMAND", "ACTIONS"], rows.collect())
+}
+
+/// Such as `restart web-1, web-2, web-3 and 4 more (cores)`.
+fn tally(tally: &pb::Tally) -> String {
+    let (kind, count) = (lower(tally.kind()), tally.count as usize);
+    if matches!(tally.kind(), pb::action::Kind::Import | pb::action::Kind::Replicate) {
+        return format!("{kind} {count}");
+    }
+    let mut text = format!("{kind} {}", joined(tally.names.iter().take(NAMED)));
+    if count > NAMED {
+        text += &format!(" and {} more", count - NAMED);
+    }
+    if !tally.fields.is_empty() {
+        text += &format!(" ({})", joined(&tally.fields));
+    }
+    text
+}
