@@ -10,6 +10,7 @@ use super::props::{Props, is_true};
 /// Shared whether or not they say so.
 const SHARED: &[&str] =
     &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "drbd", "pbs", "glusterfs"];
+const LOCAL: &str = "/var/lib/vz";
 const MOUNTED: &[&str] = &["nfs", "cifs", "cephfs", "glusterfs"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,9 +36,7 @@ impl Storage {
 
     pub fn is_enabled_on(&self, node: &str) -> bool {
         !self.flag("disable")
-            && self
-                .get("nodes")
-                .is_none_or(|nodes| nodes.split(',').any(|name| name.trim() == node))
+            && self.get("nodes").is_none_or(|nodes| list(nodes).any(|name| name == node))
     }
 
     pub fn is_shared(&self) -> bool {
@@ -51,12 +50,7 @@ impl Storage {
             "esxi" => "import",
             _ => "images",
         };
-        self.get("content")
-            .unwrap_or(default)
-            .split(',')
-            .map(str::trim)
-            .filter(|kind| *kind != "none")
-            .collect()
+        list(self.get("content").unwrap_or(default)).filter(|kind| *kind != "none").collect()
     }
 
     pub fn holds(&self, content: &str) -> bool {
@@ -97,6 +91,11 @@ impl Storage {
     }
 }
 
+/// Proxmox parts a list at commas, semicolons and spaces alike.
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty())
+}
+
 pub fn parse(text: &str) -> Vec<Storage> {
     let mut storages: Vec<Storage> = Vec::new();
     for line in
@@ -116,12 +115,19 @@ pub fn parse(text: &str) -> Vec<Storage> {
             storage.settings.insert(key.to_owned(), value.trim().to_owned());
         }
     }
-    // Proxmox always has `local`, written down or not.
+    // Proxmox always has `local`, as this folder on every node, whatever is written down.
+    storages.retain(|storage| {
+        storage.id != "local"
+            || (storage.kind == "dir" && storage.get("path").is_none_or(|path| path == LOCAL))
+    });
     if !storages.iter().any(|storage| storage.id == "local") {
-        let settings =
-            [("path", "/var/lib/vz"), ("content", "backup,images,iso,rootdir,snippets,vztmpl")];
-        let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let content = "backup,images,iso,rootdir,snippets,vztmpl";
+        let settings = [("content".to_owned(), content.to_owned())].into();
         storages.push(Storage { id: "local".into(), kind: "dir".into(), settings });
+    }
+    for local in storages.iter_mut().filter(|storage| storage.id == "local") {
+        local.settings.insert("path".into(), LOCAL.into());
+        local.settings.remove("nodes");
     }
     storages
 }
@@ -181,6 +187,22 @@ mod tests {
         );
         assert!(san.is_shared() && !san.has_linked_clones() && !san.is_enabled_on("a"));
         assert_eq!(local.folder("iso").unwrap(), Path::new("/var/lib/vz/template/iso"));
+    }
+
+    #[test]
+    fn local_is_on_every_node_and_always_the_same_folder() {
+        for text in ["dir: local\n\tnodes a\n", "dir: local\n\tpath /srv\n", "btrfs: local\n"] {
+            let [local] = &parse(text)[..] else { panic!("{text}") };
+            assert!(local.is_enabled_on("b"), "{text}");
+            assert_eq!(local.folder("import").unwrap(), Path::new("/var/lib/vz/import"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_list_may_be_parted_by_spaces_or_semicolons() {
+        let storages = parse("dir: d\n\tnodes a b;c\n\tcontent iso images\n");
+        assert!(["a", "b", "c"].iter().all(|node| storages[0].is_enabled_on(node)));
+        assert_eq!(storages[0].content(), ["iso", "images"]);
     }
 
     #[test]
