@@ -25,6 +25,7 @@ pub struct Context {
     pub settings: Settings,
     /// The fingerprint in this coordinator's markers.
     pub ca: String,
+    pub cluster: drover_proto::ClusterName,
     pub runner: Runner,
     pub census: Census,
     pub borrowers: Borrowers,
@@ -47,6 +48,7 @@ impl Context {
         let node = Node::open(&paths.root)?;
         Ok(Self {
             ca: credentials.ca_fingerprint()?,
+            cluster: node.members()?.cluster_name()?,
             runner: Runner::open(&node, paths.state.join("calls"), settings.preload)?,
             census: Census::default(),
             borrowers: Borrowers::default(),

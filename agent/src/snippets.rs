@@ -9,9 +9,16 @@ use drover_proto::pb;
 use crate::context::Context;
 use crate::pve::file_names;
 
-/// Named by coordinator and content, so VMs share one and nobody else's is ever touched.
+/// Named by coordinator, content and cluster, so VMs share one and nobody else's is ever touched,
+/// even where several clusters mount one share.
 fn file_name(context: &Context, content: &str) -> String {
-    format!("drover-{}-{content}.yaml", context.ca)
+    format!("drover-{}-{content}-{}.yaml", context.ca, context.cluster)
+}
+
+fn is_ours(context: &Context, name: &str) -> bool {
+    let rest = name.strip_prefix(&format!("drover-{}-", context.ca));
+    rest.and_then(|rest| rest.split_once('-'))
+        .is_some_and(|(content, _)| file_name(context, content) == name)
 }
 
 pub fn volume(context: &Context, snippet: &pb::Snippet) -> String {
@@ -71,9 +78,7 @@ pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<(
             .visit(&storage.id, limit, move || file_names(&listed))
             .await
             .map_err(anyhow::Error::msg)?;
-        names.retain(|name| {
-            name.starts_with(&format!("drover-{}-", context.ca)) && !needed.contains(name)
-        });
+        names.retain(|name| is_ours(context, name) && !needed.contains(name));
         if !names.is_empty() && !std::mem::replace(&mut read_configs, true) {
             for (vmid, listed) in node.vmlist()? {
                 let config = node.config_on(&listed.node, vmid)?.unwrap_or_default();
