@@ -200,7 +200,7 @@ impl Driver {
             .then(|| self.image_storage(&origin.storage))
             .transpose()?;
         let storages: BTreeSet<&str> = disks.iter().filter_map(Drive::storage).collect();
-        let storages = target.as_ref().map_or_else(
+        let storages: Vec<String> = target.as_ref().map_or_else(
             || storages.into_iter().map(str::to_owned).collect(),
             |to| vec![to.id.clone()],
         );
@@ -211,6 +211,9 @@ impl Driver {
         let description =
             self.marker().added_to(self.order.settings.description.as_deref().unwrap_or(inherited));
         let elsewhere = self.order.recipe.node != *context.node.name;
+        let known = context.node.storages()?;
+        let stays_in_files = origin.migrate_storage.is_empty()
+            && known.iter().filter(|it| storages.contains(&it.id)).all(Storage::is_file_based);
         let options = CloneOptions {
             name: &self.order.name,
             description: &description,
@@ -218,7 +221,7 @@ impl Driver {
             storage: Some(origin.storage.as_str())
                 .filter(|storage| origin.full && !storage.is_empty()),
             // Migration never converts, and only raw can go to storage that has no files.
-            format: origin.migrate.then_some("raw"),
+            format: (origin.migrate && !stays_in_files).then_some("raw"),
             target: (elsewhere && !origin.migrate).then_some(&self.order.recipe.node),
         };
         let copied = disks.iter().filter(|disk| origin.full && disk.kind() == Some(Kind::Data));
