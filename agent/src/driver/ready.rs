@@ -206,7 +206,12 @@ impl Probe {
     async fn ask_cloud_init(&mut self, guest: &GuestAgent<'_>) -> Result<(), NotYet> {
         let waiting = |seen: String| not_yet("cloud-init to finish", seen);
         let unasked = |error: io::Error| {
-            waiting(format!("its guest agent could not run `cloud-init status`: {error}"))
+            let seen = format!("its guest agent could not run `cloud-init status`: {error}");
+            if error.kind() != io::ErrorKind::Unsupported {
+                return waiting(seen);
+            }
+            let hint = "the guest must have cloud-init and allow guest-exec, which Red Hat's images forbid; else use `ready: agent` or `{tcp: 22}`";
+            NotYet { hint, ..waiting(seen) }
         };
         let command = match self.command.take() {
             Some(command) => command,
@@ -232,7 +237,7 @@ impl Probe {
         if status.ends_with("done") {
             Ok(())
         } else {
-            Err(waiting(format!("cloud-init is still `{status:.40}`")))
+            Err(waiting(format!("cloud-init has not finished: it is `{status:.40}`")))
         }
     }
 }
