@@ -40,6 +40,12 @@ impl Marker {
         markers.find(|marker| marker.ca == ca && marker.vmid == vmid).map(|marker| marker.mark)
     }
 
+    /// The id in a line that a hand-made clone has inherited.
+    pub fn inherited(description: &str, ca: &str, vmid: Vmid) -> Option<String> {
+        let mut markers = description.lines().filter_map(Self::parse);
+        markers.find(|marker| marker.ca == ca && marker.vmid != vmid).map(|marker| marker.mark.uid)
+    }
+
     /// The text with this marker as its last line and no other; the text gives way if both do not fit.
     pub fn added_to(&self, text: &str) -> String {
         let marker = self.to_string();

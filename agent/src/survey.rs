@@ -56,6 +56,8 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
                 .and_then(|_| node.lock_holder(vmid))
                 .unwrap_or_default(),
             mark: Marker::find(&config.description, &context.ca, vmid),
+            cloned_from: Marker::inherited(&config.description, &context.ca, vmid)
+                .unwrap_or_default(),
             ..facts::describe(vmid, &config, &enabled)
         });
     }

@@ -143,10 +143,24 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
         let parents = volume.rsplit_once('/').map_or("", |(parents, _)| parents);
         parents.split([':', '/']).any(|part| part.starts_with(&base))
     };
+    // On LVM-thin, all that tells one is the description it has inherited.
+    let held = inventories.get(&source.driver_id()).into_iter().flat_map(|i| &i.storages);
+    let thin: Vec<&str> = held
+        .filter(|storage| storage.r#type == "lvmthin")
+        .filter(|storage| source.promise.disks.contains_key(storage.id.as_str()))
+        .map(|storage| storage.id.as_str())
+        .collect();
+    let is_thin_clone = |guest: &pb::Guest| {
+        guest.cloned_from == *source.uid
+            && guest.node == source.node()
+            && guest.disks.iter().any(|disk| thin.contains(&disk.storage.as_str()))
+    };
     let guests = of_cluster(source, inventories).flat_map(|inventory| &inventory.guests);
     for guest in guests {
         let mut volumes = guest.volumes.iter().chain(guest.disks.iter().map(|disk| &disk.volume));
-        if volumes.any(|volume| is_clone(volume)) && known.insert(guest.vmid) {
+        if (volumes.any(|volume| is_clone(volume)) || is_thin_clone(guest))
+            && known.insert(guest.vmid)
+        {
             users.insert(super::view::describe_guest(guest));
         }
     }
