@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use super::args::FleetFile;
 use super::outcome::Error;
 use super::terminal;
-use crate::fleet::{self, At, Fleet, ImageOrigin, Parsed};
+use crate::fleet::{self, At, ChecksumSpec, Fleet, ImageOrigin, Parsed};
 use crate::images;
 
 /// A wait longer than this is explained.
@@ -44,7 +44,11 @@ pub async fn probe_images(
     let mut probed = BTreeMap::new();
     for written in local_images(fleet).into_keys() {
         let path = fleet::local_path(fleet_file, written);
-        let mut probe = spawn_blocking(move || images::probe_file(&path));
+        let sha512 = fleet.images().any(|(_, image)| {
+            matches!(&image.origin.value, ImageOrigin::File(file) if file == written)
+                && !matches!(image.checksum.as_deref(), None | Some(ChecksumSpec::Sha256(_)))
+        });
+        let mut probe = spawn_blocking(move || images::probe_file_with_sha512(&path, sha512));
         let image = match tokio::time::timeout(SLOW, &mut probe).await {
             Ok(image) => image,
             Err(_) => {

@@ -1,7 +1,5 @@
-//! Checksums, and the lists that publishers put them in.
+//! Finds the checksum that an image should have, and verifies it.
 
-use std::collections::BTreeSet;
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,61 +8,25 @@ use ring::digest::{Context, SHA256, SHA512};
 use serde::{Deserialize, Serialize};
 
 use super::Result;
+use super::checksum_list;
+pub use super::checksum_list::Checksum;
 use super::flaw::Other;
 use super::http::{Address, Http};
-use super::sniff::{decode_text, text_kind};
+use super::sniff::text_kind;
 use crate::fleet::ChecksumSpec;
 
 const MAX_LIST: Size = Size::from_mib(4);
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// In lower-case hex.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Checksum {
-    Sha256(String),
-    Sha512(String),
-}
-
-impl Checksum {
-    fn from_hex(hex: &str) -> Option<Self> {
-        match hex.len() {
-            64 if is_hex(hex) => Some(Self::Sha256(hex.to_ascii_lowercase())),
-            128 if is_hex(hex) => Some(Self::Sha512(hex.to_ascii_lowercase())),
-            _ => None,
-        }
-    }
-
-    fn parts(&self) -> (&'static str, &str) {
-        match self {
-            Self::Sha256(hex) => ("sha256", hex),
-            Self::Sha512(hex) => ("sha512", hex),
-        }
-    }
-}
-
-impl fmt::Display for Checksum {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (algorithm, hex) = self.parts();
-        write!(f, "{algorithm}:{hex}")
-    }
-}
-
 impl FromStr for Checksum {
     type Err = pb::Failure;
 
     fn from_str(text: &str) -> Result<Self> {
-        let read = |(algorithm, hex): (&str, &str)| {
-            Self::from_hex(hex).filter(|sum| sum.parts().0.eq_ignore_ascii_case(algorithm))
-        };
-        text.split_once(':').and_then(read).ok_or_else(|| {
+        Self::from_tagged(text).ok_or_else(|| {
             let hint = "write `sha256:` and 64 hex digits, or `sha512:` and 128";
             invalid(format!("`{}` is not a checksum", text.escape_debug()), hint)
         })
     }
-}
-
-fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn invalid(message: String, hint: &str) -> pb::Failure {
@@ -80,13 +42,16 @@ pub struct Hasher {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sums {
     pub sha256: String,
-    sha512: Option<String>,
+    pub sha512: Option<String>,
 }
 
 impl Hasher {
     pub fn new(expected: Option<&Checksum>) -> Self {
-        let sha512 = matches!(expected, Some(Checksum::Sha512(_))).then(|| Context::new(&SHA512));
-        Self { sha256: Context::new(&SHA256), sha512 }
+        Self::with_sha512(matches!(expected, Some(Checksum::Sha512(_))))
+    }
+
+    pub fn with_sha512(wanted: bool) -> Self {
+        Self { sha256: Context::new(&SHA256), sha512: wanted.then(|| Context::new(&SHA512)) }
     }
 
     pub fn update(&mut self, data: &[u8]) {
@@ -117,6 +82,13 @@ impl Sums {
             "a checksum is of the file as published, before unpacking; if a new build has replaced it, update `checksum` or run `drover image update`",
         ))
     }
+}
+
+/// Checks a file that was hashed on the operator's machine.
+pub fn verify_local(file: &pb::LocalImage, expected: &Checksum, name: &str) -> Result<()> {
+    let sums = Sums { sha256: file.sha256.clone(), sha512: file.sha512.clone() };
+    sums.verify(Some(expected), name)
+        .map_err(|failure| invalid(failure.message, "get the file again, or correct `checksum`"))
 }
 
 /// The checksum that `spec` gives, or that its list gives for the file at `image_url`.
@@ -167,71 +139,14 @@ fn path_of(image: &str) -> String {
     }
 }
 
-struct Line<'a> {
-    /// Empty for a checksum that stands alone.
-    path: &'a str,
-    /// Unset for an algorithm such as MD5.
-    sum: Option<Checksum>,
-}
-
-/// Reads `HEX  name`, `HEX *name`, `SHA256 (name) = HEX` or `HEX`. PGP armour fits none of them.
-fn read_line(line: &str) -> Option<Line<'_>> {
-    let line = line.trim();
-    let (first, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
-    let (path, sum) = if first.len() >= 32 && is_hex(first) {
-        let name = rest.trim_start();
-        (name.strip_prefix('*').unwrap_or(name), Checksum::from_hex(first))
-    } else {
-        let (tag, rest) = line.split_once('(')?;
-        let (name, hex) = rest.rsplit_once('=')?;
-        let algorithm =
-            tag.trim().to_ascii_lowercase().replace("sha2-", "sha").replace("sha-", "sha");
-        (name.trim_end().strip_suffix(')')?, format!("{algorithm}:{}", hex.trim()).parse().ok())
-    };
-    // `sha256sum` calls its standard input `-`.
-    Some(Line { path: if path == "-" { "" } else { path.trim_start_matches("./") }, sum })
-}
-
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 /// The error follows the list's name.
 fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
-    let text = decode_text(list);
-    let lines: Vec<Line> = text.lines().filter_map(read_line).collect();
-    if lines.is_empty() {
-        return Err(match text_kind(list) {
-            Some(page @ (Other::Html | Other::Xml | Other::Json)) => {
-                format!("is {page}, not a checksum list")
-            }
-            _ => "holds no checksums".into(),
-        });
-    }
-    let name = file_name(image_path);
-    let all_bare = lines.iter().all(|line| line.path.is_empty());
-    let mut named: Vec<&Line> =
-        lines.iter().filter(|line| all_bare || file_name(line.path) == name).collect();
-    // Among namesakes in several folders, the one that shares most of the image's path.
-    let shared =
-        |line: &Line| image_path.ends_with(&format!("/{}", line.path)).then_some(line.path.len());
-    let best = named.iter().filter_map(|line| shared(line)).max();
-    named.retain(|line| shared(line) == best);
-
-    let sums: BTreeSet<&Checksum> = named.iter().filter_map(|line| line.sum.as_ref()).collect();
-    let name = name.escape_debug();
-    match Vec::from_iter(sums).as_slice() {
-        [sum] | [sum @ Checksum::Sha256(_), Checksum::Sha512(_)] => Ok((*sum).clone()),
-        [] if named.is_empty() => {
-            let closest = lines.iter().map(|line| line.path).filter(|path| path.len() < 256);
-            let closest =
-                closest.min_by_key(|path| strsim::levenshtein(path, file_name(image_path)));
-            let closest = closest.map(|path| format!("; the closest is `{}`", path.escape_debug()));
-            Err(format!("has no checksum for `{name}`{}", closest.unwrap_or_default()))
+    checksum_list::find(list, image_path).map_err(|why| match text_kind(list) {
+        Some(page @ (Other::Html | Other::Xml | Other::Json)) => {
+            format!("is {page}, not a checksum list")
         }
-        [] => Err(format!("has neither a SHA-256 nor a SHA-512 for `{name}`")),
-        _ => Err(format!("has several different checksums for `{name}`")),
-    }
+        _ => why,
+    })
 }
 
 #[cfg(test)]

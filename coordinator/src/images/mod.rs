@@ -7,6 +7,7 @@
 
 mod archive;
 mod checksum;
+mod checksum_list;
 mod disk;
 mod download;
 mod flaw;
@@ -16,11 +17,12 @@ mod probe;
 mod settings;
 mod sniff;
 mod store;
+mod text;
 mod unpack;
 
-pub use checksum::{Checksum, resolve_checksum};
+pub use checksum::{Checksum, resolve_checksum, verify_local};
 pub use http::{Http, shown_url};
-pub use probe::{Probe, probe_file, probe_peek, probe_url};
+pub use probe::{Probe, probe_file, probe_file_with_sha512, probe_peek, probe_url};
 pub use settings::Settings;
 pub use store::{ImageStore, StoredImage};
 

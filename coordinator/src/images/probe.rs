@@ -10,7 +10,7 @@ use reqwest::StatusCode;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::checksum::Hasher;
+use super::checksum::{Hasher, Sums};
 use super::disk::{self, View};
 use super::flaw::{Flaw, Other};
 use super::http::{self, Address, Http};
@@ -35,6 +35,11 @@ pub struct Probe {
 
 /// Looks at a local file and hashes all of it. Blocking.
 pub fn probe_file(path: &Path) -> pb::LocalImage {
+    probe_file_with_sha512(path, false)
+}
+
+/// The second hash doubles the time, so it is taken only where a checksum may need it.
+pub fn probe_file_with_sha512(path: &Path, sha512: bool) -> pb::LocalImage {
     let name = path.display().to_string();
     let image = open_regular(path)
         .map_err(|error| {
@@ -45,7 +50,7 @@ pub fn probe_file(path: &Path) -> pb::LocalImage {
                 hint,
             )
         })
-        .and_then(|file| read_local(&file).map_err(|flaw| flaw.about(&name)));
+        .and_then(|file| read_local(&file, sha512).map_err(|flaw| flaw.about(&name)));
     image.unwrap_or_else(|failure| pb::LocalImage { failure: Some(failure), ..Default::default() })
 }
 
@@ -57,7 +62,7 @@ fn open_regular(path: &Path) -> io::Result<File> {
     File::open(path)
 }
 
-fn read_local(mut file: &File) -> Result<pb::LocalImage, Flaw> {
+fn read_local(mut file: &File, sha512: bool) -> Result<pb::LocalImage, Flaw> {
     let bytes = file.metadata()?.len();
     let mut head = Vec::new();
     file.take(HEAD as u64).read_to_end(&mut head)?;
@@ -67,13 +72,14 @@ fn read_local(mut file: &File) -> Result<pb::LocalImage, Flaw> {
         _ => size_inside(&mut file, Some(bytes))?,
     };
     file.rewind()?;
-    let mut hasher = Hasher::new(None);
+    let mut hasher = Hasher::with_sha512(sha512);
     let mut buffer = vec![0; sparse::CHUNK];
     while let read @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..read]);
     }
     let virtual_bytes = size.map(|size| size.0);
-    Ok(pb::LocalImage { sha256: hasher.finish().sha256, bytes, virtual_bytes, failure: None })
+    let Sums { sha256, sha512 } = hasher.finish();
+    Ok(pb::LocalImage { sha256, sha512, bytes, virtual_bytes, failure: None })
 }
 
 /// Looks at the two ends of a file on a node.

@@ -67,6 +67,8 @@ fn decide(
         reply.errors.extend(errors);
         Plan::default()
     });
+    let lacking = needed_images(&plan).into_iter().filter(|key| hub.images.get(key).is_none());
+    reply.errors.extend(lacking.filter_map(|key| facts.images.unobtainable(key, &facts.fleet)));
     if !reply.errors.is_empty() {
         reply.errors.sort_by_key(|error| (error.line, error.start));
         return (reply, Plan::default());

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::hub::Hub;
 use crate::fleet::{ChecksumSpec, Fleet, Image, ImageOrigin};
-use crate::images::{probe_peek, probe_url, resolve_checksum};
+use crate::images::{probe_peek, probe_url, resolve_checksum, verify_local};
 use crate::plan::{self, ImageFacts, ImageLookups, Inventories};
 use crate::store::{ImageRecord, ImageSource, Records};
 
@@ -22,6 +22,25 @@ pub struct Found {
     pub records: BTreeMap<ImageKey, ImageRecord>,
 }
 
+impl Found {
+    /// Why a base cannot be made from an image that the store lacks.
+    pub fn unobtainable(&self, key: &ImageKey, fleet: &Fleet) -> Option<pb::Problem> {
+        let ImageSource::Volume { node, file, gone: true, .. } = &self.records.get(key)?.source
+        else {
+            return None;
+        };
+        let origin = ImageOrigin::Volume(file.volume.clone());
+        let (_, image) = fleet.images().find(|(_, image)| image.origin.value == origin)?;
+        let message = format!(
+            "no connected node of cluster {} has {} any more, and it is yet to be imported where some of these VMs go",
+            node.cluster, file.volume
+        );
+        let hint =
+            "put it back, or keep to the nodes and storages that `drover image list` shows for it";
+        Some(image.origin.place.problem(message).because(Reason::ImageUnavailable).hint(hint))
+    }
+}
+
 pub async fn images(
     hub: &Hub,
     fleet: &Fleet,
@@ -30,23 +49,23 @@ pub async fn images(
 ) -> Found {
     let (known, uses) = {
         let state = hub.state();
-        let uses: BTreeMap<_, _> = fleet
-            .images()
-            .filter_map(|(group, image)| {
-                Some((
-                    (image.origin.value.clone(), plan::cluster_of(group, &state.records).ok()?),
-                    image.clone(),
-                ))
-            })
-            .collect();
+        let mut uses: BTreeMap<_, Vec<&Image>> = BTreeMap::new();
+        for (group, image) in fleet.images() {
+            if let Ok(cluster) = plan::cluster_of(group, &state.records) {
+                uses.entry((image.origin.value.clone(), cluster)).or_default().push(image);
+            }
+        }
         (Records { images: state.records.images.clone(), ..Records::default() }, uses)
     };
     let known = &known;
-    let looks = uses.into_iter().map(|((origin, cluster), image)| async move {
-        let record = match &origin {
-            ImageOrigin::File(path) => file(hub, &image, path, source),
-            ImageOrigin::Url(address) => url(hub, known, &image, address).await,
-            ImageOrigin::Volume(id) => volume(hub, known, &image, id, &cluster, inventories).await,
+    let looks = uses.into_iter().map(|((origin, cluster), namesakes)| async move {
+        let record = match (strictest(&namesakes), &origin) {
+            (Err(failure), _) => Err(failure),
+            (Ok(image), ImageOrigin::File(path)) => file(hub, image, path, source).await,
+            (Ok(image), ImageOrigin::Url(address)) => url(hub, known, image, address).await,
+            (Ok(image), ImageOrigin::Volume(id)) => {
+                volume(hub, known, image, id, &cluster, inventories).await
+            }
         };
         ((origin, cluster), record)
     });
@@ -68,11 +87,24 @@ pub async fn images(
     found
 }
 
+/// One source may stand under several names, and a checksum under any of them counts for all.
+fn strictest<'a>(entries: &[&'a Image]) -> Result<&'a Image, Failure> {
+    let mut checked = entries.iter().filter(|image| image.checksum.is_some());
+    let first = checked.next().or(entries.first());
+    let agrees = |image: &&&Image| {
+        checked.all(|other| other.checksum.as_deref() == image.checksum.as_deref())
+    };
+    first.filter(agrees).copied().ok_or_else(|| {
+        let message = "this source is given two different checksums";
+        Failure::new(Reason::InvalidConfiguration, message, "keep one entry for it in `images`")
+    })
+}
+
 fn key_of(parts: &[&str]) -> ImageKey {
     ImageKey::from(<[u8; 32]>::from(Sha256::digest(parts.join("\n"))))
 }
 
-fn file(
+async fn file(
     hub: &Hub,
     image: &Image,
     path: &str,
@@ -88,15 +120,8 @@ fn file(
     let local = source.images.get(path).ok_or_else(unread)?;
     local.failure.clone().map_or(Ok(()), Err)?;
     let key: ImageKey = local.sha256.parse().map_err(|_| unread())?;
-    if let Some(ChecksumSpec::Sha256(wanted)) = image.checksum.as_deref()
-        && *wanted != local.sha256
-    {
-        let message = format!("{path} has checksum sha256:{key}, not sha256:{wanted}");
-        return Err(Failure::new(
-            Reason::InvalidConfiguration,
-            message,
-            "get the file again, or correct `checksum`",
-        ));
+    if let Some(spec) = image.checksum.as_deref() {
+        verify_local(local, &resolve_checksum(&hub.http, spec, path).await?, path)?;
     }
     let virtual_size =
         local.virtual_bytes.map(Size).or_else(|| Some(hub.images.get(&key)?.virtual_size));
@@ -106,6 +131,11 @@ fn file(
         source: ImageSource::File { path: path.to_owned() },
         virtual_size,
     })
+}
+
+async fn checksum_of(hub: &Hub, image: &Image, at: &str) -> Result<Option<String>, Failure> {
+    let Some(spec) = image.checksum.as_deref() else { return Ok(None) };
+    Ok(Some(resolve_checksum(&hub.http, spec, at).await?.to_string()))
 }
 
 pub fn pinned<'a>(records: &'a Records, address: &str) -> Option<&'a ImageRecord> {
@@ -125,15 +155,14 @@ async fn url(
     if let Some(pinned) = pinned(known, address).filter(|_| !stated) {
         return Ok(pinned.clone());
     }
-    let checksum = match image.checksum.as_deref() {
-        Some(spec) => Some(resolve_checksum(&hub.http, spec, address).await?.to_string()),
-        None => None,
-    };
+    let checksum = checksum_of(hub, image, address).await?;
     // Without a checksum, only the downloads before it tell this one from them.
     let earlier = known.images.values().filter(|image| matches!(&image.source, ImageSource::Url { url, checksum: Some(_), .. } if url == address));
     let version =
         checksum.clone().unwrap_or_else(|| earlier.map(|image| image.key.as_str()).collect());
-    let key = key_of(&["url", address, &version]);
+    // Writing down the checksum of bytes already downloaded makes no other image of them.
+    let same = known.images.values().find(|image| matches!(&image.source, ImageSource::Url { url, checksum: held @ Some(_), .. } if url == address && *held == checksum));
+    let key = same.map_or_else(|| key_of(&["url", address, &version]), |same| same.key.clone());
     let virtual_size = match known.images.get(&key) {
         Some(record) if hub.images.get(&key).is_some() => return Ok(record.clone()),
         _ => probe_url(&hub.http, address).await?.virtual_size,
@@ -164,17 +193,30 @@ async fn volume(
         .collect();
     let mut copies: Vec<_> =
         files.iter().copied().filter(|(_, _, file)| file.volume == id).collect();
+    let checksum = checksum_of(hub, image, id).await?;
     let key = |file: &pb::VolumeFile| {
-        key_of(&["volume", cluster, id, &file.bytes.to_string(), &file.modified_ms.to_string()])
+        let (bytes, modified) = (file.bytes.to_string(), file.modified_ms.to_string());
+        key_of(&["volume", cluster, id, &bytes, &modified, checksum.as_deref().unwrap_or_default()])
     };
     // The copy that was used before has bases already.
     copies.sort_by_key(|(_, _, file)| !known.images.contains_key(&key(file)));
     let Some(&(node, storage, file)) = copies.first() else {
-        return Err(absent(
-            id,
-            cluster,
-            files.iter().map(|(_, _, file)| file.volume.as_str()).collect(),
-        ));
+        let others = files.iter().map(|(_, _, file)| file.volume.as_str()).collect();
+        // Its bases, or its bytes in the store, outlive the volume.
+        let earlier = known.images.values().filter_map(|image| match &image.source {
+            ImageSource::Volume { file, .. } if file.volume == id && image.key == key(file) => {
+                Some((file.modified_ms, image))
+            }
+            _ => None,
+        });
+        let (_, latest) = earlier
+            .max_by_key(|(modified, _)| *modified)
+            .ok_or_else(|| absent(id, cluster, others))?;
+        let mut record = latest.clone();
+        if let ImageSource::Volume { gone, .. } = &mut record.source {
+            *gone = true;
+        }
+        return Ok(record);
     };
     if let Some((other, _, differs)) = copies.iter().find(|(_, _, copy)| copy.bytes != file.bytes) {
         let message = format!(
@@ -215,6 +257,8 @@ async fn volume(
         file: file.clone(),
         shared: storage.shared,
         packed,
+        checksum: checksum.clone(),
+        gone: false,
     };
     Ok(ImageRecord { key: key(file), name: image.name.clone(), source, virtual_size })
 }

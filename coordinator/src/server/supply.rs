@@ -51,7 +51,8 @@ pub fn for_base(
 ) -> Option<pb::ImageSupply> {
     match records.images.get(key) {
         Some(ImageRecord {
-            source: ImageSource::Volume { node, file, shared, packed: false },
+            source:
+                ImageSource::Volume { node, file, shared, packed: false, checksum: None, gone: false },
             virtual_size,
             ..
         }) if *shared || *node == base.driver_id() => Some(pb::ImageSupply {
@@ -210,11 +211,17 @@ pub async fn take_volume(
             .filter(|acquisition| acquisition.from.as_ref() == Some(node));
         acquisition
             .zip(state.records.images.get(&key))
-            .map(|(acquisition, image)| (acquisition.progress.clone(), image.name.clone()))
+            .map(|(acquisition, image)| (acquisition.progress.clone(), image.clone()))
     };
-    let (progress, name) = asked
+    let (progress, image) = asked
         .ok_or_else(|| Status::permission_denied(format!("{node} was not asked for that image")))?;
-    let received = hub.images.receive(&key, &name, total, bytes, None, &progress).await;
+    let (name, checksum) = match image.source {
+        ImageSource::Volume { file, checksum, .. } => (file.volume, checksum),
+        _ => (image.name, None),
+    };
+    let checksum = checksum.and_then(|checksum| checksum.parse::<Checksum>().ok());
+    let received =
+        hub.images.receive(&key, &name, total, bytes, checksum.as_ref(), &progress).await;
     received.map(|_| pb::UploadReply {}).map_err(|failure| {
         let status = Status::failed_precondition(failure.message.clone());
         hub.state()

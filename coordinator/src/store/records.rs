@@ -206,6 +206,12 @@ pub enum ImageSource {
         shared: bool,
         /// Needs unpacking, so even its own node gets it from the image store.
         packed: bool,
+        /// Verified on the way into the image store, so its own node gets it from there too.
+        #[serde(default)]
+        checksum: Option<String>,
+        /// No connected node had it at the last apply.
+        #[serde(default)]
+        gone: bool,
     },
 }
 
