@@ -51,6 +51,12 @@ impl CloudInit {
         self.user_data.is_some() || !self.raw && !self.packages.is_empty()
     }
 
+    /// Its documents are right for one VMID only.
+    pub fn uses_vmid(&self) -> bool {
+        let rendered = self.user_data.as_ref().filter(|_| self.render);
+        rendered.is_some_and(|data| Template::uses_vmid(data.expose()))
+    }
+
     pub fn installs_guest_agent(&self) -> bool {
         !self.raw
             && self.packages.iter().any(|it| it.split(['=', '/', ':']).next() == Some(GUEST_AGENT))

@@ -156,6 +156,9 @@ fn password(r: &mut Reader<'_>, field: &Field<'_>) -> Option<At<Secret>> {
         "holds a line break or another control character"
     } else if password.len() > 256 {
         "is longer than 256 bytes"
+    } else if password.starts_with("$y$") {
+        let message = format!("{} is a yescrypt hash, which Proxmox would hash again", field.path);
+        return r.refuse(field, message, "give the password, or a hash from `openssl passwd -6`");
     } else {
         return Some(r.at(field, Secret::new(password)));
     };

@@ -66,11 +66,16 @@ impl Draft {
         let (spec, names) = (spec?, names?);
         let first_vmid = self.first_vmid(r, defaults);
 
-        let mut vms = Vec::new();
+        let (mut vms, mut unnumbered) = (Vec::new(), None);
         for (name, index) in names.into_iter().zip(0..) {
             let vmid =
                 first_vmid.as_ref().and_then(|first| Some(first.with(first.checked_add(index)?)));
             let special = self.override_of(&name, defaults);
+            let vmid_is_written = |vmid: &Setting<_>| vmid.is_bad() || vmid.get().is_some();
+            let numbered = match special.as_ref().filter(|it| !it.vmid.is_unset()) {
+                Some(special) => vmid_is_written(&special.vmid),
+                None => vmid_is_written(&own.vmid.over(&defaults.vmid)) || own.overrides.is_bad(),
+            };
             let mut vm = Vm {
                 name,
                 index,
@@ -83,11 +88,19 @@ impl Draft {
             if let Some(special) = special {
                 self.apply(r, shared, &layer, &special, &mut vm)?;
             }
+            if vm.spec.adopted && !numbered {
+                unnumbered.get_or_insert_with(|| vm.name.value.clone());
+            }
             let rendered = vm.spec.cloud_init.as_ref().filter(|init| init.render);
             if let Some(data) = rendered.and_then(|init| init.user_data.as_ref()) {
                 r.spend(&data.place, data.expose().len())?;
             }
             vms.push(vm);
+        }
+        if let Some(name) = unnumbered {
+            let message =
+                format!("{} is `adopted`, but nothing says which VM {name} is", place.path);
+            r.error(place, message, "set `vmid`, on the group or for each VM under `overrides`");
         }
         let (apart_from, after) = (
             self.others(&own.apart_from, &defaults.apart_from),
@@ -111,6 +124,7 @@ impl Draft {
             after,
             spec,
             vms,
+            flawed: false,
         })
     }
 

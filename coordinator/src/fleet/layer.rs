@@ -15,7 +15,8 @@ use super::networks::{self, Networks};
 use super::reader::{Field, Fields, Reader, Setting};
 use super::text::quoted;
 use super::values::{self, Checked, bad, boolean, keyword, number};
-use super::{At, CloneMode, DataDisk, Network, Place, Probe, Source, Spread, keys, limits};
+use super::{At, CloneMode, DataDisk, Network, Place, Probe, ReplaceOn, Source, Spread};
+use super::{keys, limits};
 
 /// The sections that groups refer to; `None` for one that was refused as a whole.
 pub struct Catalog {
@@ -52,6 +53,31 @@ pub struct SpecLayer {
     pub protect: Setting<bool>,
     pub stop_timeout: Setting<Duration>,
     pub options: Setting<Options>,
+    pub replace_on: Setting<ReplaceOn>,
+    pub rollout: Setting<Pace>,
+    pub adopted: Setting<bool>,
+}
+
+/// What one layer says of `rollout`.
+#[derive(Clone)]
+pub enum Pace {
+    All,
+    InTurn { canary: Setting<u32>, max_unavailable: Setting<u32> },
+}
+
+impl Pace {
+    fn over(&self, lower: &Self) -> Self {
+        match (self, lower) {
+            (
+                Self::InTurn { canary, max_unavailable },
+                Self::InTurn { canary: first, max_unavailable: most },
+            ) => Self::InTurn {
+                canary: canary.over(first),
+                max_unavailable: max_unavailable.over(most),
+            },
+            _ => self.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -175,7 +201,6 @@ impl SpecLayer {
         let clones =
             [("auto", CloneMode::Auto), ("linked", CloneMode::Linked), ("full", CloneMode::Full)];
         let firmware = ["seabios", "ovmf"].map(|name| (name, name.to_owned()));
-        not_built(r, f);
         Self {
             source: source(r, f, catalog),
             clone: f.setting("clone", |it| r.value(it, keyword(&clones))),
@@ -203,6 +228,9 @@ impl SpecLayer {
             protect: f.setting("protect", |it| r.bare(it, boolean)),
             stop_timeout: f.setting("stop_timeout", |it| r.bare(it, values::duration)),
             options: f.setting("options", |it| hardware::options(r, it)),
+            replace_on: f.setting("replace_on", |it| replace_on(r, it)),
+            rollout: f.setting("rollout", |it| rollout(r, it)),
+            adopted: f.setting("adopted", |it| r.bare(it, boolean)),
         }
     }
 
@@ -213,7 +241,8 @@ impl SpecLayer {
         }
         replacing! {
             source clone cores sockets cpu memory bios machine disk storage data_disks networks pci nodes
-            start onboot tags pool description ha protect stop_timeout;
+            start onboot tags pool description ha protect stop_timeout replace_on adopted;
+            rollout: self.rollout.merged(&lower.rollout, Pace::over),
             disk_options: self.disk_options.merged(&lower.disk_options, |a, b| a.with(a.over(b))),
             cloud_init: self.cloud_init.merged(&lower.cloud_init, |a, b| a.with(a.over(b))),
             ready: self.ready.merged(&lower.ready, |upper, lower| Ready {
@@ -239,14 +268,8 @@ fn source(r: &mut Reader<'_>, f: &Fields<'_>, catalog: &Catalog) -> Setting<At<S
     match (image, template) {
         (Setting::Is(source), _) | (_, Setting::Is(source)) => Setting::Is(source),
         (Setting::Bad, _) | (_, Setting::Bad) => Setting::Bad,
-        // An adopted group needs no source, and has been refused already.
-        _ if f.get("adopted").and_then(|it| it.node.text()).is_some_and(is_true) => Setting::Bad,
         (image, template) => image.over(&template),
     }
-}
-
-fn is_true(text: &str) -> bool {
-    matches!(boolean(text), Ok(true))
 }
 
 fn memory(r: &mut Reader<'_>, field: &Field<'_>) -> Option<At<Size>> {
@@ -307,45 +330,26 @@ fn http_probe(text: &str) -> Checked<Probe> {
     values::url(&example).map(|_| Probe::Http(text.to_owned()))
 }
 
-/// Keys that are part of the format, for features this release lacks.
-fn not_built(r: &mut Reader<'_>, f: &Fields<'_>) {
-    let refuse = |r: &mut Reader<'_>, it: &Field<'_>, why: &str| {
-        let problem = r.key_place(it).problem(format!("{} is not built yet: {why}", it.path));
-        r.errors.add(problem.hint("remove it").because(pb::Reason::NotSupported));
-    };
-    for (key, it) in f.any_of(&["adopted", "replace_on", "rollout"]) {
-        let causes = [("image", ()), ("template", ()), ("cloud_init", ())];
-        match key {
-            "adopted" if r.bare(it, boolean) == Some(true) => {
-                refuse(r, it, "this release manages only the VMs it creates");
-            }
-            "replace_on" if r.list(it, 16, |r, it| r.bare(it, keyword(&causes))).is_some() => {
-                refuse(r, it, "this release never replaces a VM");
-            }
-            "rollout" if rollout(r, it).is_some() => {
-                let message =
-                    format!("{} has no effect: this release never replaces a VM", it.path);
-                let hint = "a change that would replace one is refused; you may remove the key";
-                let problem = r.key_place(it).problem(message).hint(hint);
-                r.warnings.add(problem.because(pb::Reason::NotSupported));
-            }
-            _ => {}
-        }
-    }
+fn replace_on(r: &mut Reader<'_>, field: &Field<'_>) -> Option<ReplaceOn> {
+    let causes = ["image", "template", "cloud_init"].map(|cause| (cause, cause));
+    let listed = r.list(field, 16, |r, it| r.bare(it, keyword(&causes)))?;
+    let [image, template, cloud_init] = causes.map(|(cause, _)| listed.contains(&cause));
+    Some(ReplaceOn { image, template, cloud_init })
 }
 
-fn rollout(r: &mut Reader<'_>, field: &Field<'_>) -> Option<()> {
+fn rollout(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Pace> {
     if let Some(text) = field.node.text() {
         let message = format!("{} is {}, which is not a rollout", field.path, quoted(text));
         let hint = "write `all` or `{canary: 1, max_unavailable: 1}`";
         return if text.eq_ignore_ascii_case("all") {
-            Some(())
+            Some(Pace::All)
         } else {
             r.refuse(field, message, hint)
         };
     }
     let f = r.map(field, keys::ROLLOUT)?;
-    let canary = f.setting("canary", |it| r.bare(it, number(0..=limits::VMS)));
-    let unavailable = f.setting("max_unavailable", |it| r.bare(it, number(1..=limits::VMS)));
-    (!canary.is_bad() && !unavailable.is_bad()).then_some(())
+    Some(Pace::InTurn {
+        canary: f.setting("canary", |it| r.bare(it, number(0..=limits::VMS))),
+        max_unavailable: f.setting("max_unavailable", |it| r.bare(it, number(1..=limits::VMS))),
+    })
 }

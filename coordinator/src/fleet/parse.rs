@@ -100,9 +100,24 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
     // The checks between groups are worth having even when the fleet's name is not.
     let named = name.is_some();
     let name = name.or_else(|| "fleet".parse().ok().map(At::nowhere))?;
-    let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups };
+    let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups, flawed: false };
     relations::check(r, &mut fleet);
+    mark_flaws(&mut fleet, r.errors.paths());
     named.then_some(fleet)
+}
+
+/// An error inside a group concerns that group; any other may concern them all.
+fn mark_flaws<'a>(fleet: &mut Fleet, paths: impl Iterator<Item = &'a str>) {
+    for path in paths {
+        fleet.flawed = true;
+        let inside = path.strip_prefix("groups.");
+        for group in &mut fleet.groups {
+            group.flawed |= inside.is_none_or(|inside| {
+                let rest = inside.strip_prefix(group.name.as_str());
+                rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            });
+        }
+    }
 }
 
 /// Empty when absent, `None` when refused.

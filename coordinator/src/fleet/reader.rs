@@ -127,6 +127,11 @@ impl Problems {
         }
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        // Those past the limit could be anywhere.
+        self.list.iter().map(|problem| problem.path.as_str()).chain(self.more.then_some(""))
+    }
+
     pub fn is_full(&self) -> bool {
         self.list.len() >= limits::PROBLEMS
     }

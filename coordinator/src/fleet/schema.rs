@@ -51,8 +51,8 @@ pub fn schema() -> Value {
             ("mdev", "The type of mediated device", text()),
         ])),
         "rollout": object([
-            ("canary", "VMs replaced first", number(0, limits::VMS)),
-            ("max_unavailable", "VMs replaced at once", number(1, limits::VMS)),
+            ("canary", "VMs restarted or replaced first", number(0, limits::VMS)),
+            ("max_unavailable", "VMs restarted or replaced at once", number(1, limits::VMS)),
         ]),
         "reference": object([
             ("env", "An environment variable where drover runs", text()),
@@ -97,12 +97,16 @@ fn vm_keys() -> Vec<Key> {
             "When it counts as ready",
             any([words(&["started", "agent", "cloud-init"]), defined("ready")]),
         ),
-        ("protect", "Refuse to destroy it", flag()),
+        ("protect", "Refuse to restart, replace or destroy it", flag()),
         ("stop_timeout", "How long a shutdown may take, as in 3m", text()),
         ("options", "Other options of qm set", map_of(any([text(), json!({ "type": "null" })]))),
-        ("replace_on", "Not built yet, and refused", json!({ "type": "null" })),
-        ("rollout", "Has no effect in this release", any([words(&["all"]), defined("rollout")])),
-        ("adopted", "Not built yet; true is refused", json!({ "const": false })),
+        (
+            "replace_on",
+            "Which changes replace existing VMs",
+            list(words(&["image", "template", "cloud_init"])),
+        ),
+        ("rollout", "How many VMs restart at once", any([words(&["all"]), defined("rollout")])),
+        ("adopted", "The VMs exist already, under their VMIDs", flag()),
     ]
 }
 

@@ -25,6 +25,8 @@ pub struct Fleet {
     pub groups: Vec<Group>,
     /// Groups too broken to check further. Their VMs must not be taken for removed.
     pub broken_groups: BTreeSet<String>,
+    /// The file has errors, so a plan of it serves only to find more.
+    pub flawed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +43,8 @@ pub struct Group {
     /// What its VMs are without overrides; checked even when `count` is 0.
     pub spec: Arc<VmSpec>,
     pub vms: Vec<Vm>,
+    /// An error may have cost it a key, so it says nothing reliable about VMs that exist.
+    pub flawed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,12 +104,38 @@ pub struct VmSpec {
     pub stop_timeout: Duration,
     /// Each is `Plain` or `ReachesHost` by `drover_proto::options::classify`.
     pub options: BTreeMap<String, At<String>>,
+    pub replace_on: ReplaceOn,
+    pub rollout: Rollout,
+    /// The VM exists already, under its VMID, and its name is only drover's handle for it.
+    pub adopted: bool,
+    /// Keys left out for an error. What their defaults would lead to is no further error.
+    pub broken: Vec<&'static str>,
+}
+
+/// Which changes replace a VM that exists. The others reach new VMs only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReplaceOn {
+    pub image: bool,
+    pub template: bool,
+    pub cloud_init: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rollout {
+    pub canary: u32,
+    pub max_unavailable: u32,
+}
+
+impl Rollout {
+    pub const ALL: Self = Self { canary: u32::MAX, max_unavailable: u32::MAX };
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Image(Arc<Image>),
     Template(TemplateRef),
+    /// Only for adopted VMs.
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -236,7 +266,7 @@ impl Fleet {
             std::iter::once(&group.spec).chain(overridden).filter_map(move |spec| {
                 match &spec.source.value {
                     Source::Image(image) => Some((group, image)),
-                    Source::Template(_) => None,
+                    Source::Template(_) | Source::None => None,
                 }
             })
         })
@@ -244,6 +274,10 @@ impl Fleet {
 }
 
 impl VmSpec {
+    pub fn is_broken(&self, keys: &[&str]) -> bool {
+        self.broken.iter().any(|key| keys.contains(key))
+    }
+
     /// Where to point when the key that is to blame was not written.
     pub fn place_of<'a, T>(&'a self, key: Option<&'a At<T>>) -> &'a Place {
         key.map_or(&self.place.place, |key| &key.place)

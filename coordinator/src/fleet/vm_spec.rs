@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cloud_init::Scope;
-use super::layer::SpecLayer;
+use super::layer::{Pace, SpecLayer};
 use super::reader::{Reader, Setting};
-use super::{At, CloneMode, CloudInit, Place, VmSpec};
+use super::{At, CloneMode, CloudInit, Place, ReplaceOn, Rollout, Source, VmSpec};
 
 const READY_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(3 * 60);
+const REPLACE_ON: ReplaceOn = ReplaceOn { image: true, template: false, cloud_init: false };
+const ROLLOUT: Rollout = Rollout { canary: 1, max_unavailable: 1 };
 
 /// The layer's cloud-init settings, checked as a whole.
 pub fn cloud_init(r: &mut Reader<'_>, layer: &SpecLayer, scope: &Scope) -> Option<At<CloudInit>> {
@@ -22,15 +24,51 @@ pub fn build(
     cloud_init: Option<At<CloudInit>>,
     place: &Place,
 ) -> Option<Arc<VmSpec>> {
-    if matches!(layer.source, Setting::Unset | Setting::Cleared) {
-        let message = format!("{} has neither `image` nor `template`", place.path);
-        r.error(place, message, "add one, here or under `defaults`");
-    }
     let here = At { value: (), place: place.clone() };
+    let source = match &layer.source {
+        Setting::Is(source) => source.clone(),
+        Setting::Bad => return None,
+        _ if layer.adopted.get() == Some(&true) => here.with(Source::None),
+        _ if layer.adopted.is_bad() => return None,
+        Setting::Unset | Setting::Cleared => {
+            let message = format!("{} has neither `image` nor `template`", place.path);
+            r.error(place, message, "add one, here or under `defaults`");
+            return None;
+        }
+    };
+    let spec = fold(layer, source, cloud_init, here);
+    check_drive_format(r, &spec);
+    r.spend(place, weight(&spec))?;
+    Some(Arc::new(spec))
+}
+
+impl VmSpec {
+    /// That of a group which names nothing but its source.
+    pub fn of_source(source: Source) -> Self {
+        fold(&SpecLayer::default(), At::nowhere(source), None, At::nowhere(()))
+    }
+}
+
+fn fold(
+    layer: &SpecLayer,
+    source: At<Source>,
+    cloud_init: Option<At<CloudInit>>,
+    here: At<()>,
+) -> VmSpec {
     let ready = layer.ready.cloned().unwrap_or_default();
     let options = layer.options.get().into_iter().flatten();
-    let spec = VmSpec {
-        source: layer.source.cloned()?,
+    let with_defaults = [
+        ("clone", layer.clone.is_bad()),
+        ("cores", layer.cores.is_bad()),
+        ("sockets", layer.sockets.is_bad()),
+        ("memory", layer.memory.is_bad()),
+        ("disk", layer.disk.is_bad()),
+        ("storage", layer.storage.is_bad()),
+        ("networks", layer.networks.is_bad()),
+        ("adopted", layer.adopted.is_bad()),
+    ];
+    VmSpec {
+        source,
         clone: layer.clone.cloned().unwrap_or_else(|| here.with(CloneMode::Auto)),
         cores: layer.cores.cloned(),
         sockets: layer.sockets.cloned(),
@@ -57,11 +95,19 @@ pub fn build(
         protect: layer.protect.cloned().unwrap_or(false),
         stop_timeout: layer.stop_timeout.cloned().unwrap_or(STOP_TIMEOUT),
         options: options.filter_map(|(key, value)| Some((key.clone(), value.cloned()?))).collect(),
+        replace_on: layer.replace_on.cloned().unwrap_or(REPLACE_ON),
+        rollout: match layer.rollout.get() {
+            Some(Pace::All) => Rollout::ALL,
+            Some(Pace::InTurn { canary, max_unavailable }) => Rollout {
+                canary: canary.cloned().unwrap_or(ROLLOUT.canary),
+                max_unavailable: max_unavailable.cloned().unwrap_or(ROLLOUT.max_unavailable),
+            },
+            None => ROLLOUT,
+        },
+        adopted: layer.adopted.cloned().unwrap_or(false),
+        broken: with_defaults.into_iter().filter_map(|(key, bad)| bad.then_some(key)).collect(),
         place: here,
-    };
-    check_drive_format(r, &spec);
-    r.spend(place, weight(&spec))?;
-    Some(Arc::new(spec))
+    }
 }
 
 /// Only the NoCloud format carries vendor data that cloud-init reads as YAML.

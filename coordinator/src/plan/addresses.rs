@@ -7,16 +7,19 @@ use drover_proto::{GroupName, pb};
 use ipnet::IpNet;
 
 use super::Input;
-use super::diff::{Build, Diff};
+use super::diff::Diff;
 use super::problems::Problems;
-use super::view::{Clusters, describe_guest, target_of};
+use super::view::{Clusters, describe_guest, recipes, target_of};
 use super::words::count;
-use crate::fleet::{AddressPool, Network, VmSpec};
+use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
 use crate::store::GuestRecord;
 
 pub struct Addresses {
     /// For each of `Diff::builds`, one per entry of `pools`. Fewer only after an error.
     pub of_builds: Vec<Vec<IpAddr>>,
+    /// The same for `Diff::kept` and `Diff::adoptions`.
+    pub of_kept: Vec<Vec<IpAddr>>,
+    pub of_adoptions: Vec<Vec<IpAddr>>,
     /// The first address of each VM of each group.
     pub of_groups: BTreeMap<GroupName, Vec<Option<IpAddr>>>,
     pub complete: bool,
@@ -65,17 +68,34 @@ pub fn assign<'a>(
     problems: &mut Problems,
 ) -> Addresses {
     let mut book = Book::new(clusters, diff);
-    let mut slots: Vec<_> = diff.builds.iter().map(|build| book.pinned(build, problems)).collect();
-    for (build, slots) in diff.builds.iter().zip(&mut slots) {
-        book.keep_previous(build, slots);
+    let builds = diff.builds.iter().map(|build| Claim {
+        group: build.group,
+        vm: build.vm,
+        own: Vec::new(),
+        macs: Vec::new(),
+        previous: build.previous,
+    });
+    let kept = diff
+        .kept
+        .iter()
+        .map(|kept| Claim::existing(kept.group, kept.vm, Some(kept.record), kept.guest));
+    let adoptions =
+        diff.adoptions.iter().map(|it| Claim::existing(it.group, it.vm, None, Some(it.guest)));
+    let claims: Vec<_> = kept.chain(adoptions).chain(builds).collect();
+
+    let mut slots: Vec<_> = claims.iter().map(|claim| book.pinned(claim, problems)).collect();
+    for (claim, slots) in claims.iter().zip(&mut slots) {
+        claim.keep_own(slots);
+        book.keep_previous(claim, slots);
     }
 
     let mut short: BTreeMap<_, (&AddressPool, usize)> = BTreeMap::new();
-    for (build, slots) in diff.builds.iter().zip(&mut slots) {
-        for ((network, pool), slot) in pools(&build.vm.spec).zip(slots).filter(|(_, s)| s.is_none())
+    for (claim, slots) in claims.iter().zip(&mut slots) {
+        for ((network, pool), slot) in pools(&claim.vm.spec).zip(slots).filter(|(_, s)| s.is_none())
         {
-            *slot = book.lowest(network, pool, &build.vm.name);
-            if slot.is_none() {
+            *slot = book.lowest(network, pool, &claim.vm.name);
+            // The `range` or `ip` that it lacks may be the key that had an error.
+            if slot.is_none() && !(claim.group.flawed && pool.range.is_none()) {
                 short.entry((&network.name, pool.subnet.value)).or_insert((pool, 0)).1 += 1;
             }
         }
@@ -84,22 +104,62 @@ pub fn assign<'a>(
         problems.errors.add(exhausted(network, pool, *vms));
     }
 
-    let of_builds: Vec<Vec<_>> =
+    let mut of_kept: Vec<Vec<_>> =
         slots.into_iter().map(|s| s.into_iter().flatten().collect()).collect();
     let groups = input.fleet.groups.iter();
     let mut of_groups: BTreeMap<_, _> =
         groups.map(|group| (group.name.value.clone(), vec![None; group.vms.len()])).collect();
-    let kept = diff.kept.iter().map(|kept| (kept.group, kept.vm, addresses_of(kept.record).next()));
-    let built = diff.builds.iter().zip(&of_builds);
-    let built =
-        built.map(|(build, ips)| (build.group, build.vm, first_address(&build.vm.spec, ips)));
-    for (group, vm, ip) in kept.chain(built) {
+    for (Claim { group, vm, own, .. }, ips) in claims.iter().zip(&of_kept) {
         let of_group = of_groups.get_mut(&group.name.value);
         if let Some(slot) = of_group.and_then(|ips| ips.get_mut(vm.index as usize)) {
-            *slot = ip;
+            let unmanaged = || own.first().copied().filter(|_| vm.spec.networks.is_none());
+            *slot = first_address(&vm.spec, ips).or_else(unmanaged);
         }
     }
-    Addresses { of_builds, of_groups, complete: short.is_empty() }
+    let mut of_adoptions = of_kept.split_off(diff.kept.len());
+    let of_builds = of_adoptions.split_off(diff.adoptions.len());
+    let complete = short.is_empty() && !input.fleet.flawed;
+    Addresses { of_builds, of_kept, of_adoptions, of_groups, complete }
+}
+
+/// A VM of the file, with what it holds already.
+struct Claim<'a> {
+    group: &'a Group,
+    vm: &'a Vm,
+    own: Vec<IpAddr>,
+    /// In upper case.
+    macs: Vec<String>,
+    /// The record of a VM that is built again, whose addresses it gets if they are still free.
+    previous: Option<&'a GuestRecord>,
+}
+
+impl<'a> Claim<'a> {
+    fn existing(
+        group: &'a Group,
+        vm: &'a Vm,
+        record: Option<&GuestRecord>,
+        guest: Option<&pb::Guest>,
+    ) -> Self {
+        let configured = guest.into_iter().flat_map(|guest| &guest.addresses);
+        let configured = configured.filter_map(|address| address.parse().ok());
+        let own = record.into_iter().flat_map(addresses_of).chain(configured).collect();
+        let macs =
+            record.into_iter().flat_map(macs_of).chain(guest.into_iter().flat_map(|g| &g.macs));
+        Self { group, vm, own, macs: macs.map(|mac| mac.to_uppercase()).collect(), previous: None }
+    }
+
+    /// A VM keeps an address for as long as it lies in the subnet, whatever becomes of `range`.
+    fn keep_own(&self, slots: &mut [Option<IpAddr>]) {
+        for (index, (_, pool)) in pools(&self.vm.spec).enumerate() {
+            let fits = |ip: &IpAddr| {
+                pool.subnet.contains(ip) && pool.gateway != Some(*ip) && !slots.contains(&Some(*ip))
+            };
+            let own = self.own.iter().copied().find(fits);
+            if let Some(slot) = slots.get_mut(index) {
+                *slot = slot.or(own);
+            }
+        }
+    }
 }
 
 /// As its recipe will list them: by NIC, IPv4 first.
@@ -109,7 +169,11 @@ fn first_address(spec: &VmSpec, ips: &[IpAddr]) -> Option<IpAddr> {
 }
 
 fn addresses_of(record: &GuestRecord) -> impl Iterator<Item = IpAddr> {
-    record.recipe.addresses().filter_map(|address| address.parse().ok())
+    recipes(record).flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
+}
+
+fn macs_of(record: &GuestRecord) -> impl Iterator<Item = &String> {
+    recipes(record).flat_map(pb::Recipe::nics).flat_map(|nic| &nic.mac)
 }
 
 fn exhausted(network: &str, pool: &AddressPool, short: usize) -> pb::Problem {
@@ -136,8 +200,7 @@ impl<'a> Book<'a> {
                 book.hold(Holder::Guest(guest), ips, guest.macs.iter());
             }
             for record in cluster.records.iter().filter(|r| !diff.replanned.contains(&r.uid)) {
-                let macs = record.recipe.nics().iter().flat_map(|nic| &nic.mac);
-                book.hold(Holder::Record(record), addresses_of(record), macs);
+                book.hold(Holder::Record(record), addresses_of(record), macs_of(record));
             }
         }
         book
@@ -160,14 +223,16 @@ impl<'a> Book<'a> {
     }
 
     /// Takes the addresses the file gives a VM, leaving a gap for each pool it gives none in.
-    fn pinned(&mut self, build: &Build<'a>, problems: &mut Problems) -> Vec<Option<IpAddr>> {
-        let (group, vm) = (build.group, build.vm);
+    fn pinned(&mut self, claim: &Claim<'a>, problems: &mut Problems) -> Vec<Option<IpAddr>> {
+        let (group, vm) = (claim.group, claim.vm);
         let me = Holder::Planned(&vm.name);
         let mut refuse =
             |cause: &str, problem| problems.errors.of_vm(&group.name, &vm.name, cause, || problem);
         let mut slots: Vec<_> = pools(&vm.spec).map(|_| None).collect();
         for ip in &vm.ips {
-            if let Some(holder) = self.ips.insert(ip.value, me).filter(Holder::is_live) {
+            if !claim.own.contains(ip)
+                && let Some(holder) = self.ips.insert(ip.value, me).filter(Holder::is_live)
+            {
                 let message =
                     format!("{} is already the address of {}", ip.value, holder.describe());
                 refuse(
@@ -182,7 +247,7 @@ impl<'a> Book<'a> {
                 *slot = Some(ip.value);
             }
         }
-        if let Some(mac) = &vm.mac
+        if let Some(mac) = vm.mac.as_ref().filter(|mac| !claim.macs.contains(mac))
             && let Some(holder) = self.macs.insert(mac.value.clone(), me)
         {
             let message =
@@ -192,15 +257,15 @@ impl<'a> Book<'a> {
         slots
     }
 
-    fn keep_previous(&mut self, build: &Build<'a>, slots: &mut [Option<IpAddr>]) {
-        let Some(previous) = build.previous else { return };
-        for ((network, pool), slot) in pools(&build.vm.spec).zip(slots).filter(|(_, s)| s.is_none())
+    fn keep_previous(&mut self, claim: &Claim<'a>, slots: &mut [Option<IpAddr>]) {
+        let Some(previous) = claim.previous else { return };
+        for ((network, pool), slot) in pools(&claim.vm.spec).zip(slots).filter(|(_, s)| s.is_none())
         {
             *slot = addresses_of(previous).find(|ip| {
                 let in_range = pool.range.as_ref().is_some_and(|range| range.contains(ip));
                 in_range && self.blocked_until(network, pool, *ip).is_none()
             });
-            self.ips.extend(slot.map(|ip| (ip, Holder::Planned(&build.vm.name))));
+            self.ips.extend(slot.map(|ip| (ip, Holder::Planned(&claim.vm.name))));
         }
     }
 

@@ -1,50 +1,45 @@
-//! What the file asks of a VM, as canonical text by key, and what a change to each key means.
+//! What the file asks of a VM, as canonical text by key, and what differs from before.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::ClusterName;
-
-use super::Input;
+use super::site::Site;
+use super::view::Cluster;
 use super::words::join;
+use super::{Input, source};
 use crate::fleet::{At, CloneMode, CloudInit, Group, Network, Place, Probe, Secret};
 use crate::fleet::{Source, Spread, TemplateRef, Vm, VmSpec};
-use crate::store::GuestRecord;
 
 pub type Asked = BTreeMap<String, String>;
 
 pub const IMAGE_CONTENT: &str = "image content";
+/// In a record, the template it was cloned from. From the file, every one that the name fits.
+pub const TEMPLATE_CONTENT: &str = "template content";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    /// Only what drover keeps about the VM changes.
-    Amend,
-    /// Existing VMs keep what they were built with.
-    NewVmsOnly,
-    /// The VM itself would have to change.
-    Rebuild,
-}
+/// What goes into a VM's system disks as it is built; see `origin`.
+pub const ORIGIN: [&str; 7] =
+    ["image", IMAGE_CONTENT, "template", TEMPLATE_CONTENT, "cloud_init", "storage", "clone"];
 
+#[derive(Clone, Copy)]
 pub struct Change<'a> {
     pub key: &'a str,
     pub old: Option<&'a str>,
     pub new: Option<&'a str>,
-    pub effect: Effect,
 }
 
-impl Change<'_> {
-    /// `4G -> 8G`
-    pub fn values(&self) -> String {
-        let show = |value: Option<&str>| match value {
-            None => "unset".to_owned(),
-            Some(text) if text.chars().count() <= 200 => text.replace('\n', "\\n"),
-            Some(text) => text.chars().take(200).collect::<String>().replace('\n', "\\n") + "...",
-        };
-        format!("{} -> {}", show(self.old), show(self.new))
+fn edition(template: &drover_proto::pb::Guest) -> String {
+    format!("{}@{}", template.vmid, template.digest.chars().take(12).collect::<String>())
+}
+
+/// Notes the very template that a VM is cloned from.
+pub fn note_template(asked: &mut Asked, site: &Site) {
+    asked.remove(TEMPLATE_CONTENT);
+    if let Some(template) = site.route.template() {
+        asked.insert(TEMPLATE_CONTENT.to_owned(), edition(template.guest));
     }
 }
 
 /// The part that VMs with one spec have in common. A key at its default is left out.
-pub fn of_spec(input: &Input, cluster: &ClusterName, group: &Group, spec: &VmSpec) -> Asked {
+pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -> Asked {
     let mut asked = Asked::new();
     let mut put = |key: &str, value: Option<String>| {
         if let Some(value) = value.filter(|value| !value.is_empty()) {
@@ -56,15 +51,27 @@ pub fn of_spec(input: &Input, cluster: &ClusterName, group: &Group, spec: &VmSpe
     }
     let when = |holds: bool, value: &str| holds.then(|| value.to_owned());
 
-    put("cluster", Some(cluster.to_string()));
+    put("cluster", Some(cluster.name.to_string()));
     match &spec.source.value {
         Source::Image(image) => {
             put("image", Some(image.origin.to_string()));
-            let facts = input.images.get(&(image.origin.value.clone(), cluster.clone()));
+            let facts = input.images.get(&(image.origin.value.clone(), cluster.name.clone()));
             put(IMAGE_CONTENT, facts.and_then(|f| f.as_ref().ok()).map(|f| f.key.to_string()));
         }
-        Source::Template(TemplateRef::Name(name)) => put("template", Some(name.clone())),
-        Source::Template(TemplateRef::Vmid(vmid)) => put("template", Some(vmid.to_string())),
+        Source::Template(named) => {
+            put(
+                "template",
+                Some(match named {
+                    TemplateRef::Name(name) => name.clone(),
+                    TemplateRef::Vmid(vmid) => vmid.to_string(),
+                }),
+            );
+            // A backup's lock changes the digest for a while, and nothing else.
+            let found = source::named(cluster, named);
+            let steady = found.iter().all(|template| template.lock.is_empty());
+            put(TEMPLATE_CONTENT, steady.then(|| set(found.into_iter().map(edition))));
+        }
+        Source::None => {}
     }
     put("clone", when(*spec.clone == CloneMode::Linked, "linked"));
     put("clone", when(*spec.clone == CloneMode::Full, "full"));
@@ -187,39 +194,20 @@ fn probe(probe: &Probe) -> String {
     }
 }
 
-/// `home` is the node the VM is on now.
-pub fn changes<'a>(
-    record: &GuestRecord,
-    home: &str,
-    old: &'a Asked,
-    new: &'a Asked,
-) -> Vec<Change<'a>> {
+/// The keys that differ, but for those of `ORIGIN`.
+pub fn changes<'a>(old: &'a Asked, new: &'a Asked) -> Vec<Change<'a>> {
     if old == new {
         return Vec::new();
     }
-    let same_image = old.get("image") == new.get("image");
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
     let change = |key: &'a str| {
         let (old, new) = (old.get(key).map(String::as_str), new.get(key).map(String::as_str));
-        let has_address = |ip: &str| record.recipe.addresses().any(|held| held == ip);
-        let effect = match key {
-            _ if old == new => return None,
-            IMAGE_CONTENT if !same_image || old.is_none() || new.is_none() => return None,
-            IMAGE_CONTENT | "cloud_init" => Effect::NewVmsOnly,
-            "protect" | "after" | "ready" | "ready.timeout" | "stop_timeout" | "nodes"
-            | "spread" | "apart_from" | "group" | "index" => Effect::Amend,
-            // Dropping a pin, or pinning what a VM already has, asks nothing of it.
-            "vmid" if new.is_none_or(|vmid| vmid == record.vmid.to_string()) => Effect::Amend,
-            "node" if new.is_none_or(|node| node == home) => Effect::Amend,
-            "ip" if new.is_none_or(|ips| ips.split(", ").all(has_address)) => Effect::Amend,
-            _ => Effect::Rebuild,
-        };
-        Some(Change { key, old, new, effect })
+        // The order of an option's properties means nothing.
+        let parts = |value: Option<&'a str>| value.map(|v| v.split(',').collect::<BTreeSet<_>>());
+        let same = old == new || (key.starts_with("options.") && parts(old) == parts(new));
+        (!same && !ORIGIN.contains(&key)).then_some(Change { key, old, new })
     };
-    let mut changes: Vec<_> = keys.into_iter().filter_map(change).collect();
-    // Going from an image to a template is one change, told by the key that is now written.
-    changes.retain(|change| !matches!((change.key, change.new), ("image" | "template", None)));
-    changes
+    keys.into_iter().filter_map(change).collect()
 }
 
 /// Where a key was written, or else the VM's group.
@@ -228,7 +216,7 @@ pub fn place<'a>(key: &str, group: &'a Group, vm: &'a Vm) -> &'a Place {
     let (stem, rest) = key.split_once('.').unwrap_or((key, ""));
     let place = match stem {
         "cluster" => spec.place_of(group.cluster.as_ref()),
-        "image" | "template" | IMAGE_CONTENT => &spec.source.place,
+        "image" | "template" => &spec.source.place,
         "clone" => &spec.clone.place,
         "cores" => spec.place_of(spec.cores.as_ref()),
         "sockets" => spec.place_of(spec.sockets.as_ref()),

@@ -1,4 +1,4 @@
-//! Plans one cluster's new VMs, and writes their records.
+//! Plans one cluster: first the VMs that exist, then the new ones, whose records are written here.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,20 +8,20 @@ use drover_proto::{Vmid, pb};
 
 use super::addresses::Addresses;
 use super::capacity::{Ledger, Load};
-use super::copies::{Copies, Parent};
+use super::change::Changer;
+use super::copies::{Copies, Lineage, Parent};
 use super::diff::{Build, Diff};
 use super::loads::Forecast;
 use super::model::{action, succeed};
 use super::problems::Problems;
-use super::route::Via;
 use super::schedule::Scheduler;
 use super::site::Site;
 use super::view::{Cluster, describe_guest};
 use super::vmids::Vmids;
 use super::words::list;
-use super::{Input, Plan, checks, recipe};
-use crate::fleet::cloud_init::{self, Context, Documents};
-use crate::fleet::{Place, Secret};
+use super::{Input, Plan, adopt, asked, checks, recipe};
+use crate::fleet::Place;
+use crate::fleet::cloud_init::Documents;
 use crate::store::{GuestRecord, Promise, Role};
 
 pub fn on_cluster<'a>(
@@ -38,10 +38,39 @@ pub fn on_cluster<'a>(
         .zip(&addresses.of_builds)
         .filter(|(build, _)| build.cluster == cluster.name);
     let (builds, ips): (Vec<_>, Vec<_>) = here.unzip();
-    if cluster.nodes.is_empty() {
-        if !builds.is_empty() {
-            problems.errors.add(all_silent(cluster));
+    if cluster.nodes.is_empty() && !builds.is_empty() {
+        return problems.errors.add(all_silent(cluster));
+    }
+
+    let mint = input.mint();
+    let mut ledger = Ledger::new(cluster, input.policy, &diff.replanned);
+    let mut copies = Copies::new(cluster);
+    let mut vmids = Vmids::new(cluster, &diff.replanned);
+    let numbers = vmids.assign(input, &builds, problems);
+
+    for (adoption, ips) in diff.adoptions.iter().zip(&addresses.of_adoptions) {
+        if adoption.cluster == cluster.name {
+            adopt::plan(input, adoption, addresses, ips, plan, problems);
         }
+    }
+    let mut changer = Changer {
+        input,
+        cluster,
+        addresses,
+        ledger: &mut ledger,
+        copies: &mut copies,
+        vmids: &mut vmids,
+        plan,
+        problems,
+        grown: Vec::new(),
+    };
+    for (kept, ips) in diff.kept.iter().zip(&addresses.of_kept) {
+        if kept.record.cluster == *cluster.name {
+            changer.vm(kept, ips);
+        }
+    }
+    let grown = changer.grown;
+    if cluster.nodes.is_empty() {
         return;
     }
     let acts =
@@ -50,16 +79,12 @@ pub fn on_cluster<'a>(
         problems.errors.add(checks::no_quorum(&format!("cluster {}", cluster.name)));
     }
 
-    let ledger = Ledger::new(cluster, input.policy, &diff.replanned);
-    let mut copies = Copies::new(cluster);
-    let mut vmids = Vmids::new(cluster, &diff.replanned);
-    let numbers = vmids.assign(input, &builds, problems);
     let mut scheduler = Scheduler::new(input, cluster, &ledger, &copies);
     // An empty group is checked too, but a source that has gone must not keep one from being emptied.
     for (group, _) in
         diff.groups.iter().filter(|(group, name)| *name == cluster.name && group.vms.is_empty())
     {
-        if !diff.sizes.contains_key(group.name.as_str()) {
+        if !diff.sizes.contains_key(group.name.as_str()) && !group.spec.adopted {
             scheduler.shape(group, &group.spec, problems);
         }
     }
@@ -68,16 +93,22 @@ pub fn on_cluster<'a>(
 
     let namesakes = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
     let namesakes = namesakes.map(|guest| (guest.name.as_str(), *guest)).collect();
-    let mut writer =
-        Writer { input, cluster, addresses, namesakes, problems, vms: Plan::default() };
+    let mut writer = Writer { input, cluster, namesakes, problems, vms: Plan::default() };
     let mut built = Vec::new();
     for (((build, ips), vmid), seat) in builds.into_iter().zip(ips).zip(numbers).zip(seats) {
         writer.check(build);
         let Some(vmid) = vmid else { continue };
-        let documents = writer.documents(build, vmid, ips);
+        let documents = recipe::documents(
+            input,
+            addresses,
+            (build.group, build.vm),
+            vmid,
+            ips,
+            writer.problems,
+        );
         let Some(seat) = seat else { continue };
         let site = &shapes[seat.shape].sites[seat.site];
-        let record = copies.provide(input, site, &mut vmids, plan).and_then(|parent| {
+        let record = copies.provide(&mint, site, &mut vmids, plan).and_then(|parent| {
             let draft = Draft { build, site, parent, vmid, ips, documents };
             writer.record(draft, seat.why, &vmids)
         });
@@ -95,7 +126,7 @@ pub fn on_cluster<'a>(
     plan.guests.extend(guests);
     plan.secrets.extend(secrets);
 
-    let forecast = Forecast::new(cluster, &ledger, diff, &built);
+    let forecast = Forecast::new(cluster, &ledger, diff, &built, &grown);
     plan.loads.extend(forecast.loads());
     if let Some(warning) = (!built.is_empty()).then(|| forecast.warning(input)).flatten() {
         problems.warnings.add(warning);
@@ -122,7 +153,6 @@ struct Draft<'a> {
 struct Writer<'a> {
     input: &'a Input<'a>,
     cluster: &'a Cluster<'a>,
-    addresses: &'a Addresses,
     /// Guests that are not drover's, by name.
     namesakes: BTreeMap<&'a str, &'a pb::Guest>,
     problems: &'a mut Problems,
@@ -147,35 +177,11 @@ impl Writer<'_> {
             .networks
             .as_ref()
             .map_or(recipe::is_from_image(&vm.spec), |list| !list.is_empty());
-        if let Some(mac) = vm.mac.as_ref().filter(|_| !has_nic) {
-            self.problems.errors.of_vm(&group.name, &vm.name, "mac without NIC", || {
-                mac.place
-                    .problem("`mac` is that of the first of `networks`, and there is none")
-                    .hint("set `networks` too")
-            });
+        if let Some(mac) = vm.mac.as_ref().filter(|_| !has_nic && !vm.spec.is_broken(&["networks"]))
+        {
+            let problem = || checks::mac_without_nic(mac);
+            self.problems.errors.of_vm(&group.name, &vm.name, "mac without NIC", problem);
         }
-    }
-
-    fn documents(&mut self, build: &Build, vmid: Vmid, ips: &[IpAddr]) -> Option<Documents> {
-        let Build { group, vm, .. } = build;
-        // Addresses that ran out would only be reported again as missing.
-        let init = vm.spec.cloud_init.as_ref().filter(|_| self.addresses.complete)?;
-        let context = Context {
-            fleet: self.input.fleet,
-            vm,
-            group,
-            vmid,
-            ips,
-            group_ips: &self.addresses.of_groups,
-        };
-        let documents = cloud_init::documents(init, &context);
-        documents
-            .map_err(|problem| {
-                self.problems
-                    .errors
-                    .of_vm(&group.name, &vm.name, "cloud_init documents", || problem)
-            })
-            .ok()
     }
 
     fn record(
@@ -185,71 +191,38 @@ impl Writer<'_> {
         vmids: &Vmids,
     ) -> Result<GuestRecord, pb::Problem> {
         let Draft { build, site, parent, vmid, ips, documents } = draft;
-        let (input, route) = (self.input, &site.route);
+        let input = self.input;
         self.check_inherited_snippets(build, site);
-
-        let mut origin = pb::FromTemplate { full: route.full, ..Default::default() };
-        if let Some(storage) = route.storage.filter(|_| route.full) {
-            origin.storage.clone_from(&storage.id);
-        }
-        let (mut driver, from) = match route.via {
-            Via::Base { image, .. } => (&site.node.id.name, format!("image {}", image.name)),
-            Via::Template(template) | Via::Replica { template, .. } => {
-                origin.vmid = template.guest.vmid;
-                (
-                    &template.home.id.name,
-                    format!("{} on {}", template.label(), template.home.name()),
-                )
-            }
-        };
-        let mut source =
-            format!("A {} clone of {from}", if route.full { "full" } else { "linked" });
-        if let Some(parent) = &parent {
-            (origin.vmid, origin.uid, driver) = (0, parent.uid.to_string(), &parent.node);
-            let kind = if matches!(route.via, Via::Base { .. }) { "base" } else { "replica" };
-            source += &format!(", through {kind} {} on {}", parent.vmid, parent.node);
-        }
-        if let Some((storage, _)) = route.disks.first() {
-            source += &format!(", stored on {}", storage.id);
-        }
-
-        let secrets = &mut self.vms.secrets;
-        let seal = |secret: Secret| {
-            let digest = input.secrets.digest(&secret);
-            secrets.insert(digest.clone(), secret);
-            digest
-        };
+        let Lineage { origin, driver, source } = Lineage::new(site, parent.as_ref());
+        let seal = |secret| input.seal(secret, &mut self.vms.secrets);
+        let mut asked = build.asked.clone();
+        asked::note_template(&mut asked, site);
         let mut record = GuestRecord {
             errand: pb::Errand::default(),
             queued: None,
             previous: None,
             held_running: None,
-            uid: input.uid(
+            uid: input.mint().uid(
                 self.cluster.name,
                 vmid,
                 &format!("{}/{}", input.fleet.name.value, build.vm.name.value),
             ),
             cluster: self.cluster.name.clone(),
             vmid,
-            vmids: build.vm.vmid.is_none().then(|| vmids.range(input)),
+            vmids: recipe::may_be_renumbered(build.vm).then(|| vmids.range(input)),
             name: build.vm.name.value.clone(),
-            role: Role::Vm(recipe::role(
-                &input.fleet.name,
-                build.group,
-                build.vm,
-                build.asked.clone(),
-            )),
+            role: Role::Vm(recipe::role(&input.fleet.name, build.group, build.vm, asked)),
             revision: 1,
             goal: pb::Goal::Present,
             recipe: recipe::recipe(build.vm, site, origin, ips, documents, seal),
-            driver: driver.clone(),
+            driver,
             promise: Promise {
                 memory: site.memory,
                 vcpus: site.vcpus,
                 disks: recipe::by_storage(&site.disks)?,
             },
             placement,
-            source: source + ".",
+            source,
             report: None,
             verdict: None,
             collisions: 0,

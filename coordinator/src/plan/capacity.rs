@@ -7,7 +7,7 @@ use drover_proto::{NodeId, Size, Uid, pb};
 
 use super::view::{Cluster, is_guest_of, is_settled};
 use super::{Inventories, Policy};
-use crate::store::{GuestRecord, Records, Role};
+use crate::store::{GuestRecord, Promise, Records, Role};
 
 /// An index into `Ledger::resources`, and how much of it.
 pub type Need = (usize, u64);
@@ -51,14 +51,22 @@ impl Load {
         (!guest.template && (guest.running || guest.onboot)).then(|| Self::configured(guest))
     }
 
-    /// The promise stands for a guest until it is built; from then on its config does.
+    /// The promise stands for a guest until it is built; from then on its config does, with
+    /// whatever a change that is not yet made would add.
     pub fn of_record(record: &GuestRecord, guest: Option<&pb::Guest>) -> Option<Self> {
         match guest {
             Some(guest) if guest.template => None,
-            Some(guest) if is_settled(record) => Some(Self::configured(guest)),
+            Some(guest) if is_settled(record) => {
+                Some(coming(record).fold(Self::configured(guest), Self::at_least))
+            }
             Some(_) => Some(Self::promised(record)),
             None => is_expected(record).then(|| Self::promised(record)),
         }
+    }
+
+    fn at_least(self, promise: &Promise) -> Self {
+        let (memory, vcpus) = (self.memory.max(promise.memory.0), self.vcpus.max(promise.vcpus));
+        Self { memory, vcpus, ..self }
     }
 
     pub fn add(&mut self, other: Self) {
@@ -72,6 +80,13 @@ impl Load {
         self.vcpus = self.vcpus.saturating_sub(other.vcpus);
         self.guests = self.guests.saturating_sub(other.guests);
     }
+}
+
+/// The promises of changes that are under way or wait for their turn.
+fn coming(record: &GuestRecord) -> impl Iterator<Item = &Promise> {
+    let under_way = record.goal == pb::Goal::Present && record.state() == State::Working;
+    let queued = record.queued.iter().map(|queued| &queued.version.promise);
+    under_way.then_some(&record.promise).into_iter().chain(queued)
 }
 
 fn is_expected(record: &GuestRecord) -> bool {
@@ -170,11 +185,11 @@ impl<'a> Ledger<'a> {
         node * 2 + 1
     }
 
-    pub fn storage(&self, node: Option<usize>, id: &'a str) -> Option<usize> {
+    pub fn storage(&self, node: Option<usize>, id: &str) -> Option<usize> {
         self.storages.get(&(node, id)).or_else(|| self.storages.get(&(None, id))).copied()
     }
 
-    pub fn pci(&self, node: usize, mapping: &'a str, mediated: bool) -> Option<Need> {
+    pub fn pci(&self, node: usize, mapping: &str, mediated: bool) -> Option<Need> {
         let (index, whole) = *self.pci.get(&(node, mapping))?;
         Some((index, if mediated { 1 } else { whole }))
     }
@@ -182,6 +197,21 @@ impl<'a> Ledger<'a> {
     fn open(&mut self, kind: Kind<'a>, limit: u64) -> usize {
         self.resources.push(Resource { kind, limit, room: limit.into() });
         self.resources.len() - 1
+    }
+
+    /// Takes all of `needs`, or names one that there is no room for and takes nothing.
+    pub fn reserve(&mut self, needs: impl IntoIterator<Item = Need>) -> Result<(), Need> {
+        let mut sums: BTreeMap<usize, u64> = BTreeMap::new();
+        for (resource, amount) in needs.into_iter().filter(|(_, amount)| *amount > 0) {
+            let sum = sums.entry(resource).or_default();
+            *sum = sum.saturating_add(amount);
+        }
+        let lacking = |(resource, amount): &Need| self.resources[*resource].room < (*amount).into();
+        if let Some(need) = sums.clone().into_iter().find(lacking) {
+            return Err(need);
+        }
+        sums.into_iter().for_each(|need| self.take(need));
+        Ok(())
     }
 
     fn take(&mut self, (resource, amount): Need) {
@@ -239,10 +269,12 @@ impl<'a> Ledger<'a> {
     fn count_record(&mut self, cluster: &'a Cluster<'a>, record: &'a GuestRecord) {
         let guest = cluster.guest_of(record);
         let node = cluster.node(cluster.home_of(record)).map(|node| node.index);
-        if !is_settled(record) && is_expected(record) {
+        let promise =
+            if is_settled(record) { coming(record).last() } else { Some(&record.promise) };
+        if let Some(promise) = promise.filter(|_| is_expected(record)) {
             // The disks it has so far were counted with their storage.
-            let arrived = guest.filter(|guest| guest.node == record.node());
-            for (storage, promised) in &record.promise.disks {
+            let arrived = guest.filter(|guest| guest.node == cluster.home_of(record));
+            for (storage, promised) in &promise.disks {
                 let Some(index) = self.storage(node, storage) else { continue };
                 let shared = self.storage(None, storage).is_some();
                 let disks = if shared { guest } else { arrived }.into_iter().flat_map(|g| &g.disks);
@@ -258,6 +290,10 @@ impl<'a> Ledger<'a> {
             Some(guest) => {
                 let whole = |id: &str| asked.iter().any(|d| d.mapping == id && d.mdev.is_none());
                 self.count_pci(node, guest.pci_mappings.iter().map(|id| (id.as_str(), !whole(id))));
+                let queued = record.queued.iter().flat_map(|it| &it.version.recipe.settings);
+                let coming = queued.last().map_or(asked, |settings| &settings.pci);
+                let added = coming.iter().filter(|it| !guest.pci_mappings.contains(&it.mapping));
+                self.count_pci(node, devices(None, added));
             }
             None if record.vm().is_some() => {
                 self.count_pci(node, devices(template_of(cluster, record), asked));

@@ -16,6 +16,11 @@ pub fn no_quorum(who: &str) -> pb::Problem {
         .hint("see `pvecm status`, and apply again once enough nodes are back")
 }
 
+pub fn mac_without_nic(mac: &At<String>) -> pb::Problem {
+    let problem = mac.place.problem("`mac` is that of the first of `networks`, and there is none");
+    problem.hint("set `networks` too")
+}
+
 /// Whether all are nodes of the cluster.
 pub fn node_names<'n>(
     cluster: &Cluster,
@@ -61,6 +66,7 @@ pub fn spec(
                 cloning(spec, template, problems);
                 disks(spec, template, problems);
                 custom_cloud_init(spec, template, problems);
+                drive_format(spec, template, problems);
                 inherited_address(group, spec, template, problems);
                 probe(spec, Some(template.guest), problems);
             }
@@ -68,7 +74,7 @@ pub fn spec(
     }
 }
 
-fn pool(cluster: &Cluster, spec: &VmSpec, problems: &mut Problems) {
+pub fn pool(cluster: &Cluster, spec: &VmSpec, problems: &mut Problems) {
     let (Some(pool), Some(node)) = (&spec.pool, cluster.nodes.first()) else { return };
     if !cluster.nodes.iter().any(|node| node.inventory.pools.contains(pool)) {
         let known = || node.inventory.pools.iter().map(String::as_str);
@@ -203,9 +209,31 @@ fn custom_cloud_init(spec: &VmSpec, template: &Template, problems: &mut Problems
     }
 }
 
+/// Only the NoCloud format carries vendor data, and Windows guests get another by default.
+fn drive_format(spec: &VmSpec, template: &Template, problems: &mut Problems) {
+    let Some(init) = spec.cloud_init.as_ref().filter(|init| init.needs_snippet() && !init.raw)
+    else {
+        return;
+    };
+    let (what, hint) = if template.guest.windows {
+        ("is a Windows template", "set `mode: raw`, and write `user_data` for Cloudbase-Init")
+    } else {
+        return;
+    };
+    let message = format!(
+        "`packages` and merged `user_data` would miss the guest: {} {what}",
+        template.label()
+    );
+    problems.errors.add(init.place.problem(message).hint(hint));
+}
+
 fn inherited_address(group: &Group, spec: &VmSpec, template: &Template, problems: &mut Problems) {
     let addresses = &template.guest.addresses;
-    if spec.networks.is_none() && !addresses.is_empty() && group.vms.len() > 1 {
+    if spec.networks.is_none()
+        && !spec.is_broken(&["networks"])
+        && !addresses.is_empty()
+        && group.vms.len() > 1
+    {
         let message = format!(
             "every VM of group {} inherits the address {} from {}",
             group.name.value,
@@ -221,6 +249,7 @@ fn inherited_address(group: &Group, spec: &VmSpec, template: &Template, problems
 fn probe(spec: &VmSpec, template: Option<&pb::Guest>, problems: &mut Problems) {
     let Some(ready) = &spec.ready else { return };
     if spec.start
+        && !spec.is_broken(&["networks"])
         && recipe::probes_unknown_address(spec, template)
         && !recipe::has_guest_agent(spec, template)
     {

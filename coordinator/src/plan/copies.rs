@@ -7,13 +7,13 @@ use drover_proto::pb::recipe::Origin;
 use drover_proto::pb::report::State;
 use drover_proto::{ImageKey, NodeName, Uid, Vmid, pb};
 
-use super::model::{action, succeed};
+use super::model::{Mint, action, succeed};
 use super::route::Via;
 use super::site::Site;
 use super::source::KnownImage;
 use super::view::{Cluster, Node, is_marked_as, lost_its_marker, setback};
 use super::vmids::Vmids;
-use super::{Input, Plan, recipe};
+use super::{Plan, recipe};
 use crate::store::{GuestRecord, Promise, Role};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,6 +83,44 @@ pub struct Parent {
     pub node: NodeName,
 }
 
+/// How one guest is cloned.
+pub struct Lineage {
+    pub origin: pb::FromTemplate,
+    /// The node that has the source.
+    pub driver: NodeName,
+    /// In words.
+    pub source: String,
+}
+
+impl Lineage {
+    pub fn new(site: &Site, parent: Option<&Parent>) -> Self {
+        let route = &site.route;
+        let mut origin = pb::FromTemplate { full: route.full, ..Default::default() };
+        if let Some(storage) = route.storage.filter(|_| route.full) {
+            origin.storage.clone_from(&storage.id);
+        }
+        let (mut driver, from) = match route.via {
+            Via::Base { image, .. } => (&site.node.id.name, format!("image {}", image.name)),
+            Via::Template(template) | Via::Replica { template, .. } => {
+                origin.vmid = template.guest.vmid;
+                let from = format!("{} on {}", template.label(), template.home.name());
+                (&template.home.id.name, from)
+            }
+        };
+        let mut source =
+            format!("A {} clone of {from}", if route.full { "full" } else { "linked" });
+        if let Some(parent) = parent {
+            (origin.vmid, origin.uid, driver) = (0, parent.uid.to_string(), &parent.node);
+            let kind = if matches!(route.via, Via::Base { .. }) { "base" } else { "replica" };
+            source += &format!(", through {kind} {} on {}", parent.vmid, parent.node);
+        }
+        if let Some((storage, _)) = route.disks.first() {
+            source += &format!(", stored on {}", storage.id);
+        }
+        Self { origin, driver: driver.clone(), source: source + "." }
+    }
+}
+
 pub struct Copies<'a> {
     cluster: &'a Cluster<'a>,
     recorded: BTreeMap<Key<'a>, &'a GuestRecord>,
@@ -104,7 +142,8 @@ impl<'a> Copies<'a> {
     /// The ledger already counts its disks.
     pub fn is_counted(&self, key: &Key<'a>) -> bool {
         let pending = |record: &GuestRecord| !super::view::is_settled(record);
-        self.recorded.get(key).is_some_and(|record| self.exists(record) || pending(record))
+        self.provided.contains_key(key)
+            || self.recorded.get(key).is_some_and(|record| self.exists(record) || pending(record))
     }
 
     fn exists(&self, record: &GuestRecord) -> bool {
@@ -120,7 +159,7 @@ impl<'a> Copies<'a> {
     /// What the site's VMs are cloned from, added to the plan unless it is there or on its way.
     pub fn provide(
         &mut self,
-        input: &Input,
+        mint: &Mint,
         site: &Site<'a>,
         vmids: &mut Vmids,
         plan: &mut Plan,
@@ -134,7 +173,7 @@ impl<'a> Copies<'a> {
         let record = match previous {
             Some(record) if defect.is_none() => record.clone(),
             Some(record) if self.exists(record) => {
-                let mut record = GuestRecord { vmids: Some(input.base_vmids()), ..record.clone() };
+                let mut record = GuestRecord { vmids: Some(mint.base_vmids), ..record.clone() };
                 record.revise(pb::Goal::Present);
                 record
             }
@@ -142,9 +181,9 @@ impl<'a> Copies<'a> {
                 let kept = previous
                     .filter(|record| vmids.is_still_its_own(record))
                     .map(|record| record.vmid);
-                let vmid = kept.or_else(|| vmids.lowest(input.base_vmids(), None));
+                let vmid = kept.or_else(|| vmids.lowest(mint.base_vmids, None));
                 let mut record =
-                    self.draft(input, site, vmid.ok_or_else(|| no_vmid(input, self.cluster))?)?;
+                    self.draft(mint, site, vmid.ok_or_else(|| mint.no_vmid(self.cluster.name))?)?;
                 if let Some(previous) = previous {
                     succeed(&mut record, previous);
                 }
@@ -162,12 +201,7 @@ impl<'a> Copies<'a> {
         Ok(Some(parent))
     }
 
-    fn draft(
-        &self,
-        input: &Input,
-        site: &Site<'a>,
-        vmid: Vmid,
-    ) -> Result<GuestRecord, pb::Problem> {
+    fn draft(&self, mint: &Mint, site: &Site<'a>, vmid: Vmid) -> Result<GuestRecord, pb::Problem> {
         let (node, driver, name, role, origin, source) = match site.route.via {
             Via::Base { image, storage } => {
                 let node = self.importer(image, storage, site.node);
@@ -216,10 +250,10 @@ impl<'a> Copies<'a> {
             queued: None,
             previous: None,
             held_running: None,
-            uid: input.uid(self.cluster.name, vmid, &name),
+            uid: mint.uid(self.cluster.name, vmid, &name),
             cluster: self.cluster.name.clone(),
             vmid,
-            vmids: Some(input.base_vmids()),
+            vmids: Some(mint.base_vmids),
             name: recipe::checked(name.parse())?,
             role,
             revision: 1,
@@ -264,7 +298,7 @@ impl<'a> Copies<'a> {
 }
 
 /// A DNS label, whatever the image or template is called.
-fn name(kind: &str, source: &str, digest: &str) -> String {
+pub fn name(kind: &str, source: &str, digest: &str) -> String {
     let plain = |text: &str, length: usize| {
         let spaced: String = text
             .chars()
@@ -277,17 +311,4 @@ fn name(kind: &str, source: &str, digest: &str) -> String {
             .collect::<String>()
     };
     format!("drover-{kind}{}{}", plain(source, 36), plain(digest, 8))
-}
-
-fn no_vmid(input: &Input, cluster: &Cluster) -> pb::Problem {
-    let place =
-        input.fleet.base_vmids.as_ref().map_or(&input.fleet.name.place, |range| &range.place);
-    place
-        .problem(format!(
-            "{} has too few free VMIDs for bases and replicas on cluster {}",
-            input.base_vmids(),
-            cluster.name
-        ))
-        .because(pb::Reason::VmidTaken)
-        .hint("give `base_vmids` a wider range, or run `drover image prune`")
 }

@@ -7,7 +7,7 @@ use drover_proto::{Size, pb};
 
 use super::Inventories;
 use super::model::action;
-use super::view::{is_marked_as, lost_its_marker, target_of};
+use super::view::{is_marked_as, lost_its_marker, recipes, target_of};
 use super::words::join;
 use crate::store::{GuestRecord, Records};
 
@@ -35,11 +35,15 @@ pub(super) fn deletion(
     driver: Option<&pb::Inventory>,
 ) -> Result<pb::Action, pb::Failure> {
     let (target, vmid) = (target_of(record), record.vmid);
-    if record.vm().is_some_and(|vm| vm.protect) {
+    let queued = record.queued.iter().map(|queued| &queued.version.role);
+    if record.vm().into_iter().chain(queued).any(|vm| vm.protect) {
         return Err(pb::Failure::new(
             pb::Reason::Protected,
             format!("{target} has `protect: true` and cannot be deleted"),
-            "apply the file with this VM in it and `protect: false`, then delete it",
+            format!(
+                "apply the file with this VM in it and `protect: false`, then delete it; \
+                 `drover release {target}` lets go of it and leaves it as it is"
+            ),
         ));
     }
     if let Some(guest) = guest.filter(|guest| guest.protected) {
@@ -133,6 +137,14 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
     for record in records.guests.values().filter(|r| r.source_uid() == Some(source.uid.as_str())) {
         let copied = record.was_made() && record.recipe.from_template().is_some_and(|o| o.full);
         if record.state() != State::Gone && (!copied || record.state() == State::Missing) {
+            users.insert(target_of(record));
+            known.insert(record.vmid.get());
+        }
+    }
+    // A replace that waits will clone it, and one that may be undone still has disks from it.
+    for record in records.guests.values().filter(|record| record.state() != State::Gone) {
+        let mut origins = recipes(record).skip(1).filter_map(pb::Recipe::from_template);
+        if origins.any(|origin| origin.uid == source.uid.as_str()) {
             users.insert(target_of(record));
             known.insert(record.vmid.get());
         }

@@ -1,5 +1,4 @@
-//! Compares the fleet with its records: what stays, what is amended, retried or deleted, and what
-//! has to be built.
+//! Pairs the fleet with its records: what stays, what is deleted, and what has to be built or adopted.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -8,15 +7,13 @@ use drover_proto::pb::action::Kind;
 use drover_proto::pb::report::State;
 use drover_proto::{ClusterName, Uid, pb};
 
-use super::asked::{self, Asked, Change, Effect};
-use super::capacity::template_of;
-use super::model::action;
+use super::adopt::{self, Adoption};
+use super::asked::{self, Asked};
 use super::problems::Problems;
-use super::view::{self, Cluster, Clusters, describe_guest, lost_its_marker, setback, target_of};
-use super::words::join;
-use super::{Input, Plan, checks, delete, recipe};
-use crate::fleet::{Group, Place, Vm};
-use crate::store::{GuestRecord, Role, VmRole};
+use super::view::{self, Cluster, Clusters, describe_guest, lost_its_marker, setback};
+use super::{Input, Plan, checks, delete};
+use crate::fleet::{Group, Place, Source, Vm};
+use crate::store::{GuestRecord, VmRole};
 
 /// A VM that does not exist and should.
 pub struct Build<'a> {
@@ -35,6 +32,11 @@ pub struct Kept<'a> {
     pub group: &'a Group,
     pub vm: &'a Vm,
     pub record: &'a GuestRecord,
+    pub role: &'a VmRole,
+    /// Unset while it is being built, or no agent describes it.
+    pub guest: Option<&'a pb::Guest>,
+    pub asked: Asked,
+    pub standing: Standing,
 }
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ pub struct Diff<'a> {
     /// In the order of `groups`.
     pub builds: Vec<Build<'a>>,
     pub kept: Vec<Kept<'a>>,
+    pub adoptions: Vec<Adoption<'a>>,
     pub deleted: Vec<&'a GuestRecord>,
     /// The `previous` of every build.
     pub replanned: HashSet<&'a Uid>,
@@ -67,7 +70,7 @@ pub fn diff<'a>(
                 continue;
             };
             diff.clusters.insert(cluster.name);
-            let leaving = record.goal == pb::Goal::Absent;
+            let leaving = is_leaving(record);
             if !leaving {
                 *diff.sizes.entry(&role.group).or_default() += 1;
             }
@@ -86,7 +89,10 @@ pub fn diff<'a>(
             Ok(Some(cluster)) => differ.group(cluster, group, &mut held, &unrecorded),
             Ok(None) => {}
             Err(problem) => {
-                differ.problems.errors.add(problem);
+                // Its `cluster` may be the key that had an error.
+                if group.cluster.is_some() || !group.flawed || input.records.nodes.is_empty() {
+                    differ.problems.errors.add(problem);
+                }
                 for vm in &group.vms {
                     held.remove(vm.name.as_str());
                 }
@@ -96,11 +102,18 @@ pub fn diff<'a>(
 
     let mut removed: Vec<_> = held.into_values().collect();
     removed.retain(|held| !input.fleet.broken_groups.contains(held.role.group.as_str()));
+    let flawed: BTreeSet<_> =
+        input.fleet.groups.iter().filter(|group| group.flawed).map(|group| &*group.name).collect();
+    removed.retain(|held| !flawed.contains(&held.role.group));
     removed.sort_by_key(|held| (&held.role.group, held.role.index));
     for held in removed {
         differ.remove(held);
     }
     differ.diff
+}
+
+fn is_leaving(record: &GuestRecord) -> bool {
+    matches!(record.goal, pb::Goal::Absent | pb::Goal::Released)
 }
 
 /// Guests that carry this fleet's mark but have no record under their VMID, by VM name.
@@ -124,7 +137,7 @@ struct Held<'a> {
     role: &'a VmRole,
 }
 
-enum Standing {
+pub enum Standing {
     /// Nothing is known of it while this node is silent.
     Unknown(String),
     MarkerLost,
@@ -177,23 +190,48 @@ impl<'a> Differ<'a, '_> {
     ) {
         self.diff.clusters.insert(cluster.name);
         self.diff.groups.push((group, cluster.name));
-        let common = asked::of_spec(self.input, cluster.name, group, &group.spec);
+        let common = asked::of_spec(self.input, cluster, group, &group.spec);
         for vm in &group.vms {
             let asked = if Arc::ptr_eq(&vm.spec, &group.spec) {
                 asked::of_vm(&common, vm)
             } else {
-                asked::of_vm(&asked::of_spec(self.input, cluster.name, group, &vm.spec), vm)
+                asked::of_vm(&asked::of_spec(self.input, cluster, group, &vm.spec), vm)
             };
             let (kind, why, previous) = match held.remove(vm.name.as_str()) {
+                None if vm.spec.is_broken(&["adopted"]) => continue,
+                None if vm.spec.adopted => {
+                    self.adopt(cluster, (group, vm), asked, None);
+                    continue;
+                }
                 None => (Kind::Create, self.resize(&group.name, Some(group), "new"), None),
+                Some(Held { record, .. }) if is_leaving(record) && setback(record).is_none() => {
+                    self.refuse_while_leaving(group, vm, record.goal);
+                    continue;
+                }
+                Some(Held { record, .. })
+                    if vm.spec.adopted && adopt::has_failed(cluster, record) =>
+                {
+                    self.adopt(cluster, (group, vm), asked, Some(record));
+                    continue;
+                }
                 Some(held) => match held.standing() {
-                    _ if held.record.goal == pb::Goal::Absent && setback(held.record).is_none() => {
-                        self.refuse_while_deleting(group, vm);
+                    Standing::Absent(..) if vm.spec.source.value == Source::None => {
+                        self.warn_of_loss(group, vm, held.record);
                         continue;
                     }
                     Standing::Absent(kind, why) => (kind, why, Some(held.record)),
                     standing => {
-                        self.keep(group, vm, held, &asked, standing);
+                        let Held { cluster, record, role } = held;
+                        let guest = cluster.guest_of(record);
+                        self.diff.kept.push(Kept {
+                            group,
+                            vm,
+                            record,
+                            role,
+                            guest,
+                            asked,
+                            standing,
+                        });
                         continue;
                     }
                 },
@@ -208,6 +246,37 @@ impl<'a> Differ<'a, '_> {
         }
     }
 
+    fn adopt(
+        &mut self,
+        cluster: &'a Cluster<'a>,
+        (group, vm): (&'a Group, &'a Vm),
+        asked: Asked,
+        previous: Option<&'a GuestRecord>,
+    ) {
+        // The parser has said why it has none.
+        let Some(vmid) = &vm.vmid else { return };
+        match adopt::candidate(cluster, vm, vmid, previous) {
+            Ok((guest, node)) => {
+                let (cluster, vmid) = (cluster.name, vmid.value);
+                let adoption = Adoption { cluster, group, vm, vmid, guest, node, asked, previous };
+                self.diff.adoptions.push(adoption);
+            }
+            Err(problem) => self.problems.errors.add(problem),
+        }
+    }
+
+    fn warn_of_loss(&mut self, group: &Group, vm: &Vm, record: &GuestRecord) {
+        self.plan.unchanged += 1;
+        self.problems.warnings.of_vm(&group.name, &vm.name, "no source", || {
+            let message = format!(
+                "{} (VM {}) is missing, and has no `image` or `template` to be made again from",
+                record.name, record.vmid
+            );
+            let hint = "restore it from a backup, give it a source, or take it out of the file";
+            group.name.place.problem(message).hint(hint)
+        });
+    }
+
     /// Why a VM comes or goes.
     fn resize(&self, name: &str, group: Option<&Group>, otherwise: &str) -> String {
         match (self.diff.sizes.get(name), group) {
@@ -219,9 +288,10 @@ impl<'a> Differ<'a, '_> {
         }
     }
 
-    fn refuse_while_deleting(&mut self, group: &Group, vm: &Vm) {
-        self.problems.errors.of_vm(&group.name, &vm.name, "deleting", || {
-            (group.name.place.problem(format!("{} is still being deleted", vm.name.value)))
+    fn refuse_while_leaving(&mut self, group: &Group, vm: &Vm, goal: pb::Goal) {
+        let fate = if goal == pb::Goal::Released { "released" } else { "deleted" };
+        self.problems.errors.of_vm(&group.name, &vm.name, fate, || {
+            (group.name.place.problem(format!("{} is still being {fate}", vm.name.value)))
                 .because(pb::Reason::Locked)
                 .hint(format!(
                     "apply again when `drover watch {}` ends",
@@ -245,102 +315,10 @@ impl<'a> Differ<'a, '_> {
         });
     }
 
-    fn keep(
-        &mut self,
-        group: &'a Group,
-        vm: &'a Vm,
-        held: Held<'a>,
-        asked: &Asked,
-        standing: Standing,
-    ) {
-        let Held { cluster, record, role } = held;
-        self.diff.kept.push(Kept { group, vm, record });
-        let changes = asked::changes(record, cluster.home_of(record), &role.asked, asked);
-        for change in &changes {
-            self.report(group, vm, held, change);
-        }
-        let amendments: Vec<_> = changes.iter().filter(|c| c.effect == Effect::Amend).collect();
-        let mut why: Vec<_> =
-            amendments.iter().map(|c| format!("{} {}", c.key, c.values())).collect();
-
-        let mut warn = |cause: &str, problem: pb::Problem| {
-            self.problems.warnings.of_vm(&group.name, &vm.name, cause, || problem);
-        };
-        let mut kind = Kind::Amend;
-        match standing {
-            Standing::Unknown(node) => {
-                let message = format!("{} is left alone while {node} is silent", record.name);
-                warn("silent", group.name.place.problem(message).hint("see `drover nodes`"));
-            }
-            Standing::MarkerLost => {
-                let message = format!(
-                    "{} (VM {}) has lost drover's marker, so it is neither changed nor built again",
-                    record.name, record.vmid
-                );
-                let hint =
-                    record.failure().map(|failure| failure.hint.as_str()).unwrap_or_default();
-                let problem = group.name.place.problem(message);
-                warn("marker", problem.because(pb::Reason::MarkerLost).hint(hint));
-            }
-            Standing::Stuck(setback) => {
-                kind = Kind::Retry;
-                why.insert(0, setback);
-                if let Some(node) = cluster.node(&record.driver).filter(|n| cluster.is_cut_off(n)) {
-                    self.problems.errors.add(checks::no_quorum(node.name()));
-                }
-            }
-            Standing::Absent(..) | Standing::Fine => {}
-        }
-        if why.is_empty() {
-            self.plan.unchanged += 1;
-            return;
-        }
-
-        let mut record = record.clone();
-        amend(&mut record, cluster, group, vm, &amendments);
-        if kind == Kind::Retry {
-            record.revise(pb::Goal::Present);
-        }
-        self.plan.add(action(kind, &record, join(why, "; ")), record);
-    }
-
-    /// Says what a change will not do to a VM that exists.
-    fn report(&mut self, group: &Group, vm: &Vm, held: Held<'a>, change: &Change) {
-        let (name, key) = (&vm.name.value, change.key);
-        let place = asked::place(key, group, vm);
-        let destroy = || format!("`drover destroy {}`", target_of(held.record));
-        match change.effect {
-            Effect::Rebuild => self.problems.errors.of_vm(&group.name, name, key, || {
-                let values = change.values();
-                place
-                    .problem(format!("`{key}` of {name} changed ({values}), but drover cannot change an existing VM"))
-                    .because(pb::Reason::NotSupported)
-                    .hint(format!("restore the old value, or run {} and apply again, which erases its disks", destroy()))
-            }),
-            Effect::NewVmsOnly => self.problems.warnings.of_vm(&group.name, name, key, || {
-                let what = if key == asked::IMAGE_CONTENT { "the image's content" } else { "`cloud_init`" };
-                place
-                    .problem(format!("{what} has changed since {name} was built; that reaches new VMs only"))
-                    .hint(format!("to build it afresh, run {} and apply again", destroy()))
-            }),
-            Effect::Amend if key == "nodes" => {
-                let Some(nodes) = &vm.spec.nodes else { return };
-                checks::node_names(held.cluster, nodes.iter(), self.problems);
-                let home = held.cluster.home_of(held.record);
-                if !nodes.iter().any(|node| node.as_str() == home) {
-                    self.problems.warnings.of_vm(&group.name, name, key, || {
-                        (nodes.place.problem(format!("{name} stays on {home}, which `nodes` leaves out")))
-                            .hint("drover moves no VM; migrate it in Proxmox and drover follows")
-                    });
-                }
-            }
-            Effect::Amend => {}
-        }
-    }
-
     fn remove(&mut self, held: Held<'a>) {
         let Held { cluster, record, role } = held;
-        if record.goal == pb::Goal::Absent && setback(record).is_none() {
+        // Whoever asked for a release wants the VM to live, even if the release has failed.
+        if record.goal == pb::Goal::Released || (is_leaving(record) && setback(record).is_none()) {
             return;
         }
         let group = self.input.fleet.groups.iter().find(|group| *group.name == role.group);
@@ -363,6 +341,7 @@ impl<'a> Differ<'a, '_> {
             Ok(action) => {
                 self.diff.deleted.push(record);
                 let mut record = record.clone();
+                record.queued = None;
                 record.revise(pb::Goal::Absent);
                 self.plan.add(action, record);
             }
@@ -377,25 +356,4 @@ impl<'a> Differ<'a, '_> {
             }
         }
     }
-}
-
-fn amend(record: &mut GuestRecord, cluster: &Cluster, group: &Group, vm: &Vm, changes: &[&Change]) {
-    if changes.iter().any(|change| change.key.starts_with("ready")) {
-        let (ready, needs_agent) = recipe::readiness(&vm.spec, template_of(cluster, record));
-        record.recipe.ready = Some(ready);
-        record.recipe.settings.get_or_insert_default().guest_agent |= needs_agent;
-    }
-    record.recipe.stop_timeout_seconds = recipe::seconds(vm.spec.stop_timeout);
-    if vm.vmid.is_some() {
-        record.vmids = None;
-    }
-    let Role::Vm(role) = &mut record.role else { return };
-    let mut asked = std::mem::take(&mut role.asked);
-    for change in changes {
-        match change.new {
-            Some(value) => asked.insert(change.key.to_owned(), value.to_owned()),
-            None => asked.remove(change.key),
-        };
-    }
-    *role = recipe::role(&role.fleet, group, vm, asked);
 }

@@ -19,12 +19,13 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    /// `built` has the node of each new VM.
+    /// `built` has the node of each new VM, `grown` what changes add to those that exist.
     pub fn new(
         cluster: &'a Cluster<'a>,
         ledger: &'a Ledger<'a>,
         diff: &Diff<'a>,
         built: &[(usize, Load)],
+        grown: &[(usize, Load)],
     ) -> Self {
         let held = |record: &'a crate::store::GuestRecord| {
             let node = cluster
@@ -33,7 +34,7 @@ impl<'a> Forecast<'a> {
             Some((node.index, Load::of_record(record, cluster.guest_of(record))?))
         };
         let mut after = ledger.loads.clone();
-        built.iter().for_each(|(node, load)| after[*node].add(*load));
+        built.iter().chain(grown).for_each(|(node, load)| after[*node].add(*load));
         for (node, load) in diff.deleted.iter().filter_map(|record| held(record)) {
             after[node].subtract(load);
         }

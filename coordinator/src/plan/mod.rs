@@ -1,35 +1,45 @@
 //! The planner: a pure function of the fleet, the records and what the nodes report.
 //!
 //! ```text
-//! view ─▶ diff ─▶ addresses ─▶ per cluster: vmids ─▶ source, checks, route, site ─▶ placement
-//!                                           ─▶ copies, recipe ─▶ loads
+//! view ─▶ diff ─▶ addresses ─▶ per cluster: vmids
+//!   ─▶ VMs that exist: adopt, or change (origin, version, fields, drift, replace, errand)
+//!   ─▶ new VMs: source, checks, route, site ─▶ placement ─▶ copies, recipe
+//!   ─▶ loads
 //! ```
 //!
 //! Every stage goes on after an error, so that one run reports them all. Groups are taken in the
 //! order of their names, so their order in the file decides nothing.
 
 mod addresses;
+mod adopt;
 mod asked;
 mod build;
 mod capacity;
+mod change;
 mod checks;
 mod copies;
 mod delete;
 mod diff;
+mod drift;
+mod errand;
 mod explain;
+mod fields;
 mod loads;
 mod model;
 mod obstacle;
+mod origin;
 mod placement;
 mod policy;
 mod problems;
 mod recipe;
+mod replace;
 mod route;
 mod schedule;
 mod site;
 mod source;
 #[cfg(test)]
 mod tests;
+mod version;
 mod view;
 mod vmids;
 mod words;
@@ -40,6 +50,7 @@ pub use capacity::promised_memory;
 pub use delete::{delete_action, users_of};
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey};
 pub use policy::{NodePolicy, Policy, Ratio};
+pub use replace::replace_now;
 pub use view::cluster_of;
 pub use vmids::another_vmid;
 
@@ -53,6 +64,9 @@ pub fn plan(input: &Input) -> Result<Plan, Vec<pb::Problem>> {
     let addresses = addresses::assign(input, &clusters, &diff, &mut problems);
     for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {
         build::on_cluster(input, cluster, &diff, &addresses, &mut plan, &mut problems);
+    }
+    if input.fleet.flawed {
+        plan = Plan::default();
     }
     plan.warnings = problems.finish()?;
     Ok(plan)

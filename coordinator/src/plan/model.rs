@@ -7,7 +7,7 @@ use ring::hmac;
 use sha2::{Digest, Sha256};
 
 use super::Policy;
-use crate::fleet::{Fleet, ImageOrigin, Secret};
+use crate::fleet::{Fleet, ImageOrigin, Place, Secret};
 use crate::store::{GuestRecord, Records};
 
 pub struct Input<'a> {
@@ -22,14 +22,48 @@ pub struct Input<'a> {
 }
 
 impl Input<'_> {
-    pub(super) fn uid(&self, cluster: &str, vmid: Vmid, name: &str) -> Uid {
+    pub(super) fn mint(&self) -> Mint {
+        Mint { nonce: self.nonce, base_vmids: self.base_vmids(), place: self.base_place().clone() }
+    }
+
+    pub(super) fn base_vmids(&self) -> VmidRange {
+        self.fleet.base_vmids.as_deref().copied().unwrap_or(self.policy.base_vmids)
+    }
+
+    fn base_place(&self) -> &Place {
+        self.fleet.base_vmids.as_ref().map_or(&self.fleet.name.place, |range| &range.place)
+    }
+
+    /// Keeps a secret for the plan, and gives the digest that stands for it.
+    pub(super) fn seal(&self, secret: Secret, kept: &mut BTreeMap<String, Secret>) -> String {
+        let digest = self.secrets.digest(&secret);
+        kept.insert(digest.clone(), secret);
+        digest
+    }
+}
+
+/// Where new guests get their uids, and drover's own their VMIDs.
+pub(super) struct Mint {
+    pub nonce: [u8; 16],
+    pub base_vmids: VmidRange,
+    /// What to blame when that range is full.
+    pub place: Place,
+}
+
+impl Mint {
+    pub fn uid(&self, cluster: &str, vmid: Vmid, name: &str) -> Uid {
         let identity = format!("{cluster}/{vmid}/{name}");
         let hash = Sha256::new().chain_update(self.nonce).chain_update(identity).finalize();
         Uid::from(std::array::from_fn::<u8, 16, _>(|i| hash[i]))
     }
 
-    pub(super) fn base_vmids(&self) -> VmidRange {
-        self.fleet.base_vmids.as_deref().copied().unwrap_or(self.policy.base_vmids)
+    pub fn no_vmid(&self, cluster: &str) -> pb::Problem {
+        let message = format!(
+            "{} has too few free VMIDs for bases, replicas and scratch VMs on cluster {cluster}",
+            self.base_vmids
+        );
+        (self.place.problem(message).because(pb::Reason::VmidTaken))
+            .hint("give `base_vmids` a wider range, or run `drover image prune`")
     }
 }
 

@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use drover_proto::pb::readiness::Kind;
-use drover_proto::{FleetName, Size, StorageId, pb};
+use drover_proto::{FleetName, Size, StorageId, Vmid, pb};
 
-use super::addresses::pools;
+use super::Input;
+use super::addresses::{Addresses, pools};
 use super::asked::Asked;
+use super::problems::Problems;
 use super::site::{IMAGE_BRIDGE, Site};
-use crate::fleet::cloud_init::Documents;
+use crate::fleet::cloud_init::{self, Context, Documents};
 use crate::fleet::{Group, Network, Place, Probe, Secret, Source, Vm, VmSpec};
 use crate::store::VmRole;
 
@@ -110,14 +112,46 @@ pub fn recipe(
     let spec = &*vm.spec;
     let (ready, guest_agent) =
         readiness(spec, site.route.template().map(|template| template.guest));
+    let parts = Parts {
+        data_storages: site.data_storages.iter().map(|storage| storage.id.as_str()).collect(),
+        snippets: documents.zip(site.snippet_storage),
+        ips,
+        from_image: is_from_image(spec),
+        guest_agent,
+    };
+    pb::Recipe {
+        origin: Some(pb::recipe::Origin::FromTemplate(origin)),
+        node: site.node.name().to_owned(),
+        settings: Some(settings(vm, parts, seal)),
+        start: spec.start,
+        ready: Some(ready),
+        stop_timeout_seconds: seconds(spec.stop_timeout),
+        ..Default::default()
+    }
+}
+
+/// What the planner adds to a spec to make its settings.
+pub struct Parts<'a> {
+    /// One per data disk.
+    pub data_storages: Vec<&'a str>,
+    pub snippets: Option<(Documents, &'a pb::Storage)>,
+    pub ips: &'a [IpAddr],
+    /// It begins as a bare disk, so it needs a NIC and a cloud-init drive.
+    pub from_image: bool,
+    pub guest_agent: bool,
+}
+
+pub fn settings(vm: &Vm, parts: Parts, seal: impl FnMut(Secret) -> String) -> pb::Settings {
+    let Parts { data_storages, snippets, ips, from_image, guest_agent } = parts;
+    let spec = &*vm.spec;
     let data_disks =
-        spec.data_disks.iter().zip(&site.data_storages).map(|(disk, storage)| pb::DataDisk {
+        spec.data_disks.iter().zip(data_storages).map(|(disk, storage)| pb::DataDisk {
             name: disk.name.clone(),
             bytes: disk.size.0,
-            storage: storage.id.clone(),
+            storage: storage.to_owned(),
             keep: disk.keep,
         });
-    let settings = pb::Settings {
+    pb::Settings {
         cores: spec.cores.as_deref().copied(),
         sockets: spec.sockets.as_deref().copied(),
         memory_mib: spec.memory.as_ref().map(|memory| memory.mib()),
@@ -127,9 +161,9 @@ pub fn recipe(
         disk_bytes: spec.disk.as_ref().map(|disk| disk.0),
         disk_options: spec.disk_options.as_deref().copied(),
         data_disks: data_disks.collect(),
-        nics: nics(vm, ips),
+        nics: nics(vm, ips, from_image),
         pci: spec.pci.iter().map(|device| device.value.clone()).collect(),
-        cloud_init: cloud_init(spec, site, documents, seal),
+        cloud_init: cloud_init(spec, from_image, snippets, seal),
         onboot: spec.onboot,
         tags: spec.tags.clone(),
         pool: spec.pool.as_deref().cloned(),
@@ -141,29 +175,42 @@ pub fn recipe(
             .iter()
             .map(|(key, value)| (key.clone(), value.value.clone()))
             .collect(),
-    };
-    pb::Recipe {
-        adopted: false,
-        scratch: false,
-        origin: Some(pb::recipe::Origin::FromTemplate(origin)),
-        node: site.node.name().to_owned(),
-        template: false,
-        settings: Some(settings),
-        start: spec.start,
-        ready: Some(ready),
-        stop_timeout_seconds: seconds(spec.stop_timeout),
     }
+}
+
+/// Unset when it has no cloud-init settings, or after an error.
+pub fn documents(
+    input: &Input,
+    addresses: &Addresses,
+    (group, vm): (&Group, &Vm),
+    vmid: Vmid,
+    ips: &[IpAddr],
+    problems: &mut Problems,
+) -> Option<Documents> {
+    // Addresses that ran out, or that an error took away, would only be reported again as missing.
+    let init = vm.spec.cloud_init.as_ref().filter(|_| addresses.complete)?;
+    let context =
+        Context { fleet: input.fleet, vm, group, vmid, ips, group_ips: &addresses.of_groups };
+    let report = |problem| {
+        problems.errors.of_vm(&group.name, &vm.name, "cloud_init documents", || problem);
+    };
+    cloud_init::documents(init, &context).map_err(report).ok()
+}
+
+/// Whether it can take another VMID when its own turns out to be taken.
+pub fn may_be_renumbered(vm: &Vm) -> bool {
+    vm.vmid.is_none() && !vm.spec.cloud_init.as_ref().is_some_and(|init| init.uses_vmid())
 }
 
 pub fn is_from_image(spec: &VmSpec) -> bool {
     matches!(spec.source.value, Source::Image(_))
 }
 
-fn nics(vm: &Vm, ips: &[IpAddr]) -> Option<pb::Nics> {
+fn nics(vm: &Vm, ips: &[IpAddr], from_image: bool) -> Option<pb::Nics> {
     let mut ips = ips.iter();
     let mut list = match &vm.spec.networks {
         Some(networks) => networks.iter().map(|network| nic(network, &mut ips)).collect(),
-        None if is_from_image(&vm.spec) => {
+        None if from_image => {
             vec![pb::Nic { bridge: IMAGE_BRIDGE.to_owned(), ..Default::default() }]
         }
         None => return None,
@@ -196,12 +243,11 @@ fn nic<'a>(network: &Network, ips: impl Iterator<Item = &'a IpAddr>) -> pb::Nic 
 
 fn cloud_init(
     spec: &VmSpec,
-    site: &Site,
-    documents: Option<Documents>,
+    image: bool,
+    snippets: Option<(Documents, &pb::Storage)>,
     mut seal: impl FnMut(Secret) -> String,
 ) -> Option<pb::CloudInit> {
     let networks = || spec.networks.iter().flatten();
-    let image = is_from_image(spec);
     if !image && spec.cloud_init.is_none() && !networks().any(|network| configures_guest(network)) {
         return None;
     }
@@ -217,7 +263,7 @@ fn cloud_init(
         init.password = asked.password.clone().map(&mut seal);
         init.ssh_keys.clone_from(&asked.ssh_keys);
     }
-    if let (Some(documents), Some(storage)) = (documents, site.snippet_storage) {
+    if let Some((documents, storage)) = snippets {
         let mut snippet = |body| pb::Snippet { storage: storage.id.clone(), content: seal(body) };
         init.vendor_data = documents.vendor.map(&mut snippet);
         init.user_data = documents.user.map(&mut snippet);

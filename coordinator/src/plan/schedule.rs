@@ -246,6 +246,10 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         }
         for (group, (likeness, build, left_over)) in unplaced {
             let shape = &self.shapes[likeness.shape];
+            // Too little room for a default that the file never meant says nothing.
+            if !shape.spec.broken.is_empty() {
+                continue;
+            }
             let refusal = Refusal {
                 cluster,
                 ledger: self.ledger,

@@ -63,7 +63,8 @@ pub fn survey<'a>(
     survey.host_options(route.as_ref());
     let snippet_storage = survey.snippet_storage();
     let data_storages = survey.data_storages(route.as_ref());
-    let extra_disks = survey.disks_in_options();
+    let extra_disks = survey.disks_in_options(|_| true);
+    survey.excuse();
     let Some(route) = route else { return Err(survey.obstacles) };
 
     let mut disks = route.disks.clone();
@@ -76,12 +77,59 @@ pub fn survey<'a>(
     );
     disks.extend(extra_disks);
     survey.high_availability(disks.iter().map(|(storage, _)| *storage).chain(snippet_storage));
+    survey.excuse();
     if !survey.obstacles.is_empty() {
         return Err(survey.obstacles);
     }
     let inherited = template.map_or(IMAGE_MEMORY, |template| Size::from_mib(template.memory_mib));
     let memory = spec.memory.as_deref().copied().unwrap_or(inherited);
     Ok(Site { node, route, memory, vcpus, disks, data_storages, snippet_storage })
+}
+
+/// What a VM that exists needs of its node for the keys that `changed`.
+pub struct Fit<'a> {
+    /// Those that `options` allocate.
+    pub new_disks: Vec<(&'a pb::Storage, u64)>,
+    pub snippet_storage: Option<&'a pb::Storage>,
+    pub obstacles: Vec<Obstacle<'a>>,
+}
+
+/// `storages` are those its disks will be on.
+pub fn fit<'a, 's>(
+    spec: &'a VmSpec,
+    node: &'a Node<'a>,
+    guest: Option<&pb::Guest>,
+    storages: impl Iterator<Item = &'s str>,
+    changed: impl Fn(&str) -> bool,
+) -> Fit<'a> {
+    let mut survey = Survey { spec, node, obstacles: Vec::new() };
+    if changed("cores") || changed("sockets") {
+        survey.vcpus(guest);
+    }
+    if changed("networks") && spec.networks.is_some() {
+        survey.bridges(None);
+    }
+    if changed("pci") {
+        survey.pci(None);
+    }
+    if changed("options") {
+        survey.host_options(None);
+    }
+    if changed("ha") || changed("data_disks") {
+        survey.high_availability(storages.filter_map(|id| node.storage(id)));
+    }
+    let snippet_storage = changed("cloud_init").then(|| survey.snippet_storage()).flatten();
+    let new_disks = survey.disks_in_options(|key| changed(&format!("options.{key}")));
+    Fit { new_disks, snippet_storage, obstacles: survey.obstacles }
+}
+
+/// The storage and size of the disk that an option such as `scsi3: local-lvm:32` allocates.
+pub fn new_disk<'v>(key: &str, value: &'v str) -> Option<(&'v str, Size)> {
+    const DRIVES: [&str; 6] = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"];
+    let (id, gib) = value.split(',').next()?.split_once(':')?;
+    let is_drive = DRIVES.contains(&key.trim_end_matches(|c: char| c.is_ascii_digit()));
+    let size = Size::parse(gib, Size::GIB).ok()?;
+    (is_drive && options::is_new_disk(gib)).then_some((id, size))
 }
 
 struct Survey<'a> {
@@ -93,6 +141,19 @@ struct Survey<'a> {
 impl<'a> Survey<'a> {
     fn note<T>(&mut self, outcome: Result<T, Obstacle<'a>>) -> Option<T> {
         outcome.map_err(|obstacle| self.obstacles.push(obstacle)).ok()
+    }
+
+    /// Drops what stands in the way only because a key with an error fell back to its default.
+    fn excuse(&mut self) {
+        let spec = self.spec;
+        self.obstacles.retain(|obstacle| {
+            !spec.is_broken(match obstacle.cause {
+                "bridge" => &["networks"],
+                "cores" => &["cores", "sockets"],
+                "ha" | "linked clone" => &["storage"],
+                _ => &[],
+            })
+        });
     }
 
     fn is_image(&self) -> bool {
@@ -228,18 +289,11 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    /// Options such as `scsi3: local-lvm:32` allocate a disk too.
-    fn disks_in_options(&mut self) -> Vec<(&'a pb::Storage, u64)> {
-        const DRIVES: [&str; 6] = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"];
+    fn disks_in_options(&mut self, counts: impl Fn(&str) -> bool) -> Vec<(&'a pb::Storage, u64)> {
         let spec = self.spec;
-        let drives = spec.options.iter().filter(|(key, _)| {
-            DRIVES.contains(&key.trim_end_matches(|c: char| c.is_ascii_digit()))
-        });
-        drives
-            .filter_map(|(_, value)| {
-                let (id, gib) = value.split(',').next()?.split_once(':')?;
-                let size =
-                    Size::parse(gib, Size::GIB).ok().filter(|_| options::is_new_disk(gib))?;
+        (spec.options.iter().filter(|(key, _)| counts(key)))
+            .filter_map(|(key, value)| {
+                let (id, size) = new_disk(key, value)?;
                 Some((self.note(storage_for(self.node, id, "images", &value.place))?, size.0))
             })
             .collect()

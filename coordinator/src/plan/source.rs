@@ -71,6 +71,9 @@ pub fn resolve<'a>(
         Source::Template(named) => {
             templates(cluster, named, &spec.source.place).map(Origin::Templates)
         }
+        Source::None => Err((spec.place.place)
+            .problem("an adopted VM without `image` or `template` cannot be made anew")
+            .hint("give it one")),
     }
 }
 
@@ -99,7 +102,16 @@ fn image<'a>(
     }
 }
 
-fn templates<'a>(
+/// Those of the user's templates that a reference fits, wherever they are.
+pub fn named<'a>(cluster: &Cluster<'a>, named: &TemplateRef) -> Vec<&'a pb::Guest> {
+    let fits = |guest: &&pb::Guest| match named {
+        TemplateRef::Name(name) => guest.name == *name,
+        TemplateRef::Vmid(vmid) => guest.vmid == vmid.get(),
+    };
+    cluster.templates.iter().copied().filter(fits).filter(|g| is_users_template(g)).collect()
+}
+
+pub fn templates<'a>(
     cluster: &'a Cluster<'a>,
     named: &TemplateRef,
     place: &Place,

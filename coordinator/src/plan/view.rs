@@ -21,9 +21,11 @@ pub struct Cluster<'a> {
     pub unreachable: BTreeMap<&'a str, &'static str>,
     pub quorate: bool,
     pub guests: BTreeMap<u32, &'a pb::Guest>,
+    /// Those of `guests` that are templates.
+    pub templates: Vec<&'a pb::Guest>,
     /// By VMID, since the order of uids is chance.
     pub records: Vec<&'a GuestRecord>,
-    /// Bases and replicas, by uid.
+    /// Bases, replicas and scratch VMs, by uid.
     pub copies: BTreeMap<&'a str, &'a GuestRecord>,
     /// The cluster's own list of VMIDs, which also has guests that no agent described.
     listed: Option<&'a BTreeMap<u32, String>>,
@@ -114,7 +116,8 @@ impl<'a> Cluster<'a> {
 
         let quorate = witness.is_some_and(|inventory| inventory.quorate);
         let listed = witness.map(|inventory| &inventory.vmids);
-        Self { name, nodes, unreachable, quorate, guests, records, copies, listed }
+        let templates = guests.values().copied().filter(|guest| guest.template).collect();
+        Self { name, nodes, unreachable, quorate, guests, templates, records, copies, listed }
     }
 
     pub fn node(&self, name: &str) -> Option<&Node<'a>> {
@@ -214,6 +217,17 @@ pub fn is_marked_as(record: &GuestRecord, guest: &pb::Guest) -> bool {
 /// It has been built in full, so its config is the truth about it.
 pub fn is_settled(record: &GuestRecord) -> bool {
     record.report.as_ref().is_some_and(|report| report.settled_revision > 0)
+}
+
+/// The recipe it has, then those it is about to have or can go back to.
+pub fn recipes(record: &GuestRecord) -> impl Iterator<Item = &pb::Recipe> {
+    let queued = record.queued.iter().map(|queued| &queued.version.recipe);
+    let previous = record.previous.iter().map(|version| &version.recipe);
+    std::iter::once(&record.recipe).chain(queued).chain(previous)
+}
+
+pub fn boot_disk(guest: &pb::Guest) -> Option<&pb::Disk> {
+    guest.disks.iter().find(|disk| disk.key == guest.boot_disk)
 }
 
 /// Why work on it has stopped short, if it has.

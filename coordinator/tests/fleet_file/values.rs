@@ -206,12 +206,8 @@ fn a_group_does_not_wait_for_itself_by_default() {
 
 #[test]
 fn what_is_probably_a_slip_is_warned_of() {
-    for (keys, words) in [
-        ("rollout: {canary: 1, max_unavailable: 2}", "has no effect"),
-        ("rollout: all", "never replaces a VM"),
-        ("memory: 32", "write 32G or 32M"),
-        ("cpu: FutureLake", "does not know"),
-    ] {
+    for (keys, words) in [("memory: 32", "write 32G or 32M"), ("cpu: FutureLake", "does not know")]
+    {
         let parsed = parse(&group(keys));
         assert_eq!(only(&parsed.warnings, words).line, 6);
         accepted(parsed);
@@ -225,4 +221,25 @@ fn paths_start_from_the_fleet_file_or_home() {
     assert_eq!(path("/srv/x.img").to_str(), Some("/srv/x.img"));
     assert_eq!(path("~x.img").to_str(), Some("fleets/~x.img"));
     assert_eq!(path("~/x.img"), std::env::home_dir().unwrap().join("x.img"));
+}
+
+#[test]
+fn rollouts_merge_and_causes_of_a_replace_do_not() {
+    let fleet = accepted(parse(
+        "defaults: {template: t}\ngroups:\n  a:\n  b: {rollout: all, replace_on: []}\n  c:\n    \
+         rollout: {canary: 0}\n    replace_on: [cloud_init, template]\n    \
+         overrides: {c-1: {rollout: {max_unavailable: 3}}}\n",
+    ));
+    let read = fleet.groups.iter().map(|group| {
+        let fleet::VmSpec { rollout, replace_on: on, .. } = *group.vms[0].spec;
+        (rollout.canary, rollout.max_unavailable, [on.image, on.template, on.cloud_init])
+    });
+    assert_eq!(
+        read.collect::<Vec<_>>(),
+        [
+            (1, 1, [true, false, false]),
+            (u32::MAX, u32::MAX, [false; 3]),
+            (0, 3, [false, true, true])
+        ]
+    );
 }

@@ -171,6 +171,10 @@ impl<'a> Template<'a> {
         pieces(source).filter_map(fault).take(limits::PROBLEMS).collect()
     }
 
+    pub fn uses_vmid(source: &str) -> bool {
+        pieces(source).any(|(piece, _)| matches!(piece, Piece::Braces(Some("vmid"))))
+    }
+
     /// One that only drover could be meant to fill in.
     pub fn first_variable(source: &'a str, scope: &Scope) -> Option<&'a str> {
         let mut names = pieces(source).filter_map(|(piece, _)| match piece {

@@ -1,0 +1,453 @@
+//! Plans what becomes of each VM that exists and that the file still names.
+
+use std::net::IpAddr;
+
+use drover_proto::pb;
+use drover_proto::pb::action::Kind;
+
+use super::addresses::Addresses;
+use super::asked::{self, Change};
+use super::capacity::{Ledger, Load, Need, template_of};
+use super::copies::Copies;
+use super::diff::{Kept, Standing};
+use super::errand::{self, Course};
+use super::fields::{Judge, Tally};
+use super::obstacle::Obstacle;
+use super::origin::{self, Shift, Verdict};
+use super::problems::Problems;
+use super::recipe::{self, Parts};
+use super::site::{self, Site};
+use super::view::{Cluster, Node, is_settled, target_of};
+use super::vmids::Vmids;
+use super::{Input, Plan, checks, drift, replace, source, version};
+use crate::fleet::Source;
+use crate::store::Version;
+
+pub struct Changer<'a, 'b> {
+    pub input: &'b Input<'a>,
+    pub cluster: &'a Cluster<'a>,
+    pub addresses: &'b Addresses,
+    pub ledger: &'b mut Ledger<'a>,
+    pub copies: &'b mut Copies<'a>,
+    pub vmids: &'b mut Vmids<'a>,
+    pub plan: &'b mut Plan,
+    pub problems: &'b mut Problems,
+    /// What the changes add to each node's load.
+    pub grown: Vec<(usize, Load)>,
+}
+
+/// How the file differs from a VM's record.
+struct Case<'a, 'k> {
+    kept: &'k Kept<'a>,
+    ips: &'k [IpAddr],
+    course: Course,
+    /// The version whose system disks it ends up with, unless it gets new ones.
+    built: &'k Version,
+    /// Against `built`.
+    shifts: Vec<Shift>,
+    changes: Vec<Change<'k>>,
+}
+
+impl Case<'_, '_> {
+    fn changed(&self, key: &str) -> bool {
+        let within = |change: &Change| change.key.split('.').next() == Some(key);
+        self.changes.iter().any(|change| change.key == key || within(change))
+    }
+}
+
+impl<'a> Changer<'a, '_> {
+    pub fn vm(&mut self, kept: &Kept<'a>, ips: &[IpAddr]) {
+        self.warn_of_standing(kept);
+        if kept.group.flawed || self.is_as_queued(kept) {
+            self.plan.unchanged += 1;
+            return;
+        }
+        let current = version::of(kept.record, kept.role);
+        let mut shifts = origin::shifts(kept, &current.role.asked, &current.recipe);
+        let (mut built, mut tally) = (&current, Tally::default());
+        let replaces = shifts.iter().any(|shift| shift.verdict == Verdict::Replace);
+        let mut course = if replaces { Course::Replace } else { Course::Keep };
+        if let Some(previous) = &kept.record.previous {
+            let from_previous = origin::shifts(kept, &previous.role.asked, &previous.recipe);
+            if origin::goes_back(&shifts, &from_previous) {
+                shifts.iter().for_each(|it| tally.add(it.field, &it.old, &it.new, Kind::Replace));
+                tally.notes.push("goes back to the system disks it had before".to_owned());
+                (course, built, shifts) = (Course::Revert, previous, from_previous);
+            }
+        }
+        for shift in &shifts {
+            match (course, shift.verdict) {
+                (Course::Keep | Course::Revert, Verdict::Outdated) => {
+                    self.warn_outdated(kept, shift)
+                }
+                (Course::Revert, _) => {}
+                (_, Verdict::Amend) => tally.add(shift.field, &shift.old, &shift.new, Kind::Amend),
+                _ => tally.add(shift.field, &shift.old, &shift.new, Kind::Replace),
+            }
+        }
+        let changes = asked::changes(&kept.role.asked, &kept.asked);
+        drift::add(kept, &changes, &mut tally);
+        let idle = !kept.is_stuck() && !drift::is_down(kept) && kept.record.queued.is_none();
+        if changes.is_empty() && tally.fields.is_empty() && idle {
+            self.plan.unchanged += 1;
+            return;
+        }
+        if self.change(&Case { kept, ips, course, built, shifts, changes }, tally).is_none() {
+            self.plan.unchanged += 1;
+        }
+    }
+
+    /// The change that waits for its turn is the one that the file asks for.
+    fn is_as_queued(&mut self, kept: &Kept) -> bool {
+        let Some(Version { role, recipe, .. }) = kept.record.queued.as_ref().map(|it| &it.version)
+        else {
+            return false;
+        };
+        let shifts = origin::shifts(kept, &role.asked, recipe);
+        let same = shifts.iter().all(|shift| shift.verdict == Verdict::Outdated)
+            && asked::changes(&role.asked, &kept.asked).is_empty();
+        // An outdated key may be the very one that the file has taken back.
+        let own = origin::shifts(kept, &kept.role.asked, &kept.record.recipe);
+        let same = same && shifts.iter().all(|shift| own.iter().any(|it| it.field == shift.field));
+        shifts.iter().filter(|_| same).for_each(|shift| self.warn_outdated(kept, shift));
+        same
+    }
+
+    /// `None` when the VM is left as it is; an error or a warning then says why.
+    fn change(&mut self, case: &Case<'a, '_>, mut tally: Tally) -> Option<()> {
+        let Case { kept, course, .. } = *case;
+        let home = self.cluster.home_of(kept.record);
+        let node = self.cluster.node(home).filter(|_| !kept.is_out_of_reach());
+        self.check_nodes(case, home);
+        let site = match course {
+            Course::Replace => Some(self.site(kept, node?)?),
+            Course::Keep | Course::Revert => None,
+        };
+        let mut version = self.version(case, node, site.as_ref())?;
+
+        let none = pb::Settings::default();
+        let old = kept.record.recipe.settings.as_ref().unwrap_or(&none);
+        let new = version.recipe.settings.as_ref().unwrap_or(&none);
+        let (replacing, reverting) = (course == Course::Replace, course == Course::Revert);
+        Judge { kept, home, old, new, replacing, reverting }.tally(&case.changes, &mut tally);
+        if replacing {
+            tally.notes.push(replace::losses(old, new));
+        }
+        self.permit(case, &mut tally)?;
+
+        if tally.reaches_vm() || kept.is_stuck() || drift::is_down(kept) {
+            let node = node?;
+            self.check_node(case, node, new, site.as_ref(), &mut tally)?;
+            version.promise = version::promise(kept, new, &tally.growth);
+            self.reserve(case, node, &version, site.as_ref(), &tally)?;
+        }
+        let mut donor = None;
+        if let Some(site) = &site {
+            let helpers = (&mut *self.copies, &mut *self.vmids);
+            let scratch =
+                replace::scratch(kept.record, site, &self.input.mint(), helpers, self.plan);
+            let scratch = scratch.map_err(|problem| self.problems.errors.add(problem)).ok()?;
+            version.recipe.origin.clone_from(&scratch.recipe.origin);
+            version.source.clone_from(&scratch.source);
+            donor = Some(scratch.uid.to_string());
+            self.plan.guests.push(scratch);
+        }
+        let (action, record) = errand::conclude(kept, course, tally, version, donor);
+        self.plan.add(action, record);
+        Some(())
+    }
+
+    /// What the VM would be if it were built on its node today.
+    fn site(&mut self, kept: &Kept<'a>, node: &'a Node<'a>) -> Option<Site<'a>> {
+        let (cluster, spec) = (self.cluster, &*kept.vm.spec);
+        if spec.source.value == Source::None {
+            let message = format!(
+                "`storage` of {} is not where its boot disk is, and drover moves no disk",
+                kept.record.name
+            );
+            let hint = "move it first with `qm disk move`, or leave `storage` out";
+            let failure = pb::Failure::new(pb::Reason::NotSupported, message, hint);
+            return self.refuse(kept, "storage", failure);
+        }
+        let origin = source::resolve(self.input, cluster, spec);
+        let origin = origin.map_err(|problem| self.problems.errors.add(problem)).ok()?;
+        checks::spec(cluster, kept.group, spec, Some(&origin), self.problems);
+        let site = site::survey(cluster, spec, Some(&origin), node);
+        site.map_err(|obstacles| self.report(kept, node, &obstacles)).ok()
+    }
+
+    /// All of its next version but the promise and, for a replace, the origin.
+    fn version(
+        &mut self,
+        case: &Case<'a, '_>,
+        node: Option<&'a Node<'a>>,
+        site: Option<&Site<'a>>,
+    ) -> Option<Version> {
+        let Case { kept, ips, built, .. } = *case;
+        let (record, spec) = (kept.record, &*kept.vm.spec);
+        let none = pb::Settings::default();
+        let old = record.recipe.settings.as_ref().unwrap_or(&none);
+        let data_storages = match node {
+            Some(node) => {
+                let boot = site.and_then(|site| site.route.disks.first()).map(|(it, _)| &*it.id);
+                let boot = boot.or(version::boot_storage(kept.guest));
+                version::data_storages(spec, node, boot, |disk| {
+                    let held = old.data_disks.iter().find(|held| held.name == disk.name)?;
+                    (disk.keep || site.is_none()).then_some(held.storage.as_str())
+                })
+                .map_err(|obstacle| self.report(kept, node, &[obstacle]))
+                .ok()?
+            }
+            None if case.changed("data_disks") => return None,
+            None => old.data_disks.iter().map(|disk| disk.storage.as_str()).collect(),
+        };
+
+        let (ready, guest_agent) = match site {
+            Some(site) => recipe::readiness(spec, site.route.template().map(|it| it.guest)),
+            None => {
+                let template = template_of(self.cluster, record);
+                let mut ready = version::readiness(kept, &case.changes, &record.recipe, template);
+                if case.course == Course::Revert && spec.ready.is_none() {
+                    ready.0.kind = built.recipe.ready.as_ref().map_or(ready.0.kind, |it| it.kind);
+                }
+                ready
+            }
+        };
+        let snippets = site.and_then(|site| {
+            let vm = (kept.group, kept.vm);
+            recipe::documents(self.input, self.addresses, vm, record.vmid, ips, self.problems)
+                .zip(site.snippet_storage)
+        });
+        let from_image = site.is_some() && recipe::is_from_image(spec);
+        let parts = Parts { data_storages, snippets, ips, from_image, guest_agent };
+        let mut settings = recipe::settings(kept.vm, parts, |secret| match site {
+            Some(_) => self.input.seal(secret, &mut self.plan.secrets),
+            None => String::new(),
+        });
+        version::carry_nics(kept, &case.changes, old, &mut settings);
+        let mut asked = kept.asked.clone();
+        match site {
+            Some(site) => asked::note_template(&mut asked, site),
+            None => {
+                let managed = spec.cloud_init.is_some();
+                version::carry_cloud_init(built.recipe.cloud_init(), managed, &mut settings);
+                asked = origin::retained(&kept.asked, &built.role.asked, &case.shifts);
+            }
+        }
+        Some(Version {
+            role: recipe::role(&kept.role.fleet, kept.group, kept.vm, asked),
+            recipe: pb::Recipe {
+                origin: built.recipe.origin.clone(),
+                settings: Some(settings),
+                start: spec.start,
+                ready: Some(ready),
+                stop_timeout_seconds: recipe::seconds(spec.stop_timeout),
+                ..record.recipe.clone()
+            },
+            promise: record.promise.clone(),
+            source: built.source.clone(),
+        })
+    }
+
+    /// Refuses what cannot be done to this VM, on whatever node.
+    fn permit(&mut self, case: &Case, tally: &mut Tally) -> Option<()> {
+        let Case { kept, course, .. } = *case;
+        let mut failures: Vec<_> = (tally.refusals.drain(..))
+            .map(|it| (it.key, pb::Failure::new(it.reason, it.message, it.hint)))
+            .collect();
+        let worst = [Kind::Replace, Kind::Delete, Kind::Restart].into_iter().find_map(|kind| {
+            tally.fields.iter().find(|field| field.takes() == kind && !field.drift)
+        });
+        let key = worst.map(|field| field.field.clone()).unwrap_or_default();
+        let takes_disks = course == Course::Replace || !tally.remove.disks.is_empty();
+        let hindrance =
+            kept.guest.filter(|_| takes_disks).and_then(|it| replace::hindrance(kept.record, it));
+        let forbidden = errand::forbidden(kept, course, tally).or(hindrance);
+        if !kept.is_out_of_reach() {
+            failures.extend(forbidden.or_else(|| unseen(case, tally)).map(|it| (key, it)));
+        } else if forbidden.is_some() {
+            return None;
+        }
+        let permitted = failures.is_empty();
+        for (key, failure) in failures {
+            self.refuse::<()>(kept, &key, failure);
+        }
+        permitted.then_some(())
+    }
+
+    fn check_node(
+        &mut self,
+        case: &Case<'a, '_>,
+        node: &'a Node<'a>,
+        settings: &pb::Settings,
+        site: Option<&Site>,
+        tally: &mut Tally,
+    ) -> Option<()> {
+        let (kept, spec) = (case.kept, &*case.kept.vm.spec);
+        if self.cluster.is_cut_off(node) {
+            self.problems.errors.add(checks::no_quorum(node.name()));
+        }
+        if let Some(site) = site {
+            // The source's own disks are the scratch VM's until they are handed over.
+            if let (Some((storage, bytes)), Some(size)) = (site.route.disks.first(), &spec.disk) {
+                tally.growth.push((storage.id.clone(), size.0.saturating_sub(*bytes)));
+            }
+            return Some(());
+        }
+        if case.changed("pool") {
+            checks::pool(self.cluster, spec, self.problems);
+        }
+        if let Some(mac) =
+            kept.vm.mac.as_ref().filter(|_| case.changed("mac") && settings.nics.is_none())
+        {
+            self.problems.errors.add(checks::mac_without_nic(mac));
+        }
+        let held = kept.guest.into_iter().flat_map(|guest| &guest.disks).map(|it| &*it.storage);
+        let storages = held.chain(settings.data_disks.iter().map(|disk| &*disk.storage));
+        let fit = site::fit(spec, node, kept.guest, storages, |key| case.changed(key));
+        tally
+            .growth
+            .extend(fit.new_disks.iter().map(|(storage, bytes)| (storage.id.clone(), *bytes)));
+        self.report(kept, node, &fit.obstacles);
+        fit.obstacles.is_empty().then_some(())
+    }
+
+    /// Sets aside what the VM gains, before any new VM is placed.
+    fn reserve(
+        &mut self,
+        case: &Case,
+        node: &Node,
+        version: &Version,
+        site: Option<&Site<'a>>,
+        tally: &Tally,
+    ) -> Option<()> {
+        let (kept, index) = (case.kept, node.index);
+        let mut gain =
+            Load { memory: version.promise.memory.0, vcpus: version.promise.vcpus, guests: 0 };
+        gain.subtract(Load::of_record(kept.record, kept.guest).unwrap_or_default());
+        let mut needs: Vec<Need> = Vec::new();
+        // Going back, or mending drift, asks for nothing that was not granted before.
+        if case.course != Course::Revert {
+            let cpus = case.changed("cores") || case.changed("sockets");
+            needs.extend(case.changed("memory").then_some((Ledger::memory(index), gain.memory)));
+            needs.extend(cpus.then_some((Ledger::cpu(index), gain.vcpus.into())));
+            let space =
+                |(id, bytes): &(String, u64)| Some((self.ledger.storage(Some(index), id)?, *bytes));
+            needs.extend(tally.growth.iter().filter_map(space));
+        }
+        if case.changed("pci") {
+            let mut held = kept.guest.map(|guest| guest.pci_mappings.clone()).unwrap_or_default();
+            for device in &kept.vm.spec.pci {
+                match held.iter().position(|mapping| *mapping == device.mapping) {
+                    Some(position) => drop(held.swap_remove(position)),
+                    None => {
+                        needs.extend(self.ledger.pci(index, &device.mapping, device.mdev.is_some()))
+                    }
+                }
+            }
+        }
+        needs.extend(
+            site.into_iter().flat_map(|site| replace::space(site, self.ledger, self.copies)),
+        );
+        if let Err(need) = self.ledger.reserve(needs) {
+            let key = match need.0 {
+                resource if resource == Ledger::memory(index) => "memory",
+                resource if resource == Ledger::cpu(index) => "cores",
+                _ => "",
+            };
+            let failure = replace::no_room(self.ledger, need, &kept.record.name, node.name());
+            return self.refuse(kept, key, failure);
+        }
+        self.grown.push((index, gain));
+        Some(())
+    }
+
+    fn check_nodes(&mut self, case: &Case, home: &str) {
+        let Kept { group, vm, .. } = case.kept;
+        let Some(nodes) = vm.spec.nodes.as_ref().filter(|_| case.changed("nodes")) else { return };
+        checks::node_names(self.cluster, nodes.iter(), self.problems);
+        if !nodes.iter().any(|node| node.as_str() == home) {
+            self.problems.warnings.of_vm(&group.name, &vm.name, "nodes", || {
+                let message = format!("{} stays on {home}, which `nodes` leaves out", *vm.name);
+                let hint = "drover moves no VM; migrate it in Proxmox and drover follows";
+                nodes.place.problem(message).hint(hint)
+            });
+        }
+    }
+
+    fn refuse<T>(&mut self, kept: &Kept, key: &str, failure: pb::Failure) -> Option<T> {
+        let (Kept { group, vm, .. }, reason) = (kept, failure.reason());
+        self.problems.errors.of_vm(&group.name, &vm.name, &format!("{key} {reason}"), || {
+            asked::place(key, group, vm).problem(failure.message).because(reason).hint(failure.hint)
+        });
+        None
+    }
+
+    fn report(&mut self, kept: &Kept, node: &Node, obstacles: &[Obstacle]) {
+        for obstacle in obstacles {
+            let problem = || obstacle.problem(&[node.name()]);
+            self.problems.errors.of_vm(&kept.group.name, &kept.vm.name, &obstacle.what, problem);
+        }
+    }
+
+    fn warn_outdated(&mut self, kept: &Kept, shift: &Shift) {
+        let (Kept { group, vm, .. }, field) = (kept, shift.field);
+        self.problems.warnings.of_vm(&group.name, &vm.name, field, || {
+            let what = if shift.moved_on {
+                format!("the {field}'s content")
+            } else {
+                format!("`{field}`")
+            };
+            let message =
+                format!("{} is outdated: {what} has changed since it was built", *vm.name);
+            let hint = match () {
+                () if vm.spec.source.value == Source::None => {
+                    "cloud-init runs once; change the guest itself".to_owned()
+                }
+                () if kept.is_protected() => {
+                    format!(
+                        "to replace it, apply `protect: false` and have `{field}` in `replace_on`"
+                    )
+                }
+                () => format!(
+                    "that reaches new VMs only; to replace it, add `{field}` to `replace_on`"
+                ),
+            };
+            asked::place(field, group, vm).problem(message).hint(hint)
+        });
+    }
+
+    fn warn_of_standing(&mut self, kept: &Kept) {
+        let Kept { group, vm, record, .. } = kept;
+        let place = &group.name.place;
+        let (cause, problem) = match &kept.standing {
+            Standing::Unknown(node) => {
+                let message = format!("{} is left alone while {node} is silent", record.name);
+                ("silent", place.problem(message).hint("see `drover nodes`"))
+            }
+            Standing::MarkerLost => {
+                let message = format!(
+                    "{} (VM {}) has lost drover's marker, so it is neither changed nor built again",
+                    record.name, record.vmid
+                );
+                let hint = record.failure().map(|it| it.hint.as_str()).unwrap_or_default();
+                ("marker", place.problem(message).because(pb::Reason::MarkerLost).hint(hint))
+            }
+            Standing::Absent(..) | Standing::Stuck(_) | Standing::Fine => return,
+        };
+        self.problems.warnings.of_vm(&group.name, &vm.name, cause, || problem);
+    }
+}
+
+/// What a change takes depends on the VM, so it has to be there and be drover's.
+fn unseen(case: &Case, tally: &Tally) -> Option<pb::Failure> {
+    let Kept { record, guest, .. } = case.kept;
+    let needs_guest = case.course != Course::Keep || is_settled(record) || record.recipe.adopted;
+    (guest.is_none() && needs_guest && tally.reaches_vm()).then(|| {
+        pb::Failure::new(
+            pb::Reason::Locked,
+            format!("{} cannot be changed before its node shows it", target_of(record)),
+            "apply again when `drover watch` ends",
+        )
+    })
+}
