@@ -21,7 +21,7 @@ use crate::pve::runner::read_tail;
 use crate::pve::task::Upid;
 
 /// How long after its last sign of life a command may have written its stub: Perl's loading, and a lock's wait.
-const SILENT_START_MS: i64 = 15_000;
+pub(super) const SILENT_START_MS: i64 = 15_000;
 /// pmxcfs keeps whole seconds.
 const CLOCK_SLACK_MS: i64 = 1000;
 
@@ -145,6 +145,11 @@ impl Driver {
             (Presence::Ours(config), Step::Grow) => self.measure_again(open, &config).await,
             (Presence::Ours(config), Step::Migrate) if self.has_arrived(open) => {
                 self.finish_arrival(open, &config).await
+            }
+            (Presence::Ours(config), Step::Template)
+                if !open.scrapping && self.can_finish_replica(open, &config).await? =>
+            {
+                self.finish_replica(open, &config).await
             }
             // The originals are freed only after the config has moved.
             (Presence::Moved(_), Step::Migrate) => {

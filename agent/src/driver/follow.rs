@@ -15,7 +15,7 @@ use crate::journal::CallRecord;
 use crate::pve::call::Call;
 use crate::pve::failures::{Remedy, classify};
 use crate::pve::process::{self, ProcessId};
-use crate::pve::runner::{Output, Running, read_tail};
+use crate::pve::runner::{Output, Running};
 use crate::pve::task::{LogReader, Upid, Verdict};
 use crate::settings::spell;
 
@@ -243,8 +243,7 @@ impl Driver {
         if watch.task.is_none() {
             watch.task = match status {
                 None => self.find_live_task(&watch.record),
-                Some(status) => self
-                    .find_ended_task(watch, status.is_some_and(|status| status.code().is_some())),
+                Some(status) => self.find_ended_task(&watch.record, &watch.output, status),
             };
         }
         if let Some(task) = watch.task.as_ref().filter(|_| watch.log_file.is_none()) {
@@ -290,40 +289,6 @@ impl Driver {
                 tracing::error!(vm = self.order.name, "{error}");
             }
         }
-    }
-
-    /// `qm` never prints its task's id, and clones of one template all have the same; but the worker is its child.
-    fn find_live_task(&self, record: &CallRecord) -> Option<Upid> {
-        let ((kind, _), qm) = (record.expects.as_ref()?, record.process.as_ref()?);
-        let is_child = |task: &Upid| {
-            process::stat(task.pid)
-                .is_some_and(|stat| stat.id == task.worker() && stat.parent == qm.pid)
-        };
-        self.context
-            .node
-            .active_tasks()
-            .into_iter()
-            .find(|task| task.kind == *kind && is_child(task))
-            .filter(|_| qm.is_alive())
-    }
-
-    /// For a task that was over before it could be seen: `qm` prints what it writes to the log.
-    fn find_ended_task(&self, watch: &Watch, seen_to_exit: bool) -> Option<Upid> {
-        let (kind, vmid) = watch.record.expects.as_ref()?;
-        let (node, printed) = (&self.context.node, watch.output.stdout());
-        let began = watch.record.process.as_ref().map_or(0, |qm| qm.start_ticks);
-        let tasks = node.tasks_since(watch.record.since_ms / 1000).into_iter();
-        let mut candidates = tasks.filter(|task| {
-            task.kind == *kind && task.id == vmid.to_string() && task.start_ticks >= began
-        });
-        candidates.find(|task| {
-            let log = read_tail(&node.task_log(task), 1 << 20).unwrap_or_default();
-            let body = log.rsplit_once("TASK ").map_or(log.as_str(), |(body, _)| body).trim();
-            // Silence is no likeness: a stranger's task on our VMID may be just as silent.
-            let telling =
-                !body.is_empty() || (log.contains("TASK ") && (seen_to_exit || kind != "qmcreate"));
-            telling && body == printed.trim()
-        })
     }
 
     /// Exactly one SIGTERM, which `qm` passes on so that its worker rolls back.

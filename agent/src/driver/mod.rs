@@ -6,6 +6,7 @@
 mod build;
 mod clear_up;
 mod delete;
+mod find_task;
 mod follow;
 mod mend;
 mod observe;

@@ -158,8 +158,12 @@ impl Site {
     pub fn cut_power(&mut self, node: &str) {
         self.rebooted.insert(node.to_owned());
         self.fault(&["power-cut", "--node", node]);
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
         for file in self.journals(node) {
-            fs::write(&file, without_unsynced_tail(&fs::read(&file).unwrap())).unwrap();
+            let kept = without_unsynced_tail(&fs::read(&file).unwrap());
+            // The machine under the sandbox has not restarted, so the journal is made to say that it has.
+            fs::write(&file, String::from_utf8_lossy(&kept).replace(boot.trim(), "earlier"))
+                .unwrap();
         }
     }
 
@@ -176,7 +180,7 @@ impl Site {
         }
     }
 
-    pub fn journals(&self, node: &str) -> Vec<std::path::PathBuf> {
+    fn journals(&self, node: &str) -> Vec<std::path::PathBuf> {
         let files = fs::read_dir(self.on(node, "var/lib/drover-agent/journal")).unwrap();
         let paths = files.map(|file| file.unwrap().path());
         paths.filter(|path| path.extension().is_some_and(|end| end == "jsonl")).collect()

@@ -177,12 +177,6 @@ impl Stage {
             }
         };
         let pid = |role: &str| paused[role].as_u64().map(|pid| u32::try_from(pid).unwrap());
-        if matches!(point.what.as_str(), "create" | "clone")
-            && !paused.is_null()
-            && blow != Blow::Away
-        {
-            self.await_record(&node, pid("qm").unwrap(), pid("worker"));
-        }
         let resume = || _ = fs::remove_file(&arrival);
         match blow {
             Blow::Agent => {
@@ -210,15 +204,5 @@ impl Stage {
                 resume();
             }
         }
-    }
-
-    /// A stand-in reaches its first points within milliseconds, where `qm` takes long enough for the
-    /// agent to note whose they are. Without that note a stub is left, as it might be a stranger's.
-    fn await_record(&self, node: &str, qm: u32, worker: Option<u32>) {
-        let note = worker.map_or(format!("\"pid\":{qm},"), |worker| format!(":{worker:08X}:"));
-        let has_note = |file| fs::read_to_string(file).is_ok_and(|text| text.contains(&note));
-        eventually("the command in the journal", || {
-            self.site.journals(node).into_iter().any(has_note).then_some(())
-        });
     }
 }
