@@ -165,16 +165,21 @@ impl Driver {
             .with_max_delay(Duration::from_secs(20));
         let pauses = pauses.with_jitter().with_max_times(retries);
         let mut remaining = pauses.build().zip(1..);
+        let mut setbacks_at = std::collections::BTreeSet::new();
         loop {
             let mut failure = match self.pursue().await {
                 Err(Halt::Setback(failure)) => failure,
                 outcome => return outcome,
             };
-            if std::mem::take(&mut self.advanced) {
+            // A rollback may undo the steps before it, and doing those again is no progress.
+            let first_here = setbacks_at.insert(self.entry.report.step.clone());
+            if std::mem::take(&mut self.advanced) && first_here {
                 remaining = pauses.build().zip(1..);
             }
             let Some((pause, attempt)) = remaining.next() else {
-                failure.message += &format!(" (tried {} times)", retries + 1);
+                if retries > 0 {
+                    failure.message += &format!(" (tried {} times)", retries.saturating_add(1));
+                }
                 return Err(Halt::Failed(failure));
             };
             tracing::info!(vm = self.order.name, "will retry: {failure}");
