@@ -30,7 +30,9 @@ impl Driver {
                 hint,
             ));
         }
-        Ok(())
+        let mut own = config.volumes();
+        own.retain(|volume| owner(volume) == Some(vmid));
+        self.refuse_if_lent(&Vec::from_iter(own))
     }
 
     pub(super) fn inspect_delete(
@@ -73,7 +75,6 @@ impl Driver {
                 }
             }
             Step::Destroy => {
-                self.refuse_if_lent(&own)?;
                 let action =
                     Action::on(config, Call::destroy(vmid).option("purge", 1), "erasing it");
                 Action { footprint: Footprint { erases: own, ..Footprint::default() }, ..action }
