@@ -52,10 +52,20 @@ impl Driver {
     /// False when nothing can be told for now.
     fn look(&mut self) -> std::io::Result<bool> {
         let (presence, made) = (self.presence()?, !self.entry.report.smbios_uuid.is_empty());
-        // Putting the marker back is the whole remedy.
-        self.entry.failure.take_if(|failure| {
+        // Putting the marker back is the whole remedy, but an edit of its notes must not erase a VM.
+        let mended = self.entry.failure.take_if(|failure| {
             failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_))
         });
+        if mended.is_some() && self.order.goal == Goal::Absent {
+            self.entry.failure = Some(drover_proto::pb::Failure::new(
+                Reason::MarkerLost,
+                format!(
+                    "VM {} was not deleted, as its marker was gone; that is back",
+                    self.order.vmid
+                ),
+                "`drover destroy` now deletes it",
+            ));
+        }
         let mut failure = self.entry.failure.clone();
         let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
         self.entry.report.node.clear();

@@ -63,7 +63,10 @@ pub(super) fn deletion(
 
     let mut words = vec![why.to_owned()];
     // Work in hand may make the disks between this plan and its execution.
-    let may_have_disks = guest.is_some() || driver.is_none() || record.state() == State::Working;
+    let may_have_disks = guest.is_some()
+        || driver.is_none()
+        || record.state() == State::Working
+        || lost_its_marker(record);
     match guest {
         Some(guest) => words.extend(fate_of_volumes(guest)),
         None if driver.is_none() => words.push(format!(
@@ -71,7 +74,9 @@ pub(super) fn deletion(
             record.driver
         )),
         None if lost_its_marker(record) => {
-            words.push(format!("VM {vmid} has lost drover's marker and is not touched"));
+            words.push(format!(
+                "VM {vmid} has lost drover's marker and is not touched until that is back"
+            ));
         }
         None if may_have_disks => words.push("whatever was built of it is erased".to_owned()),
         None if record.was_made() => words.push("it is already gone".to_owned()),
