@@ -15,7 +15,7 @@ use super::{Driver, Halt, Step};
 use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::drive::{file_name, same_volume, storage_of};
+use crate::pve::drive::{file_name, owner, same_volume, storage_of};
 use crate::pve::failures::{QUORUM_HINT, Remedy};
 use crate::pve::runner::read_tail;
 use crate::pve::task::Upid;
@@ -291,6 +291,12 @@ impl Driver {
         volumes.retain(|volume| {
             (open.has_made(volume) || among(&footprint.erases, volume)) && !among(&named, volume)
         });
+        // Whatever its name, a volume that another guest has attached is that guest's.
+        while let Some((lent, _)) =
+            self.context.borrowers.of(&self.context.node, open.vmid, &volumes)?
+        {
+            volumes.retain(|volume| !same_volume(volume, &lent));
+        }
         Ok(volumes)
     }
 
@@ -298,6 +304,16 @@ impl Driver {
         for volume in volumes {
             self.say(format!("removing {volume}, which was left behind"));
             self.undo(&Call::free(&volume)).await?;
+            // `pvesm free` exits 0 even when its task fails.
+            let Some((vmid, storage)) = owner(&volume).zip(storage_of(&volume)) else { continue };
+            let left = self.volumes(vmid, &[storage.to_owned()], Instant::now()).await?;
+            if left.contains(&volume) {
+                return Err(Halt::Setback(Failure::new(
+                    Reason::TaskFailed,
+                    format!("{volume} was left behind, and `pvesm free` did not remove it"),
+                    "its `imgdel` task in Proxmox says why; then `drover retry`",
+                )));
+            }
         }
         Ok(())
     }
