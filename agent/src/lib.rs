@@ -44,8 +44,9 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
 
     let credentials = Credentials::load(&paths.credentials())?;
     let context = Arc::new(context::Context::open(paths, &credentials)?);
-    let supervisor =
-        supervisor::Supervisor::resume(context.clone(), paths.state.join("assignment.json"))?;
+    // Lost together with the journal: without that, old orders would be carried out a second time.
+    let assignment = paths.state.join("journal/assignment.json");
+    let supervisor = supervisor::Supervisor::resume(context.clone(), assignment)?;
     let (assignments, offers) = tokio::sync::watch::channel(None);
     let link = link::Link {
         context: context.clone(),

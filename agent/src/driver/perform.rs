@@ -196,7 +196,10 @@ impl Driver {
                     "`drover retry` makes it again",
                 )));
             }
-            (Presence::Foreign(holder), false) => return Err(self.taken(&holder)),
+            (Presence::Foreign(holder), false) => match self.forgotten_stub(step)? {
+                Some(obstacle) => obstacle,
+                None => return Err(self.taken(&holder)),
+            },
             (Presence::Absent, false) => {
                 self.forget_machine();
                 self.inspect_origin()?
@@ -208,6 +211,15 @@ impl Driver {
         } else {
             need
         })
+    }
+
+    /// With the journal lost, an unmarked stub that is still being made may be ours. Its end will tell.
+    fn forgotten_stub(&self, step: Step) -> Result<Option<Need>, Halt> {
+        let (node, vmid) = (&self.context.node, self.order.vmid);
+        let may_be_ours =
+            self.order.known.step == step.to_string() && node.vm_flock(vmid).is_some();
+        let stub = node.config(vmid)?.filter(|config| may_be_ours && config.is_stub());
+        Ok(stub.and_then(|stub| self.obstacle(vmid, &stub, true)))
     }
 
     fn taken(&mut self, holder: &str) -> Halt {
