@@ -23,6 +23,7 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
         lock: config.lock().unwrap_or_default().to_owned(),
         protected: config.flag("protection"),
         digest: config.digest.clone(),
+        smbios_uuid: config.uuid(),
         disks: drives.iter().filter_map(|drive| disk(drive, storages)).collect(),
         boot_disk: config.boot_disk().map(|disk| disk.key).unwrap_or_default(),
         guest_agent: config.has_guest_agent(),

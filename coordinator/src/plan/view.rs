@@ -211,7 +211,9 @@ pub fn is_guest_of(record: &GuestRecord, guest: &pb::Guest) -> bool {
 }
 
 pub fn is_marked_as(record: &GuestRecord, guest: &pb::Guest) -> bool {
-    guest.mark.as_ref().is_some_and(|mark| mark.uid == record.uid.as_str())
+    let made = record.report.as_ref().map_or("", |report| &report.smbios_uuid);
+    let is_copy = !made.is_empty() && !guest.smbios_uuid.is_empty() && made != guest.smbios_uuid;
+    !is_copy && guest.mark.as_ref().is_some_and(|mark| mark.uid == record.uid.as_str())
 }
 
 /// It has been built in full, so its config is the truth about it.
