@@ -27,7 +27,13 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
     }
 
     let (mut record, before) = (held.clone(), held.current_report().cloned().unwrap_or_default());
-    // Higher only when the store is older than the node's journal.
+    // Higher only when the store is older than the node's journal. An order to let go of the guest
+    // may have been called off since, so it takes an operator to give it again.
+    if report.revision > record.revision && matches!(record.goal, Goal::Absent | Goal::Released) {
+        record.goal = Goal::Present;
+        let event = "kept, because its node has had newer orders than this store knows of";
+        state.note(Change::log(&record.uid, event.to_owned()));
+    }
     record.revision = report.revision;
     let event = match report.state() {
         Said::Gone => {
