@@ -104,6 +104,14 @@ pub async fn apply(
     } else {
         follow::ended(session, &vms)
     };
+    let is_gone = |action: &&pb::Action| {
+        action.kind() == pb::action::Kind::Create && !vms.iter().any(|vm| vm.name == action.name)
+    };
+    let gone = plan.actions.iter().filter(is_gone).count();
+    if gone > 0 {
+        let note = format!("error: another command removed {} of this apply", counted(gone, "VM"));
+        reply = reply.note(note).exit(Exit::Failed);
+    }
     if !working {
         reply.note = format!("Nothing changed. {}", reply.note);
     }
