@@ -10,6 +10,9 @@ use super::storage::Storage;
 /// The tag on everything drover makes. It is for people; ownership rests on the marker.
 pub const TAG: &str = "drover";
 
+/// `qm` decodes its arguments by the locale, and a service may have been given none.
+pub const LOCALE: [(&str, &str); 1] = [("LC_ALL", "C.UTF-8")];
+
 #[derive(Clone, Default)]
 pub struct Call {
     pub program: &'static str,

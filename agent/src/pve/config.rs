@@ -26,7 +26,10 @@ impl Config {
         let mut config = Self { digest: hex::encode(Sha1::digest(bytes)), ..Self::default() };
         let mut description = Vec::new();
         let mut section: Option<String> = None;
-        for line in String::from_utf8_lossy(bytes).lines().map(str::trim_end) {
+        // Perl writes Latin-1 wherever that can hold the text, such as a Windows password.
+        let text = String::from_utf8(bytes.to_vec())
+            .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect());
+        for line in text.lines().map(str::trim_end) {
             if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
                 let name = if name.eq_ignore_ascii_case("pending") { "PENDING" } else { name };
                 section = Some(name.to_owned());

@@ -354,6 +354,13 @@ impl Diff<'_> {
         {
             self.changes.ssh_keys = Some(keys + "\n");
         }
+        // Only a Windows password is not a hash. Proxmox would encode it twice, and lock the user out.
+        if self.extras.password.iter().flat_map(|password| password.chars()).any(|c| c > 'ÿ') {
+            return Err(
+                "Proxmox garbles a Windows password with characters beyond Latin-1; choose another"
+                    .into(),
+            );
+        }
         let stored = self.config.get("cipassword");
         self.changes.password =
             self.extras.password.clone().filter(|password| stored != Some(password.trim()));

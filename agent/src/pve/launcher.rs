@@ -39,6 +39,7 @@ impl Launcher {
         let mut child = Command::new("perl")
             .args(["-e", include_str!("launcher.pl")])
             .arg(guard)
+            .envs(super::call::LOCALE)
             .current_dir("/")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

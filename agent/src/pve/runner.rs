@@ -204,6 +204,7 @@ impl Runner {
         let mut command = Command::new(call.program);
         command
             .args(args)
+            .envs(super::call::LOCALE)
             .current_dir("/")
             .stdin(File::open(input)?)
             .stdout(stdout)

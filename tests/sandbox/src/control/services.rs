@@ -44,6 +44,7 @@ pub fn on_node(node: &Node, program: impl AsRef<OsStr>) -> Result<Command> {
     )?;
     let mut command = Command::new(program);
     command.env("PATH", path).env("PERL5LIB", node.path("usr/share/perl5"));
+    command.env("LC_ALL", "C.UTF-8");
     Ok(command)
 }
 
@@ -220,7 +221,8 @@ impl Service {
                     files::append(&self.run_file("joined"))?;
                 }
                 command = on_node(node, sibling("drover-agent"))?;
-                command.args(["run", "--root"]).arg(&node.root);
+                // A service cannot count on a locale.
+                command.args(["run", "--root"]).arg(&node.root).env("LC_ALL", "C");
             }
         }
         Ok(command)

@@ -129,7 +129,7 @@ impl Verb {
                         )));
                     }
                 };
-                values.insert(name, value);
+                values.insert(name, decode_by_locale(value));
             } else {
                 loose.push(word);
             }
@@ -155,6 +155,17 @@ impl Verb {
         let complaints: Vec<String> = values.iter().filter_map(complaint).collect();
         if complaints.is_empty() { Ok(Args(values)) } else { Err(invalid_all(complaints)) }
     }
+}
+
+/// Outside a UTF-8 locale, every byte beyond ASCII is lost.
+fn decode_by_locale(value: String) -> String {
+    let set = |name| std::env::var(name).ok().filter(|locale| !locale.is_empty());
+    let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(set).unwrap_or_default();
+    if locale.to_lowercase().replace('-', "").contains("utf8") {
+        return value;
+    }
+    let decode = |byte: u8| if byte.is_ascii() { byte.into() } else { char::REPLACEMENT_CHARACTER };
+    value.bytes().map(decode).collect()
 }
 
 fn read_password() -> Result<String> {

@@ -115,7 +115,9 @@ pub fn store_text(node: &Node, vmid: Vmid, text: &str) -> Result<()> {
         bail!("close (rename) atomic file '/etc/pve/{name}' failed: File exists");
     }
     let scratch = node.common("config.tmp");
-    fs::write(&scratch, text)?;
+    // Perl writes one byte per character unless some character needs more.
+    let latin1: Option<Vec<u8>> = text.chars().map(|c| u8::try_from(c).ok()).collect();
+    fs::write(&scratch, latin1.as_deref().unwrap_or(text.as_bytes()))?;
     fs::rename(scratch, &file)?;
     index.note_guest(vmid, "qemu", &node.spec.name, stamp(&file));
     index.publish(node)

@@ -48,7 +48,8 @@ impl Config {
 
     pub fn parse(bytes: &[u8]) -> Self {
         let mut sections = vec![(String::new(), Section::new())];
-        for line in String::from_utf8_lossy(bytes).lines() {
+        let latin1 = |_| bytes.iter().copied().map(char::from).collect();
+        for line in str::from_utf8(bytes).map_or_else(latin1, str::to_owned).lines() {
             if let Some(name) = line.trim_end().strip_prefix('[').and_then(|l| l.strip_suffix(']'))
             {
                 sections.push((name.to_owned(), Section::new()));
