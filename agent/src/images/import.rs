@@ -49,6 +49,10 @@ impl ImageCache {
         let info: Value =
             info.map_err(|why| refused(path, &format!("cannot be opened as a disk image: {why}")))?;
         let format = standalone_format(&info).map_err(|why| refused(path, &why))?;
+        // The coordinator has checked all of a blob, but only the two ends of a volume.
+        if format != "raw" && self.dir.canonicalize().is_ok_and(|own| !path.starts_with(own)) {
+            check_whole(path, format, path.metadata().map_err(unreadable)?.len()).await?;
+        }
 
         let fixed_vhd =
             if format == "raw" { fixed_vhd_size(path).map_err(unreadable)? } else { None };
@@ -111,6 +115,29 @@ async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::F
     })?;
     let complaint = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
     Ok(if output.status.success() { Ok(output.stdout) } else { Err(complaint) })
+}
+
+/// An import would fill in zeros for data that a file's tables place past its end.
+async fn check_whole(path: &Path, format: &str, bytes: u64) -> Result<(), pb::Failure> {
+    #[derive(serde::Deserialize)]
+    struct Extent {
+        data: bool,
+        length: u64,
+        offset: Option<u64>,
+    }
+    let options = ["map", "--output=json", "-f", format].map(OsStr::new);
+    let map = qemu_img(&[&options[..], &[path.as_ref()]].concat()).await?;
+    let map = map.and_then(|json| serde_json::from_slice(&json).map_err(|error| error.to_string()));
+    let extents: Vec<Extent> = map.map_err(|why| refused(path, &format!("is damaged: {why}")))?;
+    let stored = extents.iter().filter(|extent| extent.data);
+    match stored.filter_map(|extent| Some(extent.offset?.saturating_add(extent.length))).max() {
+        Some(needed) if needed > bytes => Err(pb::Failure::new(
+            pb::Reason::InvalidConfiguration,
+            format!("{} is truncated: it has {bytes} bytes, but needs {needed}", path.display()),
+            "fetch or copy the image again",
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// The format, unless the image could make the import read any other file of the node.
