@@ -243,7 +243,9 @@ fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
         };
         if let Some((ip, other)) = vm.ips.iter().find_map(other) {
             let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
-            vm.warnings.push(format!("{} has the address {ip} too; {cause}", other.name));
+            let names = [vm.name.as_str(), other.name.as_str()];
+            let (first, second) = (names[0].min(names[1]), names[0].max(names[1]));
+            vm.warnings.push(format!("{first} and {second} both have the address {ip}; {cause}"));
         }
     }
 }
