@@ -214,16 +214,14 @@ mod tests {
         #[test]
         fn every_form_gives_each_file_its_own_checksum(
             files in prop::collection::btree_map("[a-z][a-z0-9 ()=._+-]{0,12}[a-z]", ("[0-9a-f]{64}|[0-9a-f]{128}", 0_u8..6), 1..6),
-            (signed, crlf, encoding) in (any::<bool>(), any::<bool>(), 0..3),
+            (signed, ending, encoding) in (any::<bool>(), "\n|\r\n|\r", 0..3),
         ) {
             let sum = |hex: &str| Checksum::from_hex(hex).unwrap();
             let mut text: String = files.iter().map(|(name, (hex, form))| format!("# {name}: 5 bytes\n{}\n", line(*form, &sum(hex), name))).collect();
             if signed {
                 text = format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{text}-----BEGIN PGP SIGNATURE-----\n\niQIzBAEBCAAdFiEE\n=Ab3d\n-----END PGP SIGNATURE-----\n");
             }
-            if crlf {
-                text = text.replace('\n', "\r\n");
-            }
+            text = text.replace('\n', &ending);
             let bytes = match encoding {
                 0 => text.into_bytes(),
                 1 => format!("\u{feff}{text}").into_bytes(),

@@ -81,7 +81,7 @@ fn file_name(path: &str) -> &str {
 /// The error follows the list's name.
 pub fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     let text = decode_text(list);
-    let lines: Vec<Line> = text.lines().filter_map(read_line).collect();
+    let lines: Vec<Line> = text.split(['\n', '\r']).filter_map(read_line).collect();
     if lines.is_empty() {
         return Err("holds no checksums".into());
     }
