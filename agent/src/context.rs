@@ -11,6 +11,7 @@ use tonic::transport::Channel;
 use crate::admission::Admission;
 use crate::board::Board;
 use crate::changes::Changes;
+use crate::expectation::Expectations;
 use crate::images::ImageCache;
 use crate::journal::Journal;
 use crate::pve::Node;
@@ -34,6 +35,7 @@ pub struct Context {
     pub secrets: SecretFiles,
     pub images: ImageCache,
     pub board: Board,
+    pub expectations: Expectations,
     pub changes: Changes,
     /// Set while the coordinator is reachable.
     pub channel: watch::Sender<Option<Channel>>,
@@ -57,6 +59,7 @@ impl Context {
             secrets: SecretFiles::open(paths.state.join("secrets"))?,
             images: ImageCache::open(&paths.state.join("images"))?,
             board: Board::default(),
+ expectations: Expectations::default(),
             changes: Changes::default(),
             channel: watch::Sender::default(),
             sightings: watch::Sender::default(),

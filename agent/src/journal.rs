@@ -28,6 +28,8 @@ pub struct Entry {
     pub failure: Option<pb::Failure>,
     /// The operator asked for this revision knowing that the guest is not there.
     pub may_build: bool,
+    /// It was running when drover shut it down for a change, and is to be started again.
+    pub resume: bool,
     pub open: Option<OpenStep>,
 }
 

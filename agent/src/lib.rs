@@ -5,6 +5,7 @@ mod board;
 mod changes;
 mod context;
 mod driver;
+mod expectation;
 pub mod images;
 mod join;
 pub mod journal;

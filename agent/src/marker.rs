@@ -46,13 +46,22 @@ impl Marker {
         markers.find(|marker| marker.ca == ca && marker.vmid != vmid).map(|marker| marker.mark.uid)
     }
 
+    /// The text without any marker.
+    pub fn strip(text: &str) -> String {
+        let kept: Vec<&str> = text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
+        kept.join("\n").trim_end().to_owned()
+    }
+
+    /// Some coordinator, this or another, has marked this very VMID.
+    pub fn claims(description: &str, vmid: Vmid) -> bool {
+        description.lines().filter_map(Self::parse).any(|marker| marker.vmid == vmid)
+    }
+
     /// The text with this marker as its last line and no other; the text gives way if both do not fit.
     pub fn added_to(&self, text: &str) -> String {
         let marker = self.to_string();
-        let kept: Vec<&str> =
-            text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
         let room = LONGEST_DESCRIPTION.saturating_sub(marker.len() + 2);
-        let text: String = kept.join("\n").trim_end().chars().take(room).collect();
+        let text: String = Self::strip(text).chars().take(room).collect();
         if text.is_empty() { marker } else { format!("{text}\n\n{marker}") }
     }
 }

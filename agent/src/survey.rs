@@ -25,7 +25,7 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         context.runner.warm_up()
     );
 
-    let (members, listed) = (node.members()?, node.vmlist()?);
+    let (members, listed, pools) = (node.members()?, node.vmlist()?, node.pools()?);
     let mut places: BTreeMap<Vmid, (&str, bool)> = listed
         .iter()
         .map(|(vmid, listed)| (*vmid, (listed.node.as_str(), listed.is_container())))
@@ -46,7 +46,11 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
             (true, false) => node.is_running(vmid),
             _ => usage.running.contains(&vmid.get()) || (here && node.container_is_running(vmid)),
         };
+        let mark = Marker::find(&config.description, &context.ca, vmid);
+        let expectation = mark.as_ref().filter(|_| here).and_then(|mark| context.expectations.get(&mark.uid));
         guests.push(pb::Guest {
+            drift: expectation.map(|expectation| expectation.drift(node, &config)).transpose()?.unwrap_or_default(),
+            pool: pools.iter().find(|(_, members)| members.contains(&vmid)).map(|(name, _)| name.clone()).unwrap_or_default(),
             node: at.to_owned(),
             container,
             running,
@@ -55,7 +59,7 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
                 .filter(|_| here)
                 .and_then(|_| node.lock_holder(vmid))
                 .unwrap_or_default(),
-            mark: Marker::find(&config.description, &context.ca, vmid),
+            mark,
             cloned_from: Marker::inherited(&config.description, &context.ca, vmid)
                 .unwrap_or_default(),
             ..facts::describe(vmid, &config, &enabled)
@@ -82,7 +86,7 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         guests,
         vmids: places.iter().map(|(vmid, (at, _))| (vmid.get(), (*at).to_owned())).collect(),
         members: members.list(),
-        pools: node.pools()?.into_keys().collect(),
+        pools: pools.into_keys().collect(),
         pci: node.pci_mappings()?,
         first_vmid,
         last_vmid,

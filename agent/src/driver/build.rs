@@ -15,14 +15,12 @@ use crate::admission::Weight;
 use crate::images::FetchError;
 use crate::journal::Footprint;
 use crate::marker::Marker;
-use crate::password::hash_password;
 use crate::pve::call::{Call, CloneOptions};
 use crate::pve::config::Config;
-use crate::pve::configure::{Extras, changes};
 use crate::pve::drive::{Drive, owner, storage_of};
 use crate::pve::facts::clone_obstacles;
 use crate::pve::storage::Storage;
-use crate::snippets::{self, Trouble};
+use crate::pve::swap;
 
 /// LVM rounds a disk up to its extents, so a base can be this much larger than its image.
 const ROUNDING_MIB: u64 = 4;
@@ -240,12 +238,7 @@ impl Driver {
     }
 
     /// The guest is there and ours.
-    pub(super) fn inspect_build(
-        &mut self,
-        step: Step,
-        config: &Config,
-        acted: bool,
-    ) -> Result<Need, Halt> {
+    pub(super) fn inspect_build(&mut self, step: Step, config: &Config) -> Result<Need, Halt> {
         let (node, vmid) = (&self.context.node, self.order.vmid);
         let Order { recipe, settings, .. } = &self.order;
         Ok(match step {
@@ -290,59 +283,27 @@ impl Driver {
                 }
                 .into()
             }
-            Step::Configure => self.inspect_settings(config, acted)?,
-            Step::Grow => {
-                let disk = config.boot_disk().ok_or_else(|| {
-                    Halt::invalid("`disk` is set, but its source has no disk to grow")
-                })?;
-                let wanted = Size(settings.disk_bytes.unwrap_or_default());
-                // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
-                if disk.size().map_or(acted, |held| held >= wanted) {
-                    return Ok(Need::Nothing);
-                }
-                let action = Action::on(
-                    config,
-                    Call::resize(vmid, &config.digest, &disk.key, wanted),
-                    format!("growing {} to {wanted}", disk.key),
-                );
-                let footprint = Footprint { keys: vec![disk.key], ..Footprint::default() };
-                Action { footprint, ..action }.into()
-            }
-            Step::Start if node.is_running(vmid) => {
-                self.set_condition("Started", true);
+            Step::Clone if !self.has_condition("Configured") => {
+                self.entry.report.system_disks = swap::disks(config).map(|drive| drive.key).collect();
                 Need::Nothing
             }
-            // Under HA, the call only queues a request.
-            Step::Start if acted && node.is_ha_resource(vmid)? => self.await_ha("start"),
-            Step::Start if !self.order.start_after.is_empty() => Need::Wait(Obstacle {
-                detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")),
-                verdict: None,
-            }),
-            Step::Start => Action::on(config, Call::start(vmid), "starting").into(),
             Step::Pool => match &settings.pool {
                 Some(pool)
                     if !node.pools()?.get(pool).is_some_and(|members| members.contains(&vmid)) =>
                 {
-                    Action::new(Call::join_pool(vmid, pool), format!("joining pool {pool}"), None)
-                        .into()
+                    let mut call = Call::join_pool(vmid, pool);
+                    if node.pools()?.values().any(|members| members.contains(&vmid)) {
+                        call = call.option("allow-move", 1);
+                    }
+                    Action::new(call, format!("joining pool {pool}"), None).into()
                 }
                 _ => Need::Nothing,
             },
             Step::Ha if !node.is_ha_resource(vmid)? => {
-                Action::new(Call::join_ha(vmid, recipe.start), "enrolling it in HA", None).into()
+                Action::new(Call::join_ha(vmid, node.is_running(vmid)), "enrolling it in HA", None).into()
             }
             _ => Need::Nothing,
         })
-    }
-
-    pub(super) fn await_ha(&self, verb: &str) -> Need {
-        let message = format!("HA has not carried out the {verb} of VM {}", self.order.vmid);
-        let verdict = Some(Failure::new(
-            Reason::TaskFailed,
-            message,
-            "see `ha-manager status`, then `drover retry`",
-        ));
-        Need::Wait(Obstacle { detail: format!("waiting for HA to {verb} it"), verdict })
     }
 
     /// `qm template` sets the flag first, and exits 0 even if it then fails to rename a disk.
@@ -357,104 +318,5 @@ impl Driver {
         let mut disks =
             drives.iter().filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi)));
         Ok(config.is_template() && disks.all(|disk| disk.is_base() || !renames(disk.storage())))
-    }
-
-    fn inspect_settings(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
-        // Once is enough: a later retry must not undo what its owner has changed since.
-        if self.has_condition("Configured") {
-            return Ok(Need::Nothing);
-        }
-        let (context, settings) = (&self.context, &self.order.settings);
-        // Proxmox would take a missing bridge now and fail only at the start.
-        let bridges = context.node.bridges();
-        if let Some(nic) =
-            self.order.recipe.nics().iter().find(|nic| !bridges.contains(&nic.bridge))
-        {
-            return Err(Halt::invalid(format!(
-                "no bridge `{}` on {}; it has {}",
-                nic.bridge,
-                context.node.name,
-                bridges.join(", ")
-            )));
-        }
-        let init = settings.cloud_init.clone().unwrap_or_default();
-        let password = init.password.map(|digest| context.secrets.get(&digest)).transpose()?;
-        let password = password.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let windows =
-            settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
-        let parts = [("vendor", init.vendor_data), ("user", init.user_data)];
-        let extras = Extras {
-            storages: &context.node.storages()?,
-            // Cloudbase-Init takes only the password itself.
-            password: password
-                .map(
-                    |typed| {
-                        if windows { Ok(typed) } else { hash_password(&typed, &self.order.uid) }
-                    },
-                )
-                .transpose()?,
-            snippets: parts
-                .into_iter()
-                .filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?))))
-                .collect(),
-            options_sent: acted,
-        };
-        let changes = changes(config, settings, &extras).map_err(Halt::invalid)?;
-        let keys = changes.keys();
-        if keys.is_empty() {
-            self.set_condition("Configured", true);
-            self.entry.report.ips = self.static_addresses(config);
-            return Ok(Need::Nothing);
-        }
-        // Any `set` on a stopped VM applies all that is pending.
-        if let Some(key) = config
-            .pending()
-            .into_iter()
-            .find(|key| !keys.iter().any(|ours| ours == key))
-            .filter(|_| !acted)
-        {
-            let hint = format!(
-                "apply or revert it in Proxmox (`qm pending {}`), then `drover retry`",
-                self.order.vmid
-            );
-            return Err(Halt::failed(
-                Reason::NotOurs,
-                format!("someone's change to `{key}` is pending on the VM"),
-                hint,
-            ));
-        }
-        let detail =
-            if acted { format!("setting {}", keys.join(", ")) } else { "configuring".to_owned() };
-        let footprint = Footprint {
-            storages: Vec::from_iter(changes.allocates_on()),
-            keys,
-            ..Footprint::default()
-        };
-        Ok(Action {
-            footprint,
-            ..Action::on(config, changes.into_call(self.order.vmid, config), detail)
-        }
-        .into())
-    }
-
-    /// Those that cloud-init will give it, the template's included.
-    pub(super) fn static_addresses(&self, config: &Config) -> Vec<String> {
-        let delivered = config.drives().iter().any(|drive| drive.kind() == Some(Kind::CloudInit));
-        config.static_addresses().iter().filter(|_| delivered).map(ToString::to_string).collect()
-    }
-
-    pub(super) async fn place_snippets(&mut self) -> Result<(), Halt> {
-        for snippet in self.order.recipe.snippets() {
-            self.unless_superseded(snippets::place(&self.context, snippet)).await?.map_err(
-                |trouble| match trouble {
-                    Trouble::Unavailable(error) => Halt::storage_away(error),
-                    Trouble::NoSuchStorage => Halt::invalid(format!(
-                        "{} has no storage `{}` that holds snippets",
-                        self.context.node.name, snippet.storage
-                    )),
-                },
-            )?;
-        }
-        Ok(())
     }
 }

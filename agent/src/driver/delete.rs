@@ -13,7 +13,7 @@ impl Driver {
     /// Checked before every step, so that a VM which cannot go is not even stopped.
     pub(super) fn refuse_if_kept(&self, config: &Config) -> Result<(), Halt> {
         let vmid = self.order.vmid;
-        if config.flag("protection") && !self.order.recipe.template {
+        if config.flag("protection") && !self.order.is_disposable() {
             let hint =
                 format!("if it should go: `qm set {vmid} --protection 0`, then `drover retry`");
             return Err(Halt::failed(
@@ -22,7 +22,7 @@ impl Driver {
                 hint,
             ));
         }
-        if config.is_template() && !self.order.recipe.template {
+        if config.is_template() && !self.order.is_disposable() {
             let hint = format!("if it should go: `qm destroy {vmid}`, then `drover retry`");
             return Err(Halt::failed(
                 Reason::Protected,
@@ -64,12 +64,7 @@ impl Driver {
                     .iter()
                     .any(|drive| drive.kind().is_some() && drive.storage().is_none());
                 if passed_through || foreign.iter().any(|volume| owner(volume).is_some()) {
-                    Action::on(
-                        config,
-                        Call::shutdown(vmid, self.order.recipe.stop_timeout_seconds),
-                        "shutting down",
-                    )
-                    .into()
+                    self.shutdown(config).into()
                 } else {
                     Action::on(config, Call::stop(vmid), "stopping").into()
                 }
@@ -85,7 +80,8 @@ impl Driver {
     }
 
     /// Proxmox erases every volume named for the VMID, even one that another guest has since been given.
-    fn refuse_if_lent(&self, own: &[String]) -> Result<(), Halt> {
+    pub(super) fn refuse_if_lent(&self, own: &[String]) -> Result<(), Halt> {
+ if own.is_empty() { return Ok(()); }
         let Some((volume, user)) =
             self.context.borrowers.of(&self.context.node, self.order.vmid, own)?
         else {
@@ -96,7 +92,7 @@ impl Driver {
         );
         Err(Halt::failed(
             Reason::NotOurs,
-            format!("guest {user} uses {volume}, which would be erased with this one"),
+            format!("guest {user} uses {volume}, which would be erased"),
             hint,
         ))
     }

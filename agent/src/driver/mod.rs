@@ -3,6 +3,7 @@
 //! A step looks at what is there, records its intent, acts, and looks again. After a crash the same code
 //! runs from the top and finds its place; only a command that was under way needs `clear_up` first.
 
+mod adopt;
 mod build;
 mod clear_up;
 mod delete;
@@ -13,7 +14,10 @@ mod observe;
 mod order;
 mod ownership;
 mod perform;
+mod power;
 mod ready;
+mod replace;
+mod settings;
 mod step;
 
 use std::path::PathBuf;
@@ -99,7 +103,7 @@ impl Driver {
             let report = pb::Report { uid: order.uid.to_string(), ..order.known.clone() };
             let failure =
                 report.failure.clone().filter(|_| report.settled_revision < report.revision);
-            Entry { may_build: report.smbios_uuid.is_empty(), report, failure, open: None }
+            Entry { may_build: report.smbios_uuid.is_empty(), report, failure, ..Entry::default() }
         });
         Self {
             context,
@@ -120,7 +124,9 @@ impl Driver {
             }
             if self.has_work() {
                 self.entry.report.set_state(State::Working);
-                let outcome = self.pursue_with_retries().await;
+ self.entry.report.drift.clear();
+ self.context.expectations.set(&self.order.uid, None);
+ let outcome = self.pursue_with_retries().await;
                 if !self.conclude(outcome).await {
                     continue;
                 }
@@ -156,6 +162,7 @@ impl Driver {
         report.set_state(State::Working);
         (report.failure, *failure) = (None, None);
         *may_build = self.order.recipe.template || self.order.known.smbios_uuid.is_empty();
+ report.warnings.clear();
     }
 
     async fn pursue_with_retries(&mut self) -> Result<(), Halt> {
@@ -192,9 +199,10 @@ impl Driver {
         self.recover().await?;
         let steps = match (self.order.goal, &self.order.objection) {
             (Goal::Absent, _) => Step::DELETE.to_vec(),
-            (Goal::Present, None) => Step::road(&self.order.recipe),
+            (Goal::Released, _) => vec![Step::Unmark],
+ (Goal::Present, None) => Step::road(&self.order),
             (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
-            (Goal::Cancelled | Goal::Released | Goal::Unspecified, _) => {
+            (Goal::Cancelled | Goal::Unspecified, _) => {
                 self.note_if_made()?;
                 return Err(Halt::failed(
                     Reason::Cancelled,
@@ -225,9 +233,10 @@ impl Driver {
                 self.entry.failure = Some(failure);
             }
             Ok(()) => {
-                report.settled_revision = report.revision;
+ self.entry.resume = false;
+ report.settled_revision = report.revision;
                 report.set_state(match self.order.goal {
-                    Goal::Absent => State::Gone,
+                    Goal::Absent | Goal::Released => State::Gone,
                     _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
                     _ => State::Stopped,
                 });
@@ -255,6 +264,7 @@ impl Driver {
             self.context.journal.forget(&self.order.uid);
         }
         self.context.board.remove(&self.order.uid);
+ self.context.expectations.set(&self.order.uid, None);
     }
 
     /// Says what it does or waits for.

@@ -7,6 +7,7 @@ use drover_proto::pb::{Goal, Reason};
 
 use super::Driver;
 use super::ownership::Presence;
+use crate::pve::config::Config;
 
 /// How often a rollback that could not be finished is tried again.
 const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
@@ -43,10 +44,22 @@ impl Driver {
                 (self.entry.report.step, self.entry.report.detail) = Default::default();
                 (seen, tried) = (None, Instant::now());
             }
-            if self.unless_superseded(changes.changed()).await.is_err() {
+            let mut orders = self.orders.clone();
+            let woken = async { tokio::select! { _ = changes.changed() => false, _ = orders.changed() => true } };
+            // What is expected of it may be amended without a new revision.
+            if self.unless_superseded(woken).await.unwrap_or(true) {
                 return;
             }
         }
+    }
+
+    fn note_drift(&mut self, config: &Config) -> std::io::Result<()> {
+        if !self.order.is_disposable() {
+            let expectation = self.expectation(config, false)?;
+            self.entry.report.drift = expectation.drift(&self.context.node, config)?;
+            self.context.expectations.set(&self.order.uid, Some(expectation));
+        }
+        Ok(())
     }
 
     /// False when nothing can be told for now.
@@ -69,6 +82,7 @@ impl Driver {
         let mut failure = self.entry.failure.clone();
         let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
         self.entry.report.node.clear();
+ self.entry.report.drift.clear();
         self.entry.report.detail.clear();
         let state = match presence {
             Presence::NoQuorum if failure.is_none() => return Ok(false),
@@ -80,7 +94,7 @@ impl Driver {
                 failure = Some(self.marker_lost());
                 State::Failed
             }
-            Presence::Absent | Presence::Foreign(_) if made && self.order.goal != Goal::Absent => {
+            Presence::Absent | Presence::Foreign(_) if made && !matches!(self.order.goal, Goal::Absent | Goal::Released) => {
                 let vmid = self.order.vmid;
                 self.entry.report.detail = match presence {
                     Presence::Foreign(holder) => format!("VMID {vmid} now belongs to {holder}"),
@@ -89,8 +103,9 @@ impl Driver {
                 State::Missing
             }
             _ if failure.is_some() => State::Failed,
-            Presence::Ours(_) if !unfinished => {
-                let running = self.context.node.is_running(self.order.vmid);
+            Presence::Ours(config) if !unfinished => {
+ self.note_drift(&config)?;
+ let running = self.context.node.is_running(self.order.vmid);
                 if !self.order.recipe.template {
                     self.set_condition("Started", running);
                     self.set_condition("Ready", running);

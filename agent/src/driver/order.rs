@@ -19,6 +19,7 @@ pub struct Order {
     pub image: Option<pb::ImageSupply>,
     pub start_after: Vec<String>,
     pub known: pb::Report,
+    pub errand: pb::Errand,
     /// Why it cannot be built. It can still be deleted.
     pub objection: Option<Failure>,
 }
@@ -33,7 +34,11 @@ impl Order {
             )
         };
         let (goal, recipe) = (wire.goal(), wire.recipe.unwrap_or_default());
-        let settings = recipe.settings.clone().unwrap_or_default();
+        let mut settings = recipe.settings.clone().unwrap_or_default();
+        if recipe.scratch {
+            // An inherited `onboot` would boot the disks it is only holding.
+            settings.onboot = Some(false);
+        }
         let objection = check_names(&wire.name, &wire.fleet, &recipe, &settings)
             .map_err(|error| malformed(&error))
             .err();
@@ -50,13 +55,18 @@ impl Order {
             image: wire.image,
             start_after: wire.start_after,
             known: wire.known.unwrap_or_default(),
+ errand: wire.errand.unwrap_or_default(),
         })
+    }
+
+    /// A base, replica or scratch VM, which no user has a stake in.
+    pub fn is_disposable(&self) -> bool {
+        self.recipe.template || self.recipe.scratch
     }
 
     /// For a guest that has an open step in the journal but is no longer assigned.
     pub fn only_to_clear_up(uid: Uid, vmid: Vmid) -> Self {
-        let (name, fleet, recipe, settings, image, start_after, known, objection) =
-            Default::default();
+        let (name, fleet, recipe, settings, image, start_after, known, errand, objection) = Default::default();
         let goal = pb::Goal::Cancelled;
         Self {
             uid,
@@ -68,10 +78,7 @@ impl Order {
             recipe,
             settings,
             image,
-            start_after,
-            known,
-            objection,
-        }
+            start_after, known, errand, objection }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use drover_proto::pb::{Failure, Reason};
+use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Vmid, now_ms};
 
 use super::ownership::Presence;
@@ -40,6 +40,8 @@ pub(super) struct Action {
     pub footprint: Footprint,
     /// How much it will copy, when that is known better than its log tells.
     pub total_bytes: u64,
+    /// Tells apart the commands of a step that needs several.
+    pub part: String,
 }
 
 impl Action {
@@ -50,8 +52,12 @@ impl Action {
             storage,
             weight: Weight::Light,
             footprint: Footprint::default(),
-            total_bytes: 0,
-        }
+            total_bytes: 0, part: String::new() }
+    }
+
+    #[must_use]
+    pub fn part(self, part: &str) -> Self {
+        Self { part: part.to_owned(), ..self }
     }
 
     /// A light call about an existing guest.
@@ -96,7 +102,8 @@ impl Driver {
         match step {
             Step::Fetch => self.fetch().await?,
             Step::Snippets => self.place_snippets().await?,
-            _ => self.await_ready().await?,
+            _ if self.needs_probing() => self.await_ready().await?,
+ _ => {}
         }
         step.boundary("after");
         Ok(())
@@ -105,14 +112,14 @@ impl Driver {
     /// Runs the step's command if it is needed, and believes only the config that it worked.
     async fn settle(&mut self, step: Step) -> Result<(), Halt> {
         let mut changes = self.context.changes.cluster.subscribe();
-        let (mut turn, mut blocked_since, mut acted) = (None, None, false);
+        let (mut turn, mut blocked_since, mut done) = (None, None, Vec::new());
         loop {
             let mut states = self.context.board.states.subscribe();
             let mut orders = self.orders.clone();
             let start_after =
                 orders.borrow_and_update().as_ref().map(|order| order.start_after.clone());
             self.order.start_after = start_after.ok_or(Halt::Superseded)?;
-            match (self.inspect(step, acted)?, turn.take()) {
+            match (self.inspect(step, &done)?, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
                 (Need::Wait(obstacle), turn) => {
                     drop(turn);
@@ -134,7 +141,7 @@ impl Driver {
                     };
                     self.unless_superseded(woken).await?;
                 }
-                (Need::Run(action), _) if acted => {
+                (Need::Run(action), _) if done.contains(&action.part) => {
                     let message = format!(
                         "`{}` reported success, but this is still to do: {}",
                         action.call, action.detail
@@ -151,15 +158,20 @@ impl Driver {
                     // The count may be older than the guest's newest disks.
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
-                    self.act(step, *action).await?;
-                    (acted, blocked_since, self.advanced) = (true, None, true);
+                    done.push(action.part.clone());
+ self.act(step, *action).await?;
+ (blocked_since, self.advanced) = (None, true);
                 }
             }
         }
     }
 
-    fn inspect(&mut self, step: Step, acted: bool) -> Result<Need, Halt> {
-        let need = match (self.presence()?, Step::DELETE.contains(&step)) {
+    /// `done` are the parts of the step that have just been run.
+    fn inspect(&mut self, step: Step, done: &[String]) -> Result<Need, Halt> {
+        let acted = !done.is_empty();
+        let need = match (self.presence()?, self.order.goal == Goal::Absent) {
+            (Presence::Foreign(_) | Presence::Absent, _) if step == Step::Mark => self.inspect_adoption()?,
+            (Presence::Foreign(_) | Presence::Absent | Presence::MarkerLost, _) if step == Step::Unmark => Need::Nothing,
             (Presence::Ours(config), deleting) => {
                 self.note_made(&config);
                 self.reopen_if_abandoned(&config)?;
@@ -171,10 +183,15 @@ impl Driver {
                 if let Some(obstacle) = obstacle.filter(|_| config.lock().is_some() && !acted) {
                     return Ok(obstacle);
                 }
-                let need = if deleting {
-                    self.inspect_delete(step, &config, acted)?
-                } else {
-                    self.inspect_build(step, &config, acted)?
+                let need = match step {
+                    Step::LeaveHa | Step::Stop | Step::Destroy => self.inspect_delete(step, &config, acted)?,
+                    Step::Configure => self.inspect_settings(&config, acted)?,
+                    Step::Grow => self.inspect_sizes(&config, done)?,
+                    Step::Start => self.inspect_start(&config, acted)?,
+                    Step::Shutdown => self.inspect_shutdown(&config, acted)?,
+                    Step::Restore | Step::Detach | Step::Move | Step::Fit | Step::Discard => self.inspect_swap(step, &config)?,
+                    Step::Unmark => self.inspect_release(&config)?,
+                    _ => self.inspect_build(step, &config)?,
                 };
                 match (need, self.obstacle(self.order.vmid, &config, true)) {
                     (Need::Run(_), Some(obstacle)) => obstacle,

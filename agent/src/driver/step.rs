@@ -4,11 +4,21 @@
 //! base     Fetch ─ Import ─────────── Template
 //! replica  Clone ─ Migrate ┄┄┄┄┄┄┄┄┄┄ Template                      ┄ another node may take over
 //! VM       Clone ┄ Snippets ─ Configure ─ Grow ─ Start ─ Ready ─ Pool ─ Ha
+//! scratch  Clone ┄ Configure
+//!
+//! update   Snippets ─ Configure ─ Grow ─ Shutdown ─ Start ─ Ready ─ Discard ─ Pool ─ Ha
+//! replace  Shutdown ─ Restore ─ Detach ─ Move ─ Fit ─ as update
+//! revert   Shutdown ─ Restore ─ as update
+//! power    Shutdown ─ Start ─ Ready
+//! adopt    Mark
+//! release  Unmark
 //! delete   LeaveHa ─ Stop ─ Destroy
 //! ```
 
-use drover_proto::pb;
+use drover_proto::pb::errand::Kind;
 use serde::{Deserialize, Serialize};
+
+use super::Order;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter,
@@ -28,6 +38,14 @@ pub enum Step {
     Ready,
     Pool,
     Ha,
+    Shutdown,
+    Restore,
+    Detach,
+    Move,
+    Fit,
+    Discard,
+    Mark,
+    Unmark,
     LeaveHa,
     Stop,
     Destroy,
@@ -36,22 +54,36 @@ pub enum Step {
 impl Step {
     pub(super) const DELETE: [Self; 3] = [Self::LeaveHa, Self::Stop, Self::Destroy];
 
-    pub(super) fn road(recipe: &pb::Recipe) -> Vec<Self> {
-        let settings = recipe.settings.clone().unwrap_or_default();
-        let (imports, vm) = (recipe.from_image().is_some(), !recipe.template);
+    pub(super) fn road(order: &Order) -> Vec<Self> {
+        let Order { recipe, settings, errand, .. } = order;
+        let (kind, imports) = (errand.kind(), recipe.from_image().is_some());
+        let (builds, replaces) = (kind == Kind::Build, kind == Kind::Replace);
+        let swaps = replaces || kind == Kind::Revert;
+        let configures = !recipe.template && (builds || swaps || kind == Kind::Update);
+        let runs = if builds { recipe.start && !order.is_disposable() } else { kind != Kind::Adopt };
         let steps = [
-            (Self::Fetch, imports),
-            (Self::Import, imports),
-            (Self::Clone, !imports),
-            (Self::Migrate, recipe.from_template().is_some_and(|origin| origin.migrate)),
-            (Self::Template, !vm),
-            (Self::Snippets, vm && recipe.snippets().next().is_some()),
-            (Self::Configure, vm),
-            (Self::Grow, vm && settings.disk_bytes.is_some()),
-            (Self::Start, vm && recipe.start),
-            (Self::Ready, vm && recipe.start),
-            (Self::Pool, vm && settings.pool.is_some()),
-            (Self::Ha, vm && settings.ha),
+            (Self::Mark, kind == Kind::Adopt),
+            (Self::Fetch, builds && imports),
+            (Self::Import, builds && imports),
+            (Self::Clone, builds && !imports),
+            (Self::Migrate, builds && recipe.from_template().is_some_and(|origin| origin.migrate)),
+            (Self::Template, recipe.template),
+            (Self::Shutdown, swaps),
+            (Self::Restore, swaps),
+            (Self::Detach, replaces),
+            (Self::Move, replaces),
+            (Self::Fit, replaces),
+            (Self::Snippets, configures && recipe.snippets().next().is_some()),
+            (Self::Configure, configures),
+            (Self::Grow, configures && (settings.disk_bytes.is_some() || !settings.data_disks.is_empty())),
+            // Settings go in first, so that one which Proxmox refuses costs no downtime.
+            (Self::Shutdown, runs && !builds),
+            (Self::Start, runs),
+            (Self::Ready, runs),
+            (Self::Discard, configures && !builds),
+            (Self::Pool, configures && settings.pool.is_some()),
+            (Self::LeaveHa, configures && errand.remove.as_ref().is_some_and(|remove| remove.ha)),
+            (Self::Ha, configures && settings.ha),
         ];
         steps.into_iter().filter_map(|(step, taken)| taken.then_some(step)).collect()
     }

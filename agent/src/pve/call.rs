@@ -126,6 +126,18 @@ impl Call {
             .task("resize", vmid)
     }
 
+    /// Renames the volume; nothing is copied.
+    pub fn move_disk(from: Vmid, disk: &str, to: Vmid, digest: &str) -> Self {
+        let call = Self::new("qm", &[&"disk", &"move", &from, &disk]).option("target-vmid", to);
+        call.option("target-disk", disk).option("target-digest", digest).task("qmmove", from)
+    }
+
+    /// Takes the keys out of the config; none adds nothing.
+    #[must_use]
+    pub fn deleting(self, keys: &[String]) -> Self {
+        if keys.is_empty() { self } else { self.option("delete", keys.join(",")) }
+    }
+
     pub fn start(vmid: Vmid) -> Self {
         Self::new("qm", &[&"start", &vmid]).task("qmstart", vmid)
     }

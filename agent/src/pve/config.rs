@@ -94,8 +94,32 @@ impl Config {
         self.values.len() == 1 && self.sections.is_empty() && self.lock().is_some()
     }
 
+    /// Old and hand-written configs have none.
     pub fn uuid(&self) -> String {
-        self.props("smbios1").get("uuid").unwrap_or_default().to_ascii_lowercase()
+        let unset = if self.is_stub() { "" } else { "none" };
+        self.props("smbios1").get("uuid").unwrap_or(unset).to_ascii_lowercase()
+    }
+
+    /// As it will be after a restart.
+    pub fn with_pending(&self) -> Self {
+        let mut config = self.clone();
+        let pending = config.sections.remove("PENDING").unwrap_or_default();
+        config.values.retain(|key, _| !self.pending().contains(key.as_str()));
+        config.values.extend(pending.into_iter().filter(|(key, _)| key != "delete"));
+        config
+    }
+
+    /// What it can take while running.
+    pub fn hotplug(&self) -> Vec<&str> {
+        match self.get("hotplug").unwrap_or("1") {
+            "0" => Vec::new(),
+            "1" => vec!["network", "disk", "usb"],
+            list => list.split([',', ';', ' ']).collect(),
+        }
+    }
+
+    pub fn snapshots(&self) -> usize {
+        self.sections.keys().filter(|name| *name != "PENDING" && !name.starts_with("special:")).count()
     }
 
     pub fn memory_mib(&self) -> u64 {

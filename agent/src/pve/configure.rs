@@ -13,15 +13,24 @@ use super::props::{Props, is_true};
 use super::storage::Storage;
 
 /// What the settings refer to but do not hold.
-#[derive(Default)]
-pub struct Extras<'a> {
-    pub storages: &'a [Storage],
+#[derive(Clone, Default)]
+pub struct Extras {
+    pub storages: Vec<Storage>,
     /// As `qm` is to store it.
     pub password: Option<String>,
     /// Volumes by `cicustom` part.
     pub snippets: Vec<(&'static str, String)>,
-    /// `qm` has taken `options` once; it rewrites their values, so now only their presence is checked.
+    /// `qm` has just taken `options` and may have respelled them, so only their presence is checked.
     pub options_sent: bool,
+    /// Unset where it is not drover's to set.
+    pub name: Option<String>,
+    /// With the marker.
+    pub description: Option<String>,
+    /// An adopted VM gets no tag, so that it can be given back as it was.
+    pub untagged: bool,
+    pub remove: pb::Removals,
+    /// Slots that a replace has emptied and may need back, each with the data disk that was there.
+    pub vacated: BTreeMap<String, Option<String>>,
 }
 
 #[derive(Default)]
@@ -30,9 +39,16 @@ pub struct Changes {
     delete: BTreeSet<String>,
     ssh_keys: Option<String>,
     password: Option<String>,
+    /// The volumes of the data disks in `delete`.
+    pub erases: Vec<String>,
 }
 
 impl Changes {
+    /// What a key is to become: `None` when it is to go, or is a secret.
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.set.get(key).map(String::as_str)
+    }
+
     /// Empty when the config is as the settings want it.
     pub fn keys(&self) -> Vec<String> {
         let apart = [
@@ -62,8 +78,9 @@ impl Changes {
             .set
             .iter()
             .fold(Call::set(vmid, &config.digest), |call, (key, value)| call.option(key, value));
-        if !self.delete.is_empty() {
-            call = call.option("delete", Vec::from_iter(self.delete).join(","));
+        call = call.deleting(&Vec::from_iter(self.delete));
+        if !self.erases.is_empty() {
+            call = call.option("force", 1);
         }
         if let Some(password) = self.password {
             // Without a value it reads the password from stdin, twice.
@@ -83,6 +100,7 @@ pub fn changes(
 ) -> Result<Changes, String> {
     let mut diff = Diff { config, extras, changes: Changes::default() };
     diff.options(&settings.options);
+    diff.labels(settings);
     diff.basics(settings);
     diff.disks(settings)?;
     diff.nics(settings);
@@ -95,7 +113,7 @@ pub fn changes(
 
 struct Diff<'a> {
     config: &'a Config,
-    extras: &'a Extras<'a>,
+    extras: &'a Extras,
     changes: Changes,
 }
 
@@ -121,23 +139,26 @@ impl Diff<'_> {
             let file = Props::parse(value).head.unwrap_or_default();
             // Asking twice for a new disk would make two.
             let once = file.split_once(':').is_some_and(|(_, name)| is_new_disk(name));
-            if self.config.get(key).is_none() || !(once || self.extras.options_sent) {
-                self.want(key, value);
+            if self.config.get(key).is_none_or(|held| !(once || self.extras.options_sent || agrees(held, value))) {
+                self.changes.set.insert(key.clone(), value.clone());
             }
         }
     }
 
     fn basics(&mut self, settings: &pb::Settings) {
-        self.want_some("cores", settings.cores);
-        self.want_some("sockets", settings.sockets);
-        self.want_some("bios", settings.bios.as_ref());
-        self.want_some("onboot", settings.onboot.map(u8::from));
+        // Proxmox's default counts as said, written down or not.
+        for (key, default, value) in [
+            ("cores", "1", settings.cores.map(|cores| cores.to_string())),
+            ("sockets", "1", settings.sockets.map(|sockets| sockets.to_string())),
+            ("bios", "seabios", settings.bios.clone()),
+            ("onboot", "0", settings.onboot.map(|on| u8::from(on).to_string())),
+        ] {
+            self.want_some(key, value.filter(|value| value != self.config.get(key).unwrap_or(default)));
+        }
         for (key, main, value) in
             [("cpu", "cputype", &settings.cpu), ("machine", "type", &settings.machine)]
         {
-            // Proxmox pins a Windows guest's machine to a version as it is set.
-            let pinned = key == "machine" && self.extras.options_sent && self.config.is_windows();
-            if let Some(value) = value.as_ref().filter(|_| !pinned) {
+            if let Some(value) = value.as_ref().filter(|value| key != "machine" || !self.is_pinned(value)) {
                 self.replace_main(key, main, value);
             }
         }
@@ -159,16 +180,40 @@ impl Diff<'_> {
         {
             self.replace_main("agent", "enabled", "1");
         }
-        let held: BTreeSet<String> =
-            self.config.tags().iter().map(|tag| tag.to_lowercase()).collect();
-        let wanted = settings.tags.iter().map(String::as_str).chain([TAG]);
-        let missing: BTreeSet<&str> =
-            wanted.filter(|tag| !held.contains(&tag.to_lowercase())).collect();
-        if !missing.is_empty() {
-            self.want(
-                "tags",
-                Vec::from_iter(self.config.tags().union(&missing).copied()).join(";"),
-            );
+    }
+
+    /// Proxmox pins a Windows guest's machine type to a version, which is still that type.
+    fn is_pinned(&self, wanted: &str) -> bool {
+        let held = self.config.props("machine");
+        let family = match wanted {
+            "q35" => "pc-q35-",
+            "pc" => "pc-i440fx-",
+            _ => return false,
+        };
+        self.config.is_windows() && held.main("type").is_some_and(|held| held.starts_with(family))
+    }
+
+    fn labels(&mut self, settings: &pb::Settings) {
+        self.want_some("name", self.extras.name.as_ref());
+        let lines = |text: &str| text.trim().lines().map(|line| line.trim_end().to_owned()).collect::<Vec<_>>();
+        if let Some(text) = self.extras.description.as_ref().filter(|text| lines(text) != lines(&self.config.description)) {
+            self.changes.set.insert("description".to_owned(), text.clone());
+        }
+        let mut tags = self.config.tags();
+        tags.retain(|tag| !self.extras.remove.tags.iter().any(|gone| gone.eq_ignore_ascii_case(tag)));
+        for tag in settings.tags.iter().map(String::as_str).chain((!self.extras.untagged).then_some(TAG)) {
+            if !tags.iter().any(|held| held.eq_ignore_ascii_case(tag)) {
+                tags.insert(tag);
+            }
+        }
+        let same = |held: &&str| tags.iter().any(|tag| tag.eq_ignore_ascii_case(held));
+        if tags.len() == self.config.tags().len() && self.config.tags().iter().all(same) {
+            return;
+        }
+        if tags.is_empty() {
+            self.changes.delete.insert("tags".to_owned());
+        } else {
+            self.want("tags", Vec::from_iter(tags).join(";"));
         }
     }
 
@@ -191,7 +236,7 @@ impl Diff<'_> {
         let slots = BUSES.iter().find(|(name, _)| *name == bus)?.1;
         // ide2 is where people look for a CD.
         let order = (bus == "ide").then_some(2).into_iter().chain(0..slots);
-        order.map(|slot| format!("{bus}{slot}")).find(|key| self.after(key).is_none())
+        order.map(|slot| format!("{bus}{slot}")).find(|key| self.after(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
     /// `STORAGE:GiB`, in qcow2 where disks are files so that the VM can take snapshots.
@@ -231,19 +276,24 @@ impl Diff<'_> {
         }
         // The guest surely has a driver for the bus it boots from.
         let bus = boot.as_ref().map_or("scsi", Drive::bus);
+        for name in &self.extras.remove.disks {
+            if let Some(drive) = self.config.data_disk(name) {
+                self.changes.erases.push(drive.file().to_owned());
+                self.changes.delete.insert(drive.key);
+            }
+        }
         for disk in &settings.data_disks {
-            if self
-                .config
-                .drives()
-                .iter()
-                .any(|drive| drive.props.get("serial").map(decode).as_ref() == Some(&disk.name))
-            {
+            if let Some(mut drive) = self.config.data_disk(&disk.name) {
+                let bus = drive.bus().to_owned();
+                apply_disk_options(&mut drive.props, &bus, options);
+                self.want(&drive.key, drive.props);
                 continue;
             }
             let bus = if bus == "ide" { "sata" } else { bus };
-            let key = self
-                .free_slot(bus)
-                .ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
+            let was_at = |(key, held): (&String, &Option<String>)| (held.as_ref() == Some(&disk.name) && self.after(key).is_none()).then(|| key.clone());
+            let key = self.extras.vacated.iter().find_map(was_at).or_else(|| self.free_slot(bus));
+            let key = key.ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
+            let bus = key.trim_end_matches(|c: char| c.is_ascii_digit());
             let mut props = self.new_disk(&disk.storage, Size(disk.bytes));
             props.set("serial", &disk.name);
             apply_disk_options(&mut props, bus, options);
@@ -307,9 +357,10 @@ impl Diff<'_> {
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
             self.want(
                 &key.ok_or_else(|| format!("it has no free PCI slot for {}", device.mapping))?,
-                props,
-            );
+                props);
         }
+        let unwanted = |props: &Props| self.extras.remove.pci_mappings.iter().any(|gone| props.get("mapping") == Some(gone));
+        self.changes.delete.extend(held.iter().filter(|(_, props)| unwanted(props)).map(|(slot, _)| format!("hostpci{slot}")));
         Ok(())
     }
 
@@ -368,16 +419,25 @@ impl Diff<'_> {
     }
 }
 
+/// `qm` adds a drive's size and reorders parts, and neither is a difference.
+fn agrees(held: &str, wanted: &str) -> bool {
+    let parts = |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
+    let (mut held, wanted) = (parts(held), parts(wanted));
+    held.retain(|part| wanted.contains(part) || !part.starts_with("size="));
+    held == wanted
+}
+
 fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
-    options
-        .discard
-        .into_iter()
-        .for_each(|on| props.set("discard", if on { "on" } else { "ignore" }));
+    if let Some(on) = options.discard.filter(|on| *on != props.get("discard").is_some_and(is_true)) {
+        props.set("discard", if on { "on" } else { "ignore" });
+    }
     // Proxmox refuses these on buses that cannot have them.
     let ssd = options.ssd.filter(|_| bus != "virtio");
     let iothread = options.iothread.filter(|_| matches!(bus, "scsi" | "virtio"));
-    for (key, value) in [("ssd", ssd), ("iothread", iothread), ("backup", options.backup)] {
-        value.into_iter().for_each(|on| props.set(key, u8::from(on)));
+    for (key, value, default) in [("ssd", ssd, false), ("iothread", iothread, false), ("backup", options.backup, true)] {
+        if let Some(on) = value.filter(|on| *on != props.get(key).map_or(default, is_true)) {
+            props.set(key, u8::from(on));
+        }
     }
 }
 

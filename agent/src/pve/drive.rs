@@ -55,6 +55,11 @@ impl Drive {
         }
     }
 
+    /// A data disk's name.
+    pub fn serial(&self) -> Option<String> {
+        self.props.get("serial").map(super::config::decode)
+    }
+
     pub fn is_base(&self) -> bool {
         file_name(self.file()).starts_with("base-")
     }
@@ -106,6 +111,10 @@ fn drives_in(values: &Values) -> impl Iterator<Item = Drive> {
 impl Config {
     pub fn drives(&self) -> Vec<Drive> {
         drives_in(&self.values).collect()
+    }
+
+    pub fn data_disk(&self, name: &str) -> Option<Drive> {
+        self.drives().into_iter().find(|drive| drive.serial().as_deref() == Some(name))
     }
 
     /// The first hard disk in the boot order, old style or new; failing that, the first there is.

@@ -5,6 +5,7 @@ pub mod call;
 pub mod cluster;
 pub mod config;
 pub mod configure;
+pub mod drift;
 pub mod drive;
 pub mod facts;
 pub mod failures;
@@ -15,6 +16,7 @@ pub mod process;
 pub mod props;
 pub mod runner;
 pub mod storage;
+pub mod swap;
 pub mod task;
 pub mod usage;
 pub mod volumes;
@@ -80,16 +82,15 @@ impl Node {
     }
 
     /// As Proxmox tells: the pid file names a live process that was started with that very file.
-    pub fn is_running(&self, vmid: Vmid) -> bool {
+    pub fn process_of(&self, vmid: Vmid) -> Option<process::ProcessId> {
         let file = format!("/qemu-server/{vmid}.pid");
-        let pid = self
-            .read(format!("/var/run{file}"))
-            .ok()
-            .flatten()
-            .and_then(|text| text.trim().parse().ok());
-        pid.is_some_and(|pid| {
-            process::arguments(pid).iter().any(|argument| argument.ends_with(&file))
-        })
+        let pid = self.read(format!("/var/run{file}")).ok()??.trim().parse().ok()?;
+        process::arguments(pid).iter().find(|argument| argument.ends_with(&file))?;
+        process::stat(pid).map(|stat| stat.id)
+    }
+
+    pub fn is_running(&self, vmid: Vmid) -> bool {
+        self.process_of(vmid).is_some()
     }
 
     pub fn container_is_running(&self, vmid: Vmid) -> bool {

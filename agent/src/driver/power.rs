@@ -1,0 +1,93 @@
+//! Starting and shutting down. A running VM is shut down only with the operator's consent in the order.
+
+use drover_proto::pb::errand::Power;
+use drover_proto::pb::{Failure, Reason};
+
+use super::perform::{Action, Need, Obstacle};
+use super::{Driver, Halt};
+use crate::admission::Weight;
+use crate::pve::call::Call;
+use crate::pve::config::Config;
+
+impl Driver {
+    fn should_start(&self) -> bool {
+        match self.order.errand.power() {
+            _ if self.is_building() => true,
+            Power::On => true,
+            Power::Off => false,
+            Power::Keep => self.entry.resume,
+        }
+    }
+
+    /// A change that left the guest running need not wait for it to be ready again.
+    pub(super) fn needs_probing(&self) -> bool {
+        let running = self.context.node.is_running(self.order.vmid);
+        self.is_building() || ((running || self.should_start()) && !self.has_condition("Ready"))
+    }
+
+    pub(super) fn inspect_start(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
+        let (node, vmid) = (&self.context.node, self.order.vmid);
+        Ok(match () {
+            () if node.is_running(vmid) => {
+                self.set_condition("Started", true);
+                Need::Nothing
+            }
+            () if !self.should_start() => Need::Nothing,
+            () if self.is_half_swapped() => {
+                let hint = "apply the new file again to finish that, or the old one to go back";
+                return Err(Halt::failed(Reason::TaskFailed, "its disks are in the middle of being replaced", hint));
+            }
+            // Under HA, the call only queues a request.
+            () if acted && node.is_ha_resource(vmid)? => self.await_ha("start"),
+            () if !self.order.start_after.is_empty() => {
+                Need::Wait(Obstacle { detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")), verdict: None })
+            }
+            () => {
+                self.set_condition("Ready", false);
+                if !self.is_building() {
+                    self.entry.report.ips = self.static_addresses(&config.with_pending());
+                }
+                Action::on(config, Call::start(vmid), "starting").into()
+            }
+        })
+    }
+
+    pub(super) fn inspect_shutdown(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
+        let (node, vmid) = (self.context.node.clone(), self.order.vmid);
+        // Asked first, so that a replace which cannot work costs no downtime.
+        let swaps = self.check_swap(config)?;
+        if !node.is_running(vmid) {
+            self.set_condition("Started", false);
+            self.set_condition("Ready", false);
+            return Ok(Need::Nothing);
+        }
+        let errand = &self.order.errand;
+        let owed = || Ok::<_, Halt>(self.expectation(config, false)?.drift(&node, config)?.iter().any(|found| found.pending) || self.removal_is_pending(config));
+        if errand.power() != Power::Off && !(errand.may_restart && (swaps || owed()?)) {
+            return Ok(Need::Nothing);
+        }
+        if acted && node.is_ha_resource(vmid)? {
+            return Ok(self.await_ha("stop"));
+        }
+        self.entry.resume = true;
+        Ok(self.shutdown(config).into())
+    }
+
+    /// What the file no longer names is no drift, so its removal is looked for apart.
+    fn removal_is_pending(&self, config: &Config) -> bool {
+        let removes = self.order.errand.remove.as_ref().is_some_and(|remove| !remove.disks.is_empty() || !remove.pci_mappings.is_empty());
+        removes && config.with_pending().values.len() < config.values.len()
+    }
+
+    /// Clean, and by force only when the guest has had its time.
+    pub(super) fn shutdown(&self, config: &Config) -> Action {
+        let call = Call::shutdown(self.order.vmid, self.order.recipe.stop_timeout_seconds);
+        Action { weight: Weight::Waiting, ..Action::on(config, call, "shutting down") }
+    }
+
+    pub(super) fn await_ha(&self, verb: &str) -> Need {
+        let message = format!("HA has not carried out the {verb} of VM {}", self.order.vmid);
+        let verdict = Some(Failure::new(Reason::TaskFailed, message, "see `ha-manager status`, then `drover retry`"));
+        Need::Wait(Obstacle { detail: format!("waiting for HA to {verb} it"), verdict })
+    }
+}

@@ -1,0 +1,129 @@
+//! Takes a VM's config to its settings, when it is new and whenever they change.
+
+use drover_proto::pb::Reason;
+use drover_proto::pb::disk::Kind;
+use drover_proto::pb::errand::Kind as Errand;
+
+use super::perform::{Action, Need};
+use super::{Driver, Halt};
+use crate::expectation::Expectation;
+use crate::journal::Footprint;
+use crate::password::hash_password;
+use crate::pve::call::Call;
+use crate::pve::config::Config;
+use crate::pve::configure::{Extras, changes};
+use crate::pve::drift::{is_read_at_boot, too_small};
+use crate::pve::swap;
+use crate::snippets::{self, Trouble};
+
+impl Driver {
+    pub(super) fn is_building(&self) -> bool {
+        self.order.errand.kind() == Errand::Build
+    }
+
+    /// What the config should be. `fresh` adds what only a new VM is given.
+    pub(super) fn expectation(&self, config: &Config, fresh: bool) -> std::io::Result<Expectation> {
+        let (context, order) = (&self.context, &self.order);
+        let mut settings = order.settings.clone();
+        settings.nics.take_if(|nics| nics.implied && !fresh);
+        let init = settings.cloud_init.clone().unwrap_or_default();
+        let password = init.password.map(|digest| context.secrets.get(&digest)).transpose()?;
+        let password = password.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let windows = settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
+        let parts = [("vendor", init.vendor_data), ("user", init.user_data)];
+        let extras = Extras {
+            storages: context.node.storages()?,
+            // Cloudbase-Init takes only the password itself.
+            password: password.map(|typed| if windows { Ok(typed) } else { hash_password(&typed, &order.uid) }).transpose()?,
+            snippets: parts.into_iter().filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?)))).collect(),
+            name: (!order.recipe.adopted).then(|| order.name.clone()),
+            description: settings.description.as_ref().map(|text| self.marker().added_to(text)),
+            untagged: order.recipe.adopted,
+            ..Extras::default()
+        };
+        Ok(Expectation { vmid: order.vmid, settings, extras, stale_process: self.entry.report.stale_process.clone() })
+    }
+
+    pub(super) fn inspect_settings(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
+        // Once is enough for a build: a later retry must not undo what its owner has changed since.
+        let building = self.is_building();
+        if building && self.has_condition("Configured") {
+            return Ok(Need::Nothing);
+        }
+        let (node, vmid) = (&self.context.node, self.order.vmid);
+        let Expectation { settings, mut extras, .. } = self.expectation(config, building)?;
+        // Proxmox would take a missing bridge now and fail only at the start.
+        let bridges = node.bridges();
+        if let Some(nic) = settings.nics.iter().flat_map(|nics| &nics.list).find(|nic| !bridges.contains(&nic.bridge)) {
+            return Err(Halt::invalid(format!("no bridge `{}` on {}; it has {}", nic.bridge, node.name, bridges.join(", "))));
+        }
+        extras.options_sent = acted;
+        extras.remove = self.order.errand.remove.clone().unwrap_or_default();
+        extras.vacated = self.entry.report.swap.as_ref().map(swap::vacated).unwrap_or_default();
+        // A running VM keeps some changes pending, and those are as done as `set` can make them.
+        let process = node.process_of(vmid);
+        let basis = if process.is_some() { config.with_pending() } else { config.clone() };
+        let changes = changes(&basis, &settings, &extras).map_err(Halt::invalid)?;
+        let keys = changes.keys();
+        if keys.is_empty() {
+            self.set_condition("Configured", true);
+            let fixed = self.static_addresses(config);
+            if building || (!fixed.is_empty() && process.is_none()) {
+                self.entry.report.ips = fixed;
+            }
+            return Ok(Need::Nothing);
+        }
+        if process.is_none() && !acted {
+            self.refuse_others_pending(config, &keys)?;
+        }
+        self.refuse_if_lent(&changes.erases)?;
+        if let Some(process) = process.filter(|_| keys.iter().any(|key| is_read_at_boot(key))) {
+            self.entry.report.stale_process = Expectation::name_of(&process);
+        }
+        let detail = if building && !acted { "configuring".to_owned() } else { format!("setting {}", keys.join(", ")) };
+        let storages = Vec::from_iter(changes.allocates_on());
+        let footprint = Footprint { storages, keys, erases: changes.erases.clone(), ..Footprint::default() };
+        Ok(Action { footprint, ..Action::on(config, changes.into_call(vmid, config), detail) }.into())
+    }
+
+    /// Any `set` on a stopped VM applies all that is pending.
+    pub(super) fn refuse_others_pending(&self, config: &Config, ours: &[String]) -> Result<(), Halt> {
+        let Some(key) = config.pending().into_iter().find(|key| !ours.iter().any(|ours| ours == key)) else { return Ok(()) };
+        let hint = format!("apply or revert it in Proxmox (`qm pending {}`), then apply again", self.order.vmid);
+        Err(Halt::failed(Reason::NotOurs, format!("someone's change to `{key}` is pending on the VM, and would take effect with ours"), hint))
+    }
+
+    pub(super) fn inspect_sizes(&self, config: &Config, done: &[String]) -> Result<Need, Halt> {
+        let settings = &self.order.settings;
+        if settings.disk_bytes.is_some() && config.boot_disk().is_none() {
+            return Err(Halt::invalid("`disk` is set, but its source has no disk to grow"));
+        }
+        // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
+        let mut short = too_small(config, settings).into_iter();
+        Ok(short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key)).map_or(Need::Nothing, |(disk, size)| {
+            let call = Call::resize(self.order.vmid, &config.digest, &disk.key, size);
+            Action::new(call, format!("growing {} to {size}", disk.key), disk.storage().map(str::to_owned)).part(&disk.key).into()
+        }))
+    }
+
+    /// Those that cloud-init will give it, the template's included.
+    pub(super) fn static_addresses(&self, config: &Config) -> Vec<String> {
+        let delivered = config.drives().iter().any(|drive| drive.kind() == Some(Kind::CloudInit));
+        config.static_addresses().iter().filter(|_| delivered).map(ToString::to_string).collect()
+    }
+
+    pub(super) async fn place_snippets(&mut self) -> Result<(), Halt> {
+        for snippet in self.order.recipe.snippets() {
+            self.unless_superseded(snippets::place(&self.context, snippet)).await?.map_err(
+                |trouble| match trouble {
+                    Trouble::Unavailable(error) => Halt::storage_away(error),
+                    Trouble::NoSuchStorage => Halt::invalid(format!(
+                        "{} has no storage `{}` that holds snippets",
+                        self.context.node.name, snippet.storage
+                    )),
+                },
+            )?;
+        }
+        Ok(())
+    }
+}

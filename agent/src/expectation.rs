@@ -1,0 +1,61 @@
+//! What each settled VM's config should be, so that its driver and a survey see the same drift.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use drover_proto::{Uid, Vmid, pb};
+
+use crate::lock;
+use crate::pve::config::Config;
+use crate::pve::configure::Extras;
+use crate::pve::process::ProcessId;
+use crate::pve::{Node, drift};
+
+pub struct Expectation {
+    pub vmid: Vmid,
+    pub settings: pb::Settings,
+    pub extras: Extras,
+    /// The guest's process, if its network settings changed after that began.
+    pub stale_process: String,
+}
+
+impl Expectation {
+    pub fn name_of(process: &ProcessId) -> String {
+        format!("{}/{}/{}", process.boot, process.pid, process.start_ticks)
+    }
+
+    pub fn drift(&self, node: &Node, config: &Config) -> io::Result<Vec<pb::Difference>> {
+        let process = node.process_of(self.vmid);
+        let mut found = drift::differences(config, &self.settings, &self.extras, process.is_some());
+        let differs = |key: &str, held: &str, wanted: &str| pb::Difference { key: key.into(), held: held.into(), wanted: wanted.into(), ..Default::default() };
+        if process.is_some_and(|process| Self::name_of(&process) == self.stale_process) {
+            found.push(pb::Difference { needs_restart: true, pending: true, ..differs("cloud-init", "as at its last start", "the new network settings") });
+        }
+        if let Some(wanted) = &self.settings.pool {
+            let held = node.pools()?.into_iter().find(|(_, members)| members.contains(&self.vmid)).unwrap_or_default().0;
+            found.extend((held != *wanted).then(|| differs("pool", &held, wanted)));
+        }
+        if self.settings.ha && !node.is_ha_resource(self.vmid)? {
+            found.push(differs("ha", "false", "true"));
+        }
+        Ok(found)
+    }
+}
+
+/// By uid.
+#[derive(Default)]
+pub struct Expectations(Mutex<HashMap<Uid, Arc<Expectation>>>);
+
+impl Expectations {
+    pub fn set(&self, uid: &Uid, expectation: Option<Expectation>) {
+        match expectation {
+            Some(expectation) => lock(&self.0).insert(uid.clone(), Arc::new(expectation)),
+            None => lock(&self.0).remove(uid),
+        };
+    }
+
+    pub fn get(&self, uid: &str) -> Option<Arc<Expectation>> {
+        lock(&self.0).get(uid).cloned()
+    }
+}
