@@ -55,7 +55,7 @@ impl Admission {
             // A cluster lock is polled and has no queue, and other nodes want it too.
             Weight::Light if storage.is_some_and(Storage::is_shared) => 2,
             Weight::Light => 8,
- Weight::Waiting => 64,
+            Weight::Waiting => 64,
         };
         let key = (storage.map(|storage| storage.id.clone()).unwrap_or_default(), weight);
         let queue = crate::lock(&self.storages)

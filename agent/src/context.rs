@@ -59,7 +59,7 @@ impl Context {
             secrets: SecretFiles::open(paths.state.join("secrets"))?,
             images: ImageCache::open(&paths.state.join("images"))?,
             board: Board::default(),
- expectations: Expectations::default(),
+            expectations: Expectations::default(),
             changes: Changes::default(),
             channel: watch::Sender::default(),
             sightings: watch::Sender::default(),

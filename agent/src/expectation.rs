@@ -28,12 +28,26 @@ impl Expectation {
     pub fn drift(&self, node: &Node, config: &Config) -> io::Result<Vec<pb::Difference>> {
         let process = node.process_of(self.vmid);
         let mut found = drift::differences(config, &self.settings, &self.extras, process.is_some());
-        let differs = |key: &str, held: &str, wanted: &str| pb::Difference { key: key.into(), held: held.into(), wanted: wanted.into(), ..Default::default() };
+        let differs = |key: &str, held: &str, wanted: &str| pb::Difference {
+            key: key.into(),
+            held: held.into(),
+            wanted: wanted.into(),
+            ..Default::default()
+        };
         if process.is_some_and(|process| Self::name_of(&process) == self.stale_process) {
-            found.push(pb::Difference { needs_restart: true, pending: true, ..differs("cloud-init", "as at its last start", "the new network settings") });
+            found.push(pb::Difference {
+                needs_restart: true,
+                pending: true,
+                ..differs("cloud-init", "as at its last start", "the new network settings")
+            });
         }
         if let Some(wanted) = &self.settings.pool {
-            let held = node.pools()?.into_iter().find(|(_, members)| members.contains(&self.vmid)).unwrap_or_default().0;
+            let held = node
+                .pools()?
+                .into_iter()
+                .find(|(_, members)| members.contains(&self.vmid))
+                .unwrap_or_default()
+                .0;
             found.extend((held != *wanted).then(|| differs("pool", &held, wanted)));
         }
         if self.settings.ha && !node.is_ha_resource(self.vmid)? {

@@ -48,7 +48,8 @@ impl Marker {
 
     /// The text without any marker.
     pub fn strip(text: &str) -> String {
-        let kept: Vec<&str> = text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
+        let kept: Vec<&str> =
+            text.lines().filter(|line| !line.trim().starts_with(PREFIX)).collect();
         kept.join("\n").trim_end().to_owned()
     }
 

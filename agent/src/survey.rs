@@ -47,10 +47,18 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
             _ => usage.running.contains(&vmid.get()) || (here && node.container_is_running(vmid)),
         };
         let mark = Marker::find(&config.description, &context.ca, vmid);
-        let expectation = mark.as_ref().filter(|_| here).and_then(|mark| context.expectations.get(&mark.uid));
+        let expectation =
+            mark.as_ref().filter(|_| here).and_then(|mark| context.expectations.get(&mark.uid));
         guests.push(pb::Guest {
-            drift: expectation.map(|expectation| expectation.drift(node, &config)).transpose()?.unwrap_or_default(),
-            pool: pools.iter().find(|(_, members)| members.contains(&vmid)).map(|(name, _)| name.clone()).unwrap_or_default(),
+            drift: expectation
+                .map(|expectation| expectation.drift(node, &config))
+                .transpose()?
+                .unwrap_or_default(),
+            pool: pools
+                .iter()
+                .find(|(_, members)| members.contains(&vmid))
+                .map(|(name, _)| name.clone())
+                .unwrap_or_default(),
             node: at.to_owned(),
             container,
             running,

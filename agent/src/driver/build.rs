@@ -283,8 +283,9 @@ impl Driver {
                 }
                 .into()
             }
-            Step::Clone if !self.has_condition("Configured") => {
-                self.entry.report.system_disks = swap::disks(config).map(|drive| drive.key).collect();
+            Step::Clone if self.entry.report.system_disks.is_empty() => {
+                self.entry.report.system_disks =
+                    swap::disks(config).map(|drive| drive.key).collect();
                 Need::Nothing
             }
             Step::Pool => match &settings.pool {
@@ -300,7 +301,8 @@ impl Driver {
                 _ => Need::Nothing,
             },
             Step::Ha if !node.is_ha_resource(vmid)? => {
-                Action::new(Call::join_ha(vmid, node.is_running(vmid)), "enrolling it in HA", None).into()
+                Action::new(Call::join_ha(vmid, node.is_running(vmid)), "enrolling it in HA", None)
+                    .into()
             }
             _ => Need::Nothing,
         })

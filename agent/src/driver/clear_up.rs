@@ -156,7 +156,7 @@ impl Driver {
                 let originals = self.strays(open, &Config::default()).await?;
                 self.free(originals).await
             }
-(Presence::Ours(config), Step::Move) => self.finish_move(open, &config).await,
+            (Presence::Ours(config), Step::Move) => self.finish_move(open, &config).await,
             (Presence::Ours(config), step) => {
                 let half_made = match step {
                     Step::Import | Step::Clone => matches!(config.lock(), Some("create" | "clone")),

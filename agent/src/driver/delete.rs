@@ -81,7 +81,9 @@ impl Driver {
 
     /// Proxmox erases every volume named for the VMID, even one that another guest has since been given.
     pub(super) fn refuse_if_lent(&self, own: &[String]) -> Result<(), Halt> {
- if own.is_empty() { return Ok(()); }
+        if own.is_empty() {
+            return Ok(());
+        }
         let Some((volume, user)) =
             self.context.borrowers.of(&self.context.node, self.order.vmid, own)?
         else {

@@ -124,9 +124,9 @@ impl Driver {
             }
             if self.has_work() {
                 self.entry.report.set_state(State::Working);
- self.entry.report.drift.clear();
- self.context.expectations.set(&self.order.uid, None);
- let outcome = self.pursue_with_retries().await;
+                self.entry.report.drift.clear();
+                self.context.expectations.set(&self.order.uid, None);
+                let outcome = self.pursue_with_retries().await;
                 if !self.conclude(outcome).await {
                     continue;
                 }
@@ -162,7 +162,7 @@ impl Driver {
         report.set_state(State::Working);
         (report.failure, *failure) = (None, None);
         *may_build = self.order.recipe.template || self.order.known.smbios_uuid.is_empty();
- report.warnings.clear();
+        report.warnings.clear();
     }
 
     async fn pursue_with_retries(&mut self) -> Result<(), Halt> {
@@ -200,7 +200,7 @@ impl Driver {
         let steps = match (self.order.goal, &self.order.objection) {
             (Goal::Absent, _) => Step::DELETE.to_vec(),
             (Goal::Released, _) => vec![Step::Unmark],
- (Goal::Present, None) => Step::road(&self.order),
+            (Goal::Present, None) => Step::road(&self.order),
             (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
             (Goal::Cancelled | Goal::Unspecified, _) => {
                 self.note_if_made()?;
@@ -233,8 +233,8 @@ impl Driver {
                 self.entry.failure = Some(failure);
             }
             Ok(()) => {
- self.entry.resume = false;
- report.settled_revision = report.revision;
+                self.entry.resume = false;
+                report.settled_revision = report.revision;
                 report.set_state(match self.order.goal {
                     Goal::Absent | Goal::Released => State::Gone,
                     _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
@@ -264,7 +264,7 @@ impl Driver {
             self.context.journal.forget(&self.order.uid);
         }
         self.context.board.remove(&self.order.uid);
- self.context.expectations.set(&self.order.uid, None);
+        self.context.expectations.set(&self.order.uid, None);
     }
 
     /// Says what it does or waits for.

@@ -45,7 +45,9 @@ impl Driver {
                 (seen, tried) = (None, Instant::now());
             }
             let mut orders = self.orders.clone();
-            let woken = async { tokio::select! { _ = changes.changed() => false, _ = orders.changed() => true } };
+            let woken = async {
+                tokio::select! { _ = changes.changed() => false, _ = orders.changed() => true }
+            };
             // What is expected of it may be amended without a new revision.
             if self.unless_superseded(woken).await.unwrap_or(true) {
                 return;
@@ -82,7 +84,7 @@ impl Driver {
         let mut failure = self.entry.failure.clone();
         let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
         self.entry.report.node.clear();
- self.entry.report.drift.clear();
+        self.entry.report.drift.clear();
         self.entry.report.detail.clear();
         let state = match presence {
             Presence::NoQuorum if failure.is_none() => return Ok(false),
@@ -94,7 +96,9 @@ impl Driver {
                 failure = Some(self.marker_lost());
                 State::Failed
             }
-            Presence::Absent | Presence::Foreign(_) if made && !matches!(self.order.goal, Goal::Absent | Goal::Released) => {
+            Presence::Absent | Presence::Foreign(_)
+                if made && !matches!(self.order.goal, Goal::Absent | Goal::Released) =>
+            {
                 let vmid = self.order.vmid;
                 self.entry.report.detail = match presence {
                     Presence::Foreign(holder) => format!("VMID {vmid} now belongs to {holder}"),
@@ -104,8 +108,8 @@ impl Driver {
             }
             _ if failure.is_some() => State::Failed,
             Presence::Ours(config) if !unfinished => {
- self.note_drift(&config)?;
- let running = self.context.node.is_running(self.order.vmid);
+                self.note_drift(&config)?;
+                let running = self.context.node.is_running(self.order.vmid);
                 if !self.order.recipe.template {
                     self.set_condition("Started", running);
                     self.set_condition("Ready", running);

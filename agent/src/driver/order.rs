@@ -55,7 +55,7 @@ impl Order {
             image: wire.image,
             start_after: wire.start_after,
             known: wire.known.unwrap_or_default(),
- errand: wire.errand.unwrap_or_default(),
+            errand: wire.errand.unwrap_or_default(),
         })
     }
 
@@ -66,7 +66,8 @@ impl Order {
 
     /// For a guest that has an open step in the journal but is no longer assigned.
     pub fn only_to_clear_up(uid: Uid, vmid: Vmid) -> Self {
-        let (name, fleet, recipe, settings, image, start_after, known, errand, objection) = Default::default();
+        let (name, fleet, recipe, settings, image, start_after, known, errand, objection) =
+            Default::default();
         let goal = pb::Goal::Cancelled;
         Self {
             uid,
@@ -78,7 +79,11 @@ impl Order {
             recipe,
             settings,
             image,
-            start_after, known, errand, objection }
+            start_after,
+            known,
+            errand,
+            objection,
+        }
     }
 }
 

@@ -96,7 +96,8 @@ impl Driver {
     /// What was known of an earlier machine says nothing of the one about to be built.
     pub(super) fn forget_machine(&mut self) {
         let report = &mut self.entry.report;
-        (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) = Default::default();
- report.swap = None;
+        (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) =
+            Default::default();
+        (report.swap, report.system_disks) = Default::default();
     }
 }

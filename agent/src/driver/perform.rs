@@ -52,7 +52,9 @@ impl Action {
             storage,
             weight: Weight::Light,
             footprint: Footprint::default(),
-            total_bytes: 0, part: String::new() }
+            total_bytes: 0,
+            part: String::new(),
+        }
     }
 
     #[must_use]
@@ -103,7 +105,7 @@ impl Driver {
             Step::Fetch => self.fetch().await?,
             Step::Snippets => self.place_snippets().await?,
             _ if self.needs_probing() => self.await_ready().await?,
- _ => {}
+            _ => {}
         }
         step.boundary("after");
         Ok(())
@@ -159,8 +161,8 @@ impl Driver {
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     done.push(action.part.clone());
- self.act(step, *action).await?;
- (blocked_since, self.advanced) = (None, true);
+                    self.act(step, *action).await?;
+                    (blocked_since, self.advanced) = (None, true);
                 }
             }
         }
@@ -170,8 +172,14 @@ impl Driver {
     fn inspect(&mut self, step: Step, done: &[String]) -> Result<Need, Halt> {
         let acted = !done.is_empty();
         let need = match (self.presence()?, self.order.goal == Goal::Absent) {
-            (Presence::Foreign(_) | Presence::Absent, _) if step == Step::Mark => self.inspect_adoption()?,
-            (Presence::Foreign(_) | Presence::Absent | Presence::MarkerLost, _) if step == Step::Unmark => Need::Nothing,
+            (Presence::Foreign(_) | Presence::Absent, _) if step == Step::Mark => {
+                self.inspect_adoption()?
+            }
+            (Presence::Foreign(_) | Presence::Absent | Presence::MarkerLost, _)
+                if step == Step::Unmark =>
+            {
+                Need::Nothing
+            }
             (Presence::Ours(config), deleting) => {
                 self.note_made(&config);
                 self.reopen_if_abandoned(&config)?;
@@ -184,12 +192,16 @@ impl Driver {
                     return Ok(obstacle);
                 }
                 let need = match step {
-                    Step::LeaveHa | Step::Stop | Step::Destroy => self.inspect_delete(step, &config, acted)?,
+                    Step::LeaveHa | Step::Stop | Step::Destroy => {
+                        self.inspect_delete(step, &config, acted)?
+                    }
                     Step::Configure => self.inspect_settings(&config, acted)?,
                     Step::Grow => self.inspect_sizes(&config, done)?,
                     Step::Start => self.inspect_start(&config, acted)?,
                     Step::Shutdown => self.inspect_shutdown(&config, acted)?,
-                    Step::Restore | Step::Detach | Step::Move | Step::Fit | Step::Discard => self.inspect_swap(step, &config)?,
+                    Step::Restore | Step::Detach | Step::Move | Step::Fit | Step::Discard => {
+                        self.inspect_swap(step, &config)?
+                    }
                     Step::Unmark => self.inspect_release(&config)?,
                     _ => self.inspect_build(step, &config)?,
                 };

@@ -35,13 +35,18 @@ impl Driver {
             () if !self.should_start() => Need::Nothing,
             () if self.is_half_swapped() => {
                 let hint = "apply the new file again to finish that, or the old one to go back";
-                return Err(Halt::failed(Reason::TaskFailed, "its disks are in the middle of being replaced", hint));
+                return Err(Halt::failed(
+                    Reason::TaskFailed,
+                    "its disks are in the middle of being replaced",
+                    hint,
+                ));
             }
             // Under HA, the call only queues a request.
             () if acted && node.is_ha_resource(vmid)? => self.await_ha("start"),
-            () if !self.order.start_after.is_empty() => {
-                Need::Wait(Obstacle { detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")), verdict: None })
-            }
+            () if !self.order.start_after.is_empty() => Need::Wait(Obstacle {
+                detail: format!("waiting for {} to be ready", self.order.start_after.join(", ")),
+                verdict: None,
+            }),
             () => {
                 self.set_condition("Ready", false);
                 if !self.is_building() {
@@ -62,7 +67,15 @@ impl Driver {
             return Ok(Need::Nothing);
         }
         let errand = &self.order.errand;
-        let owed = || Ok::<_, Halt>(self.expectation(config, false)?.drift(&node, config)?.iter().any(|found| found.pending) || self.removal_is_pending(config));
+        let owed = || {
+            Ok::<_, Halt>(
+                self.expectation(config, false)?
+                    .drift(&node, config)?
+                    .iter()
+                    .any(|found| found.pending)
+                    || self.removal_is_pending(config),
+            )
+        };
         if errand.power() != Power::Off && !(errand.may_restart && (swaps || owed()?)) {
             return Ok(Need::Nothing);
         }
@@ -75,7 +88,12 @@ impl Driver {
 
     /// What the file no longer names is no drift, so its removal is looked for apart.
     fn removal_is_pending(&self, config: &Config) -> bool {
-        let removes = self.order.errand.remove.as_ref().is_some_and(|remove| !remove.disks.is_empty() || !remove.pci_mappings.is_empty());
+        let removes = self
+            .order
+            .errand
+            .remove
+            .as_ref()
+            .is_some_and(|remove| !remove.disks.is_empty() || !remove.pci_mappings.is_empty());
         removes && config.with_pending().values.len() < config.values.len()
     }
 
@@ -87,7 +105,11 @@ impl Driver {
 
     pub(super) fn await_ha(&self, verb: &str) -> Need {
         let message = format!("HA has not carried out the {verb} of VM {}", self.order.vmid);
-        let verdict = Some(Failure::new(Reason::TaskFailed, message, "see `ha-manager status`, then `drover retry`"));
+        let verdict = Some(Failure::new(
+            Reason::TaskFailed,
+            message,
+            "see `ha-manager status`, then `drover retry`",
+        ));
         Need::Wait(Obstacle { detail: format!("waiting for HA to {verb} it"), verdict })
     }
 }

@@ -23,12 +23,18 @@ impl Driver {
     }
 
     fn own_swap(&self) -> Option<&pb::Swap> {
-        self.entry.report.swap.as_ref().filter(|swap| self.order.errand.kind() == Kind::Replace && swap.donor_uid == self.order.errand.donor_uid)
+        self.entry.report.swap.as_ref().filter(|swap| {
+            self.order.errand.kind() == Kind::Replace
+                && swap.donor_uid == self.order.errand.donor_uid
+        })
     }
 
     /// One that this errand is to undo: by a revert, or before a further replace.
     fn swap_to_undo(&self) -> Option<&pb::Swap> {
-        self.open_swap().filter(|_| matches!(self.order.errand.kind(), Kind::Replace | Kind::Revert) && self.own_swap().is_none())
+        self.open_swap().filter(|_| {
+            matches!(self.order.errand.kind(), Kind::Replace | Kind::Revert)
+                && self.own_swap().is_none()
+        })
     }
 
     pub(super) fn is_half_swapped(&self) -> bool {
@@ -37,20 +43,32 @@ impl Driver {
 
     /// Whether disks are still to be exchanged, and an error if they cannot be.
     pub(super) fn check_swap(&self, config: &Config) -> Result<bool, Halt> {
-        let installs = self.order.errand.kind() == Kind::Replace && !self.own_swap().is_some_and(|swap| swap.installed);
+        let installs = self.order.errand.kind() == Kind::Replace
+            && !self.own_swap().is_some_and(|swap| swap.installed);
         if !installs && self.swap_to_undo().is_none() {
             return Ok(false);
         }
         self.refuse_if_kept(config)?;
         if config.snapshots() > 0 {
             let hint = "delete them in Proxmox, then `drover retry`";
-            return Err(Halt::failed(Reason::Protected, "it has snapshots, which hold on to its disks", hint));
+            return Err(Halt::failed(
+                Reason::Protected,
+                "it has snapshots, which hold on to its disks",
+                hint,
+            ));
         }
         if let Some(swap) = self.swap_to_undo() {
             let named = config.volumes();
-            if let Some(lost) = swap::disks_in(&swap.old).iter().find(|old| !named.iter().any(|volume| same_volume(volume, old.file()))) {
+            if let Some(lost) = swap::disks_in(&swap.old)
+                .iter()
+                .find(|old| !named.iter().any(|volume| same_volume(volume, old.file())))
+            {
                 let hint = "apply the new file again to go on with its new disks";
-                return Err(Halt::failed(Reason::TaskFailed, format!("its old disk {} is no longer in the VM", lost.file()), hint));
+                return Err(Halt::failed(
+                    Reason::TaskFailed,
+                    format!("its old disk {} is no longer in the VM", lost.file()),
+                    hint,
+                ));
             }
         } else if self.own_swap().is_none() {
             self.prepare(config)?;
@@ -60,16 +78,39 @@ impl Driver {
 
     fn donor(&self) -> Result<(Vmid, Config), Halt> {
         let (context, errand) = (&self.context, &self.order.errand);
-        let gone = || Halt::failed(Reason::TaskFailed, format!("VM {}, which held its new disks, is not on {}", errand.donor_vmid, context.node.name), "apply again, or `drover replace` it");
+        let gone = || {
+            Halt::failed(
+                Reason::TaskFailed,
+                format!(
+                    "VM {}, which held its new disks, is not on {}",
+                    errand.donor_vmid, context.node.name
+                ),
+                "apply again, or `drover replace` it",
+            )
+        };
         let vmid = Vmid::try_from(errand.donor_vmid).map_err(|_| gone())?;
-        let ours = |config: &Config| Marker::find(&config.description, &context.ca, vmid).is_some_and(|mark| mark.uid == errand.donor_uid);
+        let ours = |config: &Config| {
+            Marker::find(&config.description, &context.ca, vmid)
+                .is_some_and(|mark| mark.uid == errand.donor_uid)
+        };
         Ok((vmid, context.node.config(vmid)?.filter(ours).ok_or_else(gone)?))
     }
 
     fn prepare(&self, config: &Config) -> Result<pb::Swap, Halt> {
-        let swap = swap::prepare(self.order.vmid, config, &self.donor()?.1, &self.entry.report.system_disks, &self.order.settings);
-        let swap = pb::Swap { donor_uid: self.order.errand.donor_uid.clone(), ..swap.map_err(Halt::invalid)? };
-        self.refuse_if_lent(&Vec::from_iter(swap::disks_in(&swap.old).iter().map(|disk| disk.file().to_owned())))?;
+        let swap = swap::prepare(
+            self.order.vmid,
+            config,
+            &self.donor()?.1,
+            &self.entry.report.system_disks,
+            &self.order.settings,
+        );
+        let swap = pb::Swap {
+            donor_uid: self.order.errand.donor_uid.clone(),
+            ..swap.map_err(Halt::invalid)?
+        };
+        self.refuse_if_lent(&Vec::from_iter(
+            swap::disks_in(&swap.old).iter().map(|disk| disk.file().to_owned()),
+        ))?;
         Ok(swap)
     }
 
@@ -81,23 +122,42 @@ impl Driver {
             return Ok(Need::Nothing);
         }
         if self.context.node.is_running(self.order.vmid) {
-            return Err(Halt::Setback(pb::Failure::new(Reason::TaskFailed, "someone started it while its disks were being exchanged", "`drover retry`")));
+            return Err(Halt::Setback(pb::Failure::new(
+                Reason::TaskFailed,
+                "someone started it while its disks were being exchanged",
+                "`drover retry`",
+            )));
         }
         if step == Step::Restore {
-            return self.swap_to_undo().cloned().map_or(Ok(Need::Nothing), |swap| self.inspect_restore(&swap, config));
+            return self
+                .swap_to_undo()
+                .cloned()
+                .map_or(Ok(Need::Nothing), |swap| self.inspect_restore(&swap, config));
         }
         let swap = self.own_swap().cloned().map_or_else(|| self.prepare(config), Ok)?;
         self.entry.report.swap = Some(swap.clone());
         let set = Call::set(self.order.vmid, &config.digest);
         Ok(match step {
             Step::Detach => {
-                let attached: Vec<String> = swap::disks(config).filter(|disk| swap::is_old(&swap, disk.file())).map(|disk| disk.key).collect();
-                if attached.is_empty() { Need::Nothing } else { Action::on(config, set.deleting(&attached), "detaching its old disks").into() }
+                let attached: Vec<String> = swap::disks(config)
+                    .filter(|disk| swap::is_old(&swap, disk.file()))
+                    .map(|disk| disk.key)
+                    .collect();
+                if attached.is_empty() {
+                    Need::Nothing
+                } else {
+                    Action::on(config, set.deleting(&attached), "detaching its old disks").into()
+                }
             }
-            Step::Move => swap::disks_in(&swap.new).iter().find(|disk| config.get(&disk.key).is_none()).map_or(Ok(Need::Nothing), |disk| self.inspect_move(disk, config))?,
+            Step::Move => swap::disks_in(&swap.new)
+                .iter()
+                .find(|disk| config.get(&disk.key).is_none())
+                .map_or(Ok(Need::Nothing), |disk| self.inspect_move(disk, config))?,
             _ => {
-                let disks: Vec<String> = swap::disks_in(&swap.new).into_iter().map(|disk| disk.key).collect();
-                let hardware = swap.new.clone().into_iter().filter(|(key, _)| !disks.contains(key)).collect();
+                let disks: Vec<String> =
+                    swap::disks_in(&swap.new).into_iter().map(|disk| disk.key).collect();
+                let hardware =
+                    swap.new.clone().into_iter().filter(|(key, _)| !disks.contains(key)).collect();
                 let Some(call) = with_lines(set, swap::still_to_set(config, &hardware)) else {
                     self.entry.report.swap = Some(pb::Swap { installed: true, ..swap });
                     self.entry.report.system_disks = disks;
@@ -113,70 +173,157 @@ impl Driver {
         if let Some(obstacle) = self.obstacle(donor, &held, true) {
             return Ok(obstacle);
         }
-        if !swap::disks(&held).any(|held| held.key == disk.key && same_volume(held.file(), disk.file())) {
+        if !swap::disks(&held)
+            .any(|held| held.key == disk.key && same_volume(held.file(), disk.file()))
+        {
             let hint = "`drover replace` it, or apply the old file to go back";
-            return Err(Halt::failed(Reason::TaskFailed, format!("its new disk {} is no longer in VM {donor}", disk.file()), hint));
+            return Err(Halt::failed(
+                Reason::TaskFailed,
+                format!("its new disk {} is no longer in VM {donor}", disk.file()),
+                hint,
+            ));
         }
         let storage = disk.storage().map(str::to_owned);
-        let footprint = Footprint { storages: Vec::from_iter(storage.clone()), keys: vec![disk.key.clone()], ..Footprint::default() };
-        let action = Action::new(Call::move_disk(donor, &disk.key, self.order.vmid, &config.digest), format!("attaching its new {}", disk.key), storage);
+        let footprint = Footprint {
+            storages: Vec::from_iter(storage.clone()),
+            keys: vec![disk.key.clone()],
+            ..Footprint::default()
+        };
+        let action = Action::new(
+            Call::move_disk(donor, &disk.key, self.order.vmid, &config.digest),
+            format!("attaching its new {}", disk.key),
+            storage,
+        );
         Ok(Action { footprint, ..action }.part(&disk.key).into())
     }
 
     /// `qm disk move` renames the volume first and has no rollback, so one that was cut short is carried through.
-    pub(super) async fn finish_move(&mut self, open: &OpenStep, config: &Config) -> Result<(), Halt> {
+    pub(super) async fn finish_move(
+        &mut self,
+        open: &OpenStep,
+        config: &Config,
+    ) -> Result<(), Halt> {
         let new = self.open_swap().map(|swap| swap::disks_in(&swap.new)).unwrap_or_default();
-        let Some(mut disk) = new.into_iter().find(|disk| open.footprint.keys.contains(&disk.key) && config.get(&disk.key).is_none()) else { return Ok(()) };
+        let Some(mut disk) = new.into_iter().find(|disk| {
+            open.footprint.keys.contains(&disk.key) && config.get(&disk.key).is_none()
+        }) else {
+            return Ok(());
+        };
         if let Some(pending) = config.with_pending().get(&disk.key) {
-            return self.undo(&Call::set(open.vmid, &config.digest).option(&disk.key, pending)).await;
+            return self
+                .undo(&Call::set(open.vmid, &config.digest).option(&disk.key, pending))
+                .await;
         }
         let [renamed] = &self.strays(open, config).await?[..] else { return Ok(()) };
         // A folder's listing does not say which base a linked clone is of, but its id must.
-        let (parts, name) = (disk.file().split('/').collect::<Vec<_>>(), renamed.split_once(':').map_or("", |(_, name)| name));
-        disk.props.head = Some(if let [folder, base, _, _] = parts[..] { format!("{folder}/{base}/{name}") } else { renamed.clone() });
+        let (parts, name) = (
+            disk.file().split('/').collect::<Vec<_>>(),
+            renamed.split_once(':').map_or("", |(_, name)| name),
+        );
+        disk.props.head = Some(if let [folder, base, _, _] = parts[..] {
+            format!("{folder}/{base}/{name}")
+        } else {
+            renamed.clone()
+        });
         self.undo(&Call::set(open.vmid, &config.digest).option(&disk.key, &disk.props)).await
     }
 
     fn inspect_restore(&mut self, swap: &pb::Swap, config: &Config) -> Result<Need, Halt> {
         let (vmid, slots) = (self.order.vmid, swap::vacated(swap));
         let set = Call::set(vmid, &config.digest);
-        let in_the_way = |disk: &Drive| (swap.new.contains_key(&disk.key) || swap.old.contains_key(&disk.key)) && !swap::is_old(swap, disk.file());
+        let in_the_way = |disk: &Drive| {
+            (swap.new.contains_key(&disk.key) || swap.old.contains_key(&disk.key))
+                && !swap::is_old(swap, disk.file())
+        };
         let newer: Vec<Drive> = swap::disks(config).filter(in_the_way).collect();
         // Only what the replace itself put there may go.
-        let expected = |disk: &Drive| swap::disks_in(&swap.new).iter().find(|new| new.key == disk.key).map_or_else(|| slots.get(&disk.key).cloned().flatten(), Drive::serial);
-        if let Some(disk) = newer.iter().find(|disk| owner(disk.file()) != Some(vmid) || disk.serial() != expected(disk)) {
-            let message = format!("{} at {} is not from the replace, and its old disk needs that place", disk.file(), disk.key);
-            return Err(Halt::failed(Reason::NotOurs, message, "move it to another slot, then `drover retry`"));
+        let expected = |disk: &Drive| {
+            swap::disks_in(&swap.new)
+                .iter()
+                .find(|new| new.key == disk.key)
+                .map_or_else(|| slots.get(&disk.key).cloned().flatten(), Drive::serial)
+        };
+        if let Some(disk) = newer
+            .iter()
+            .find(|disk| owner(disk.file()) != Some(vmid) || disk.serial() != expected(disk))
+        {
+            let message = format!(
+                "{} at {} is not from the replace, and its old disk needs that place",
+                disk.file(),
+                disk.key
+            );
+            return Err(Halt::failed(
+                Reason::NotOurs,
+                message,
+                "move it to another slot, then `drover retry`",
+            ));
         }
         if !newer.is_empty() {
-            let (keys, erases): (Vec<String>, Vec<String>) = newer.iter().map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
+            let (keys, erases): (Vec<String>, Vec<String>) =
+                newer.iter().map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
             self.refuse_if_lent(&erases)?;
-            return Ok(Action::on(config, set.deleting(&keys).option("force", 1), "erasing the disks it did not get ready on").part("erase").into());
+            return Ok(Action::on(
+                config,
+                set.deleting(&keys).option("force", 1),
+                "erasing the disks it did not get ready on",
+            )
+            .part("erase")
+            .into());
         }
         if let Some(call) = with_lines(set, swap::still_to_set(config, &swap.old)) {
-            return Ok(Action::on(config, call, "putting its old disks back").part("attach").into());
+            return Ok(Action::on(config, call, "putting its old disks back")
+                .part("attach")
+                .into());
         }
-        let is_data = |disk: &Drive| self.order.settings.data_disks.iter().any(|data| disk.serial().as_ref() == Some(&data.name));
-        self.entry.report.system_disks = swap::disks_in(&swap.old).into_iter().filter(|disk| !is_data(disk)).map(|disk| disk.key).collect();
+        let is_data = |disk: &Drive| {
+            self.order
+                .settings
+                .data_disks
+                .iter()
+                .any(|data| disk.serial().as_ref() == Some(&data.name))
+        };
+        self.entry.report.system_disks = swap::disks_in(&swap.old)
+            .into_iter()
+            .filter(|disk| !is_data(disk))
+            .map(|disk| disk.key)
+            .collect();
         self.entry.report.swap = None;
         Ok(Need::Nothing)
     }
 
     fn inspect_discard(&mut self, config: &Config) -> Result<Need, Halt> {
-        let Some(swap) = self.open_swap().filter(|swap| swap.installed) else { return Ok(Need::Nothing) };
-        let unused = config.numbered("unused").into_iter().map(|(index, props)| Drive { key: format!("unused{index}"), props });
+        let Some(swap) = self.open_swap().filter(|swap| swap.installed) else {
+            return Ok(Need::Nothing);
+        };
+        let unused = config
+            .numbered("unused")
+            .into_iter()
+            .map(|(index, props)| Drive { key: format!("unused{index}"), props });
         let old = unused.filter(|disk| swap::is_old(swap, disk.file()));
-        let (keys, erases): (Vec<String>, Vec<String>) = old.map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
+        let (keys, erases): (Vec<String>, Vec<String>) =
+            old.map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
         if keys.is_empty() {
-            self.entry.report.swap = Some(pb::Swap { donor_uid: swap.donor_uid.clone(), installed: true, finished: true, ..Default::default() });
+            self.entry.report.swap = Some(pb::Swap {
+                donor_uid: swap.donor_uid.clone(),
+                installed: true,
+                finished: true,
+                ..Default::default()
+            });
             return Ok(Need::Nothing);
         }
         self.refuse_if_lent(&erases)?;
-        Ok(Action::on(config, Call::set(self.order.vmid, &config.digest).deleting(&keys), "erasing its old disks").into())
+        Ok(Action::on(
+            config,
+            Call::set(self.order.vmid, &config.digest).deleting(&keys),
+            "erasing its old disks",
+        )
+        .into())
     }
 }
 
 fn with_lines(call: Call, (set, delete): (Vec<(String, String)>, Vec<String>)) -> Option<Call> {
     let needed = !set.is_empty() || !delete.is_empty();
-    needed.then(|| set.iter().fold(call, |call, (key, line)| call.option(key, line)).deleting(&delete))
+    needed.then(|| {
+        set.iter().fold(call, |call, (key, line)| call.option(key, line)).deleting(&delete)
+    })
 }

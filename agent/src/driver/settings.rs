@@ -29,19 +29,30 @@ impl Driver {
         let init = settings.cloud_init.clone().unwrap_or_default();
         let password = init.password.map(|digest| context.secrets.get(&digest)).transpose()?;
         let password = password.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let windows = settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
+        let windows =
+            settings.options.get("ostype").map_or(config.is_windows(), |os| os.starts_with('w'));
         let parts = [("vendor", init.vendor_data), ("user", init.user_data)];
         let extras = Extras {
             storages: context.node.storages()?,
             // Cloudbase-Init takes only the password itself.
-            password: password.map(|typed| if windows { Ok(typed) } else { hash_password(&typed, &order.uid) }).transpose()?,
-            snippets: parts.into_iter().filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?)))).collect(),
+            password: password
+                .map(|typed| if windows { Ok(typed) } else { hash_password(&typed, &order.uid) })
+                .transpose()?,
+            snippets: parts
+                .into_iter()
+                .filter_map(|(part, snippet)| Some((part, snippets::volume(context, &snippet?))))
+                .collect(),
             name: (!order.recipe.adopted).then(|| order.name.clone()),
             description: settings.description.as_ref().map(|text| self.marker().added_to(text)),
             untagged: order.recipe.adopted,
             ..Extras::default()
         };
-        Ok(Expectation { vmid: order.vmid, settings, extras, stale_process: self.entry.report.stale_process.clone() })
+        Ok(Expectation {
+            vmid: order.vmid,
+            settings,
+            extras,
+            stale_process: self.entry.report.stale_process.clone(),
+        })
     }
 
     pub(super) fn inspect_settings(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
@@ -54,8 +65,18 @@ impl Driver {
         let Expectation { settings, mut extras, .. } = self.expectation(config, building)?;
         // Proxmox would take a missing bridge now and fail only at the start.
         let bridges = node.bridges();
-        if let Some(nic) = settings.nics.iter().flat_map(|nics| &nics.list).find(|nic| !bridges.contains(&nic.bridge)) {
-            return Err(Halt::invalid(format!("no bridge `{}` on {}; it has {}", nic.bridge, node.name, bridges.join(", "))));
+        if let Some(nic) = settings
+            .nics
+            .iter()
+            .flat_map(|nics| &nics.list)
+            .find(|nic| !bridges.contains(&nic.bridge))
+        {
+            return Err(Halt::invalid(format!(
+                "no bridge `{}` on {}; it has {}",
+                nic.bridge,
+                node.name,
+                bridges.join(", ")
+            )));
         }
         extras.options_sent = acted;
         extras.remove = self.order.errand.remove.clone().unwrap_or_default();
@@ -80,17 +101,40 @@ impl Driver {
         if let Some(process) = process.filter(|_| keys.iter().any(|key| is_read_at_boot(key))) {
             self.entry.report.stale_process = Expectation::name_of(&process);
         }
-        let detail = if building && !acted { "configuring".to_owned() } else { format!("setting {}", keys.join(", ")) };
+        let detail = if building && !acted {
+            "configuring".to_owned()
+        } else {
+            format!("setting {}", keys.join(", "))
+        };
         let storages = Vec::from_iter(changes.allocates_on());
-        let footprint = Footprint { storages, keys, erases: changes.erases.clone(), ..Footprint::default() };
-        Ok(Action { footprint, ..Action::on(config, changes.into_call(vmid, config), detail) }.into())
+        let footprint =
+            Footprint { storages, keys, erases: changes.erases.clone(), ..Footprint::default() };
+        Ok(Action { footprint, ..Action::on(config, changes.into_call(vmid, config), detail) }
+            .into())
     }
 
     /// Any `set` on a stopped VM applies all that is pending.
-    pub(super) fn refuse_others_pending(&self, config: &Config, ours: &[String]) -> Result<(), Halt> {
-        let Some(key) = config.pending().into_iter().find(|key| !ours.iter().any(|ours| ours == key)) else { return Ok(()) };
-        let hint = format!("apply or revert it in Proxmox (`qm pending {}`), then apply again", self.order.vmid);
-        Err(Halt::failed(Reason::NotOurs, format!("someone's change to `{key}` is pending on the VM, and would take effect with ours"), hint))
+    pub(super) fn refuse_others_pending(
+        &self,
+        config: &Config,
+        ours: &[String],
+    ) -> Result<(), Halt> {
+        let Some(key) =
+            config.pending().into_iter().find(|key| !ours.iter().any(|ours| ours == key))
+        else {
+            return Ok(());
+        };
+        let hint = format!(
+            "apply or revert it in Proxmox (`qm pending {}`), then apply again",
+            self.order.vmid
+        );
+        Err(Halt::failed(
+            Reason::NotOurs,
+            format!(
+                "someone's change to `{key}` is pending on the VM, and would take effect with ours"
+            ),
+            hint,
+        ))
     }
 
     pub(super) fn inspect_sizes(&self, config: &Config, done: &[String]) -> Result<Need, Halt> {
@@ -100,10 +144,23 @@ impl Driver {
         }
         // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
         let mut short = too_small(config, settings).into_iter();
-        Ok(short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key)).map_or(Need::Nothing, |(disk, size)| {
-            let call = Call::resize(self.order.vmid, &config.digest, &disk.key, size);
-            Action::new(call, format!("growing {} to {size}", disk.key), disk.storage().map(str::to_owned)).part(&disk.key).into()
-        }))
+        Ok(short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key)).map_or(
+            Need::Nothing,
+            |(disk, size)| {
+                let call = Call::resize(self.order.vmid, &config.digest, &disk.key, size);
+                let action = Action::new(
+                    call,
+                    format!("growing {} to {size}", disk.key),
+                    disk.storage().map(str::to_owned),
+                )
+                .part(&disk.key);
+                Action {
+                    footprint: Footprint { keys: vec![disk.key], ..Footprint::default() },
+                    ..action
+                }
+                .into()
+            },
+        ))
     }
 
     /// Those that cloud-init will give it, the template's included.

@@ -60,7 +60,8 @@ impl Step {
         let (builds, replaces) = (kind == Kind::Build, kind == Kind::Replace);
         let swaps = replaces || kind == Kind::Revert;
         let configures = !recipe.template && (builds || swaps || kind == Kind::Update);
-        let runs = if builds { recipe.start && !order.is_disposable() } else { kind != Kind::Adopt };
+        let runs =
+            if builds { recipe.start && !order.is_disposable() } else { kind != Kind::Adopt };
         let steps = [
             (Self::Mark, kind == Kind::Adopt),
             (Self::Fetch, builds && imports),
@@ -75,7 +76,10 @@ impl Step {
             (Self::Fit, replaces),
             (Self::Snippets, configures && recipe.snippets().next().is_some()),
             (Self::Configure, configures),
-            (Self::Grow, configures && (settings.disk_bytes.is_some() || !settings.data_disks.is_empty())),
+            (
+                Self::Grow,
+                configures && (settings.disk_bytes.is_some() || !settings.data_disks.is_empty()),
+            ),
             // Settings go in first, so that one which Proxmox refuses costs no downtime.
             (Self::Shutdown, runs && !builds),
             (Self::Start, runs),

@@ -119,7 +119,10 @@ impl Config {
     }
 
     pub fn snapshots(&self) -> usize {
-        self.sections.keys().filter(|name| *name != "PENDING" && !name.starts_with("special:")).count()
+        self.sections
+            .keys()
+            .filter(|name| *name != "PENDING" && !name.starts_with("special:"))
+            .count()
     }
 
     pub fn memory_mib(&self) -> u64 {

@@ -139,7 +139,11 @@ impl Diff<'_> {
             let file = Props::parse(value).head.unwrap_or_default();
             // Asking twice for a new disk would make two.
             let once = file.split_once(':').is_some_and(|(_, name)| is_new_disk(name));
-            if self.config.get(key).is_none_or(|held| !(once || self.extras.options_sent || agrees(held, value))) {
+            if self
+                .config
+                .get(key)
+                .is_none_or(|held| !(once || self.extras.options_sent || agrees(held, value)))
+            {
                 self.changes.set.insert(key.clone(), value.clone());
             }
         }
@@ -153,12 +157,17 @@ impl Diff<'_> {
             ("bios", "seabios", settings.bios.clone()),
             ("onboot", "0", settings.onboot.map(|on| u8::from(on).to_string())),
         ] {
-            self.want_some(key, value.filter(|value| value != self.config.get(key).unwrap_or(default)));
+            self.want_some(
+                key,
+                value.filter(|value| value != self.config.get(key).unwrap_or(default)),
+            );
         }
         for (key, main, value) in
             [("cpu", "cputype", &settings.cpu), ("machine", "type", &settings.machine)]
         {
-            if let Some(value) = value.as_ref().filter(|value| key != "machine" || !self.is_pinned(value)) {
+            if let Some(value) =
+                value.as_ref().filter(|value| key != "machine" || !self.is_pinned(value))
+            {
                 self.replace_main(key, main, value);
             }
         }
@@ -195,13 +204,24 @@ impl Diff<'_> {
 
     fn labels(&mut self, settings: &pb::Settings) {
         self.want_some("name", self.extras.name.as_ref());
-        let lines = |text: &str| text.trim().lines().map(|line| line.trim_end().to_owned()).collect::<Vec<_>>();
-        if let Some(text) = self.extras.description.as_ref().filter(|text| lines(text) != lines(&self.config.description)) {
+        let lines = |text: &str| {
+            text.trim().lines().map(|line| line.trim_end().to_owned()).collect::<Vec<_>>()
+        };
+        if let Some(text) = self
+            .extras
+            .description
+            .as_ref()
+            .filter(|text| lines(text) != lines(&self.config.description))
+        {
             self.changes.set.insert("description".to_owned(), text.clone());
         }
         let mut tags = self.config.tags();
-        tags.retain(|tag| !self.extras.remove.tags.iter().any(|gone| gone.eq_ignore_ascii_case(tag)));
-        for tag in settings.tags.iter().map(String::as_str).chain((!self.extras.untagged).then_some(TAG)) {
+        tags.retain(|tag| {
+            !self.extras.remove.tags.iter().any(|gone| gone.eq_ignore_ascii_case(tag))
+        });
+        for tag in
+            settings.tags.iter().map(String::as_str).chain((!self.extras.untagged).then_some(TAG))
+        {
             if !tags.iter().any(|held| held.eq_ignore_ascii_case(tag)) {
                 tags.insert(tag);
             }
@@ -236,7 +256,9 @@ impl Diff<'_> {
         let slots = BUSES.iter().find(|(name, _)| *name == bus)?.1;
         // ide2 is where people look for a CD.
         let order = (bus == "ide").then_some(2).into_iter().chain(0..slots);
-        order.map(|slot| format!("{bus}{slot}")).find(|key| self.after(key).is_none() && !self.extras.vacated.contains_key(key))
+        order
+            .map(|slot| format!("{bus}{slot}"))
+            .find(|key| self.after(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
     /// `STORAGE:GiB`, in qcow2 where disks are files so that the VM can take snapshots.
@@ -290,9 +312,13 @@ impl Diff<'_> {
                 continue;
             }
             let bus = if bus == "ide" { "sata" } else { bus };
-            let was_at = |(key, held): (&String, &Option<String>)| (held.as_ref() == Some(&disk.name) && self.after(key).is_none()).then(|| key.clone());
+            let was_at = |(key, held): (&String, &Option<String>)| {
+                (held.as_ref() == Some(&disk.name) && self.after(key).is_none())
+                    .then(|| key.clone())
+            };
             let key = self.extras.vacated.iter().find_map(was_at).or_else(|| self.free_slot(bus));
-            let key = key.ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
+            let key =
+                key.ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
             let bus = key.trim_end_matches(|c: char| c.is_ascii_digit());
             let mut props = self.new_disk(&disk.storage, Size(disk.bytes));
             props.set("serial", &disk.name);
@@ -357,10 +383,17 @@ impl Diff<'_> {
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
             self.want(
                 &key.ok_or_else(|| format!("it has no free PCI slot for {}", device.mapping))?,
-                props);
+                props,
+            );
         }
-        let unwanted = |props: &Props| self.extras.remove.pci_mappings.iter().any(|gone| props.get("mapping") == Some(gone));
-        self.changes.delete.extend(held.iter().filter(|(_, props)| unwanted(props)).map(|(slot, _)| format!("hostpci{slot}")));
+        let unwanted = |props: &Props| {
+            self.extras.remove.pci_mappings.iter().any(|gone| props.get("mapping") == Some(gone))
+        };
+        self.changes.delete.extend(
+            held.iter()
+                .filter(|(_, props)| unwanted(props))
+                .map(|(slot, _)| format!("hostpci{slot}")),
+        );
         Ok(())
     }
 
@@ -421,20 +454,24 @@ impl Diff<'_> {
 
 /// `qm` adds a drive's size and reorders parts, and neither is a difference.
 fn agrees(held: &str, wanted: &str) -> bool {
-    let parts = |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
+    let parts =
+        |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
     let (mut held, wanted) = (parts(held), parts(wanted));
     held.retain(|part| wanted.contains(part) || !part.starts_with("size="));
     held == wanted
 }
 
 fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
-    if let Some(on) = options.discard.filter(|on| *on != props.get("discard").is_some_and(is_true)) {
+    if let Some(on) = options.discard.filter(|on| *on != props.get("discard").is_some_and(is_true))
+    {
         props.set("discard", if on { "on" } else { "ignore" });
     }
     // Proxmox refuses these on buses that cannot have them.
     let ssd = options.ssd.filter(|_| bus != "virtio");
     let iothread = options.iothread.filter(|_| matches!(bus, "scsi" | "virtio"));
-    for (key, value, default) in [("ssd", ssd, false), ("iothread", iothread, false), ("backup", options.backup, true)] {
+    for (key, value, default) in
+        [("ssd", ssd, false), ("iothread", iothread, false), ("backup", options.backup, true)]
+    {
         if let Some(on) = value.filter(|on| *on != props.get(key).map_or(default, is_true)) {
             props.set(key, u8::from(on));
         }

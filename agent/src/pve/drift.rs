@@ -8,8 +8,26 @@ use super::drive::Drive;
 
 /// Proxmox applies these at once. Of the cloud-init ones, only a later boot makes any use.
 const IMMEDIATE: &[&str] = &[
-    "name", "description", "tags", "onboot", "startup", "protection", "hookscript", "cpulimit", "cpuunits", "balloon", "shares",
-    "migrate_downtime", "migrate_speed", "vmstatestorage", "ciuser", "cipassword", "sshkeys", "cicustom", "ciupgrade", "citype",
+    "name",
+    "description",
+    "tags",
+    "onboot",
+    "startup",
+    "protection",
+    "hookscript",
+    "cpulimit",
+    "cpuunits",
+    "balloon",
+    "shares",
+    "migrate_downtime",
+    "migrate_speed",
+    "vmstatestorage",
+    "ciuser",
+    "cipassword",
+    "sshkeys",
+    "cicustom",
+    "ciupgrade",
+    "citype",
 ];
 
 const LONGEST_SHOWN: usize = 200;
@@ -22,28 +40,47 @@ pub fn is_read_at_boot(key: &str) -> bool {
 /// The disks that are not known to be as large as wanted. One grown further by hand is fine: disks cannot shrink.
 pub fn too_small(config: &Config, settings: &pb::Settings) -> Vec<(Drive, Size)> {
     let boot = config.boot_disk().zip(settings.disk_bytes);
-    let data = settings.data_disks.iter().filter_map(|disk| Some((config.data_disk(&disk.name)?, disk.bytes)));
+    let data = settings
+        .data_disks
+        .iter()
+        .filter_map(|disk| Some((config.data_disk(&disk.name)?, disk.bytes)));
     let wanted = boot.into_iter().chain(data).map(|(drive, bytes)| (drive, Size(bytes)));
     wanted.filter(|(drive, size)| drive.size().is_none_or(|held| held < *size)).collect()
 }
 
-pub fn differences(config: &Config, settings: &pb::Settings, extras: &Extras, running: bool) -> Vec<pb::Difference> {
+pub fn differences(
+    config: &Config,
+    settings: &pb::Settings,
+    extras: &Extras,
+    running: bool,
+) -> Vec<pb::Difference> {
     let written = config.with_pending();
     // Settings that cannot be applied at all fail with their reason when an update is tried.
-    let [now, later] = [config, &written].map(|config| changes(config, settings, extras).unwrap_or_default());
+    let [now, later] =
+        [config, &written].map(|config| changes(config, settings, extras).unwrap_or_default());
     let (unseen, unwritten) = (now.keys(), later.keys());
     let mut found = Vec::new();
     for key in &unwritten {
         // A pending hand edit is undone without the guest ever noticing.
-        let needs_restart = running && unseen.contains(key) && !goes_live(config, key, later.value(key));
+        let needs_restart =
+            running && unseen.contains(key) && !goes_live(config, key, later.value(key));
         found.push(pb::Difference { needs_restart, ..difference(&written, &later, key) });
     }
     for key in unseen.iter().filter(|key| running && !unwritten.contains(key)) {
-        found.push(pb::Difference { needs_restart: true, pending: true, ..difference(config, &now, key) });
+        found.push(pb::Difference {
+            needs_restart: true,
+            pending: true,
+            ..difference(config, &now, key)
+        });
     }
     for (drive, size) in too_small(config, settings) {
         let sized = |size: Size| format!("size={}", size.exact());
-        found.extend(drive.size().map(|held| pb::Difference { key: drive.key, held: sized(held), wanted: sized(size), ..Default::default() }));
+        found.extend(drive.size().map(|held| pb::Difference {
+            key: drive.key,
+            held: sized(held),
+            wanted: sized(size),
+            ..Default::default()
+        }));
     }
     found
 }
@@ -55,8 +92,14 @@ fn difference(config: &Config, changes: &Changes, key: &str) -> pb::Difference {
         "description" => (Some("(other text)"), Some("(the file's text)")),
         _ => (config.get(key), changes.value(key)),
     };
-    let shown = |value: Option<&str>| value.unwrap_or_default().chars().take(LONGEST_SHOWN).collect();
-    pb::Difference { key: key.to_owned(), held: shown(held), wanted: shown(wanted), ..Default::default() }
+    let shown =
+        |value: Option<&str>| value.unwrap_or_default().chars().take(LONGEST_SHOWN).collect();
+    pb::Difference {
+        key: key.to_owned(),
+        held: shown(held),
+        wanted: shown(wanted),
+        ..Default::default()
+    }
 }
 
 fn goes_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
@@ -64,7 +107,9 @@ fn goes_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
     let plugged = config.get(key).is_none() || wanted.is_none();
     match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
         "net" => !plugged || plugs("network"),
-        "scsi" | "virtio" => plugged && plugs("disk") && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit")),
+        "scsi" | "virtio" => {
+            plugged && plugs("disk") && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit"))
+        }
         "memory" => plugs("memory"),
         _ => IMMEDIATE.contains(&key),
     }
@@ -75,13 +120,17 @@ mod tests {
     use super::*;
 
     fn drift(config: &str, settings: &pb::Settings, running: bool) -> Vec<String> {
-        let found = differences(&Config::parse(config.as_bytes()), settings, &Extras::default(), running);
+        let found =
+            differences(&Config::parse(config.as_bytes()), settings, &Extras::default(), running);
         let word = |found: &pb::Difference| match (found.needs_restart, found.pending) {
             (_, true) => "pending",
             (true, _) => "restart",
             _ => "live",
         };
-        found.iter().map(|found| format!("{} {}>{} {}", found.key, found.held, found.wanted, word(found))).collect()
+        found
+            .iter()
+            .map(|found| format!("{} {}>{} {}", found.key, found.held, found.wanted, word(found)))
+            .collect()
     }
 
     #[test]
@@ -92,8 +141,16 @@ mod tests {
             onboot: Some(false),
             machine: Some("q35".into()),
             tags: vec!["web".into(), "DB".into()],
-            disk_options: Some(pb::DiskOptions { backup: Some(true), ssd: Some(true), ..Default::default() }),
-            options: [("hotplug".into(), "disk,network".into()), ("ide2".into(), "s:iso/a.iso,media=cdrom".into())].into(),
+            disk_options: Some(pb::DiskOptions {
+                backup: Some(true),
+                ssd: Some(true),
+                ..Default::default()
+            }),
+            options: [
+                ("hotplug".into(), "disk,network".into()),
+                ("ide2".into(), "s:iso/a.iso,media=cdrom".into()),
+            ]
+            .into(),
             ..Default::default()
         };
         let config = "tags: db;drover;mine;web\nscsi0: s:vm-100-disk-0,size=1T,ssd=on\nostype: win11\nmachine: pc-q35-9.2\n\
@@ -103,15 +160,26 @@ mod tests {
 
     #[test]
     fn a_change_left_pending_is_not_done() {
-        let settings = pb::Settings { memory_mib: Some(4096), cores: Some(2), onboot: Some(true), ..Default::default() };
+        let settings = pb::Settings {
+            memory_mib: Some(4096),
+            cores: Some(2),
+            onboot: Some(true),
+            ..Default::default()
+        };
         let config = "tags: drover\nmemory: 2048\ncores: 1\n[PENDING]\nmemory: 4096\n";
-        assert_eq!(drift(config, &settings, true), ["cores 1>2 restart", "onboot >1 live", "memory 2048>4096 pending"]);
+        assert_eq!(
+            drift(config, &settings, true),
+            ["cores 1>2 restart", "onboot >1 live", "memory 2048>4096 pending"]
+        );
         assert_eq!(drift(config, &settings, false), ["cores 1>2 live", "onboot >1 live"]);
     }
 
     #[test]
     fn a_hand_edit_that_is_still_pending_needs_no_restart() {
         let settings = pb::Settings { cores: Some(2), ..Default::default() };
-        assert_eq!(drift("tags: drover\ncores: 2\n[PENDING]\ncores: 8\n", &settings, true), ["cores 8>2 live"]);
+        assert_eq!(
+            drift("tags: drover\ncores: 2\n[PENDING]\ncores: 8\n", &settings, true),
+            ["cores 8>2 live"]
+        );
     }
 }

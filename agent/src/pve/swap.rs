@@ -10,28 +10,47 @@ use super::drive::{Drive, owner, same_volume};
 use super::props::Props;
 
 /// What an operating system is installed for, and so has to change with its disk.
-const HARDWARE: [&str; 10] = ["arch", "bios", "machine", "cpu", "ostype", "scsihw", "boot", "bootdisk", "agent", "serial0"];
+const HARDWARE: [&str; 10] =
+    ["arch", "bios", "machine", "cpu", "ostype", "scsihw", "boot", "bootdisk", "agent", "serial0"];
 
 /// The drives that hold state, unlike CDs and the cloud-init drive.
 pub fn disks(config: &Config) -> impl Iterator<Item = Drive> + use<> {
-    config.drives().into_iter().filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi | Kind::Tpm)))
+    config
+        .drives()
+        .into_iter()
+        .filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi | Kind::Tpm)))
 }
 
 /// The disks among a swap's lines.
 pub fn disks_in(lines: &BTreeMap<String, String>) -> Vec<Drive> {
-    let values = lines.iter().filter(|(_, line)| !line.is_empty()).map(|(key, line)| (key.clone(), line.clone()));
+    let values = lines
+        .iter()
+        .filter(|(_, line)| !line.is_empty())
+        .map(|(key, line)| (key.clone(), line.clone()));
     disks(&Config { values: values.collect(), ..Config::default() }).collect()
 }
 
 /// The error says why the donor's disks cannot go into this VM.
-pub fn prepare(vmid: Vmid, config: &Config, donor: &Config, system_disks: &[String], settings: &pb::Settings) -> Result<pb::Swap, String> {
-    let data = |drive: &Drive| settings.data_disks.iter().find(|disk| drive.serial().as_ref() == Some(&disk.name));
+pub fn prepare(
+    vmid: Vmid,
+    config: &Config,
+    donor: &Config,
+    system_disks: &[String],
+    settings: &pb::Settings,
+) -> Result<pb::Swap, String> {
+    let data = |drive: &Drive| {
+        settings.data_disks.iter().find(|disk| drive.serial().as_ref() == Some(&disk.name))
+    };
     let boot = config.boot_disk().map(|disk| disk.key);
     let goes = |drive: &Drive| {
-        let system = system_disks.contains(&drive.key) || drive.kind() != Some(Kind::Data) || (system_disks.is_empty() && Some(&drive.key) == boot.as_ref());
+        let system = system_disks.contains(&drive.key)
+            || drive.kind() != Some(Kind::Data)
+            || (system_disks.is_empty() && Some(&drive.key) == boot.as_ref());
         owner(drive.file()) == Some(vmid) && data(drive).map_or(system, |disk| !disk.keep)
     };
-    let line = |config: &Config, key: &str| (key.to_owned(), config.get(key).unwrap_or_default().to_owned());
+    let line = |config: &Config, key: &str| {
+        (key.to_owned(), config.get(key).unwrap_or_default().to_owned())
+    };
     let mut swap = pb::Swap {
         old: disks(config).filter(goes).map(|drive| line(config, &drive.key)).collect(),
         new: disks(donor).map(|drive| line(donor, &drive.key)).collect(),
@@ -40,10 +59,19 @@ pub fn prepare(vmid: Vmid, config: &Config, donor: &Config, system_disks: &[Stri
     if swap.new.is_empty() {
         return Err("its new source has no disk".to_owned());
     }
-    if let Some(key) = swap.new.keys().find(|key| config.get(key).is_some() && !swap.old.contains_key(*key)) {
-        return Err(format!("its new source has a disk at {key}, where the VM has a drive that must stay"));
+    if let Some(key) =
+        swap.new.keys().find(|key| config.get(key).is_some() && !swap.old.contains_key(*key))
+    {
+        return Err(format!(
+            "its new source has a disk at {key}, where the VM has a drive that must stay"
+        ));
     }
-    let named = [("bios", settings.bios.is_some()), ("machine", settings.machine.is_some()), ("cpu", settings.cpu.is_some()), ("agent", settings.guest_agent)];
+    let named = [
+        ("bios", settings.bios.is_some()),
+        ("machine", settings.machine.is_some()),
+        ("cpu", settings.cpu.is_some()),
+        ("agent", settings.guest_agent),
+    ];
     for key in HARDWARE {
         swap.old.extend([line(config, key)]);
         if !settings.options.contains_key(key) && !named.contains(&(key, true)) {
@@ -64,13 +92,22 @@ pub fn is_old(swap: &pb::Swap, volume: &str) -> bool {
 
 /// The slots of the old disks, each with the name of the data disk that was there.
 pub fn vacated(swap: &pb::Swap) -> BTreeMap<String, Option<String>> {
-    disks_in(&swap.old).into_iter().filter(|_| !swap.finished).map(|drive| (drive.key.clone(), drive.serial())).collect()
+    disks_in(&swap.old)
+        .into_iter()
+        .filter(|_| !swap.finished)
+        .map(|drive| (drive.key.clone(), drive.serial()))
+        .collect()
 }
 
 /// The lines that the config lacks, and the keys that it should not have.
-pub fn still_to_set(config: &Config, lines: &BTreeMap<String, String>) -> (Vec<(String, String)>, Vec<String>) {
+pub fn still_to_set(
+    config: &Config,
+    lines: &BTreeMap<String, String>,
+) -> (Vec<(String, String)>, Vec<String>) {
     let (mut set, mut delete) = (Vec::new(), Vec::new());
-    let will_have = |device: &&str| lines.get(*device).map_or(config.get(device).is_some(), |line| !line.is_empty());
+    let will_have = |device: &&str| {
+        lines.get(*device).map_or(config.get(device).is_some(), |line| !line.is_empty())
+    };
     let disks = disks_in(lines);
     for (key, line) in lines {
         let mut props = Props::parse(line);
@@ -98,24 +135,43 @@ mod tests {
                       scsi4: s:vm-100-disk-3\nscsi5: s:vm-9999-pvc-1\n";
 
     fn prepared(donor: &str) -> Result<pb::Swap, String> {
-        let disk = |name: &str, keep| pb::DataDisk { name: name.into(), keep, ..Default::default() };
-        let settings = pb::Settings { data_disks: vec![disk("db", true), disk("tmp", false)], ..Default::default() };
-        prepare(Vmid::MIN, &Config::parse(VM.as_bytes()), &Config::parse(donor.as_bytes()), &["scsi0".into()], &settings)
+        let disk =
+            |name: &str, keep| pb::DataDisk { name: name.into(), keep, ..Default::default() };
+        let settings = pb::Settings {
+            data_disks: vec![disk("db", true), disk("tmp", false)],
+            ..Default::default()
+        };
+        prepare(
+            Vmid::MIN,
+            &Config::parse(VM.as_bytes()),
+            &Config::parse(donor.as_bytes()),
+            &["scsi0".into()],
+            &settings,
+        )
     }
 
     #[test]
     fn kept_hand_added_and_foreign_disks_stay() {
         let swap = prepared("virtio0: s:vm-900-disk-0\nboot: order=virtio0;net3").unwrap();
-        assert_eq!(disks_in(&swap.old).iter().map(|disk| disk.key.as_str()).collect::<Vec<_>>(), ["scsi0", "scsi3", "efidisk0"]);
+        assert_eq!(
+            disks_in(&swap.old).iter().map(|disk| disk.key.as_str()).collect::<Vec<_>>(),
+            ["scsi0", "scsi3", "efidisk0"]
+        );
         let mut hardware = swap.new.clone();
         hardware.remove("virtio0");
         let moved = Config::parse(b"bios: ovmf\nboot: order=net0\nvirtio0: s:vm-100-disk-4\n");
-        assert_eq!(still_to_set(&moved, &hardware), (vec![("boot".into(), "order=virtio0".into())], vec!["bios".into()]));
+        assert_eq!(
+            still_to_set(&moved, &hardware),
+            (vec![("boot".into(), "order=virtio0".into())], vec!["bios".into()])
+        );
     }
 
     #[test]
     fn a_new_disk_never_takes_the_slot_of_one_that_stays() {
         let refusal = prepared("scsi0: s:vm-900-disk-0\nscsi2: s:vm-900-disk-1").unwrap_err();
-        assert_eq!(refusal, "its new source has a disk at scsi2, where the VM has a drive that must stay");
+        assert_eq!(
+            refusal,
+            "its new source has a disk at scsi2, where the VM has a drive that must stay"
+        );
     }
 }

@@ -218,7 +218,7 @@ fn nics(vm: &Vm, ips: &[IpAddr], from_image: bool) -> Option<pb::Nics> {
     if let Some(first) = list.first_mut() {
         first.mac = vm.mac.as_deref().cloned();
     }
-    Some(pb::Nics { list })
+    Some(pb::Nics { list, implied: vm.spec.networks.is_none() })
 }
 
 fn nic<'a>(network: &Network, ips: impl Iterator<Item = &'a IpAddr>) -> pb::Nic {

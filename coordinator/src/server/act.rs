@@ -1,20 +1,24 @@
-//! `destroy`, `retry` and `cancel`: each raises the revision of the VMs it concerns.
+//! The commands that act on existing VMs without a file. Each raises the revision of the VMs it concerns.
 
 use std::collections::BTreeSet;
 
-use drover_proto::pb::Goal;
 use drover_proto::pb::act_request::Verb;
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::apply_reply::Outcome;
+use drover_proto::pb::errand::Power;
 use drover_proto::pb::report::State as Said;
+use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{now_ms, pb};
 use tonic::Status;
 
 use super::apply::{digest, has_consent};
-use super::hub::Hub;
+use super::hub::{Hub, internal, random};
 use super::target::Target;
 use crate::plan::{self, Inventories};
 use crate::store::{Change, FleetRecord, GuestRecord, Records};
+
+/// What is to be done about one VM, and the records that say so.
+type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Failure>;
 
 pub async fn act(
     hub: &Hub,
@@ -28,35 +32,59 @@ pub async fn act(
         ));
     }
     let target = Target::exact(&hub.state().records, &path)?;
-    let inventories =
-        if verb == Verb::Destroy { hub.survey(None).await } else { Inventories::new() };
+    let inventories = if matches!(verb, Verb::Destroy | Verb::Replace) {
+        hub.survey(None).await
+    } else {
+        Inventories::new()
+    };
+    let nonce = random().map_err(internal)?;
     hub.change(|state| {
-        let mut reply = pb::ActReply::default();
-        let mut revised = Vec::new();
+        let (mut reply, mut changes) = (pb::ActReply::default(), Vec::new());
+        // Each scratch VM has to see the VMIDs and space that those before it have taken.
+        let mut records = state.records.clone();
+        // Another VM may have taken a name and VMID since the operator looked.
+        let mut uids = String::new();
         for vm in target.vms(&state.records) {
-            match decide(verb, vm, &inventories) {
-                Ok(Some((action, goal))) => {
+            let decision = match verb {
+                Verb::Replace => expect_at_rest(vm).and_then(|()| {
+                    plan::replace_now(vm, &records, &inventories, &hub.settings.placement, nonce)
+                        .map(Some)
+                }),
+                _ => decide(verb, vm, &records, &inventories),
+            };
+            match decision {
+                Ok(Some((action, revised))) => {
                     reply.actions.push(action);
-                    revised.push((vm, goal));
+                    uids.push_str(&vm.uid);
+                    changes.push(Change::log(&vm.uid, format!("{} by {operator}", word(verb))));
+                    for record in revised {
+                        records.apply(record.clone().into());
+                        changes.push(record.into());
+                    }
                 }
                 Ok(None) => {}
                 Err(refusal) => reply.refusals.push(refusal),
             }
         }
-        // Another VM may have taken a name and VMID since the operator looked.
-        reply.digest = digest(
-            &revised.iter().map(|(vm, _)| vm.uid.as_str()).collect::<String>(),
-            &reply.actions,
-        );
+        reply.digest = digest(&uids, &reply.actions);
         reply.set_outcome(match () {
             () if !reply.refusals.is_empty() => Outcome::Refused,
             () if request.dry_run => Outcome::Applied,
             () if !request.digest.is_empty() && request.digest != reply.digest => Outcome::Stale,
             () if !has_consent(&reply.actions, &request.allow) => Outcome::NeedsConsent,
             () => {
-                let mut changes = changes(&state.records, &revised, verb, &operator);
                 changes.extend(super::history::of_act(&path, &operator, verb, &reply.actions));
-                tracing::info!("{operator}: {verb:?} {path}, {} VMs", reply.actions.len());
+                if let Some(vm) = target.vms(&state.records).first().and_then(|record| record.vm())
+                {
+                    let name = vm.fleet.clone();
+                    changes.push(Change::PutFleet(FleetRecord {
+                        name,
+                        operator: operator.clone(),
+                        since_ms: now_ms(),
+                        halts: Vec::new(),
+                    }));
+                }
+                tracing::info!("{operator}: {} {path}, {} VMs", word(verb), reply.actions.len());
                 state.commit(changes).map(|()| Outcome::Applied)?
             }
         });
@@ -64,78 +92,129 @@ pub async fn act(
     })
 }
 
-fn decide(
-    verb: Verb,
-    vm: &GuestRecord,
-    inventories: &Inventories,
-) -> Result<Option<(pb::Action, Goal)>, pb::Failure> {
-    let action = |kind: Kind, why: String| pb::Action {
+fn word(verb: Verb) -> String {
+    format!("{verb:?}").to_lowercase()
+}
+
+fn action(vm: &GuestRecord, kind: Kind, why: impl Into<String>) -> pb::Action {
+    pb::Action {
         kind: kind.into(),
         name: vm.name.to_string(),
         group: vm.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),
         cluster: vm.cluster.to_string(),
         node: vm.node().to_owned(),
         vmid: vm.vmid.get(),
-        why,
+        why: why.into(),
         ..Default::default()
-    };
+    }
+}
+
+fn revised(record: &GuestRecord, goal: Goal) -> GuestRecord {
+    let mut record = GuestRecord { collisions: 0, queued: None, ..record.clone() };
+    record.revise(goal);
+    record
+}
+
+fn decide(verb: Verb, vm: &GuestRecord, records: &Records, inventories: &Inventories) -> Decision {
     Ok(match verb {
-        Verb::Destroy => Some((plan::delete_action(vm, "destroyed", inventories)?, Goal::Absent)),
-        Verb::Retry if vm.state() == Said::Failed && !vm.awaits_vmid() => {
-            let (goal, what) = if vm.goal == Goal::Absent {
-                (Goal::Absent, "deleting it failed")
-            } else {
-                (Goal::Present, "failed")
+        Verb::Destroy => Some((
+            plan::delete_action(vm, "destroyed", inventories)?,
+            vec![revised(vm, Goal::Absent)],
+        )),
+        Verb::Retry if vm.state() == Said::Failed && !vm.awaits_vmid() => Some(retry(vm, records)),
+        Verb::Cancel if vm.is_underway() && vm.goal != Goal::Cancelled => {
+            let what = match vm.goal {
+                Goal::Absent => "deleted",
+                _ if vm.errand.kind() == pb::errand::Kind::Build => "built",
+                _ => "changed",
             };
             Some((
-                action(
-                    Kind::Retry,
-                    format!("{what}: {}", vm.failure().cloned().unwrap_or_default()),
-                ),
-                goal,
+                action(vm, Kind::Cancel, format!("still being {what}")),
+                vec![revised(vm, Goal::Cancelled)],
             ))
         }
-        Verb::Cancel if vm.is_underway() && vm.goal != Goal::Cancelled => {
-            let what = if vm.goal == Goal::Absent { "deleted" } else { "built" };
-            Some((action(Kind::Cancel, format!("still being {what}")), Goal::Cancelled))
+        Verb::Cancel if vm.queued.is_some() => Some((
+            action(vm, Kind::Cancel, "its turn has not come; it stays as it is"),
+            vec![GuestRecord { queued: None, ..vm.clone() }],
+        )),
+        Verb::Start | Verb::Stop => return power(vm, verb == Verb::Start),
+        Verb::Release => {
+            expect_at_rest(vm)?;
+            Some((
+                action(vm, Kind::Release, "left as it is, and no longer managed"),
+                vec![revised(vm, Goal::Released)],
+            ))
         }
         _ => None,
     })
 }
 
-fn changes(
-    records: &Records,
-    revised: &[(&GuestRecord, Goal)],
-    verb: Verb,
-    operator: &str,
-) -> Vec<Change> {
-    let again =
-        |record: &GuestRecord, goal| GuestRecord { collisions: 0, ..record.clone() }.revised(goal);
-    let mut changes = Vec::new();
-    for (vm, goal) in revised {
-        changes.extend([
-            Change::log(&vm.uid, format!("{verb:?} by {operator}").to_lowercase()),
-            again(vm, *goal),
-        ]);
-    }
-    let to_build = revised.iter().filter(|(vm, goal)| *goal == Goal::Present && !vm.was_made());
-    let sources: BTreeSet<&str> = to_build.filter_map(|(vm, _)| vm.source_uid()).collect();
-    let stopped = |source: &&GuestRecord| {
-        source.goal == Goal::Cancelled || (source.goal == Goal::Present && source.is_lost_cause())
+/// With the base or replica it waits for, if that has failed too.
+fn retry(vm: &GuestRecord, records: &Records) -> (pb::Action, Vec<GuestRecord>) {
+    let (goal, what) = match vm.goal {
+        Goal::Absent => (Goal::Absent, "deleting it failed"),
+        Goal::Released => (Goal::Released, "releasing it failed"),
+        _ => (Goal::Present, "failed"),
     };
-    changes.extend(
-        sources
-            .into_iter()
-            .filter_map(|uid| records.guests.get(uid))
-            .filter(stopped)
-            .map(|source| again(source, Goal::Present)),
-    );
-    if let Some(vm) = revised.first().and_then(|(vm, _)| vm.vm()) {
-        changes.push(Change::PutFleet(FleetRecord {
-            name: vm.fleet.clone(),
-            operator: operator.to_owned(),
-            since_ms: now_ms(),
-        }));
+    let source = vm
+        .source_uid()
+        .filter(|_| goal == Goal::Present && !vm.was_made())
+        .and_then(|uid| records.guests.get(uid));
+    let stopped = source.filter(|source| {
+        source.goal == Goal::Cancelled || (source.goal == Goal::Present && source.is_lost_cause())
+    });
+    let again = [vm].into_iter().chain(stopped).map(|record| revised(record, goal)).collect();
+    (
+        action(vm, Kind::Retry, format!("{what}: {}", vm.failure().cloned().unwrap_or_default())),
+        again,
+    )
+}
+
+/// A new errand would take the place of the one under way.
+fn expect_at_rest(vm: &GuestRecord) -> Result<(), Failure> {
+    let fleet = vm.vm().map(|vm| vm.fleet.as_str()).unwrap_or_default();
+    let busy = vm.is_underway() || vm.queued.is_some();
+    let hint = format!("`drover watch {fleet}` waits for that; `drover cancel {fleet}` ends it");
+    if busy {
+        Err(Failure::new(Reason::Locked, format!("{} is still being worked on", vm.name), hint))
+    } else {
+        Ok(())
     }
-    changes
+}
+
+fn power(vm: &GuestRecord, on: bool) -> Decision {
+    expect_at_rest(vm)?;
+    let conditions: BTreeSet<&str> = vm
+        .report
+        .iter()
+        .flat_map(|report| &report.conditions)
+        .map(|held| held.r#type.as_str())
+        .collect();
+    let usable = vm.was_made()
+        && (vm.recipe.adopted || conditions.contains("Configured"))
+        && !vm.is_half_replaced();
+    let already = vm.state() == if on { Said::Ready } else { Said::Stopped }
+        && vm.held_running.unwrap_or(vm.recipe.start) == on;
+    // One that never got as far as running has nothing to stop, and only `retry` or `apply` can start it.
+    if already
+        || !usable
+        || vm.state() == Said::Missing
+        || matches!(vm.goal, Goal::Absent | Goal::Released)
+    {
+        return Ok(None);
+    }
+    let mut record = revised(vm, Goal::Present);
+    // Back in line with the file, it follows the file again.
+    record.held_running = Some(on).filter(|on| *on != vm.recipe.start);
+    record.errand = pb::Errand { kind: pb::errand::Kind::Power.into(), ..Default::default() };
+    record.errand.set_power(if on { Power::On } else { Power::Off });
+    let why = if on {
+        "started".to_owned()
+    } else {
+        format!(
+            "shut down, by force after {} s; it stays off until `drover start`",
+            vm.recipe.stop_timeout_seconds
+        )
+    };
+    Ok(Some((action(vm, if on { Kind::Start } else { Kind::Stop }, why), vec![record])))
 }

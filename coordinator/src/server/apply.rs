@@ -206,7 +206,13 @@ fn store(
     for (digest, secret) in &plan.secrets {
         hub.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
     }
-    if !plan.actions.is_empty() {
+    // A file that the fleet matches ends a halted rollout, too.
+    let halted = state
+        .records
+        .fleets
+        .get(&facts.fleet.name.value)
+        .is_some_and(|fleet| !fleet.halts.is_empty());
+    if !plan.actions.is_empty() || halted {
         tracing::info!(
             "{operator} applies fleet {}: {} actions",
             facts.fleet.name.value,
@@ -217,6 +223,7 @@ fn store(
             name: facts.fleet.name.value.clone(),
             operator: operator.clone(),
             since_ms: now_ms(),
+            halts: Vec::new(),
         }));
     }
     for record in plan.guests {

@@ -19,6 +19,7 @@ mod operators;
 mod pki;
 mod reconcile;
 mod reports;
+mod rollout;
 mod rules;
 mod settings;
 mod status;

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_proto::pb::Goal;
+use drover_proto::pb::{self, Goal};
 use tonic::Status;
 
 use super::hub::{Hub, State};
 use super::rules::{self, MOST_COLLISIONS};
-use super::{assign, supply};
+use super::{assign, rollout, supply};
 use crate::plan;
 use crate::store::{Change, GuestRecord};
 
@@ -40,6 +40,8 @@ fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
         state.commit(consequences)?;
         hub.work.notify_one();
     }
+    let turns = rollout::advance(&state.records, |node| state.links.contains_key(node));
+    state.commit(turns)?;
     supply::acquire(hub, state);
     assign::send(hub, state);
     if state.records.guests.values().any(GuestRecord::awaits_vmid) {
@@ -51,7 +53,13 @@ fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
     let emptied = state.records.fleets.keys().filter(|name| !fleets.contains(name));
     let emptied: Vec<Change> = emptied.map(|name| Change::DropFleet(name.clone())).collect();
     state.commit(emptied)?;
-    let needed = state.records.guests.values().flat_map(|record| record.recipe.secrets()).collect();
+    let needed = state
+        .records
+        .guests
+        .values()
+        .flat_map(GuestRecord::recipes)
+        .flat_map(pb::Recipe::secrets)
+        .collect();
     hub.secrets.keep_only(&needed).map_err(super::hub::internal)
 }
 

@@ -5,6 +5,7 @@ use drover_proto::pb::{Goal, Reason};
 use drover_proto::{NodeId, pb};
 
 use super::hub::State;
+use super::rollout;
 use crate::store::Change;
 
 /// True when the reconciler should look again; progress alone is neither stored nor acted on.
@@ -65,12 +66,21 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
     let at_rest = matches!(report.state(), Said::Ready | Said::Stopped | Said::Missing);
     match record.goal {
         // A restored store has used this revision's number for something else.
-        Goal::Absent if at_rest => record.revise(Goal::Absent),
+        goal @ (Goal::Absent | Goal::Released) if at_rest => record.revise(goal),
         // The work had ended before the cancel arrived.
         Goal::Cancelled if at_rest => (record.goal, record.verdict) = (Goal::Present, None),
         _ => {}
     }
+    // In the same write as the report, or a restart in between would let a halted rollout go on.
+    let ended = before.state() != report.state()
+        && before.settled_revision < report.revision
+        && before.failure.is_none();
     record.report = Some(report);
+    if ended {
+        rollout::after_turn(&state.records, &mut record)
+            .into_iter()
+            .for_each(|change| state.note(change));
+    }
     if let Some(event) = event {
         state.note(Change::log(&record.uid, event));
     }

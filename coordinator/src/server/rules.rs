@@ -6,7 +6,7 @@ use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{FleetName, GroupName};
 
-use crate::store::{Change, GuestRecord, Records};
+use crate::store::{Change, GuestRecord, Records, Role};
 
 /// A rival that wins this often is not going to stop.
 pub const MOST_COLLISIONS: u32 = 20;
@@ -110,6 +110,12 @@ pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName
         .filter_map(GuestRecord::source_uid)
         .collect();
     let consequence = |record: &GuestRecord| {
+        if matches!(record.role, Role::Scratch { .. }) {
+            let unmade = record.is_being_built() && !record.was_made();
+            return source_failure(records, record)
+                .filter(|_| unmade)
+                .map(|verdict| record.given_up(verdict));
+        }
         let Some(vm) = record.vm() else {
             return match record.goal {
                 _ if record.is_being_built() && !awaited.contains(record.uid.as_str()) => {

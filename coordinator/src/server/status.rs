@@ -11,6 +11,7 @@ use futures_util::Stream;
 use tonic::Status;
 
 use super::hub::{Hub, State};
+use super::rollout::Rollouts;
 use super::rules::{Unready, pending_source};
 use super::supply;
 use super::target::Target;
@@ -25,14 +26,21 @@ const IDLE_GAP: Duration = Duration::from_millis(500);
 pub struct Activity<'a> {
     state: &'a State,
     unready: Unready<'a>,
+    rollouts: Rollouts<'a>,
 }
 
 impl<'a> Activity<'a> {
     pub fn of(state: &'a State) -> Self {
-        Self { state, unready: Unready::of(&state.records) }
+        Self { state, unready: Unready::of(&state.records), rollouts: Rollouts::of(&state.records) }
     }
 
     pub fn is_active(&self, record: &'a GuestRecord) -> bool {
+        if record.queued.is_some() && !record.is_underway() {
+            // Its turn comes only if all that its group waits for can go on.
+            let awaited = self.rollouts.awaited(record);
+            return self.state.is_expected(&record.driver_id())
+                && awaited.into_iter().all(|other| self.is_active(other));
+        }
         record.is_underway()
             && self.silent_node(record).is_none()
             && self.held_by_silence(record, &mut BTreeSet::new()).is_none()
@@ -95,6 +103,9 @@ impl<'a> Activity<'a> {
             _ if record.awaits_vmid() => format!("VMID {} was taken; getting another", record.vmid),
             Some(source) => {
                 format!("waiting for {} on {}", self.name_of(source), source.recipe.node)
+            }
+            None if record.queued.is_some() && !record.is_underway() => {
+                self.rollouts.wait_of(record)
             }
             None => now.detail,
         };
@@ -185,6 +196,12 @@ pub fn phase(state: &State, record: &GuestRecord) -> Phase {
     match record.state() {
         _ if !state.links.contains_key(&record.driver_id()) => Phase::Unknown,
         _ if record.is_underway() && record.goal == Goal::Absent => Phase::Deleting,
+        _ if record.queued.is_some() || (record.is_underway() && record.goal == Goal::Released) => {
+            Phase::Updating
+        }
+        _ if record.is_underway() && record.errand.kind() != pb::errand::Kind::Build => {
+            Phase::Updating
+        }
         _ if record.is_underway() && (begun || record.was_made()) => Phase::Provisioning,
         _ if record.is_underway() => Phase::Pending,
         Said::Ready => Phase::Ready,
@@ -200,11 +217,14 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     let mut vms: Vec<pb::VmStatus> =
         records.iter().map(|record| activity.describe(record)).collect();
     warn_of_shared_addresses(&state, &mut vms);
-    let mut sources: BTreeMap<_, _> = records
+    let uids: BTreeSet<&str> = records.iter().map(|record| record.uid.as_str()).collect();
+    let is_theirs = |record: &&GuestRecord| matches!(&record.role, Role::Scratch { vm } if uids.contains(vm.as_str()));
+    let scratches: Vec<&GuestRecord> = state.records.guests.values().filter(is_theirs).collect();
+    let waiting = records
         .iter()
-        .filter_map(|record| pending_source(&state.records, record))
-        .map(|source| (&source.uid, source))
-        .collect();
+        .chain(&scratches)
+        .filter_map(|record| pending_source(&state.records, record));
+    let mut sources: BTreeMap<_, _> = waiting.map(|source| (&source.uid, source)).collect();
     // A cancelled import is not over until it has been rolled back.
     let used = records.iter().filter_map(|record| state.records.guests.get(record.source_uid()?));
     sources.extend(
@@ -220,8 +240,20 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     transfers.sort_by(|a, b| (&a.name, &a.node).cmp(&(&b.name, &b.node)));
     let rolling_back =
         sources.values().any(|source| source.goal == Goal::Cancelled && activity.is_active(source));
-    let settled = !rolling_back && !records.iter().any(|record| activity.is_active(record));
-    pb::StatusReply { vms, removed: Vec::new(), transfers, settled }
+    // A scratch VM that has given its disks is about to be removed, which is part of the work.
+    let spent =
+        |scratch: &&GuestRecord| scratch.goal != Goal::Absent && !activity.rollouts.needs(scratch);
+    let settled = !rolling_back
+        && !scratches.iter().any(spent)
+        && !records.iter().chain(&scratches).any(|record| activity.is_active(record));
+    let fleets: BTreeSet<_> =
+        records.iter().filter_map(|record| Some(&record.vm()?.fleet)).collect();
+    let halts = fleets
+        .into_iter()
+        .filter_map(|fleet| state.records.fleets.get(fleet))
+        .flat_map(|fleet| fleet.halts.clone())
+        .collect();
+    pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
 }
 
 fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
@@ -277,5 +309,6 @@ fn difference(sent: &pb::StatusReply, now: &pb::StatusReply) -> pb::StatusReply 
         removed: before.into_keys().map(str::to_owned).collect(),
         transfers: now.transfers.clone(),
         settled: now.settled,
+        halts: now.halts.clone(),
     }
 }

@@ -176,6 +176,9 @@ pub struct FleetRecord {
     pub name: FleetName,
     pub operator: String,
     pub since_ms: i64,
+    /// Why rollouts have stopped short since.
+    #[serde(default)]
+    pub halts: Vec<pb::Failure>,
 }
 
 /// Where an image comes from. Its bytes are in the image store, or on their way.

@@ -8,7 +8,7 @@ fn arguments(config: &str, settings: &pb::Settings) -> String {
 }
 
 fn with_nics(list: Vec<pb::Nic>) -> pb::Settings {
-    pb::Settings { nics: Some(pb::Nics { list }), ..Default::default() }
+    pb::Settings { nics: Some(pb::Nics { list, implied: false }), ..Default::default() }
 }
 
 fn nic(bridge: &str) -> pb::Nic {

@@ -30,6 +30,7 @@ fn a_vm_from_an_image_boots_with_nothing_more_said() {
     let plan = Bed::new(1).plan(&web(IMAGE));
     let expected = pb::Settings {
         nics: Some(pb::Nics {
+            implied: true,
             list: vec![pb::Nic { bridge: "vmbr0".into(), ..Default::default() }],
         }),
         cloud_init: Some(pb::CloudInit { upgrade: Some(false), ..Default::default() }),

@@ -1,0 +1,272 @@
+//! Takes queued restarts and replaces in turn. All of its state is in the records, so it resumes after any restart.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use drover_proto::pb::errand::Kind;
+use drover_proto::pb::report::State;
+use drover_proto::pb::{Failure, Goal};
+use drover_proto::{NodeId, pb};
+
+use crate::store::{Change, GuestRecord, Records, Role, Version, VmRole};
+
+impl GuestRecord {
+    /// Its own, and those it may yet take or go back to.
+    pub fn recipes(&self) -> impl Iterator<Item = &pb::Recipe> {
+        let others =
+            self.queued.iter().map(|queued| &queued.version).chain(self.previous.as_deref());
+        std::iter::once(&self.recipe).chain(others.map(|version| &version.recipe))
+    }
+
+    /// It is down, or may go down, for a change.
+    fn is_having_its_turn(&self) -> bool {
+        self.goal == Goal::Present && self.errand.may_restart && self.is_underway()
+    }
+
+    /// Some of its disks are the old ones and some the new, or it has none.
+    pub fn is_half_replaced(&self) -> bool {
+        self.report
+            .as_ref()
+            .and_then(|report| report.swap.as_ref())
+            .is_some_and(|swap| !swap.installed)
+    }
+}
+
+#[derive(Default)]
+struct Group<'a> {
+    queued: Vec<&'a GuestRecord>,
+    at_work: Vec<&'a GuestRecord>,
+    /// Scratch VMs that are not made yet. No VM is stopped before all are.
+    unmade: Vec<&'a GuestRecord>,
+}
+
+pub struct Rollouts<'a> {
+    groups: BTreeMap<(&'a str, &'a str), Group<'a>>,
+    donors: BTreeSet<&'a str>,
+}
+
+fn key(vm: &VmRole) -> (&str, &str) {
+    (&vm.fleet, &vm.group)
+}
+
+impl<'a> Rollouts<'a> {
+    pub fn of(records: &'a Records) -> Self {
+        let mut rollouts = Self { groups: BTreeMap::new(), donors: BTreeSet::new() };
+        for (record, vm) in
+            records.guests.values().filter_map(|record| Some((record, record.vm()?)))
+        {
+            let unfinished = record
+                .current_report()
+                .is_none_or(|report| report.settled_revision < record.revision);
+            if unfinished
+                && matches!(record.goal, Goal::Present | Goal::Cancelled)
+                && record.state() != State::Missing
+            {
+                rollouts.donors.insert(&record.errand.donor_uid);
+            }
+            if record.is_having_its_turn() {
+                rollouts.groups.entry(key(vm)).or_default().at_work.push(record);
+            }
+            if let Some(queued) = &record.queued {
+                rollouts.donors.insert(&queued.errand.donor_uid);
+                let group = rollouts.groups.entry(key(vm)).or_default();
+                group.queued.push(record);
+                let donor = records.guests.get(queued.errand.donor_uid.as_str());
+                group.unmade.extend(donor.filter(|donor| donor.is_underway()));
+            }
+        }
+        rollouts
+    }
+
+    pub fn needs(&self, scratch: &GuestRecord) -> bool {
+        self.donors.contains(scratch.uid.as_str())
+    }
+
+    fn group_of(&self, record: &'a GuestRecord) -> Option<&Group<'a>> {
+        self.groups.get(&key(record.vm()?))
+    }
+
+    /// The work under way that stands between a queued VM and its turn.
+    pub fn awaited(&self, record: &'a GuestRecord) -> Vec<&'a GuestRecord> {
+        self.group_of(record)
+            .map(|group| [&group.unmade[..], &group.at_work].concat())
+            .unwrap_or_default()
+    }
+
+    pub fn wait_of(&self, record: &'a GuestRecord) -> String {
+        match self.group_of(record) {
+            Some(group) if !group.unmade.is_empty() => "untouched until the new disks are made",
+            _ if record.queued.as_ref().is_some_and(|queued| queued.canary > 0) => {
+                "untouched until the canary is ready"
+            }
+            _ => "waiting its turn",
+        }
+        .to_owned()
+    }
+}
+
+/// Gives VMs their turn, and removes scratch VMs that nobody needs.
+pub fn advance(records: &Records, connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {
+    let rollouts = Rollouts::of(records);
+    let is_spent = |record: &&GuestRecord| {
+        matches!(record.role, Role::Scratch { .. })
+            && record.goal != Goal::Absent
+            && !rollouts.needs(record)
+    };
+    let mut changes: Vec<Change> = records
+        .guests
+        .values()
+        .filter(is_spent)
+        .map(|scratch| scratch.revised(Goal::Absent))
+        .collect();
+    for group in rollouts.groups.values() {
+        if let Some((record, failure)) =
+            group.queued.iter().find_map(|record| Some((record, donor_failure(records, record)?)))
+        {
+            let cause = Failure {
+                message: format!("its new disks could not be made: {failure}"),
+                ..failure
+            };
+            changes.extend(halt(records, record, &cause, None));
+        } else if group.unmade.is_empty() {
+            let mut next = group.queued.clone();
+            next.retain(|record| !record.is_underway() && connected(&record.driver_id()));
+            next.sort_by_key(|record| record.vm().map(|vm| vm.index));
+            for (at_work, record) in (group.at_work.len()..).zip(next) {
+                if has_room(record, at_work) {
+                    changes.extend([
+                        Change::log(&record.uid, "its turn has come"),
+                        take_turn(records, record).into(),
+                    ]);
+                }
+            }
+        }
+    }
+    changes
+}
+
+fn has_room(record: &GuestRecord, at_work: usize) -> bool {
+    record.queued.as_ref().is_some_and(|queued| {
+        let most = if queued.canary > 0 {
+            queued.canary.min(queued.max_unavailable)
+        } else {
+            queued.max_unavailable
+        };
+        at_work < most.max(1) as usize
+    })
+}
+
+fn donor_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
+    let uid =
+        Some(record.queued.as_ref()?.errand.donor_uid.as_str()).filter(|uid| !uid.is_empty())?;
+    let gone = Failure::new(
+        pb::Reason::TaskFailed,
+        "the scratch VM that held them is gone",
+        "apply again",
+    );
+    match records.guests.get(uid).filter(|donor| donor.goal != Goal::Absent) {
+        Some(donor) => donor.is_lost_cause().then(|| donor.failure().cloned().unwrap_or(gone)),
+        None => Some(gone),
+    }
+}
+
+fn take_turn(records: &Records, record: &GuestRecord) -> GuestRecord {
+    let mut record = record.clone();
+    let (Some(queued), Some(role)) = (record.queued.take(), record.vm().cloned()) else {
+        return record;
+    };
+    let Version { role: new_role, recipe, promise, source } = queued.version;
+    let before = Version {
+        role,
+        recipe: std::mem::replace(&mut record.recipe, recipe),
+        promise: std::mem::replace(&mut record.promise, promise),
+        source: std::mem::replace(&mut record.source, source),
+    };
+    (record.role, record.errand) = (Role::Vm(new_role), queued.errand);
+    if let Some(donor) = records.guests.get(record.errand.donor_uid.as_str()) {
+        record.errand.donor_vmid = donor.vmid.get();
+        // After a replace that failed, the disks to go back to are still those from before it.
+        record.previous.get_or_insert(Box::new(before));
+    }
+    record.revise(Goal::Present);
+    record
+}
+
+/// What the end of one VM's work means for the rest of its group.
+pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
+    let Some(report) = record.current_report().cloned() else { return Vec::new() };
+    let well = matches!(report.state(), State::Ready | State::Stopped);
+    if well
+        && record.errand.kind() != Kind::Power
+        && report.swap.as_ref().is_none_or(|swap| swap.finished)
+    {
+        record.previous = None;
+    }
+    if record.goal != Goal::Present || !record.errand.may_restart {
+        Vec::new()
+    } else if well {
+        let with_canaries =
+            peers(records, record).filter(|peer| peer.uid != record.uid).filter_map(|peer| {
+                let mut peer = peer.clone();
+                let queued = peer.queued.as_mut()?;
+                queued.canary = queued.canary.checked_sub(1)?;
+                Some(peer.into())
+            });
+        with_canaries.collect()
+    } else if record.is_lost_cause() {
+        let gone = Failure::new(pb::Reason::TaskFailed, "it is no longer there", "apply again");
+        let cause = record.failure().cloned().unwrap_or(gone);
+        record.queued = None;
+        halt(records, record, &cause, Some(&record.uid))
+    } else {
+        Vec::new()
+    }
+}
+
+/// The queued VMs of its group.
+fn peers<'a>(
+    records: &'a Records,
+    record: &'a GuestRecord,
+) -> impl Iterator<Item = &'a GuestRecord> {
+    records
+        .guests
+        .values()
+        .filter(|peer| peer.queued.is_some() && peer.vm().map(key) == record.vm().map(key))
+}
+
+/// Leaves the VMs that have not begun as they are. `skip` is a record that the caller stores itself.
+fn halt(
+    records: &Records,
+    at: &GuestRecord,
+    cause: &Failure,
+    skip: Option<&drover_proto::Uid>,
+) -> Vec<Change> {
+    let left: Vec<&GuestRecord> =
+        peers(records, at).filter(|peer| Some(&peer.uid) != skip).collect();
+    let Some((vm, mut fleet)) = at
+        .vm()
+        .and_then(|vm| Some((vm, records.fleets.get(&vm.fleet)?.clone())))
+        .filter(|_| !left.is_empty())
+    else {
+        return Vec::new();
+    };
+    let untouched =
+        if left.len() == 1 { "1 VM is".to_owned() } else { format!("{} VMs are", left.len()) };
+    let message = format!(
+        "the rollout of {}/{} halted at {}, and {untouched} untouched: {cause}",
+        vm.fleet, vm.group, at.name
+    );
+    fleet.halts.push(Failure::new(
+        cause.reason(),
+        message,
+        "apply the old file to go back, or a mended one to go on",
+    ));
+    let mut changes = vec![Change::PutFleet(fleet)];
+    for peer in left {
+        changes.push(Change::log(
+            &peer.uid,
+            format!("left untouched, because the rollout halted at {}", at.name),
+        ));
+        changes.push(GuestRecord { queued: None, ..peer.clone() }.into());
+    }
+    changes
+}
