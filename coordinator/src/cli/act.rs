@@ -43,11 +43,11 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
     } else {
         let releasing = verb == Verb::Release;
         let watch = Watch { releasing, ..Watch::of(participle, &args.target) };
-        let vms = follow::until_settled(session, client, &watch).await?;
+        let (vms, halts) = follow::until_settled(session, client, &watch).await?;
         if releasing && vms.is_empty() {
             Reply::new(render::vms::released(&before), json::vms(&vms)).note(RELEASED)
         } else {
-            judge(verb, &actions, &vms, follow::ended(session, &vms))
+            judge(verb, &actions, &vms, follow::ended(session, &vms, &halts))
         }
     };
     let more = json!({"changed": !actions.is_empty(), "actions": json::actions(&actions)});

@@ -91,18 +91,27 @@ pub async fn apply(
             if consent.yes && saved.is_none() { String::new() } else { plan.digest.clone() };
         let request = pb::ApplyRequest { source: Some(source), digest, allow };
         plan = submit(session, &mut client, &args.file, &request, plan).await?;
+    } else if plan.halted {
+        // The digest is that of an empty plan, so all this can do is end the halt.
+        client
+            .apply(pb::ApplyRequest {
+                source: Some(source),
+                digest: plan.digest.clone(),
+                allow: Vec::new(),
+            })
+            .await?;
     }
     let changed = !plan.actions.is_empty();
     let working = changed || plan.busy.is_some();
-    let vms = if working && !consent.detach {
+    let (vms, halts) = if working && !consent.detach {
         follow::until_settled(session, client, &Watch::of("Applying", &plan.fleet)).await?
     } else {
-        follow::snapshot(&mut client, &plan.fleet).await?
+        (follow::snapshot(&mut client, &plan.fleet).await?, Vec::new())
     };
     let mut reply = if working && consent.detach {
         follow::detached(&plan.fleet, &vms)
     } else {
-        follow::ended(session, &vms)
+        follow::ended(session, &vms, &halts)
     };
     let is_gone = |action: &&pb::Action| {
         action.kind() == pb::action::Kind::Create && !vms.iter().any(|vm| vm.name == action.name)

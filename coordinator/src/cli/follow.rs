@@ -37,12 +37,12 @@ impl<'a> Watch<'a> {
 /// A first, whole update and the stream of those after it.
 type Opened = (pb::StatusReply, Option<Streaming<pb::StatusReply>>);
 
-/// Gives the VMs as they ended.
+/// Gives the VMs as they ended, and why any rollout halted.
 pub async fn until_settled(
     session: &Session,
     mut client: Client,
     watch: &Watch<'_>,
-) -> Result<Vec<pb::VmStatus>, Error> {
+) -> Result<(Vec<pb::VmStatus>, Vec<pb::Failure>), Error> {
     session.attach(watch.target);
     let what = if watch.target.is_empty() { "all fleets" } else { watch.target };
     let mut display = Display::new(watch.verb, what);
@@ -59,6 +59,7 @@ pub async fn until_settled(
     let mut whole = true;
     let mut redraw = tokio::time::interval(REDRAW);
     loop {
+        let halts = std::mem::take(&mut update.halts);
         let changes = display.update(update, whole);
         if watch.json_lines
             && !terminal::data(&json::text(&json::update(&display.board, &changes), true))
@@ -66,7 +67,7 @@ pub async fn until_settled(
             return Err(session.interrupted());
         }
         let Some(updates) = stream.as_mut().filter(|_| !display.board.settled) else {
-            return Ok(display.board.in_order().iter().map(|it| it.vm.clone()).collect());
+            return Ok((display.board.in_order().iter().map(|it| it.vm.clone()).collect(), halts));
         };
         let next = loop {
             tokio::select! {
@@ -148,10 +149,16 @@ pub async fn snapshot(client: &mut Client, target: &str) -> Result<Vec<pb::VmSta
 }
 
 /// The closing table and the next move.
-pub fn ended(session: &Session, vms: &[pb::VmStatus]) -> Reply {
-    Reply::new(render::vms::status(vms, session.all), json::vms(vms))
-        .note(render::vms::next_move(vms))
-        .exit(Exit::failed_if(!vms.iter().all(render::is_well)))
+pub fn ended(session: &Session, vms: &[pb::VmStatus], halts: &[pb::Failure]) -> Reply {
+    let mut document = json::vms(vms);
+    let listed =
+        halts.iter().map(|halt| json::error(&halt.reason().to_string(), &halt.message, &halt.hint));
+    json::merge(&mut document, serde_json::json!({"halts": listed.collect::<Vec<_>>()}));
+    let halted: String =
+        halts.iter().map(|halt| format!("error: {halt}\n  hint: {}\n", halt.hint)).collect();
+    Reply::new(render::vms::status(vms, session.all), document)
+        .note(halted + &render::vms::next_move(vms))
+        .exit(Exit::failed_if(!halts.is_empty() || !vms.iter().all(render::is_well)))
 }
 
 pub fn detached(target: &str, vms: &[pb::VmStatus]) -> Reply {

@@ -17,7 +17,7 @@ pub async fn status(session: &Session, path: &str) -> Outcome {
     let mut status = session.connect().await?.status(target(path)).await?.into_inner();
     status.vms.sort_by(|a, b| order(a).cmp(&order(b)));
     // Looking succeeded, whatever was seen.
-    let mut reply = follow::ended(session, &status.vms).exit(Exit::Done);
+    let mut reply = follow::ended(session, &status.vms, &status.halts).exit(Exit::Done);
     reply.text += &render::vms::transfers(&status.transfers);
     let transfers: Vec<Value> = status.transfers.iter().map(json::transfer).collect();
     json::merge(&mut reply.json, json!({"transfers": transfers, "settled": status.settled}));
@@ -26,9 +26,9 @@ pub async fn status(session: &Session, path: &str) -> Outcome {
 
 pub async fn watch(session: &Session, path: &str) -> Outcome {
     let watch = Watch { known: false, json_lines: session.json, ..Watch::of("Watching", path) };
-    let vms = follow::until_settled(session, session.connect().await?, &watch).await?;
+    let (vms, halts) = follow::until_settled(session, session.connect().await?, &watch).await?;
     // The last line of the stream has said it all.
-    Ok(Reply { json: Value::Null, ..follow::ended(session, &vms) })
+    Ok(Reply { json: Value::Null, ..follow::ended(session, &vms, &halts) })
 }
 
 pub async fn logs(session: &Session, vm: &str) -> Outcome {

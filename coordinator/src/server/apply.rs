@@ -85,8 +85,13 @@ fn decide(
         (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
     reply.digest = digest(&inputs(hub, state, facts, source, &plan), &reply.actions);
     reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
+    reply.halted = is_halted(state, facts);
     reply.busy = holder(state, &facts.fleet.name);
     (reply, plan)
+}
+
+fn is_halted(state: &State, facts: &Facts) -> bool {
+    state.records.fleets.get(&facts.fleet.name.value).is_some_and(|fleet| !fleet.halts.is_empty())
 }
 
 fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
@@ -206,13 +211,7 @@ fn store(
     for (digest, secret) in &plan.secrets {
         hub.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
     }
-    // A file that the fleet matches ends a halted rollout, too.
-    let halted = state
-        .records
-        .fleets
-        .get(&facts.fleet.name.value)
-        .is_some_and(|fleet| !fleet.halts.is_empty());
-    if !plan.actions.is_empty() || halted {
+    if !plan.actions.is_empty() || is_halted(state, facts) {
         tracing::info!(
             "{operator} applies fleet {}: {} actions",
             facts.fleet.name.value,

@@ -107,8 +107,9 @@ async fn follow(session: &Session, mut client: Client, args: &Adopt) -> Outcome 
         let vms = follow::snapshot(&mut client, &args.fleet).await?;
         return Ok(follow::detached(&args.fleet, &vms));
     }
-    let vms = follow::until_settled(session, client, &Watch::of("Adopting", &args.fleet)).await?;
-    let ended = follow::ended(session, &vms);
+    let (vms, halts) =
+        follow::until_settled(session, client, &Watch::of("Adopting", &args.fleet)).await?;
+    let ended = follow::ended(session, &vms, &halts);
     let next = match &args.out {
         _ if ended.exit != Exit::Done => ended.note.clone(),
         Some(out) => format!("Next: keep the file; `drover plan {}` compares with it", quoted(out)),

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -38,6 +40,7 @@ pub struct Machine {
     pub name: String,
     has_socket: bool,
     runs_agent: bool,
+    boot_disk: Option<PathBuf>,
     pub nics: Vec<Interface>,
 }
 
@@ -53,9 +56,23 @@ impl Machine {
             has_socket: config.enables_agent(),
             runs_agent: super::has_agent(node, vmid)
                 || config.snippets().iter().any(installs_agent),
+            boot_disk: boot_disk(node, config),
             nics: (0..32).filter_map(|index| interface(node, vmid, config, index)).collect(),
         }
     }
+}
+
+fn boot_disk(node: &Node, config: &Config) -> Option<PathBuf> {
+    let boot = Props::parse(config.get("boot")?, &[]);
+    let drive = Props::parse(config.get(boot.get("order")?.split(';').next()?)?, &["file"]);
+    Some(Volume::parse(node, &drive.head).ok()?.path())
+}
+
+/// A disk whose first sector is all 0xDD stands for a system that never comes up.
+fn is_broken(disk: &PathBuf) -> bool {
+    let read =
+        Command::new("qemu-io").args(["-r", "-U", "-c", "read -P 0xdd 0 512"]).arg(disk).output();
+    read.is_ok_and(|read| read.status.success())
 }
 
 fn interface(node: &Node, vmid: Vmid, config: &Config, index: u8) -> Option<Interface> {
@@ -107,7 +124,12 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     let cloud_init_done = Instant::now() + boot_time * 2;
     thread::sleep(boot_time);
     let addresses = machine.nics.iter().flat_map(|nic| &nic.addresses).map(|(address, _)| *address);
-    for address in addresses.filter(|address| address.is_ipv4() && address.is_loopback()) {
+    let serves = |address: &IpAddr| {
+        address.is_ipv4()
+            && address.is_loopback()
+            && !machine.boot_disk.as_ref().is_some_and(is_broken)
+    };
+    for address in addresses.filter(serves) {
         for service in [SSH, HTTP] {
             thread::spawn(move || serve_tcp(address, service));
         }
