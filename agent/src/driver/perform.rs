@@ -12,6 +12,7 @@ use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::failures::{QUORUM_HINT, VMID_HINT};
+use crate::pve::task::Upid;
 use crate::settings::spell;
 
 /// How old a count of a storage's volumes may be, so that VMs built together share one.
@@ -244,10 +245,19 @@ impl Driver {
 
     /// With the journal lost, an unmarked stub that is still being made may be ours. Its end will tell.
     fn forgotten_stub(&self, step: Step) -> Result<Option<Need>, Halt> {
-        let (node, vmid) = (&self.context.node, self.order.vmid);
-        let may_be_ours =
-            self.order.known.step == step.to_string() && node.vm_flock(vmid).is_some();
-        let stub = node.config(vmid)?.filter(|config| may_be_ours && config.is_stub());
+        let (known, vmid) = (&self.order.known, self.order.vmid);
+        if known.step != step.to_string() {
+            return Ok(None);
+        }
+        let mut tasks = known.tasks.iter().filter_map(|task| task.upid.parse::<Upid>().ok());
+        let at_work = tasks.any(|task| task.worker().is_alive())
+            || self.context.node.vm_flock(vmid).is_some();
+        // Read after that, since the task may have ended well in between.
+        let stub = self.context.node.config(vmid)?.filter(|config| at_work && config.is_stub());
+        if !matches!(self.presence()?, Presence::Foreign(_)) {
+            let detail = format!("looking at VM {vmid} again");
+            return Ok(Some(Need::Wait(Obstacle { detail, verdict: None })));
+        }
         Ok(stub.and_then(|stub| self.obstacle(vmid, &stub, true)))
     }
 
