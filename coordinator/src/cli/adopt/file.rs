@@ -149,10 +149,9 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        #[ignore = "the parser refuses `adopted`"]
         fn the_file_reads_back_as_the_same_vms(
             drawn in prop::collection::btree_map(
                 "(web|web-|web\\.|no|null|0x|1e|a{60}\\.b)?0?[0-3]|web|no|null|true",

@@ -85,6 +85,7 @@ fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
     };
     for (kind, all) in by_kind(actions) {
         match kind {
+            Kind::Stop => alarm("STOP", &all, "shut down"),
             Kind::Restart => alarm("RESTART", &all, "shut down and started again"),
             Kind::Revert => alarm("REVERT", &all, "back on the old system disks"),
             Kind::Replace => alarm("REPLACE", &all, "all on the system disks is lost"),
@@ -97,8 +98,13 @@ fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
         let effect = format!("group {group} is not in the file; a renamed group is deleted too");
         alarm("GROUP GONE", &Vec::from_iter(actions.iter().filter(deleted)), &effect);
     }
-    let erasing = actions.iter().filter(|it| it.needs.iter().any(|need| need == "delete-data"));
-    alarm("DATA LOSS", &Vec::from_iter(erasing), "a data disk marked `keep` is erased");
+    let needing = |need: &'static str| {
+        actions.iter().filter(move |it| it.needs.iter().any(|needed| needed == need))
+    };
+    let shrunk = needing("delete").filter(|it| it.kind() != Kind::Delete);
+    alarm("ERASE DISK", &Vec::from_iter(shrunk), "a data disk is erased");
+    let effect = "a data disk marked `keep` is erased, or loses that mark";
+    alarm("KEPT DATA", &Vec::from_iter(needing("delete-data")), effect);
     if rows.is_empty() { String::new() } else { table("", &[], rows) + "\n" }
 }
 
@@ -154,6 +160,7 @@ fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String
     let takes = match change.takes() {
         Kind::Change => ", live",
         Kind::Restart if action.kind() != Kind::Restart => ", needs a restart",
+        Kind::Delete => ", erased",
         _ => "",
     };
     let (field, old, new) = (&change.field, value(&change.old), value(&change.new));

@@ -206,6 +206,10 @@ fn plans_that_change_vms() {
         },
         changing(Kind::Restart, 2, &[cores, tags, nic]),
         changing(Kind::Replace, 3, &[image, cores]),
+        pb::Action {
+            needs: vec!["delete".into()],
+            ..changing(Kind::Change, 4, &[("data_disks.logs", "10G", "", Kind::Delete)])
+        },
         gone(1),
     ];
     let many = (0..500).map(|index| match index {
