@@ -35,9 +35,13 @@ struct Phase {
 }
 
 fn phases() -> Vec<Phase> {
+    let apply = "apply fleet.yaml --allow restart,replace";
+    // `db` is replaced, and `copy` restarted.
+    let changed = FLEET.replacen("a.qcow2", "b.qcow2", 1).replace("golden,", "golden, cores: 3,");
     vec![
-        Phase { fleet: FLEET.into(), command: "apply fleet.yaml", faults: 9 },
-        Phase { fleet: FLEET.into(), command: "destroy f --allow delete-data", faults: 3 },
+        Phase { fleet: FLEET.into(), command: apply, faults: 9 },
+        Phase { fleet: changed.clone(), command: apply, faults: 7 },
+        Phase { fleet: changed, command: "destroy f --allow delete-data", faults: 3 },
     ]
 }
 

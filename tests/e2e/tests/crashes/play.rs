@@ -55,13 +55,15 @@ pub struct Stage {
     pub site: Site,
     /// The data disks that have been written to.
     kept: Vec<(u32, String)>,
+    /// The VMs that were running when the power was cut.
+    felled: Vec<u32>,
 }
 
 impl Stage {
     pub fn set(story: &Story, preloaded: bool) -> Self {
         let mut site = Site::up(story.nodes, preloaded);
         (story.prepare)(&mut site);
-        Self { site, kept: Vec::new() }
+        Self { site, kept: Vec::new(), felled: Vec::new() }
     }
 
     /// Plays it with no crash, and gives the points it has passed.
@@ -130,6 +132,13 @@ impl Stage {
             assert_eq!(self.copies(), copies + 1, "the import was not picked up, but repeated");
         }
         self.site.fault(&["clear"]);
+        // What drover builds or shuts down for a change, it has to start. What the cut stopped, it leaves.
+        let felled = std::mem::take(&mut self.felled);
+        for vm in vms.iter().filter(|vm| felled.contains(&vm.vmid)) {
+            if matches!(act.name, "update" | "replace") && self.site.process_of(vm.vmid).is_none() {
+                self.site.qm(&vm.node, &["start", &vm.vmid.to_string()]).ok();
+            }
+        }
         if !vms.is_empty() {
             self.site.assert_data_kept(&self.kept);
         }
@@ -193,6 +202,8 @@ impl Stage {
                 self.site.revive(None);
             }
             Blow::Power => {
+                self.felled = self.site.guests().into_keys().collect();
+                self.felled.retain(|vmid| self.site.process_of(*vmid).is_some());
                 self.site.cut_power(&node);
                 resume();
                 self.site.restart_bystanders(&node);

@@ -24,41 +24,102 @@ pub struct Act {
     pub doom: &'static [&'static str],
 }
 
-const APPLY: &str = "apply fleet.yaml";
+/// An act that only sets the scene.
+const NO_CRASH: &[&str] = &["nothing"];
 
-fn build(group: &str, focus: &'static [&'static str]) -> Act {
-    Act { name: "build", group: group.into(), command: APPLY, focus, ..Act::default() }
+const FULL: &str = "image: ./a.qcow2, storage: local-lvm, disk: 2G, pool: lab, cores: 2, \
+    data_disks: [{name: data, size: 1G, keep: true}], cloud_init: {user: ops, packages: [htop]}";
+/// On files, where a linked clone's volume names its base.
+const FILES: &str = "image: ./a.qcow2, storage: local, data_disks: [{name: data, size: 1G, \
+    storage: local-lvm, keep: true}]";
+
+#[rustfmt::skip]
+const SWAP: &[&str] = &[
+    "clone", "shutdown", "restore", "detach", "move", "fit", "configure", "set", "start", "ready",
+    "discard", "destroy",
+];
+
+fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
+    Act { name, command, focus, ..Act::default() }
+}
+
+fn apply(name: &'static str, group: &str, focus: &'static [&'static str]) -> Act {
+    Act { group: group.into(), ..run(name, "apply fleet.yaml --allow restart,replace", focus) }
 }
 
 fn destroy(focus: &'static [&'static str]) -> Act {
-    Act { name: "destroy", command: "destroy f --allow delete-data", focus, ..Act::default() }
+    run("destroy", "destroy f --allow delete-data", focus)
 }
-
-const FULL: &str = "image: ./a.qcow2, storage: local-lvm, disk: 2G, pool: lab, \
-    data_disks: [{name: data, size: 1G, keep: true}], cloud_init: {user: ops, packages: [htop]}";
 
 pub fn all() -> Vec<Story> {
     let roll_back = |mishap, act| Act { mishap: Some(mishap), ..act };
+    let larger = FULL
+        .replace("cores: 2", "cores: 4")
+        .replace("keep: true}", "keep: true}, {name: logs, size: 1G}")
+        .replace("size: 1G, keep", "size: 2G, keep");
+    let renewed = |group: &str| group.replace("a.qcow2", "b.qcow2");
     vec![
         Story {
             name: "image",
             nodes: 1,
             prepare: |_| {},
-            acts: vec![build(FULL, &[]), destroy(&[])],
+            acts: vec![
+                apply("build", FULL, &[]),
+                apply("update", &larger, &[]),
+                apply("replace", &renewed(&larger), SWAP),
+                destroy(&[]),
+            ],
+        },
+        Story {
+            name: "files",
+            nodes: 1,
+            prepare: |_| {},
+            acts: vec![
+                apply("build", FILES, NO_CRASH),
+                Act {
+                    doom: &["fail", "start", "start failed: QEMU exited with code 1"],
+                    ..apply("fail", &renewed(FILES), NO_CRASH)
+                },
+                apply("revert", FILES, &["restore", "set", "start"]),
+                apply("replace", &renewed(FILES), &["move"]),
+            ],
         },
         Story {
             name: "replica",
             nodes: 2,
             prepare: |site| site.template(9000, "local-lvm", &[]),
-            acts: vec![build("template: golden, nodes: [pve2]", &["clone", "migrate", "template"])],
+            acts: vec![apply(
+                "build",
+                "template: golden, nodes: [pve2]",
+                &["clone", "migrate", "template"],
+            )],
         },
         Story {
             name: "shared",
             nodes: 2,
             prepare: |site| site.template(9000, "nfs", &[]),
             acts: vec![
-                build("template: golden, nodes: [pve2], ha: true", &["clone", "ha", "add"]),
+                apply(
+                    "build",
+                    "template: golden, nodes: [pve2], ha: true",
+                    &["clone", "ha", "add"],
+                ),
+                run("stop", "stop f", &["shutdown"]),
+                run("start", "start f", NO_CRASH),
                 destroy(&["leave-ha", "remove", "destroy"]),
+            ],
+        },
+        Story {
+            name: "foreign",
+            nodes: 1,
+            prepare: |site| {
+                _ = site
+                    .qm("pve1", &["create", "750", "--name", "old", "--scsi0", "local-lvm:1"])
+                    .ok()
+            },
+            acts: vec![
+                run("adopt", "adopt --fleet f --vmid 750", &[]),
+                run("release", "release f", &[]),
             ],
         },
         Story {
@@ -67,7 +128,7 @@ pub fn all() -> Vec<Story> {
             prepare: |_| {},
             acts: vec![roll_back(
                 "create:copying#1",
-                build("image: ./a.qcow2, storage: local-zfs", &["free", "destroy"]),
+                apply("build", "image: ./a.qcow2, storage: local-zfs", &["free", "destroy"]),
             )],
         },
         Story {
@@ -78,7 +139,7 @@ pub fn all() -> Vec<Story> {
             },
             acts: vec![roll_back(
                 "clone:allocated#2",
-                build("template: golden, clone: full", &["set", "free", "destroy"]),
+                apply("build", "template: golden, clone: full", &["set", "free", "destroy"]),
             )],
         },
     ]
