@@ -146,11 +146,6 @@ impl Driver {
             (Presence::Ours(config), Step::Migrate) if self.has_arrived(open) => {
                 self.finish_arrival(open, &config).await
             }
-            (Presence::Ours(config), Step::Template)
-                if !open.scrapping && self.can_finish_replica(open, &config).await? =>
-            {
-                self.finish_replica(open, &config).await
-            }
             // The originals are freed only after the config has moved.
             (Presence::Moved(_), Step::Migrate) => {
                 let originals = self.strays(open, &Config::default()).await?;
@@ -177,12 +172,13 @@ impl Driver {
             },
             (Presence::Absent, step) if !self.has_rival(open, ending) => {
                 let ran = ending.task.is_some() || !ending.orderly;
-                let leaked = if deletes || (step.makes_guest() && ran) {
-                    self.strays(open, &Config::default()).await?
+                if open.scrapping {
+                    self.finish_scrap(open).await
+                } else if deletes || (step.makes_guest() && ran) {
+                    self.free_unclaimed(open).await
                 } else {
-                    Vec::new()
-                };
-                self.free(leaked).await
+                    Ok(())
+                }
             }
             _ => Ok(()),
         }
@@ -251,10 +247,29 @@ impl Driver {
         if open.step == Step::Destroy {
             destroy = destroy.option("purge", 1);
         }
+        // `destroy` only warns of a disk that it cannot free.
+        let mut open = OpenStep { scrapping: true, ..open.clone() };
+        let own = config.volumes().into_iter().filter(|volume| owner(volume) == Some(vmid));
+        open.footprint.erases.extend(own);
+        self.entry.open = Some(open.clone());
         self.undo(&destroy).await?;
+        self.finish_scrap(&open).await
+    }
+
+    async fn finish_scrap(&mut self, open: &OpenStep) -> Result<(), Halt> {
         if open.step != Step::Destroy {
             self.forget_machine();
             self.entry.may_build = true;
+        }
+        self.free_unclaimed(open).await
+    }
+
+    /// With no config under the VMID, anyone may take it, and their first disk has the name that ours had.
+    async fn free_unclaimed(&mut self, open: &OpenStep) -> Result<(), Halt> {
+        for volume in self.strays(open, &Config::default()).await? {
+            if matches!(self.presence_at(open.vmid)?, Presence::Absent) {
+                self.free(vec![volume]).await?;
+            }
         }
         Ok(())
     }

@@ -226,7 +226,7 @@ impl Driver {
                 }
             }
         }
-        if watch.log.verdict.is_none() {
+        if watch.log.verdict != Some(Verdict::Ok) {
             self.end_stray_copies(&watch).await;
         }
         watch.log.warnings.iter().for_each(|warning| self.warn(warning.clone()));

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use drover_proto::pb::disk::Kind;
 use drover_proto::{now_ms, pb};
 
 use super::clear_up::among;
@@ -64,33 +63,6 @@ impl Driver {
             Some(disk) => self.undo(&Call::set(open.vmid, &config.digest).option(key, disk)).await,
             None => Ok(()),
         }
-    }
-
-    /// A replica that has left its source's node cannot be made again from here. It can be finished
-    /// unless a disk was renamed and not yet written to the config.
-    pub(super) async fn can_finish_replica(
-        &self,
-        open: &OpenStep,
-        config: &Config,
-    ) -> Result<bool, Halt> {
-        let sent = self.order.recipe.from_template().is_some_and(|origin| origin.migrate);
-        Ok(sent && config.is_template() && self.strays(open, config).await?.is_empty())
-    }
-
-    pub(super) async fn finish_replica(
-        &mut self,
-        open: &OpenStep,
-        config: &Config,
-    ) -> Result<(), Halt> {
-        if self.is_whole_template(config)? {
-            return Ok(());
-        }
-        for disk in config.drives() {
-            if matches!(disk.kind(), Some(Kind::Data | Kind::Efi)) && !disk.is_base() {
-                self.undo(&Call::template(open.vmid).option("disk", &disk.key)).await?;
-            }
-        }
-        Ok(())
     }
 
     /// The step is that of a migration to this node, which another node ran.

@@ -33,7 +33,25 @@ impl Driver {
     }
 
     pub(super) fn presence(&self) -> io::Result<Presence> {
-        self.presence_at(self.order.vmid)
+        let presence = self.presence_at(self.order.vmid)?;
+        let sender = if matches!(presence, Presence::Absent) { self.sender()? } else { None };
+        Ok(sender.map_or(presence, Presence::Moved))
+    }
+
+    /// A replica that was rolled back after it had arrived can be made again only by the node that sent it.
+    fn sender(&self) -> io::Result<Option<NodeName>> {
+        let (report, wanted) = (&self.entry.report, self.order.goal == pb::Goal::Present);
+        let unmade = wanted && report.smbios_uuid.is_empty() && self.entry.open.is_none();
+        let origin = self.order.recipe.from_template().filter(|origin| origin.migrate && unmade);
+        let Some(Ok(source)) = origin.map(|origin| Vmid::try_from(origin.vmid)) else {
+            return Ok(None);
+        };
+        Ok(match self.context.node.holder(source)? {
+            Holder::Elsewhere(node, _) if report.tasks.iter().any(|task| task.node == *node) => {
+                Some(node)
+            }
+            _ => None,
+        })
     }
 
     pub(super) fn presence_at(&self, vmid: Vmid) -> io::Result<Presence> {
@@ -79,7 +97,9 @@ impl Driver {
 
     /// From now on only this very machine is ours, not a copy of it under the same VMID.
     pub(super) fn note_made(&mut self, config: &Config) {
-        if !matches!(config.lock(), Some("clone" | "create")) {
+        // A replica on its way may be made more than once, and its target may hear of only the first.
+        let sent = self.order.recipe.from_template().is_some_and(|origin| origin.migrate);
+        if !matches!(config.lock(), Some("clone" | "create")) && (!sent || config.is_template()) {
             self.entry.report.smbios_uuid = config.uuid();
             self.entry.may_build = self.order.recipe.template;
             self.set_condition("Created", true);

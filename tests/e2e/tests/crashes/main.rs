@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod compound;
 mod control_plane;
 mod play;
 mod stories;
@@ -63,6 +64,6 @@ cases! {
     a_disk_that_grew_without_its_config_is_measured_again: "image/build/resize:stub#1/power/plain",
     a_disk_left_pending_does_not_stay_as_unused: "image/build/set:allocated#2/qm/preloaded",
     half_a_copy_is_removed_from_the_target_of_a_migration: "replica/build/migrate:copying#1/power/plain",
-    a_replica_that_is_half_a_template_is_finished: "replica/build/template:stub#1/power/plain",
+    a_replica_that_is_half_a_template_is_sent_again: "replica/build/template:stub#1/qm/plain",
     a_replica_that_arrived_locked_is_finished: "replica/build/migrate:freed#1/worker/preloaded",
 }

@@ -1,0 +1,78 @@
+//! Faults that take two things going wrong at once.
+
+use std::fs;
+
+use drover_e2e::{Site, eventually};
+
+fn begin(site: &Site, group: &str) {
+    let fleet = format!("version: 1\nfleet: f\ngroups:\n  vm: {{{group}}}\n");
+    site.apply(&fleet, &["--detach"]).ok();
+}
+
+fn await_pause(site: &Site, verb: &str, point: &str) -> serde_json::Value {
+    site.fault(&["wait", verb, point, "--timeout", "120s"]).json()
+}
+
+fn kill_worker(site: &Site, verb: &str, point: &str) {
+    let worker = await_pause(site, verb, point)["worker"].as_u64().unwrap();
+    assert!(site.kill(worker.try_into().unwrap()));
+}
+
+#[track_caller]
+fn assert_tidy(site: &Site) {
+    assert_eq!(site.settle()[0].phase, "Ready");
+    assert_eq!(site.leftovers(), [""; 0]);
+}
+
+const IMAGE: &str = "image: ./a.qcow2, storage: local-lvm";
+
+#[test]
+fn a_disk_that_the_rollback_s_destroy_could_not_free_is_freed_later() {
+    let site = Site::up(1, true);
+    site.fault(&["pause", "template", "stub"]);
+    site.fault(&["pause", "destroy", "freed"]);
+    begin(&site, IMAGE);
+    await_pause(&site, "template", "stub");
+    site.fault(&["hold", "storage", "local-lvm"]);
+    kill_worker(&site, "template", "stub");
+    await_pause(&site, "destroy", "freed");
+    site.fault(&["clear"]);
+    assert_tidy(&site);
+}
+
+#[test]
+fn the_copy_of_a_killed_worker_is_ended() {
+    let site = Site::up(1, true);
+    site.fault(&["pause", "create", "copying"]);
+    begin(&site, IMAGE);
+    let copy = await_pause(&site, "create", "copying")["pid"].as_u64().unwrap();
+    kill_worker(&site, "create", "copying");
+    assert_tidy(&site);
+    assert!(Site::stat(copy.try_into().unwrap(), 3).is_none_or(|state| state == "Z"));
+}
+
+#[test]
+fn a_replica_made_twice_while_the_coordinator_was_away_is_taken_over() {
+    let mut site = Site::up(2, true);
+    site.template(9000, "local-lvm", &[]);
+    site.fault(&["pause", "migrate", "stub"]);
+    begin(&site, "template: golden, nodes: [pve2]");
+    await_pause(&site, "migrate", "stub");
+    // Stored, so that the coordinator remembers the first one.
+    eventually("the migration in the log", || {
+        site.drover(&["logs", "f/vm-1"]).stdout.contains("starting migration").then_some(())
+    });
+    site.sandbox("kill", &["coordinator"]).ok();
+    kill_worker(&site, "migrate", "stub");
+    eventually("the second replica on pve2", || {
+        let config = fs::read_to_string(site.config_path("pve2", 90000)).ok()?;
+        (!config.contains("lock:")).then_some(())
+    });
+    site.sandbox("kill", &["pve1"]).ok();
+    site.sandbox("start", &["coordinator"]).ok();
+    assert_eq!(
+        site.await_vm("vm-1", |vm| vm.phase == "Ready" || vm.phase == "Failed").phase,
+        "Ready"
+    );
+    assert_tidy(&site);
+}
