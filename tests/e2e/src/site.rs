@@ -113,7 +113,7 @@ impl Site {
     pub fn picture_at_rest(&self) -> Picture {
         let vms = self.settle();
         let belongs = |(vmid, guest): (&u32, &Guest)| {
-            !guest.text.contains(" id=")
+            !(guest.text.contains(" id=") || guest.get("lock").is_some())
                 || guest.get("template").is_some()
                 || vms.iter().any(|vm| vm.vmid == *vmid || vm.phase == "Failed")
         };
