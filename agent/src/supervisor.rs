@@ -126,7 +126,15 @@ impl Supervisor {
                         self.context.board.resend(&order.uid);
                     }
                     match self.orders.get(&order.uid) {
-                        Some(held) => _ = held.send_replace(Some(order)),
+                        // Every assignment repeats every order; only news is worth waking a driver for.
+                        Some(held) => {
+                            _ = held.send_if_modified(|held| {
+                                let before = held
+                                    .take()
+                                    .map(|before| Order { known: order.known.clone(), ..before });
+                                before.as_ref() != Some(&*held.insert(order))
+                            });
+                        }
                         None => self.start(order, true),
                     }
                 }

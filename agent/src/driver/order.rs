@@ -6,7 +6,7 @@ use drover_proto::{FleetName, NodeName, StorageId, Uid, VmName, Vmid, pb};
 
 use crate::settings::Settings;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     pub uid: Uid,
     pub vmid: Vmid,

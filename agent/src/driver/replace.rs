@@ -292,7 +292,9 @@ impl Driver {
     }
 
     fn inspect_discard(&mut self, config: &Config) -> Result<Need, Halt> {
-        let Some(swap) = self.open_swap().filter(|swap| swap.installed) else {
+        // Any other errand may find a failed replace stopped, whose old disks are still the way back.
+        let proven = self.own_swap().is_some() || self.has_condition("Ready");
+        let Some(swap) = self.open_swap().filter(|swap| swap.installed && proven) else {
             return Ok(Need::Nothing);
         };
         let unused = config
