@@ -16,7 +16,7 @@ static CHANCE: LazyLock<Regex> = LazyLock::new(|| {
         r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
         r"([0-9]+/)?(?<kind>vm|base)-[0-9]+-(disk-[0-9]+)?",
         r"ctime=[0-9]+",
-        r"drover-[0-9a-f-]+\.yaml",
+        r"drover-[0-9a-z-]+\.yaml",
         r"-[0-9a-f]{8}$",
     ];
     Regex::new(&patterns.join("|")).unwrap()
