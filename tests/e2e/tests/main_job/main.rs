@@ -1,18 +1,37 @@
 //! From one file to a running fleet, and back to nothing.
 
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod acceptance;
+mod fleets;
+mod looking;
+mod sources;
+mod templates;
+mod text;
+mod trust;
+
 use drover_e2e::Bed;
 
-#[test]
-fn a_fleet_comes_and_goes_without_a_trace() {
-    let bed = Bed::up(&[]);
-    bed.image("a.qcow2", 64);
-    let fleet = "version: 1\nfleet: f\ngroups:\n  web: { count: 3, image: ./a.qcow2, storage: local-lvm, disk: 2G }\n";
-    let vms = bed.apply(fleet, &[]).ok().vms();
-    assert_eq!(vms.iter().map(|vm| vm.phase.as_str()).collect::<Vec<_>>(), ["Ready"; 3]);
-    assert_eq!(bed.leftovers(), [""; 0]);
-    bed.plan(fleet, &["--check"]).ok();
+/// A fleet named `f` of these groups.
+fn fleet(groups: &str) -> String {
+    format!("version: 1\nfleet: f\ngroups:\n  {groups}\n")
+}
 
-    bed.drover(&["destroy", "f", "--yes"]).ok();
-    bed.drover(&["image", "prune", "--yes"]).ok();
-    assert_eq!((bed.guests().len(), bed.volumes().len()), (0, 0));
+/// Every command run on any node so far, and whether it was preloaded.
+fn commands(bed: &Bed) -> Vec<(Vec<String>, bool)> {
+    let calls = bed.nodes().into_iter().flat_map(|node| bed.calls(&node));
+    calls
+        .map(|mut call| {
+            (serde_json::from_value(call["argv"].take()).unwrap(), call["preloaded"] == true)
+        })
+        .collect()
+}
+
+/// Those that may change something.
+fn writes(bed: &Bed) -> Vec<(Vec<String>, bool)> {
+    let mut commands = commands(bed);
+    commands.retain(|(argv, _)| {
+        argv.get(1).is_some_and(|verb| !["list", "status", "config", "path"].contains(&&**verb))
+    });
+    commands
 }

@@ -1,0 +1,68 @@
+//! The suite that users run on their own cluster, and both ways of running `qm`.
+
+use std::fs;
+use std::process::Command;
+
+use drover_e2e::{Bed, Ran, binary, eventually};
+
+use crate::{commands, fleet, writes};
+
+fn passes(storage: &str, preloaded: bool) {
+    let bed = Bed::up(if preloaded { &["--nodes", "2"] } else { &["--nodes", "2", "--plain-qm"] });
+    let run =
+        format!("'{}' run '{}' {{node}}", binary("drover-sandbox").display(), bed.dir().display());
+    let mut suite = Command::new(binary("drover-acceptance"));
+    suite.args(["--storage", storage, "--vmids", "9900-9919", "--run", &run]);
+    Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml"))).ok().says(" 0 failed");
+    assert_eq!((bed.guests().len(), bed.volumes().len()), (0, 0));
+
+    // The suite's own commands never clone.
+    let clones = commands(&bed).into_iter().filter(|(argv, _)| argv.join(" ").contains("qm clone"));
+    let ways: Vec<bool> = clones.map(|(_, preloaded)| preloaded).collect();
+    assert!(ways.len() >= 5 && ways.iter().all(|way| *way == preloaded), "{ways:?}");
+}
+
+macro_rules! on_storages {
+    ($($test:ident: $storage:literal, $preloaded:literal;)*) => {$(
+        #[test]
+        fn $test() {
+            passes($storage, $preloaded);
+        }
+    )*};
+}
+
+on_storages! {
+    directory_preloaded: "local", true;
+    directory_plain: "local", false;
+    thin_preloaded: "local-lvm", true;
+    thin_plain: "local-lvm", false;
+    zfs_preloaded: "local-zfs", true;
+    zfs_plain: "local-zfs", false;
+    thick_preloaded: "thick", true;
+    thick_plain: "thick", false;
+    shared_preloaded: "nfs", true;
+    shared_plain: "nfs", false;
+}
+
+#[test]
+fn a_qm_that_cannot_be_preloaded_runs_plain_until_the_packages_change_again() {
+    let bed = Bed::up(&["--nodes", "1"]);
+    bed.image("a.qcow2", 64);
+    let module = bed.on("pve1", "usr/share/perl5/PVE/CLI/qm.pm");
+    let working = fs::read(&module).unwrap();
+    let upgrade = |code: &[u8], preloads: bool, count: usize| {
+        fs::write(&module, code).unwrap();
+        fs::create_dir_all(bed.on("pve1", "var/lib/dpkg")).unwrap();
+        fs::write(bed.on("pve1", "var/lib/dpkg/status"), code).unwrap();
+        let earlier = writes(&bed).len();
+        bed.apply(&fleet(&format!("web: {{ image: ./a.qcow2, count: {count} }}")), &[]).ok();
+        let ways: Vec<bool> = writes(&bed).into_iter().skip(earlier).map(|call| call.1).collect();
+        assert!(!ways.is_empty() && ways.iter().all(|way| *way == preloads), "{ways:?}");
+        eventually("the way in `nodes`", || {
+            let nodes = bed.drover(&["nodes", "--json"]).ok().json();
+            (nodes["nodes"][0]["preloaded"] == preloads).then_some(())
+        });
+    };
+    upgrade(b"die 'half installed';", false, 1);
+    upgrade(&working, true, 2);
+}
