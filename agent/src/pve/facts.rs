@@ -28,6 +28,7 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
         boot_disk: config.boot_disk().map(|disk| disk.key).unwrap_or_default(),
         guest_agent: config.has_guest_agent(),
         windows: config.is_windows(),
+        citype: config.get("citype").unwrap_or_default().to_owned(),
         uefi: config.get("bios") == Some("ovmf"),
         bridges: nics
             .iter()
