@@ -9,7 +9,7 @@ use super::addresses::Addresses;
 use super::asked::{self, Change};
 use super::capacity::{Ledger, Load, Need, template_of};
 use super::copies::Copies;
-use super::diff::{Kept, Standing};
+use super::diff::Kept;
 use super::errand::{self, Course};
 use super::fields::{Judge, Tally};
 use super::obstacle::Obstacle;
@@ -19,7 +19,7 @@ use super::recipe::{self, Parts};
 use super::site::{self, Site};
 use super::view::{Cluster, Node, is_settled, target_of};
 use super::vmids::Vmids;
-use super::{Input, Plan, checks, drift, replace, source, version};
+use super::{Input, Plan, checks, drift, notices, replace, source, version};
 use crate::fleet::Source;
 use crate::store::Version;
 
@@ -57,7 +57,7 @@ impl Case<'_, '_> {
 
 impl<'a> Changer<'a, '_> {
     pub fn vm(&mut self, kept: &Kept<'a>, ips: &[IpAddr]) {
-        self.warn_of_standing(kept);
+        notices::standing(kept, self.problems);
         if kept.group.flawed || self.is_as_queued(kept) {
             self.plan.unchanged += 1;
             return;
@@ -78,7 +78,7 @@ impl<'a> Changer<'a, '_> {
         for shift in &shifts {
             match (course, shift.verdict) {
                 (Course::Keep | Course::Revert, Verdict::Outdated) => {
-                    self.warn_outdated(kept, shift)
+                    notices::outdated(kept, shift, self.problems)
                 }
                 (Course::Revert, _) => {}
                 (_, Verdict::Amend) => tally.add(shift.field, &shift.old, &shift.new, Kind::Amend),
@@ -109,7 +109,10 @@ impl<'a> Changer<'a, '_> {
         // An outdated key may be the very one that the file has taken back.
         let own = origin::shifts(kept, &kept.role.asked, &kept.record.recipe);
         let same = same && shifts.iter().all(|shift| own.iter().any(|it| it.field == shift.field));
-        shifts.iter().filter(|_| same).for_each(|shift| self.warn_outdated(kept, shift));
+        shifts
+            .iter()
+            .filter(|_| same)
+            .for_each(|shift| notices::outdated(kept, shift, self.problems));
         same
     }
 
@@ -118,7 +121,9 @@ impl<'a> Changer<'a, '_> {
         let Case { kept, course, .. } = *case;
         let home = self.cluster.home_of(kept.record);
         let node = self.cluster.node(home).filter(|_| !kept.is_out_of_reach());
-        self.check_nodes(case, home);
+        if case.changed("nodes") {
+            notices::nodes(kept, self.cluster, self.problems);
+        }
         let site = match course {
             Course::Replace => Some(self.site(kept, node?)?),
             Course::Keep | Course::Revert => None,
@@ -362,19 +367,6 @@ impl<'a> Changer<'a, '_> {
         Some(())
     }
 
-    fn check_nodes(&mut self, case: &Case, home: &str) {
-        let Kept { group, vm, .. } = case.kept;
-        let Some(nodes) = vm.spec.nodes.as_ref().filter(|_| case.changed("nodes")) else { return };
-        checks::node_names(self.cluster, nodes.iter(), self.problems);
-        if !nodes.iter().any(|node| node.as_str() == home) {
-            self.problems.warnings.of_vm(&group.name, &vm.name, "nodes", || {
-                let message = format!("{} stays on {home}, which `nodes` leaves out", *vm.name);
-                let hint = "drover moves no VM; migrate it in Proxmox and drover follows";
-                nodes.place.problem(message).hint(hint)
-            });
-        }
-    }
-
     fn refuse<T>(&mut self, kept: &Kept, key: &str, failure: pb::Failure) -> Option<T> {
         let (Kept { group, vm, .. }, reason) = (kept, failure.reason());
         self.problems.errors.of_vm(&group.name, &vm.name, &format!("{key} {reason}"), || {
@@ -388,54 +380,6 @@ impl<'a> Changer<'a, '_> {
             let problem = || obstacle.problem(&[node.name()]);
             self.problems.errors.of_vm(&kept.group.name, &kept.vm.name, &obstacle.what, problem);
         }
-    }
-
-    fn warn_outdated(&mut self, kept: &Kept, shift: &Shift) {
-        let (Kept { group, vm, .. }, field) = (kept, shift.field);
-        self.problems.warnings.of_vm(&group.name, &vm.name, field, || {
-            let what = if shift.moved_on {
-                format!("the {field}'s content")
-            } else {
-                format!("`{field}`")
-            };
-            let message =
-                format!("{} is outdated: {what} has changed since it was built", *vm.name);
-            let hint = match () {
-                () if vm.spec.source.value == Source::None => {
-                    "cloud-init runs once; change the guest itself".to_owned()
-                }
-                () if kept.is_protected() => {
-                    format!(
-                        "to replace it, apply `protect: false` and have `{field}` in `replace_on`"
-                    )
-                }
-                () => format!(
-                    "that reaches new VMs only; to replace it, add `{field}` to `replace_on`"
-                ),
-            };
-            asked::place(field, group, vm).problem(message).hint(hint)
-        });
-    }
-
-    fn warn_of_standing(&mut self, kept: &Kept) {
-        let Kept { group, vm, record, .. } = kept;
-        let place = &group.name.place;
-        let (cause, problem) = match &kept.standing {
-            Standing::Unknown(node) => {
-                let message = format!("{} is left alone while {node} is silent", record.name);
-                ("silent", place.problem(message).hint("see `drover nodes`"))
-            }
-            Standing::MarkerLost => {
-                let message = format!(
-                    "{} (VM {}) has lost drover's marker, so it is neither changed nor built again",
-                    record.name, record.vmid
-                );
-                let hint = record.failure().map(|it| it.hint.as_str()).unwrap_or_default();
-                ("marker", place.problem(message).because(pb::Reason::MarkerLost).hint(hint))
-            }
-            Standing::Absent(..) | Standing::Stuck(_) | Standing::Fine => return,
-        };
-        self.problems.warnings.of_vm(&group.name, &vm.name, cause, || problem);
     }
 }
 

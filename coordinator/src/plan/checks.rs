@@ -215,10 +215,18 @@ fn drive_format(spec: &VmSpec, template: &Template, problems: &mut Problems) {
     else {
         return;
     };
-    let (what, hint) = if template.guest.windows {
-        ("is a Windows template", "set `mode: raw`, and write `user_data` for Cloudbase-Init")
-    } else {
-        return;
+    let (what, hint) = match template.guest.citype.as_str() {
+        // The parser has judged the file's own choice.
+        _ if spec.options.contains_key("citype") => return,
+        "" if template.guest.windows => (
+            "is a Windows template".to_owned(),
+            "set `mode: raw`, and write `user_data` for Cloudbase-Init",
+        ),
+        "" | "nocloud" => return,
+        other => (
+            format!("has `citype: {other}`"),
+            "set `options: {citype: nocloud}`, or `mode: raw` in `cloud_init`",
+        ),
     };
     let message = format!(
         "`packages` and merged `user_data` would miss the guest: {} {what}",

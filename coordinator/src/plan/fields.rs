@@ -12,9 +12,9 @@ use super::view::{boot_disk, target_of};
 
 /// Options that Proxmox applies to a running VM at once, whatever its `hotplug` says.
 #[rustfmt::skip]
-const IMMEDIATE: [&str; 9] = [
-    "cpulimit", "cpuunits", "hookscript", "migrate_downtime", "migrate_speed", "protection", "shares",
-    "startup", "vmstatestorage",
+const IMMEDIATE: [&str; 11] = [
+    "balloon", "citype", "cpulimit", "cpuunits", "hookscript", "migrate_downtime", "migrate_speed",
+    "protection", "shares", "startup", "vmstatestorage",
 ];
 
 /// Something that cannot be done to a VM that exists.
@@ -206,6 +206,15 @@ impl Judge<'_> {
                 Some(position) => drop(staying.remove(position)),
                 None => tally.remove.pci_mappings.push(device.mapping.clone()),
             }
+        }
+        let retyped = staying.iter().find(|it| tally.remove.pci_mappings.contains(&it.mapping));
+        if let Some(device) = retyped {
+            let message = format!(
+                "the `mdev` of device {} cannot be changed on {}",
+                device.mapping, self.kept.record.name
+            );
+            let hint = "apply once without the device, then add it again".to_owned();
+            tally.refuse("pci", pb::Reason::NotSupported, message, hint);
         }
         let reordered = staying.is_empty() && tally.remove.pci_mappings.is_empty();
         if reordered { Kind::Amend } else { self.live_if(false) }

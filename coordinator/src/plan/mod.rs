@@ -26,6 +26,7 @@ mod explain;
 mod fields;
 mod loads;
 mod model;
+mod notices;
 mod obstacle;
 mod origin;
 mod placement;

@@ -1,11 +1,13 @@
 //! Made-up clusters to plan against, and a stand-in for the agents that carry plans out.
 
 use drover_proto::pb::action::Kind;
+use drover_proto::pb::errand::{Kind as Task, Power};
 use drover_proto::pb::report::State;
 use drover_proto::{ImageKey, NodeId, Size, pb};
 use sha2::{Digest, Sha256};
 
 use crate::fleet::{self, Fleet};
+use crate::plan::version;
 use crate::plan::{self, ImageFacts, ImageLookups, Input, Inventories, Plan, Policy, SecretKey};
 use crate::store::{GuestRecord, NodeRecord, Records};
 
@@ -264,17 +266,37 @@ impl Bed {
         plan
     }
 
+    /// Gives every queued change its turn, as the server does.
+    pub fn begin(&mut self) {
+        for record in self.records.guests.values_mut() {
+            let Some(queued) = record.queued.take() else { continue };
+            if queued.errand.kind() == Task::Replace && record.previous.is_none() {
+                record.previous = Some(Box::new(version::of(record, record.vm().unwrap())));
+            }
+            version::install(record, queued.version);
+            record.errand = queued.errand;
+            record.revise(pb::Goal::Present);
+        }
+    }
+
     /// Carries out all stored work.
     pub fn settle(&mut self) {
+        self.begin();
         for mut record in std::mem::take(&mut self.records.guests).into_values() {
             let node = format!("{}/{}", record.cluster, record.node());
+            if record.recipe.scratch {
+                continue;
+            }
             if record.state() == State::Working {
-                self.node(&node).guests.retain(|guest| guest.vmid != record.vmid.get());
+                let guests = &mut self.node(&node).guests;
+                let position = guests.iter().position(|guest| guest.vmid == record.vmid.get());
+                let before = position.map(|position| guests.remove(position));
                 if record.goal == pb::Goal::Absent {
                     continue;
                 }
-                self.add(&node, guest_of(&record));
+                self.add(&node, after_errand(&record, before));
                 record.driver = id(&node).name;
+                record.previous = None;
                 record.report = Some(pb::Report {
                     revision: record.revision,
                     settled_revision: record.revision,
@@ -288,27 +310,62 @@ impl Bed {
     }
 }
 
+fn after_errand(record: &GuestRecord, before: Option<pb::Guest>) -> pb::Guest {
+    let mut guest = guest_of(record);
+    let Some(before) = before.filter(|_| record.errand.kind() != Task::Build) else { return guest };
+    let running = match record.errand.power() {
+        Power::Keep => before.running,
+        power => power == Power::On,
+    };
+    if matches!(record.errand.kind(), Task::Power | Task::Adopt) {
+        return pb::Guest { running, mark: guest.mark, ..before };
+    }
+    let wanted = record.recipe.settings.as_ref().and_then(|settings| settings.disk_bytes);
+    if let (Some(disk), Some(bytes)) = (guest.disks.first_mut(), wanted) {
+        disk.bytes = bytes;
+    }
+    pb::Guest { running, hotplug: before.hotplug, ..guest }
+}
+
 fn guest_of(record: &GuestRecord) -> pb::Guest {
     let vmid = record.vmid.get();
-    let disks = record.promise.disks.iter().enumerate().map(|(n, (storage, size))| pb::Disk {
-        bytes: size.0,
+    let settings = record.recipe.settings.clone().unwrap_or_default();
+    let data = || settings.data_disks.iter().map(|disk| (disk.storage.as_str(), disk.bytes));
+    let system = record.promise.disks.iter().map(|(storage, size)| {
+        let on_it = data().filter(|(id, _)| *id == storage.as_str());
+        (storage.as_str(), on_it.fold(size.0, |left, (_, bytes)| left.saturating_sub(bytes)))
+    });
+    let disks = system.chain(data()).filter(|(_, bytes)| *bytes > 0).enumerate();
+    let disks = disks.map(|(n, (storage, bytes))| pb::Disk {
+        bytes,
         ..disk(&format!("scsi{n}"), storage, &format!("vm-{vmid}-disk-{n}"), 0)
     });
     let fleet = record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default();
-    let pci = record.recipe.settings.iter().flat_map(|settings| &settings.pci);
     pb::Guest {
         vmid,
         name: record.name.to_string(),
         template: record.recipe.template,
         running: record.recipe.start,
         memory_mib: record.promise.memory.mib(),
-        cores: record.promise.vcpus,
+        cores: record.promise.vcpus / settings.sockets.unwrap_or(1),
+        sockets: settings.sockets.unwrap_or(1),
         mark: Some(pb::Mark { uid: record.uid.to_string(), fleet, name: record.name.to_string() }),
         disks: disks.collect(),
+        boot_disk: "scsi0".into(),
+        guest_agent: settings.guest_agent,
+        hotplug: ["network", "disk", "usb"].map(String::from).into(),
+        bridges: record.recipe.nics().iter().map(|nic| nic.bridge.clone()).collect(),
         addresses: record.recipe.addresses().map(str::to_owned).collect(),
-        pci_mappings: pci.map(|device| device.mapping.clone()).collect(),
+        pci_mappings: settings.pci.iter().map(|device| device.mapping.clone()).collect(),
         ..Default::default()
     }
+}
+
+/// `nodes` nodes, with `cloud(keys)` built on them.
+pub fn built(nodes: usize, keys: &str) -> Bed {
+    let mut bed = Bed::new(nodes);
+    bed.apply(&cloud(keys));
+    bed
 }
 
 /// Reading a plan.
@@ -336,6 +393,19 @@ impl Plan {
 
     pub(super) fn ips(&self) -> Vec<&str> {
         self.vms().flat_map(|record| record.recipe.addresses()).collect()
+    }
+
+    /// The action of a plan that concerns one VM.
+    #[track_caller]
+    pub(super) fn action(&self) -> &pb::Action {
+        let of_vms: Vec<_> = self.actions.iter().filter(|it| !it.group.is_empty()).collect();
+        assert_eq!(of_vms.len(), 1, "{of_vms:#?}");
+        of_vms[0]
+    }
+
+    #[track_caller]
+    pub(super) fn queued(&self) -> &crate::store::Queued {
+        self.vms().next().unwrap().queued.as_ref().unwrap()
     }
 
     pub(super) fn kinds(&self) -> Vec<Kind> {

@@ -7,12 +7,6 @@ use drover_proto::{Size, pb};
 use super::bed::*;
 use crate::plan::delete_action;
 
-fn built(nodes: usize, keys: &str) -> Bed {
-    let mut bed = Bed::new(nodes);
-    bed.apply(&cloud(keys));
-    bed
-}
-
 fn addressed(keys: &str) -> String {
     let network =
         "networks:\n  lan: { bridge: vmbr0, subnet: 10.0.0.0/24, range: 10.0.0.5-10.0.0.9 }\n";
@@ -47,7 +41,8 @@ fn a_removed_vm_is_deleted_and_the_plan_lists_its_disks() {
     let plan = bed.plan(&cloud(&format!("count: 1, {disks}")));
     assert_eq!(
         plan.actions[0].why,
-        "count 2 -> 1; erases local-lvm:vm-101-disk-0 (25G), local-lvm:vm-101-disk-7; \
+        "count 2 -> 1; erases local-lvm:vm-101-disk-0 (20G), local-lvm:vm-101-disk-1 (5G), \
+         local-lvm:vm-101-disk-7; \
          spares nfs:9999/vm-9999-pvc-1.raw (of VMID 9999); loses data disk pg, marked `keep`"
     );
     assert_eq!(plan.actions[0].needs, ["delete", "delete-data"]);
@@ -103,74 +98,19 @@ fn a_broken_group_keeps_its_vms() {
 fn what_only_drover_keeps_is_amended_without_a_revision() {
     let mut bed = built(2, "count: 1");
     let file = cloud(
-        "protect: true, ready: agent, stop_timeout: 10s, nodes: [pve2], spread: node, vmid: 100",
+        "protect: true, ready: { timeout: 1m }, stop_timeout: 10s, nodes: [pve2], spread: node, vmid: 100",
     );
     let plan = bed.store(&file);
     let vm = plan.vm("web-1");
     assert_eq!((plan.kinds(), vm.revision, vm.node()), (vec![Kind::Amend], 1, "pve1"));
     assert!(vm.vm().unwrap().protect);
     assert_eq!(
-        (vm.recipe.stop_timeout_seconds, vm.recipe.ready.as_ref().unwrap().kind()),
-        (10, pb::readiness::Kind::Agent)
+        (vm.recipe.stop_timeout_seconds, vm.recipe.ready.as_ref().unwrap().timeout_seconds),
+        (10, 60)
     );
     says(&plan.actions[0].why, "protect unset -> true");
     says(&plan.warning().message, "web-1 stays on pve1");
     assert_eq!(bed.plan(&file).kinds(), []);
-}
-
-#[test]
-fn any_other_change_to_a_vm_is_refused_with_the_way_out() {
-    let bed = built(2, "count: 3, memory: 4G");
-    let error = bed.error(&cloud("count: 3, memory: 8G"));
-    assert_eq!(
-        (error.path.as_str(), error.reason()),
-        ("groups.web.memory", pb::Reason::NotSupported)
-    );
-    says(&error.message, "`memory` of web-1 changed (4G -> 8G)");
-    says(&error.hint, "`drover destroy lab/web-1`");
-    assert_eq!(error.notes, ["likewise web-2, web-3"]);
-
-    for keys in [
-        "cores: 1",
-        "sockets: 2",
-        "cpu: host",
-        "bios: ovmf",
-        "machine: q35",
-        "disk: 9G",
-        "clone: full",
-        "disk_options: { ssd: true }",
-        "data_disks: [{ name: d, size: 1G }]",
-        "networks: []",
-        "pci: [{ mapping: gpu }]",
-        "start: false",
-        "onboot: true",
-        "tags: [a]",
-        "pool: prod",
-        "description: x",
-        "ha: true",
-        "options: { balloon: 0 }",
-        "vmid: 300",
-        "overrides: { web-1: { node: pve2 } }",
-        "overrides: { web-1: { storage: nfs } }",
-        "overrides: { web-1: { template: gold } }",
-        "overrides: { web-1: { mac: 'BC:24:11:00:00:01' } }",
-    ] {
-        let error = bed.error(&cloud(&format!("count: 3, memory: 4G, {keys}")));
-        assert_eq!(error.reason(), pb::Reason::NotSupported, "{keys}");
-    }
-}
-
-#[test]
-fn new_cloud_init_or_image_content_reaches_new_vms_only() {
-    let mut bed = built(1, "cloud_init: { password: first-one }");
-    let plan = bed.plan(&cloud("count: 2, cloud_init: { password: second-one }"));
-    assert_eq!(plan.kinds(), [Kind::Create]);
-    says(&plan.warning().message, "`cloud_init` has changed since web-1");
-
-    bed.image_edition = 1;
-    let plan = bed.plan(&cloud("count: 2, cloud_init: { password: first-one }"));
-    assert_eq!(plan.kinds(), [Kind::Import, Kind::Create]);
-    says(&plan.warning().message, "the image's content has changed");
 }
 
 #[test]
@@ -186,7 +126,6 @@ fn a_vm_that_failed_or_was_cancelled_is_retried_as_it_is() {
         let vm = plan.vm("web-1");
         assert_eq!((plan.kinds(), vm.revision, vm.goal), (vec![Kind::Retry], 2, pb::Goal::Present));
         assert!(vm.was_made());
-        assert_eq!(bed.error(&cloud("memory: 8G")).reason(), pb::Reason::NotSupported);
     }
 }
 
@@ -292,4 +231,82 @@ fn a_stranger_with_the_same_name_is_only_a_warning() {
     let plan = bed.plan(&cloud("count: 1"));
     assert_eq!(plan.vmids(), [101]);
     says(&plan.warning().message, "has the same name");
+}
+
+#[test]
+fn a_failed_vm_takes_a_change_without_waiting_for_a_turn() {
+    let mut bed = built(1, "count: 1");
+    bed.report("web-1", State::Failed, Some(pb::Reason::GuestTimeout));
+    let plan = bed.plan(&cloud("memory: 8G"));
+    let vm = plan.vm("web-1");
+    assert_eq!(plan.action().needs, ["restart"]);
+    assert_eq!((vm.errand.kind(), vm.revision, &vm.queued), (pb::errand::Kind::Update, 2, &None));
+
+    bed.record("web-1").report.as_mut().unwrap().settled_revision = 0;
+    bed.guest(100).running = false;
+    let plan = bed.plan(&cloud("memory: 8G"));
+    assert_eq!(plan.vm("web-1").errand.kind(), pb::errand::Kind::Build);
+    assert_eq!((plan.kinds(), plan.settings().memory_mib), (vec![Kind::Change], Some(8192)));
+}
+
+#[test]
+fn a_vm_whose_destroy_or_release_failed_is_started_again_if_the_file_wants_it() {
+    for (goal, word) in [(pb::Goal::Absent, "deleted"), (pb::Goal::Released, "released")] {
+        let mut bed = built(1, "count: 1");
+        bed.record("web-1").revise(goal);
+        says(&bed.error(&cloud("count: 1")).message, &format!("still being {word}"));
+        assert_eq!(bed.plan(&cloud("count: 0")).kinds(), []);
+
+        bed.guest(100).running = false;
+        bed.report("web-1", State::Failed, Some(pb::Reason::Locked));
+        let plan = bed.plan(&cloud("count: 1"));
+        let errand = &plan.vm("web-1").errand;
+        assert_eq!((plan.kinds(), plan.vm("web-1").goal), (vec![Kind::Retry], pb::Goal::Present));
+        assert_eq!(
+            (errand.kind(), errand.power()),
+            (pb::errand::Kind::Update, pb::errand::Power::On)
+        );
+        assert_eq!(bed.plan(&cloud("count: 0")).actions.is_empty(), goal == pb::Goal::Released);
+    }
+}
+
+#[test]
+fn a_key_with_an_error_leads_to_no_other_error_and_no_action() {
+    let quiet = |bed: &Bed, text: &str| {
+        let parsed = parse(text);
+        assert_eq!(parsed.errors.len(), 1, "{text}: {:#?}", parsed.errors);
+        assert_eq!(bed.plan_fleet(&parsed.fleet.unwrap()).unwrap().actions, [], "{text}");
+    };
+    let bed = built(1, "protect: true, data_disks: [{ name: d, size: 1G }]");
+    quiet(&bed, &cloud("protect: true, data_disks: [{ name: d, size: big }]"));
+    quiet(&bed, &cloud("protect: true, data_dikss: [{ name: d, size: 1G }]"));
+
+    let mut bed = Bed::new(1);
+    bed.node("pve1").bridges = vec!["vmbr1".into()];
+    quiet(&bed, &cloud("networks: [nope]"));
+    bed.memory("pve1", 1);
+    quiet(&bed, &cloud("networks: [], memory: 512X"));
+    let lan = "networks:\n  lan: { bridge: vmbr1, subnet: 10.0.0.0/24 }\n";
+    let keys = "memory: 1G, networks: [lan], overrides: { web-1: { ip: 10.0.0.999 } }";
+    quiet(&bed, &format!("{lan}{}", cloud(keys)));
+}
+
+#[test]
+fn user_data_that_names_the_vmid_is_never_renumbered() {
+    let init =
+        |data: &str| cloud(&format!("cloud_init: {{ render: true, user_data: '#!{data}' }}"));
+    assert_eq!(Bed::new(1).plan(&init("/bin/echo {{ vmid }}")).vm("web-1").vmids, None);
+    assert!(Bed::new(1).plan(&init("/bin/echo {{name}}")).vm("web-1").vmids.is_some());
+}
+
+#[test]
+fn vendor_data_is_refused_where_the_drive_cannot_carry_it() {
+    let file =
+        |keys: &str| web(&format!("template: gold, cloud_init: {{ packages: [git] }}, {keys}"));
+    let windows = pb::Guest { windows: true, ..template("nfs") };
+    says(&Bed::new(1).with("pve1", windows).error(&file("count: 1")).hint, "mode: raw");
+    let bed =
+        Bed::new(1).with("pve1", pb::Guest { citype: "configdrive2".into(), ..template("nfs") });
+    says(&bed.error(&file("count: 1")).message, "citype: configdrive2");
+    assert_eq!(bed.plan(&file("options: { citype: nocloud }")).kinds(), [Kind::Create]);
 }

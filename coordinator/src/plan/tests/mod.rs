@@ -1,7 +1,11 @@
+mod adopting;
 mod bed;
 mod changes;
+mod in_place;
+mod lifetimes;
 mod numbers;
 mod placing;
 mod properties;
 mod refusals;
+mod replacing;
 mod sources;
