@@ -264,6 +264,14 @@ async fn volume(
 }
 
 fn absent(id: &str, cluster: &ClusterName, mut others: Vec<&str>) -> Failure {
+    // Putting it there would not help.
+    if id.contains(":vztmpl/") {
+        return Failure::new(
+            Reason::InvalidConfiguration,
+            format!("{id} names a container template, not a disk image, and no node has it"),
+            "drover makes VMs; use the distribution's cloud image (qcow2 or raw)",
+        );
+    }
     others.sort_by_key(|other| (strsim::levenshtein(id, other), *other));
     others.dedup();
     others.truncate(NAMED_IN_HINT);

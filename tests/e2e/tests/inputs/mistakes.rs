@@ -38,6 +38,8 @@ fn six_mistakes_come_in_one_plan_and_nothing_is_made() {
     assert_errors(bed.apply(&fleet, &[]), &six);
     let shown = bed.drover(&["plan", "fleet.yaml"]).exits(2);
     shown.says("fleet.yaml:7:").says("^^^^^").says("did you mean `cores`?").says("6 errors");
+    let absent = fleet.replace("ct.tar.zst", "other.tar.zst");
+    assert_errors(bed.plan(&absent, &[]), &six);
     assert!(bed.status().is_empty());
     assert_eq!(Vec::from_iter(bed.guests().into_keys()), [900]);
 
