@@ -48,6 +48,7 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
             .collect(),
         volumes: config.volumes(),
         macs: config.macs(),
+        pending: config.pending().into_iter().map(str::to_owned).collect(),
         hotplug: config.hotplug().into_iter().map(str::to_owned).collect(),
         tags: config.tags().into_iter().map(str::to_owned).collect(),
         snapshots: config.snapshots().try_into().unwrap_or(u32::MAX),

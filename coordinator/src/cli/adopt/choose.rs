@@ -84,6 +84,9 @@ fn obstacle(guest: &pb::Guest) -> Option<String> {
         Some(mark) if mark.fleet.is_empty() => "drover manages it already".into(),
         Some(mark) => format!("drover manages it already, as {}/{}", mark.fleet, mark.name),
         None if !guest.lock.is_empty() => format!("it is locked ({})", guest.lock),
+        None if !guest.running && !guest.pending.is_empty() => {
+            format!("marking it would apply its pending changes; see `qm pending {}`", guest.vmid)
+        }
         None if guest.name.parse::<VmName>().is_err() => {
             format!("it needs a DNS name first: qm set {} --name NAME", guest.vmid)
         }

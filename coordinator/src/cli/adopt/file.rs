@@ -100,11 +100,14 @@ fn settings(vm: &pb::Guest) -> Vec<String> {
             && tag.chars().all(|c| c.is_ascii_alphanumeric() || "-_+.".contains(c))
     };
     let tags = BTreeSet::from_iter(vm.tags.iter().filter(is_tag));
+    // Managing a key at its present value would take back its owner's pending change.
+    let settled = |key: &str| vm.pending.iter().all(|pending| pending != key);
     let settings = [
-        Some(format!("cores: {}", vm.cores)),
-        Some(format!("sockets: {}", vm.sockets)),
-        Some(format!("memory: {}", Size::from_mib(vm.memory_mib).exact())),
-        disk.map(|bytes| format!("disk: {}", Size(bytes).exact())),
+        settled("cores").then(|| format!("cores: {}", vm.cores)),
+        settled("sockets").then(|| format!("sockets: {}", vm.sockets)),
+        settled("memory").then(|| format!("memory: {}", Size::from_mib(vm.memory_mib).exact())),
+        (disk.filter(|_| settled(&vm.boot_disk) && settled("boot")))
+            .map(|bytes| format!("disk: {}", Size(bytes).exact())),
         (!tags.is_empty()).then(|| format!("tags: [{}]", joined(tags.iter().map(|it| yaml(it))))),
         Some(format!("onboot: {}", vm.onboot)),
         Some(format!("start: {}", vm.running)),
