@@ -303,7 +303,7 @@ impl<'a> Changer<'a, '_> {
             checks::pool(self.cluster, spec, self.problems);
         }
         if let Some(mac) =
-            kept.vm.mac.as_ref().filter(|_| case.changed("mac") && settings.nics.is_none())
+            kept.vm.mac.as_ref().filter(|_| case.changed("mac") && spec.networks.is_none())
         {
             self.problems.errors.add(checks::mac_without_nic(mac));
         }

@@ -313,7 +313,7 @@ impl Judge<'_> {
         };
         let new = self.new.nics.as_ref().map_or(&[][..], |nics| &nics.list);
         let same_resolver = resolver(self.old) == resolver(self.new);
-        let Some(old) = self.old.nics.as_ref().map(|nics| &nics.list) else {
+        let Some(old) = self.old.nics.as_ref().filter(|it| !it.implied).map(|it| &it.list) else {
             // Of NICs that were not managed, only the bridges and addresses are known.
             let wanted = new.iter().flat_map(|nic| nic.ipv4.iter().chain(&nic.ipv6));
             let wanted: BTreeSet<_> = wanted.filter_map(|ip| ip.split('/').next()).collect();

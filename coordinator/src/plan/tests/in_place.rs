@@ -178,6 +178,11 @@ fn what_cannot_be_done_in_place_is_refused_with_the_way_out() {
         ("a-1", "a-2", "without the device"),
         ("disk: 9G", "disk: 9G, vmid: 300", "`drover destroy lab/web-1`"),
         ("disk: 9G", "disk: 9G, overrides: { web-1: { node: pve2 } }", "`qm migrate 100 pve2`"),
+        (
+            "disk: 9G",
+            "networks: null, overrides: { web-1: { mac: 'BC:24:11:00:00:01' } }",
+            "set `networks` too",
+        ),
         ("disk: 9G", "disk: 9G, pool: nope", "pveum pool add"),
         ("disk: 9G", "disk: 9G, ha: true", "shared storage"),
     ] {
