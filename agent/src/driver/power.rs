@@ -61,7 +61,8 @@ impl Driver {
         let (node, vmid) = (self.context.node.clone(), self.order.vmid);
         // Asked first, so that a replace which cannot work costs no downtime.
         let swaps = self.check_swap(config)?;
-        if !node.is_running(vmid) {
+        // One that HA is about to start, as after a power cut, is as good as running.
+        if !node.is_running(vmid) && !node.ha_keeps_running(vmid)? {
             self.set_condition("Started", false);
             self.set_condition("Ready", false);
             return Ok(Need::Nothing);

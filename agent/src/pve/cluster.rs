@@ -153,6 +153,18 @@ impl Node {
             .any(|id| id.trim().parse() == Ok(vmid)))
     }
 
+    /// HA starts it whenever it finds it stopped. That is also what a resource without a state asks for.
+    pub fn ha_keeps_running(&self, vmid: Vmid) -> io::Result<bool> {
+        let text = self.read("/etc/pve/ha/resources.cfg")?.unwrap_or_default();
+        let begins =
+            |line: &str| line.strip_prefix("vm:").is_some_and(|id| id.trim().parse() == Ok(vmid));
+        let mut lines = text.lines().skip_while(|line| !begins(line));
+        let listed = lines.next().is_some();
+        let mut section = lines.take_while(|line| line.starts_with(char::is_whitespace));
+        let state = section.find_map(|line| line.trim().strip_prefix("state "));
+        Ok(listed && state.is_none_or(|state| matches!(state.trim(), "started" | "enabled")))
+    }
+
     /// The datacenter's range for new VMIDs, both ends included.
     pub fn free_range(&self) -> io::Result<(u32, u32)> {
         let range =

@@ -65,5 +65,6 @@ cases! {
     a_disk_left_pending_does_not_stay_as_unused: "image/build/set:allocated#2/qm/preloaded",
     half_a_copy_is_removed_from_the_target_of_a_migration: "replica/build/migrate:copying#1/power/plain",
     a_replica_that_is_half_a_template_is_sent_again: "replica/build/template:stub#1/qm/plain",
+    a_stop_holds_although_ha_was_about_to_start_the_vm: "shared/stop/shutdown:before#1@pve2/power/plain",
     a_replica_that_arrived_locked_is_finished: "replica/build/migrate:freed#1/worker/preloaded",
 }
