@@ -337,12 +337,12 @@ fn judge(watch: Watch, status: Option<ExitStatus>, stall_timeout: Duration) -> E
         let (remedy, failure) = classify(format!("{command}: {message}"), &log.recent);
         Outcome::Error(remedy, failure)
     };
+    // Without its task, the exit status of these two says nothing, but their complaint does.
+    let always_exits_0 =
+        record.expects.as_ref().is_some_and(|(kind, _)| kind == "resize" || kind == "qmtemplate");
     let outcome = match &log.verdict {
         Some(Verdict::Ok) => Outcome::Success,
-        // Without its task, the exit status of these two says nothing, but their complaint does.
-        None if exited == Some(0)
-            && (said.is_empty() || record.expects.is_none() || task.is_some()) =>
-        {
+        None if exited == Some(0) && (said.is_empty() || !always_exits_0 || task.is_some()) => {
             Outcome::Success
         }
         _ if cancelled => Outcome::Cancelled,
