@@ -107,7 +107,9 @@ impl Driver {
 
     pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {
         let Some(open) = self.entry.open.clone() else { return Ok(()) };
-        let disks_left = ending.complaints.contains("Could not remove disk");
+        // A migration, too, may succeed without having freed the originals.
+        let disks_left =
+            ending.complaints.contains("Could not remove disk") || open.step == Step::Migrate;
         if !ending.succeeded() || disks_left || open.scrapping {
             self.entry.report.progress = None;
             let cleared = self.clear_up(&open, ending).await;
@@ -174,7 +176,7 @@ impl Driver {
                 let ran = ending.task.is_some() || !ending.orderly;
                 if open.scrapping {
                     self.finish_scrap(open).await
-                } else if deletes || (step.makes_guest() && ran) {
+                } else if deletes || step == Step::Migrate || (step.makes_guest() && ran) {
                     self.free_unclaimed(open).await
                 } else {
                     Ok(())

@@ -76,3 +76,18 @@ fn a_replica_made_twice_while_the_coordinator_was_away_is_taken_over() {
     );
     assert_tidy(&site);
 }
+
+#[test]
+fn an_original_that_a_migration_could_not_free_is_freed_later() {
+    let mut site = Site::up(2, true);
+    site.template(9000, "local-lvm", &[]);
+    site.fault(&["pause", "migrate", "stub"]);
+    site.fault(&["pause", "migrate", "freed"]);
+    begin(&site, "template: golden, nodes: [pve2]");
+    await_pause(&site, "migrate", "stub");
+    site.fault(&["hold", "storage", "local-lvm", "--node", "pve1"]);
+    site.fault(&["resume", "migrate", "stub"]);
+    await_pause(&site, "migrate", "freed");
+    site.fault(&["clear"]);
+    assert_tidy(&site);
+}
