@@ -50,7 +50,9 @@ impl Driver {
         let makes = open.step.makes_guest() && open.undo.is_none();
         let unfinished = makes && matches!(config.lock(), Some("create" | "clone"));
         let could_be = |task: &Upid| {
-            (&task.kind, &task.id) == (kind, &vmid.to_string())
+            // The id of a disk's move goes on after the VMID.
+            task.kind == *kind
+                && task.id.split('-').next() == Some(&vmid.to_string())
                 && task.start_ticks >= qm.map_or(0, |qm| qm.start_ticks)
                 && (rebooted || !is_attended(task))
         };

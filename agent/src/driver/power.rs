@@ -22,7 +22,8 @@ impl Driver {
     /// A change that left the guest running need not wait for it to be ready again.
     pub(super) fn needs_probing(&self) -> bool {
         let running = self.context.node.is_running(self.order.vmid);
-        self.is_building() || ((running || self.should_start()) && !self.has_condition("Ready"))
+        let unknown = !self.has_condition("Ready") || self.is_unproven();
+        self.is_building() || ((running || self.should_start()) && unknown)
     }
 
     pub(super) fn inspect_start(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {

@@ -84,6 +84,7 @@ impl Driver {
             .await?;
         }
         self.set_condition("Ready", true);
+        self.entry.report.swap.iter_mut().for_each(|swap| swap.proven = swap.installed);
         Ok(())
     }
 }

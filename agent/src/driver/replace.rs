@@ -37,6 +37,11 @@ impl Driver {
         })
     }
 
+    /// It has new disks on which it has yet to be seen ready.
+    pub(super) fn is_unproven(&self) -> bool {
+        self.open_swap().is_some_and(|swap| !swap.proven)
+    }
+
     pub(super) fn is_half_swapped(&self) -> bool {
         self.open_swap().is_some_and(|swap| !swap.installed)
     }
@@ -58,11 +63,14 @@ impl Driver {
             ));
         }
         if let Some(swap) = self.swap_to_undo() {
-            let named = config.volumes();
-            if let Some(lost) = swap::disks_in(&swap.old)
-                .iter()
-                .find(|old| !named.iter().any(|volume| same_volume(volume, old.file())))
-            {
+            // Proxmox gives a freed volume's name to the next disk, so the name alone proves nothing.
+            let is_there = |old: &&Drive| {
+                let in_place = swap::disks(config).filter(|disk| disk.key == old.key);
+                swap::unused(config)
+                    .chain(in_place)
+                    .any(|disk| same_volume(disk.file(), old.file()))
+            };
+            if let Some(lost) = swap::disks_in(&swap.old).iter().find(|old| !is_there(old)) {
                 let hint = "apply the new file again to go on with its new disks";
                 return Err(Halt::failed(
                     Reason::TaskFailed,
@@ -140,7 +148,9 @@ impl Driver {
         Ok(match step {
             Step::Detach => {
                 let attached: Vec<String> = swap::disks(config)
-                    .filter(|disk| swap::is_old(&swap, disk.file()))
+                    .filter(|disk| {
+                        swap::is_old(&swap, disk.file()) && !swap.moved.contains(&disk.key)
+                    })
                     .map(|disk| disk.key)
                     .collect();
                 if attached.is_empty() {
@@ -149,10 +159,18 @@ impl Driver {
                     Action::on(config, set.deleting(&attached), "detaching its old disks").into()
                 }
             }
-            Step::Move => swap::disks_in(&swap.new)
-                .iter()
-                .find(|disk| config.get(&disk.key).is_none())
-                .map_or(Ok(Need::Nothing), |disk| self.inspect_move(disk, config))?,
+            Step::Move => {
+                let new = swap::disks_in(&swap.new);
+                let taken = |disk: &&Drive| config.get(&disk.key).is_some();
+                if let Some(disk) =
+                    new.iter().filter(taken).find(|disk| !swap.moved.contains(&disk.key))
+                {
+                    return Err(in_the_way(&disk.key, "its new disk"));
+                }
+                new.iter()
+                    .find(|disk| !taken(disk))
+                    .map_or(Ok(Need::Nothing), |disk| self.inspect_move(disk, config))?
+            }
             _ => {
                 let disks: Vec<String> =
                     swap::disks_in(&swap.new).into_iter().map(|disk| disk.key).collect();
@@ -168,7 +186,7 @@ impl Driver {
         })
     }
 
-    fn inspect_move(&self, disk: &Drive, config: &Config) -> Result<Need, Halt> {
+    fn inspect_move(&mut self, disk: &Drive, config: &Config) -> Result<Need, Halt> {
         let (donor, held) = self.donor()?;
         if let Some(obstacle) = self.obstacle(donor, &held, true) {
             return Ok(obstacle);
@@ -182,6 +200,11 @@ impl Driver {
                 format!("its new disk {} is no longer in VM {donor}", disk.file()),
                 hint,
             ));
+        }
+        if let Some(swap) =
+            self.entry.report.swap.as_mut().filter(|swap| !swap.moved.contains(&disk.key))
+        {
+            swap.moved.push(disk.key.clone());
         }
         let storage = disk.storage().map(str::to_owned);
         let footprint = Footprint {
@@ -231,33 +254,32 @@ impl Driver {
     fn inspect_restore(&mut self, swap: &pb::Swap, config: &Config) -> Result<Need, Halt> {
         let (vmid, slots) = (self.order.vmid, swap::vacated(swap));
         let set = Call::set(vmid, &config.digest);
-        let in_the_way = |disk: &Drive| {
+        let has_its_place = |disk: &Drive| {
             (swap.new.contains_key(&disk.key) || swap.old.contains_key(&disk.key))
                 && !swap::is_old(swap, disk.file())
         };
-        let newer: Vec<Drive> = swap::disks(config).filter(in_the_way).collect();
-        // Only what the replace itself put there may go.
-        let expected = |disk: &Drive| {
-            swap::disks_in(&swap.new)
+        let newer: Vec<Drive> = swap::disks(config).filter(has_its_place).collect();
+        // Only what the replace itself put there may go, and not even that once the file keeps it.
+        let may_go = |disk: &Drive| {
+            let remade = disk.serial().is_some() && slots.get(&disk.key) == Some(&disk.serial());
+            let kept = self
+                .order
+                .settings
+                .data_disks
                 .iter()
-                .find(|new| new.key == disk.key)
-                .map_or_else(|| slots.get(&disk.key).cloned().flatten(), Drive::serial)
+                .any(|data| data.keep && disk.serial().as_ref() == Some(&data.name));
+            owner(disk.file()) == Some(vmid)
+                && !kept
+                && (remade || disk.key == "efidisk0" || swap.moved.contains(&disk.key))
         };
-        if let Some(disk) = newer
-            .iter()
-            .find(|disk| owner(disk.file()) != Some(vmid) || disk.serial() != expected(disk))
-        {
-            let message = format!(
-                "{} at {} is not from the replace, and its old disk needs that place",
-                disk.file(),
-                disk.key
-            );
-            return Err(Halt::failed(
-                Reason::NotOurs,
-                message,
-                "move it to another slot, then `drover retry`",
-            ));
+        if let Some(disk) = newer.iter().find(|disk| !may_go(disk)) {
+            return Err(in_the_way(&disk.key, "going back to its old disks"));
         }
+        self.entry
+            .report
+            .swap
+            .iter_mut()
+            .for_each(|swap| (swap.installed, swap.proven) = (false, false));
         if !newer.is_empty() {
             let (keys, erases): (Vec<String>, Vec<String>) =
                 newer.iter().map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
@@ -292,16 +314,14 @@ impl Driver {
     }
 
     fn inspect_discard(&mut self, config: &Config) -> Result<Need, Halt> {
-        // Any other errand may find a failed replace stopped, whose old disks are still the way back.
-        let proven = self.own_swap().is_some() || self.has_condition("Ready");
-        let Some(swap) = self.open_swap().filter(|swap| swap.installed && proven) else {
+        // One that is to stay off cannot be asked whether it is ready.
+        let stays_off = self.own_swap().is_some() && !self.context.node.is_running(self.order.vmid);
+        let Some(swap) =
+            self.open_swap().filter(|swap| swap.installed && (swap.proven || stays_off))
+        else {
             return Ok(Need::Nothing);
         };
-        let unused = config
-            .numbered("unused")
-            .into_iter()
-            .map(|(index, props)| Drive { key: format!("unused{index}"), props });
-        let old = unused.filter(|disk| swap::is_old(swap, disk.file()));
+        let old = swap::unused(config).filter(|disk| swap::is_old(swap, disk.file()));
         let (keys, erases): (Vec<String>, Vec<String>) =
             old.map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
         if keys.is_empty() {
@@ -321,6 +341,15 @@ impl Driver {
         )
         .into())
     }
+}
+
+fn in_the_way(key: &str, of: &str) -> Halt {
+    let message = format!("the disk at {key} is not drover's to erase, and is in the way of {of}");
+    Halt::failed(
+        Reason::NotOurs,
+        message,
+        "move it to another slot or detach it, then `drover retry`",
+    )
 }
 
 fn with_lines(call: Call, (set, delete): (Vec<(String, String)>, Vec<String>)) -> Option<Call> {

@@ -9,7 +9,7 @@
 //! update   Snippets ─ Configure ─ Grow ─ Shutdown ─ Start ─ Ready ─ Discard ─ Pool ─ Ha
 //! replace  Shutdown ─ Restore ─ Detach ─ Move ─ Fit ─ as update
 //! revert   Shutdown ─ Restore ─ as update
-//! power    Shutdown ─ Start ─ Ready
+//! power    Shutdown ─ Start ─ Ready ─ Discard
 //! adopt    Mark
 //! release  Unmark
 //! delete   LeaveHa ─ Stop ─ Destroy
@@ -84,7 +84,7 @@ impl Step {
             (Self::Shutdown, runs && !builds),
             (Self::Start, runs),
             (Self::Ready, runs),
-            (Self::Discard, configures && !builds),
+            (Self::Discard, runs && !builds),
             (Self::Pool, configures && settings.pool.is_some()),
             (Self::LeaveHa, configures && errand.remove.as_ref().is_some_and(|remove| remove.ha)),
             (Self::Ha, configures && settings.ha),

@@ -452,12 +452,14 @@ impl Diff<'_> {
     }
 }
 
-/// `qm` adds a drive's size and reorders parts, and neither is a difference.
+/// `qm` adds a drive's size and medium and reorders parts, and none of that is a difference.
 fn agrees(held: &str, wanted: &str) -> bool {
     let parts =
         |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
     let (mut held, wanted) = (parts(held), parts(wanted));
-    held.retain(|part| wanted.contains(part) || !part.starts_with("size="));
+    held.retain(|part| {
+        wanted.contains(part) || !(part.starts_with("size=") || part == "media=cdrom")
+    });
     held == wanted
 }
 

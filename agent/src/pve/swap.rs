@@ -21,6 +21,13 @@ pub fn disks(config: &Config) -> impl Iterator<Item = Drive> + use<> {
         .filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi | Kind::Tpm)))
 }
 
+pub fn unused(config: &Config) -> impl Iterator<Item = Drive> + use<> {
+    config
+        .numbered("unused")
+        .into_iter()
+        .map(|(index, props)| Drive { key: format!("unused{index}"), props })
+}
+
 /// The disks among a swap's lines.
 pub fn disks_in(lines: &BTreeMap<String, String>) -> Vec<Drive> {
     let values = lines

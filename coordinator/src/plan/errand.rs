@@ -68,6 +68,7 @@ pub fn forbidden(kept: &Kept, course: Course, tally: &Tally) -> Option<pb::Failu
     let what = match course {
         _ if !kept.is_protected() => return None,
         Course::Replace => "be replaced",
+        Course::Revert if !kept.is_stuck() => "be replaced",
         _ if resumed.is_some_and(|errand| errand.kind() == Task::Replace) => "be replaced",
         _ if !removals(kept, tally).disks.is_empty() => "lose a data disk",
         _ if tally.risks_data => "have `keep` turned off",
@@ -163,10 +164,23 @@ pub fn conclude(
     if kept.vm.vmid.is_some() {
         record.vmids = None;
     }
-    // A VM that has failed serves nobody, so it has no turn to wait for; new disks take time anyhow.
-    let in_turn = matches!(kind, Kind::Restart | Kind::Stop)
-        && kept.unfinished().is_none()
-        && !kept.is_stuck();
+    // One that is down, or failed to come up, has no turn to wait for. One whose live change failed still serves.
+    let came_up_badly =
+        kept.unfinished().is_some_and(|old| old.may_restart || old.kind() == Task::Build);
+    let in_turn = matches!(kind, Kind::Restart | Kind::Stop) && kept.is_running() && !came_up_badly;
+    // What was called off is not taken up again on the strength of the old consent.
+    let resumed =
+        Some(&errand).filter(|_| kept.record.goal == pb::Goal::Cancelled && kind != Kind::Amend);
+    let swaps = resumed.is_some_and(|errand| matches!(errand.kind(), Task::Replace | Task::Revert));
+    let restarts = !swaps && resumed.is_some_and(|errand| errand.may_restart);
+    let owed = resumed.and_then(|errand| errand.remove.as_ref());
+    let erases =
+        owed.is_some_and(|owed| owed.disks.iter().any(|name| !tally.remove.disks.contains(name)));
+    for (resumes, what) in
+        [(swaps, "replace"), (restarts, "restart"), (erases, "erasing of data disks")]
+    {
+        tally.notes.extend(resumes.then(|| format!("goes on with the cancelled {what}")));
+    }
     let ips = version.recipe.addresses().map(str::to_owned).collect();
     if kind == Kind::Replace || in_turn {
         errand.donor_uid = donor.unwrap_or_default();
@@ -181,10 +195,10 @@ pub fn conclude(
     }
 
     let needs = [
-        ("restart", matches!(kind, Kind::Restart | Kind::Stop)),
-        ("replace", matches!(kind, Kind::Replace | Kind::Revert)),
-        ("delete", !tally.remove.disks.is_empty()),
-        ("delete-data", tally.risks_data),
+        ("restart", restarts || matches!(kind, Kind::Restart | Kind::Stop)),
+        ("replace", swaps || matches!(kind, Kind::Replace | Kind::Revert)),
+        ("delete", erases || !tally.remove.disks.is_empty()),
+        ("delete-data", erases || tally.risks_data),
     ];
     let needs = needs.into_iter().filter(|(_, needed)| *needed).map(|(it, _)| it.to_owned());
     let why = why(kept, &tally);

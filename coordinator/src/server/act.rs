@@ -190,9 +190,7 @@ fn power(vm: &GuestRecord, on: bool) -> Decision {
         .flat_map(|report| &report.conditions)
         .map(|held| held.r#type.as_str())
         .collect();
-    let usable = vm.was_made()
-        && (vm.recipe.adopted || conditions.contains("Configured"))
-        && !vm.is_half_replaced();
+    let usable = vm.was_made() && (vm.recipe.adopted || conditions.contains("Configured"));
     let already = vm.state() == if on { Said::Ready } else { Said::Stopped }
         && vm.held_running.unwrap_or(vm.recipe.start) == on;
     // One that never got as far as running has nothing to stop, and only `retry` or `apply` can start it.
@@ -204,6 +202,14 @@ fn power(vm: &GuestRecord, on: bool) -> Decision {
         return Ok(None);
     }
     let mut record = revised(vm, Goal::Present);
+    if !record.abandon_replace() && record.is_mid_swap() {
+        let message = format!("the disks of {} are in the middle of being replaced", vm.name);
+        return Err(Failure::new(
+            Reason::Locked,
+            message,
+            "`drover retry` finishes that; applying the old file goes back",
+        ));
+    }
     // Back in line with the file, it follows the file again.
     record.held_running = Some(on).filter(|on| *on != vm.recipe.start);
     record.errand = pb::Errand { kind: pb::errand::Kind::Power.into(), ..Default::default() };

@@ -22,12 +22,31 @@ impl GuestRecord {
         self.goal == Goal::Present && self.errand.may_restart && self.is_underway()
     }
 
-    /// Some of its disks are the old ones and some the new, or it has none.
-    pub fn is_half_replaced(&self) -> bool {
-        self.report
-            .as_ref()
-            .and_then(|report| report.swap.as_ref())
-            .is_some_and(|swap| !swap.installed)
+    fn swap(&self) -> Option<&pb::Swap> {
+        self.report.as_ref()?.swap.as_ref()
+    }
+
+    /// Its disks are not yet those that its record names, so no other errand may take this one's place.
+    pub fn is_mid_swap(&self) -> bool {
+        let own = self.swap().filter(|swap| swap.donor_uid == self.errand.donor_uid);
+        match self.errand.kind() {
+            Kind::Replace => !own.is_some_and(|swap| swap.installed),
+            Kind::Revert => self.swap().is_some_and(|swap| !swap.finished),
+            _ => self.swap().is_some_and(|swap| !swap.installed),
+        }
+    }
+
+    /// Takes back a replace that has ended before it touched any disk.
+    pub fn abandon_replace(&mut self) -> bool {
+        let untouched = self.errand.kind() == Kind::Replace
+            && self.is_mid_swap()
+            && self.swap().is_none_or(|swap| swap.finished);
+        let Some(previous) = self.previous.take_if(|_| untouched) else { return false };
+        let Version { role, recipe, promise, source } = *previous;
+        (self.role, self.recipe, self.promise, self.source) =
+            (Role::Vm(role), recipe, promise, source);
+        self.errand = pb::Errand { kind: Kind::Power.into(), ..Default::default() };
+        true
     }
 }
 
@@ -130,7 +149,8 @@ pub fn advance(records: &Records, connected: impl Fn(&NodeId) -> bool) -> Vec<Ch
         } else if group.unmade.is_empty() {
             let mut next = group.queued.clone();
             next.retain(|record| !record.is_underway() && connected(&record.driver_id()));
-            next.sort_by_key(|record| record.vm().map(|vm| vm.index));
+            // One that is down already costs nothing more.
+            next.sort_by_key(|record| (!record.is_lost_cause(), record.vm().map(|vm| vm.index)));
             for (at_work, record) in (group.at_work.len()..).zip(next) {
                 if has_room(record, at_work) {
                     changes.extend([
@@ -195,15 +215,16 @@ fn take_turn(records: &Records, record: &GuestRecord) -> GuestRecord {
 pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
     let Some(report) = record.current_report().cloned() else { return Vec::new() };
     let well = matches!(report.state(), State::Ready | State::Stopped);
-    if well
-        && record.errand.kind() != Kind::Power
-        && report.swap.as_ref().is_none_or(|swap| swap.finished)
-    {
+    let discarded = record
+        .swap()
+        .is_some_and(|swap| swap.finished && swap.donor_uid == record.errand.donor_uid);
+    if discarded || (well && record.swap().is_none_or(|swap| swap.finished)) {
         record.previous = None;
     }
-    if record.goal != Goal::Present || !record.errand.may_restart {
+    if !matches!(record.goal, Goal::Present | Goal::Cancelled) || !record.errand.may_restart {
         Vec::new()
-    } else if well {
+    } else if report.state() == State::Ready {
+        // One that stays off shows nothing of whether the change works.
         let with_canaries =
             peers(records, record).filter(|peer| peer.uid != record.uid).filter_map(|peer| {
                 let mut peer = peer.clone();
@@ -216,6 +237,10 @@ pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
         let gone = Failure::new(pb::Reason::TaskFailed, "it is no longer there", "apply again");
         let cause = record.failure().cloned().unwrap_or(gone);
         record.queued = None;
+        if record.goal == Goal::Cancelled && record.abandon_replace() {
+            // Its driver starts it again if it had shut it down.
+            record.revise(Goal::Present);
+        }
         halt(records, record, &cause, Some(&record.uid))
     } else {
         Vec::new()

@@ -195,3 +195,12 @@ fn a_disk_dropped_from_the_file_goes_only_with_consent() {
     assert!(!bed.guest(100).text.contains("serial=db") && !bed.guest(100).text.contains("unused"));
     assert_eq!(bed.leftovers(), [""; 0]);
 }
+
+#[test]
+fn vms_whose_live_change_failed_still_restart_in_turn() {
+    let bed = bed_with(3, "cores: 2");
+    bed.fault(&["fail", "set", "refused", "--count", "3"]);
+    bed.apply(&fleet(3, "cores: 2, tags: [a]"), &[]).exits(1);
+    bed.apply(&fleet(3, "cores: 4, tags: [a]"), &["--allow", "restart"]).ok();
+    assert_eq!(downtime(&bed), (1, 1));
+}

@@ -187,3 +187,59 @@ fn a_replace_leaves_disks_that_drover_did_not_make_and_takes_the_new_template_s_
     assert!(guest.get("efidisk0").is_some() && is_scribbled(&bed, 100, "scsi5", 7));
     assert_eq!(bed.leftovers(), [""; 0]);
 }
+
+#[test]
+fn a_cancelled_replace_leaves_the_vm_running_on_its_disks_and_halts_the_rest() {
+    let bed = bed("1");
+    let old = fleet(10, 2, "old", "local-lvm", "2m");
+    bed.apply(&old, &[]).ok();
+    let before = [100, 101].map(|vmid| bed.guest(vmid));
+    bed.fault(&["pause", "shutdown", "end"]);
+    bed.apply(&fleet(10, 2, "new", "local-lvm", "2m"), &["--allow", "replace", "--detach"]).ok();
+    bed.fault(&["wait", "shutdown", "end"]);
+    bed.drover(&["cancel", "f/web-1", "--yes", "--detach"]).ok();
+    let orders = bed.on("pve1", "var/lib/drover-agent/journal/assignment.json");
+    let cancelled = || std::fs::read_to_string(&orders).ok()?.contains(r#""goal":3"#).then_some(());
+    drover_e2e::eventually("the cancel on the node", cancelled);
+    bed.fault(&["resume", "shutdown", "end"]);
+
+    bed.drover(&["watch", "f"]).exits(1).says("halted at web-1");
+    assert_eq!([100, 101].map(|vmid| bed.guest(vmid)), before);
+    assert!(bed.process_of(100).is_some() && bed.tasks("qmshutdown").len() == 1);
+    bed.plan(&old, &["--check"]).ok();
+}
+
+#[test]
+fn a_replace_cancelled_halfway_goes_on_only_with_new_consent() {
+    let bed = bed("1");
+    bed.apply(&fleet(11, 1, "old", "local-lvm", "2m"), &[]).ok();
+    let broken = fleet(11, 1, "broken", "local-lvm", "10m");
+    bed.apply(&broken, &["--allow", "replace", "--detach"]).ok();
+    bed.await_vm("web-1", |vm| vm.more["step"] == "ready");
+    bed.drover(&["cancel", "f", "--yes"]).ok();
+    bed.apply(&broken, &[]).exits(5).says("replace");
+}
+
+#[test]
+fn old_disks_go_only_once_the_vm_has_been_seen_ready_and_a_rescue_disk_never() {
+    let bed = bed("1");
+    let (old, broken) =
+        (fleet(12, 1, "old", "local-lvm", "2m"), fleet(12, 1, "broken", "local-lvm", "1s"));
+    bed.apply(&old, &[]).ok();
+    bed.apply(&broken, &["--allow", "replace"]).exits(1);
+    bed.drover(&["stop", "f", "--yes"]).ok();
+    bed.qm("pve1", &["start", "100"]).ok();
+    bed.await_vm("web-1", |vm| vm.phase == "Ready");
+    bed.apply(&broken.replace("    disk: 2G\n", "    disk: 2G\n    tags: [x]\n"), &[])
+        .exits(1)
+        .says("GuestTimeout");
+    assert!(bed.guest(100).get("unused1").is_some());
+
+    bed.qm("pve1", &["set", "100", "--delete", "scsi2", "--force", "1"]).ok();
+    bed.qm("pve1", &["set", "100", "--scsi2", "local-lvm:1"]).ok();
+    scribble(&bed, 100, "scsi2", 7);
+    bed.apply(&old, &["--allow", "replace"])
+        .exits(1)
+        .says("the disk at scsi2 is not drover's to erase");
+    assert!(is_scribbled(&bed, 100, "scsi2", 7) && boots(&bed, 100, BROKEN));
+}
