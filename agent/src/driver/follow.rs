@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use drover_proto::pb;
 use drover_proto::pb::{Failure, Goal, Reason};
+use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 
 use super::{Driver, Halt};
@@ -105,7 +106,7 @@ impl Watch {
     /// Changes whenever it prints, reads or writes anything.
     fn pulse(&self) -> (u64, u64) {
         (
-            self.log_bytes + self.output.len(),
+            self.log_bytes + self.output.bytes(),
             self.processes().iter().map(ProcessId::io_bytes).fold(0, u64::wrapping_add),
         )
     }
@@ -199,7 +200,7 @@ impl Driver {
             }
             tokio::select! {
                 ended = running.ended(), if status.is_none() => status = Some(ended),
-                Some(()) = async { orphan?.exited().await.into() } => {}
+                Some(()) = OptionFuture::from(orphan.as_ref().map(ProcessId::exited)) => {}
                 _ = log_changes.changed() => {}
                 _ = lock_beat.changed() => {
                     let waits = watch.log.recent.last().cloned().unwrap_or_else(|| watch.output.stderr()).trim_end().ends_with("acquire lock...");

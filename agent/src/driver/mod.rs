@@ -204,6 +204,7 @@ impl Driver {
             (Goal::Present, Some(objection)) => return Err(Halt::Failed(objection.clone())),
             (Goal::Cancelled | Goal::Unspecified, _) => {
                 self.note_if_made()?;
+                self.forget_unbegun_swap()?;
                 return Err(Halt::failed(
                     Reason::Cancelled,
                     "cancelled",

@@ -37,6 +37,18 @@ impl Driver {
         })
     }
 
+    /// A swap is written down before it begins; one cancelled in between has changed nothing.
+    pub(super) fn forget_unbegun_swap(&mut self) -> std::io::Result<()> {
+        let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
+        let unbegun = |swap: &mut pb::Swap| {
+            !swap.installed
+                && swap.moved.is_empty()
+                && swap::still_to_set(&config, &swap.old) == Default::default()
+        };
+        self.entry.report.swap.take_if(unbegun);
+        Ok(())
+    }
+
     /// It has new disks on which it has yet to be seen ready.
     pub(super) fn is_unproven(&self) -> bool {
         self.open_swap().is_some_and(|swap| !swap.proven)

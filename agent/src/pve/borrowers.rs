@@ -1,6 +1,6 @@
 //! Which guests of the cluster use a volume.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
 use std::sync::Mutex;
 
@@ -26,7 +26,7 @@ impl Borrowers {
         let mut known = crate::lock(&self.0);
         known.retain(|vmid, (read_at, _)| list.get(vmid) == Some(read_at));
         for (vmid, listed) in list.into_iter().filter(|(vmid, _)| *vmid != lender) {
-            if !known.contains_key(&vmid) {
+            if let Entry::Vacant(unread) = known.entry(vmid) {
                 let config = if listed.is_container() {
                     node.container_config(&listed.node, vmid)?
                 } else {
@@ -34,7 +34,7 @@ impl Borrowers {
                 };
                 let mut borrowed = config.unwrap_or_default().volumes();
                 borrowed.retain(|volume| owner(volume).is_some_and(|owner| owner != vmid));
-                known.insert(vmid, (listed, borrowed));
+                unread.insert((listed, borrowed));
             }
         }
         // On another node, the same name on a local storage is another volume.

@@ -73,7 +73,7 @@ impl Output {
         read_tail(&self.path("err"), 4096).unwrap_or_default()
     }
 
-    pub fn len(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         ["out", "err"]
             .iter()
             .filter_map(|stream| fs::metadata(self.path(stream)).ok())

@@ -13,6 +13,8 @@ use super::runner::Runner;
 use super::storage::{IMAGE_CONTENT, Storage};
 use super::{Node, file_names};
 
+type Count = Result<Arc<Vec<pb::Volume>>, String>;
+
 #[derive(Default)]
 pub struct Census {
     storages: Mutex<HashMap<String, Arc<Counted>>>,
@@ -21,7 +23,7 @@ pub struct Census {
 #[derive(Default)]
 struct Counted {
     /// With the time it began.
-    last: tokio::sync::Mutex<Option<(Instant, Result<Arc<Vec<pb::Volume>>, String>)>>,
+    last: tokio::sync::Mutex<Option<(Instant, Count)>>,
     /// A thread stuck on a dead mount cannot be ended; this keeps more from joining it.
     thread: Arc<tokio::sync::Mutex<()>>,
 }
