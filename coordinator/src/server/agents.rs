@@ -103,7 +103,9 @@ async fn listen(
         };
         match message.body {
             Some(Up::Answer(pb::Answer { id, body: Some(body) })) => {
-                _ = link.awaited.remove(&id).map(|asker| asker.send(body))
+                if let Some(asker) = link.awaited.remove(&id) {
+                    _ = asker.send(body);
+                }
             }
             Some(Up::Sightings(sightings)) => {
                 link.sightings = sightings.uids;
