@@ -12,6 +12,7 @@ use super::copies::Copies;
 use super::diff::Kept;
 use super::errand::{self, Course};
 use super::fields::{Judge, Tally};
+use super::model::action;
 use super::obstacle::Obstacle;
 use super::origin::{self, Shift, Verdict};
 use super::problems::Problems;
@@ -21,7 +22,7 @@ use super::view::{Cluster, Node, is_settled, target_of};
 use super::vmids::Vmids;
 use super::{Input, Plan, checks, drift, notices, replace, source, version};
 use crate::fleet::Source;
-use crate::store::Version;
+use crate::store::{GuestRecord, Version};
 
 pub struct Changer<'a, 'b> {
     pub input: &'b Input<'a>,
@@ -92,7 +93,18 @@ impl<'a> Changer<'a, '_> {
             self.plan.unchanged += 1;
             return;
         }
-        if self.change(&Case { kept, ips, course, built, shifts, changes }, tally).is_none() {
+        if self.change(&Case { kept, ips, course, built, shifts, changes }, tally).is_some() {
+            return;
+        }
+        if kept.record.queued.is_some() {
+            // It cannot be changed now, but must not have the change that the file has taken back either.
+            let why = "the change that waited for its turn is called off".to_owned();
+            let group = kept.group.name.to_string();
+            self.plan.add(
+                pb::Action { group, ..action(Kind::Amend, kept.record, why) },
+                GuestRecord { queued: None, ..kept.record.clone() },
+            );
+        } else {
             self.plan.unchanged += 1;
         }
     }
@@ -212,6 +224,9 @@ impl<'a> Changer<'a, '_> {
             None => {
                 let template = template_of(self.cluster, record);
                 let mut ready = version::readiness(kept, &case.changes, &record.recipe, template);
+                if case.course == Course::Revert {
+                    ready.1 = built.recipe.settings.as_ref().is_some_and(|it| it.guest_agent);
+                }
                 if case.course == Course::Revert && spec.ready.is_none() {
                     ready.0.kind = built.recipe.ready.as_ref().map_or(ready.0.kind, |it| it.kind);
                 }

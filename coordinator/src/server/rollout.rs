@@ -19,7 +19,9 @@ impl GuestRecord {
 
     /// It is down, or may go down, for a change.
     fn is_having_its_turn(&self) -> bool {
-        self.goal == Goal::Present && self.errand.may_restart && self.is_underway()
+        matches!(self.goal, Goal::Present | Goal::Cancelled)
+            && self.errand.may_restart
+            && self.is_underway()
     }
 
     fn swap(&self) -> Option<&pb::Swap> {

@@ -243,3 +243,17 @@ fn old_disks_go_only_once_the_vm_has_been_seen_ready_and_a_rescue_disk_never() {
         .says("the disk at scsi2 is not drover's to erase");
     assert!(is_scribbled(&bed, 100, "scsi2", 7) && boots(&bed, 100, BROKEN));
 }
+
+#[test]
+fn a_replace_that_waits_for_a_silent_node_is_called_off_with_the_file() {
+    let bed = bed("2");
+    let old = fleet(13, 2, "old", "local-lvm", "2m");
+    bed.apply(&old, &[]).ok();
+    let before = bed.guest(101);
+    bed.fault(&["pause", "shutdown", "begin"]);
+    bed.apply(&fleet(13, 2, "new", "local-lvm", "2m"), &["--allow", "replace", "--detach"]).ok();
+    bed.fault(&["wait", "shutdown", "begin"]);
+    bed.sandbox("kill", &[&before.node]).ok();
+    bed.await_vm("web-2", |vm| vm.phase == "Unknown");
+    assert!(actions(&bed.plan(&old, &[]).ok()).contains(&"amend web-2".to_owned()));
+}
