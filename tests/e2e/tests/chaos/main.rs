@@ -89,7 +89,7 @@ fn survives(seed: u64, pictures: &[Picture]) -> bool {
             storm.story.push(phase.command.to_owned());
             phase.begin(&storm.site);
             storm.blow(phase.faults);
-            storm.mend();
+            storm.mend(|site| phase.begin(site));
             keep_data(&storm.site, &mut kept);
             storm.site.assert_looks_like(picture);
         }

@@ -157,14 +157,20 @@ impl<'a> Storm<'a> {
         }
     }
 
-    /// What an operator does afterwards: retry what failed, and start what a power cut stopped.
-    pub fn mend(&mut self) {
+    /// What an operator does afterwards: retry what failed, start what a power cut stopped,
+    /// and apply again if a rollout has halted.
+    pub fn mend(&mut self, apply_again: impl Fn(&Site)) {
         for _ in 0..=MOST_ROUNDS {
             let mut vms = self.site.settle();
             let is_up = |vm: &Vm| self.site.process_of(vm.vmid).is_some();
             vms.retain(|vm| vm.phase != "Ready" || !is_up(vm));
             if vms.is_empty() {
-                return;
+                let status = self.site.drover(&["status"]);
+                if !(status.stdout + &status.stderr).contains("halted at") {
+                    return;
+                }
+                self.story.push("the rollout has halted".into());
+                apply_again(&self.site);
             }
             for vm in &vms {
                 self.story.push(format!("{} is {}: {:?}", vm.name, vm.phase, vm.message));
