@@ -144,7 +144,6 @@ impl Driver {
         }
         match (self.presence_at(open.vmid)?, open.step) {
             (Presence::Ours(config), Step::Configure) => self.undo_settings(open, &config).await,
-            (Presence::Ours(config), Step::Grow) => self.measure_again(open, &config).await,
             (Presence::Ours(config), Step::Migrate) if self.has_arrived(open) => {
                 self.finish_arrival(open, &config).await
             }

@@ -49,22 +49,6 @@ impl Driver {
         self.free(strays).await
     }
 
-    /// `resize` grows the volume before it writes the config, and does nothing for a volume that has the size.
-    /// Setting a disk to what it is makes Proxmox read its size from the storage.
-    pub(super) async fn measure_again(
-        &mut self,
-        open: &OpenStep,
-        config: &Config,
-    ) -> Result<(), Halt> {
-        let Some(key) = open.footprint.keys.first() else { return Ok(()) };
-        // A `set` would also apply what anyone has left pending.
-        let free = config.lock().is_none() && config.pending().iter().all(|pending| pending == key);
-        match config.get(key).filter(|_| free) {
-            Some(disk) => self.undo(&Call::set(open.vmid, &config.digest).option(key, disk)).await,
-            None => Ok(()),
-        }
-    }
-
     /// The step is that of a migration to this node, which another node ran.
     pub(super) fn has_arrived(&self, open: &OpenStep) -> bool {
         open.step == Step::Migrate && self.order.recipe.node == *self.context.node.name

@@ -144,23 +144,26 @@ impl Driver {
         }
         // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
         let mut short = too_small(config, settings).into_iter();
-        Ok(short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key)).map_or(
-            Need::Nothing,
-            |(disk, size)| {
-                let call = Call::resize(self.order.vmid, &config.digest, &disk.key, size);
-                let action = Action::new(
-                    call,
-                    format!("growing {} to {size}", disk.key),
-                    disk.storage().map(str::to_owned),
-                )
-                .part(&disk.key);
-                Action {
-                    footprint: Footprint { keys: vec![disk.key], ..Footprint::default() },
-                    ..action
-                }
-                .into()
-            },
-        ))
+        let Some((disk, size)) =
+            short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key))
+        else {
+            return Ok(Need::Nothing);
+        };
+        let (vmid, key) = (self.order.vmid, disk.key.clone());
+        let (detail, storage) =
+            (format!("growing {key} to {size}"), disk.storage().map(str::to_owned));
+        if !done.contains(&key) {
+            let call = Call::resize(vmid, &config.digest, &key, size);
+            return Ok(Action::new(call, detail, storage).part(&key).into());
+        }
+        // A `resize` that was cut short grew the volume but not the config, and the next does nothing.
+        // Setting a disk to what it is makes Proxmox read its size from the storage.
+        if !self.context.node.is_running(vmid) {
+            self.refuse_others_pending(config, std::slice::from_ref(&key))?;
+        }
+        let call =
+            Call::set(vmid, &config.digest).option(&key, config.get(&key).unwrap_or_default());
+        Ok(Action::new(call, detail, storage).part(&format!("measure {key}")).into())
     }
 
     /// Those that cloud-init will give it, the template's included.

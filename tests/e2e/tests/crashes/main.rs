@@ -62,6 +62,7 @@ cases! {
     an_import_outlives_its_agent: "image/build/create:copying#1/agent/preloaded",
     a_killed_worker_is_tried_again: "image/build/create:copying#1/worker/plain",
     a_disk_that_grew_without_its_config_is_measured_again: "image/build/resize:stub#1/power/plain",
+    a_disk_is_measured_again_while_other_changes_are_pending: "image/update/resize:stub#1/worker/plain",
     a_disk_left_pending_does_not_stay_as_unused: "image/build/set:allocated#2/qm/preloaded",
     half_a_copy_is_removed_from_the_target_of_a_migration: "replica/build/migrate:copying#1/power/plain",
     a_replica_that_is_half_a_template_is_sent_again: "replica/build/template:stub#1/qm/plain",
