@@ -32,16 +32,20 @@ pub async fn run(hub: Arc<Hub>) {
 }
 
 fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
+    // What one rule changes may give another something to do, and no report need follow to say so.
+    let enact = |state: &mut State, changes: Vec<Change>| {
+        if !changes.is_empty() {
+            hub.work.notify_one();
+        }
+        state.commit(changes)
+    };
     let handovers = handovers(state);
-    state.commit(handovers)?;
+    enact(state, handovers)?;
     let troubled = std::mem::take(&mut state.troubled);
     let consequences = rules::consequences(&state.records, &troubled);
-    if !consequences.is_empty() {
-        state.commit(consequences)?;
-        hub.work.notify_one();
-    }
+    enact(state, consequences)?;
     let turns = rollout::advance(&state.records, |node| state.links.contains_key(node));
-    state.commit(turns)?;
+    enact(state, turns)?;
     supply::acquire(hub, state);
     assign::send(hub, state);
     if state.records.guests.values().any(GuestRecord::awaits_vmid) {

@@ -1,7 +1,10 @@
 //! What a command printed.
 
 use std::process::{Command, Output, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -42,8 +45,24 @@ impl From<Output> for Ran {
 }
 
 impl Ran {
+    /// A command that hangs is killed, so that its test fails instead of holding up the rest.
     pub fn of(command: &mut Command) -> Self {
-        command.stdin(Stdio::null()).output().unwrap().into()
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (pid, (ended, waiting)) =
+            (Pid::from_raw(child.id().cast_signed()), mpsc::channel::<()>());
+        std::thread::spawn(move || {
+            if waiting.recv_timeout(2 * crate::PATIENCE) == Err(RecvTimeoutError::Timeout) {
+                _ = kill(pid, Signal::SIGKILL);
+            }
+        });
+        let output = child.wait_with_output().unwrap();
+        drop(ended);
+        output.into()
     }
 
     #[track_caller]
