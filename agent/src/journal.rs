@@ -31,6 +31,8 @@ pub struct Entry {
     /// It was running when drover shut it down for a change, and is to be started again.
     pub resume: bool,
     pub open: Option<OpenStep>,
+    /// The last step, if its command was killed before its worker could be seen, which may have gone on for a while.
+    pub cut_short: Option<OpenStep>,
 }
 
 /// A step whose command may have left something half made.

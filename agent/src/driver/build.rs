@@ -44,6 +44,12 @@ impl Driver {
                 "apply again",
             ));
         };
+        let gone = match &source {
+            Source::Volume(file) => {
+                Some(format!("{} has changed or gone since the plan", file.volume))
+            }
+            Source::Blob(_) => None,
+        };
         let path = match source {
             Source::Blob(blob) => self.pull(&blob).await?,
             Source::Volume(file) => {
@@ -59,21 +65,18 @@ impl Driver {
                     .await
                     .map_err(Halt::storage_away)?;
                 if seen.and_then(|peek| peek.file).as_ref() != Some(&file) {
-                    return Err(Halt::invalid(format!(
-                        "{} has changed or gone since the plan",
-                        file.volume
-                    )));
+                    return Err(Halt::invalid(gone.unwrap_or_default()));
                 }
                 path
             }
         };
         self.entry.report.progress = None;
         self.say("checking the image");
-        self.image = Some(
-            self.unless_superseded(context.images.importable(&key, &path))
-                .await?
-                .map_err(Halt::Failed)?,
-        );
+        let checked = self.unless_superseded(context.images.importable(&key, &path)).await?;
+        self.image = Some(checked.map_err(|failure| match &gone {
+            Some(gone) if !path.exists() => Halt::invalid(gone),
+            _ => Halt::Failed(failure),
+        })?);
         Ok(())
     }
 

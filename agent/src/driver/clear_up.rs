@@ -105,6 +105,30 @@ impl Driver {
         )))
     }
 
+    /// A stub that turns up after such a step was closed may be that worker's, so the step is judged once more.
+    pub(super) fn reopen_if_cut_short(&mut self) -> Result<(), Halt> {
+        let vmid = self.order.vmid;
+        let Some(step) = self
+            .entry
+            .cut_short
+            .clone()
+            .filter(|step| step.vmid == vmid && step.call.id != self.reopened)
+        else {
+            return Ok(());
+        };
+        if !self.context.node.config(vmid)?.is_some_and(|config| config.is_stub()) {
+            return Ok(());
+        }
+        let message = format!("`{}` was cut short", step.call.command);
+        self.reopened.clone_from(&step.call.id);
+        self.entry.open = Some(step);
+        Err(Halt::Setback(Failure::new(
+            Reason::TaskFailed,
+            message,
+            "`drover retry` clears up after it",
+        )))
+    }
+
     pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {
         let Some(open) = self.entry.open.clone() else { return Ok(()) };
         // A migration, too, may succeed without having freed the originals.
@@ -117,6 +141,9 @@ impl Driver {
             cleared?;
         }
         self.entry.open = None;
+        let leaves_stubs = open.step.makes_guest() || open.step == Step::Destroy;
+        self.entry.cut_short =
+            (leaves_stubs && !ending.orderly && ending.task.is_none()).then(|| open.clone());
         // If this is lost, the step is closed a second time, to the same effect.
         self.record(!ending.succeeded()).await?;
         self.context.runner.output(&open.call.id).remove();

@@ -90,6 +90,8 @@ pub struct Driver {
     unsettled_at: Instant,
     /// A command has worked since the last setback.
     advanced: bool,
+    /// The call that `reopen_if_cut_short` has already looked at again.
+    reopened: String,
 }
 
 impl Driver {
@@ -113,6 +115,7 @@ impl Driver {
             image: None,
             unsettled_at: Instant::now(),
             advanced: false,
+            reopened: String::new(),
         }
     }
 

@@ -171,8 +171,11 @@ impl Driver {
 
     /// `done` are the parts of the step that have just been run.
     fn inspect(&mut self, step: Step, done: &[String]) -> Result<Need, Halt> {
-        let acted = !done.is_empty();
-        let need = match (self.presence()?, self.order.goal == Goal::Absent) {
+        let (acted, presence) = (!done.is_empty(), self.presence()?);
+        if matches!(presence, Presence::Foreign(_)) {
+            self.reopen_if_cut_short()?;
+        }
+        let need = match (presence, self.order.goal == Goal::Absent) {
             (Presence::Foreign(_) | Presence::Absent, _) if step == Step::Mark => {
                 self.inspect_adoption()?
             }

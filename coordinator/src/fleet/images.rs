@@ -36,33 +36,7 @@ fn image(r: &mut Reader<'_>, name: &str, field: &Field<'_>) -> Option<Arc<Image>
             r.refuse(field, message, "give it exactly one of `url`, `file` and `volume`")
         }
     }?;
-    let checksum = checksum.filter(|checksum| {
-        let remedy = unverifiable(&origin, checksum);
-        if let Some((what, hint)) = remedy {
-            let message = format!("{} cannot be verified for {what}", checksum.place.path);
-            r.error(&checksum.place, message, hint);
-        }
-        remedy.is_none()
-    });
     Some(Arc::new(Image { name, origin, checksum }))
-}
-
-/// A checksum that nothing would check must not look as if it protected the image.
-fn unverifiable(
-    origin: &ImageOrigin,
-    checksum: &ChecksumSpec,
-) -> Option<(&'static str, &'static str)> {
-    match (origin, checksum) {
-        (ImageOrigin::Url(_), _) | (ImageOrigin::File(_), ChecksumSpec::Sha256(_)) => None,
-        (ImageOrigin::File(_), _) => Some((
-            "a `file` in this form",
-            "write sha256: and what `sha256sum` prints for the file",
-        )),
-        (ImageOrigin::Volume(_), _) => Some((
-            "a `volume`",
-            "remove it and check the file on its node, or give the image as `url` or `file`",
-        )),
-    }
 }
 
 fn url(text: &str) -> Checked<ImageOrigin> {

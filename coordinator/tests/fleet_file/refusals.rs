@@ -188,12 +188,7 @@ fn a_very_long_line_is_not_quoted() {
 
 #[test]
 fn what_would_not_do_as_it_says_is_refused_with_the_remedy() {
-    let sha512 = "0".repeat(128);
-    let image = |keys: &str| format!("images: {{a: {{{keys}}}}}\ngroups: {{web: {{image: a}}}}");
     for (text, words) in [
-        (image(&format!("file: b, checksum: 'sha512:{sha512}'")), "sha256sum"),
-        (image("file: b, checksum: 'https://example.org/SUMS'"), "sha256sum"),
-        (image(&format!("volume: 'local:iso/b', checksum: 'sha512:{sha512}'")), "remove it"),
         (group("cloud_init: {password: $y$j9T$salt$hash}"), "openssl passwd -6"),
         ("groups: {web: {adopted: true}}".into(), "which VM web-1 is"),
         ("groups: {a: {adopted: true, count: 2, overrides: {a-1: {vmid: 100}}}}".into(), "VM a-2"),

@@ -91,3 +91,37 @@ fn an_original_that_a_migration_could_not_free_is_freed_later() {
     site.fault(&["clear"]);
     assert_tidy(&site);
 }
+
+#[test]
+fn a_stub_left_by_a_worker_that_was_never_seen_is_cleared_up() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let bed = drover_e2e::Bed::up(&["--nodes", "1", "--plain-qm"]);
+    bed.image("a.qcow2", 4);
+    let fleet = "version: 1\nfleet: f\ngroups:\n  a: { image: ./a.qcow2, start: false }\n";
+    bed.apply(fleet, &[]).ok();
+
+    // This qm dies before any task is listed; the holder of the lock stands for its worker.
+    let (qm, aside) = (bed.on("pve1", "usr/sbin/qm"), bed.path("qm"));
+    let (sandbox, dir) = (drover_e2e::binary("drover-sandbox"), bed.dir());
+    let script = format!(
+        "#!/bin/sh\n'{}' fault '{}' hold vm 100 >/dev/null 2>&1\nkill -9 $$\n",
+        sandbox.display(),
+        dir.display()
+    );
+    std::fs::rename(&qm, &aside).unwrap();
+    std::fs::write(&qm, script).unwrap();
+    std::fs::set_permissions(&qm, std::fs::Permissions::from_mode(0o755)).unwrap();
+    bed.drover(&["destroy", "f", "--yes", "--detach"]).ok();
+    bed.await_vm("a-1", |vm| {
+        vm.more["detail"].as_str().is_some_and(|it| it.starts_with("waiting: VM 100 is locked"))
+    });
+
+    std::fs::rename(&aside, &qm).unwrap();
+    let stub = bed.config_path("pve1", 100).with_extension("new");
+    std::fs::write(&stub, "lock: destroyed\n").unwrap();
+    std::fs::rename(stub, bed.config_path("pve1", 100)).unwrap();
+    bed.fault(&["release", "vm", "100"]);
+    drover_e2e::eventually("the end of the destroy", || bed.status().is_empty().then_some(()));
+    assert_eq!(bed.leftovers(), [""; 0]);
+}
