@@ -58,7 +58,9 @@ impl Driver {
         };
         node.tasks_since(record.since_ms / 1000).into_iter().filter(could_be).find(|task| {
             let prompt = task.started * 1000 <= record.since_ms + SILENT_START_MS;
-            let outlived_by_task = (status.is_some() && !exited) || (rebooted && prompt);
+            // Nobody saw how it ended, as after a reboot or while the agent was down.
+            let unseen = status.is_none() && (qm.is_some() || output.exists());
+            let outlived_by_task = (status.is_some() && !exited) || (unseen && prompt);
             let traces =
                 Traces { stdout: &stdout, stderr: &stderr, exited, outlived_by_task, unfinished };
             traces.fit(kind, &read_tail(&node.task_log(task), 1 << 20).unwrap_or_default())

@@ -125,3 +125,23 @@ fn a_stub_left_by_a_worker_that_was_never_seen_is_cleared_up() {
     drover_e2e::eventually("the end of the destroy", || bed.status().is_empty().then_some(()));
     assert_eq!(bed.leftovers(), [""; 0]);
 }
+
+#[test]
+fn a_create_that_begins_and_dies_while_the_agent_is_down_is_rolled_back() {
+    let bed = drover_e2e::Bed::up(&["--nodes", "1"]);
+    bed.image("a.qcow2", 4);
+    bed.fault(&["pause", "create", "stub"]);
+    bed.fault(&["pause", "create", "begin"]);
+    bed.apply("version: 1\nfleet: f\ngroups:\n  a: { image: ./a.qcow2 }\n", &["--detach"]).ok();
+    bed.fault(&["wait", "create", "stub"]);
+    bed.sandbox("kill", &["pve1"]).ok();
+    bed.fault(&["resume", "create", "stub"]);
+    bed.fault(&["wait", "create", "begin"]);
+    let active = bed.on("pve1", "var/log/pve/tasks/active");
+    eventually("its task", || fs::read_to_string(&active).ok()?.contains("qmcreate").then_some(()));
+    bed.fault(&["power-cut"]);
+
+    bed.sandbox("start", &["pve1"]).ok();
+    bed.await_vm("a-1", |vm| vm.phase == "Ready");
+    assert_eq!(bed.leftovers(), [""; 0]);
+}
