@@ -24,7 +24,7 @@ fn everything() -> pb::Settings {
         machine: Some("q35".into()),
         disk_options: Some(pb::DiskOptions { ssd: Some(true), ..Default::default() }),
         data_disks: vec![disk],
-        nics: Some(pb::Nics { list: vec![nic(Some("02:00:00:00:00:01")), nic(None)] }),
+        nics: Some(pb::Nics { list: vec![nic(Some("02:00:00:00:00:01")), nic(None)], implied: false }),
         pci: vec![pb::PciDevice { mapping: "gpu".into(), mdev: None }],
         cloud_init: Some(pb::CloudInit { ssh_keys: vec!["a b".into()], ..Default::default() }),
         guest_agent: true,
@@ -44,7 +44,7 @@ pub fn config(bytes: &[u8]) {
     }
     _ = (config.pending(), config.uuid(), config.is_stub());
 
-    let extras = Extras { storages: &storages, ..Default::default() };
+    let extras = Extras { storages: storages.clone(), ..Default::default() };
     let untouched = changes(&config, &pb::Settings::default(), &extras).expect("nothing is asked");
     assert!(untouched.keys().iter().all(|key| key == "tags"), "{:?}", untouched.keys());
     if let Ok(changes) = changes(&config, &everything(), &extras) {
