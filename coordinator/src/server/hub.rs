@@ -6,7 +6,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use drover_proto::files::read_settings;
 use drover_proto::{FleetName, GroupName, ImageKey, NodeId, SecretFiles, pb};
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio::sync::{Notify, watch};
@@ -14,11 +13,11 @@ use tonic::Status;
 
 use super::links::Link;
 use super::pki::Authority;
-use super::settings::{self, Settings};
+use super::settings::Settings;
 use super::supply::Acquisition;
 use crate::images::{Http, ImageStore};
 use crate::plan::SecretKey;
-use crate::store::{Change, Records, Sqlite, Store};
+use crate::store::{Change, Records, Store};
 
 pub const STORE_FILE: &str = "drover.db";
 pub const SECRET_KEY_FILE: &str = "secrets.key";
@@ -58,16 +57,7 @@ pub struct State {
 }
 
 impl Hub {
-    pub fn open(dir: &Path) -> anyhow::Result<Self> {
-        let settings: Settings = read_settings(&dir.join(settings::FILE))?;
-        let path = dir.join(STORE_FILE);
-        // A new, empty store would hand out VMIDs and addresses that are in use.
-        anyhow::ensure!(
-            path.exists(),
-            "the store {} is missing; restore it from a backup",
-            path.display()
-        );
-        let mut store = Box::new(Sqlite::open(&path)?);
+    pub fn open(dir: &Path, settings: Settings, mut store: Box<dyn Store>) -> anyhow::Result<Self> {
         let mut records = store.load()?;
         records.epoch += 1;
         store.commit(&[Change::SetEpoch(records.epoch)])?;

@@ -23,45 +23,88 @@ mod rollout;
 mod rules;
 mod settings;
 mod status;
+mod storage;
 mod supply;
 mod target;
+mod term;
 
 use std::fs::File;
-use std::path::Path;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use drover_proto::MAX_MESSAGE_BYTES;
 use drover_proto::pb::agents_server::AgentsServer;
 use drover_proto::pb::enrolment_server::EnrolmentServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 pub use init::{InitOptions, Initialised, init};
+pub use storage::open_store;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 use self::hub::Hub;
+use self::settings::Settings;
+use crate::store::Store;
 
 /// What each gRPC service is implemented on.
 #[derive(Clone)]
 struct Service(Arc<Hub>);
 
-/// Runs until told to stop. Agents go on with what they have accepted.
-pub async fn serve(dir: &Path) -> anyhow::Result<()> {
-    if !dir.join(settings::FILE).exists() {
-        bail!("{} holds no coordinator; run `drover init` first, or pass --dir", dir.display());
+/// What lasts as long as the process, whether it leads or stands by.
+struct Post {
+    dir: PathBuf,
+    listener: TcpListener,
+}
+
+impl Post {
+    /// For the runtime that calls it.
+    fn listener(&self) -> std::io::Result<tokio::net::TcpListener> {
+        tokio::net::TcpListener::from_std(self.listener.try_clone()?)
     }
+}
+
+/// Keeps every other coordinator out of the folder until it is dropped.
+fn lock(dir: &Path) -> anyhow::Result<File> {
     let lock = File::create(dir.join("serve.lock"))
         .with_context(|| format!("cannot write in {}", dir.display()))?;
     lock.try_lock()
         .with_context(|| format!("another coordinator is already serving {}", dir.display()))?;
+    Ok(lock)
+}
 
-    let hub = Arc::new(Hub::open(dir)?);
+/// Runs until told to stop. Agents go on with what they have accepted.
+pub async fn serve(dir: &Path) -> anyhow::Result<()> {
+    let settings = storage::settings(dir)?;
+    let _lock = lock(dir)?;
+    let listen = settings.listen;
+    let listener = tokio::net::TcpListener::bind(listen)
+        .await
+        .with_context(|| format!("cannot listen on {listen}"))?;
+    let post = Arc::new(Post { dir: dir.to_owned(), listener: listener.into_std()? });
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        ended = terms(post, settings) => ended?,
+        _ = terminate.recv() => {}
+        _ = tokio::signal::ctrl_c() => {}
+    }
+    Ok(())
+}
+
+/// Every task and connection of a term ends with it.
+async fn terms(post: Arc<Post>, settings: Settings) -> anyhow::Result<()> {
+    let store = storage::sealing(&post.dir, open_store(&post.dir)?)?;
+    term::run(lead(post, settings, store)).await
+}
+
+/// One term as the leader.
+async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> anyhow::Result<()> {
+    let hub = Arc::new(tokio::task::block_in_place(|| Hub::open(&post.dir, settings, store))?);
     let listen = hub.settings.listen;
-    let incoming = TcpIncoming::bind(listen)
-        .with_context(|| format!("cannot listen on {listen}"))?
-        .with_nodelay(Some(true));
+    let incoming = TcpIncoming::from(post.listener()?).with_nodelay(Some(true));
     let service = Service(hub.clone());
     let server = Server::builder()
         .tls_config(hub.authority.server_tls()?)?
@@ -77,13 +120,10 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
         .serve_with_incoming(incoming);
     tracing::info!("listening on {listen}");
 
-    let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         served = server => served?,
         ended = tokio::spawn(reconcile::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::renumber(hub.clone())) => ended?,
-        _ = terminate.recv() => {}
-        _ = tokio::signal::ctrl_c() => {}
     }
     Ok(())
 }

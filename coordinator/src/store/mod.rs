@@ -1,12 +1,24 @@
 //! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
 mod records;
+mod rows;
+mod sealed;
 mod sqlite;
 
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
 pub use records::*;
+pub use rows::{Dump, Row};
+pub use sealed::{SealedSecret, Sealing};
 pub use sqlite::Sqlite;
 
+/// A commit drops the oldest of whatever it takes past these limits.
+const EVENTS_PER_GUEST: u32 = 100;
+const HISTORY_PER_FLEET: u32 = 1000;
+const HISTORY_IN_ALL: u32 = 100_000;
+
+const NOT_EMPTY: &str = "it already holds records, and only an empty store can be filled";
+
+/// `rows` says how each is stored.
 #[derive(Clone, Debug)]
 pub enum Change {
     PutGuest(Box<GuestRecord>),
@@ -20,14 +32,24 @@ pub enum Change {
     DropImage(ImageKey),
     PutToken(TokenRecord),
     DropToken(String),
+    /// Only [`Sealing`] makes these two.
+    PutSecret(SealedSecret),
+    DropSecret(String),
     SetEpoch(u64),
     Log(Uid, pb::Event),
     /// Outlives its fleet.
     History(pb::HistoryEntry),
+    /// Drops the events and history from before this time, in ms.
+    Expire(i64),
 }
 
 pub trait Store: Send {
-    fn load(&mut self) -> anyhow::Result<Records>;
+    /// Every record, by kind and key.
+    fn rows(&mut self) -> anyhow::Result<Vec<Row>>;
+
+    fn load(&mut self) -> anyhow::Result<Records> {
+        Records::from_rows(&self.rows()?)
+    }
 
     /// All or nothing, and durable once it returns.
     fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()>;
@@ -38,12 +60,26 @@ pub trait Store: Send {
     /// The latest commands on one fleet or on all, oldest first.
     fn history(&mut self, fleet: Option<&str>, limit: u32)
     -> anyhow::Result<Vec<pb::HistoryEntry>>;
+
+    /// Consistent even while a coordinator writes.
+    fn export(&mut self) -> anyhow::Result<Dump>;
+
+    /// All or nothing, and only into a store that is empty.
+    fn import(&mut self, dump: &Dump) -> anyhow::Result<()>;
 }
 
 impl From<GuestRecord> for Change {
     fn from(record: GuestRecord) -> Self {
         Self::PutGuest(Box::new(record))
     }
+}
+
+fn refuse_newer(format: usize, known: usize) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        format <= known,
+        "it is from a newer release of drover (format {format}); run that release"
+    );
+    Ok(())
 }
 
 impl Change {
@@ -66,7 +102,8 @@ impl Records {
             Change::PutToken(record) => _ = self.tokens.insert(record.id.clone(), record),
             Change::DropToken(id) => _ = self.tokens.remove(&id),
             Change::SetEpoch(epoch) => self.epoch = epoch,
-            Change::Log(..) | Change::History(_) => {}
+            Change::PutSecret(_) | Change::DropSecret(_) => {}
+            Change::Log(..) | Change::History(_) | Change::Expire(_) => {}
         }
     }
 }

@@ -2,25 +2,32 @@
 
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use drover_proto::{Uid, pb};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, ToSql, TransactionBehavior, params};
 use rusqlite_migration::{M, Migrations};
-use serde_json::{from_str, to_string};
 
-use super::{Change, Records, Store};
+use super::rows::{Batch, history_entry};
+use super::{
+    Change, Dump, EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, NOT_EMPTY, Row, Store,
+    refuse_newer,
+};
 
-/// Numbered by position: only ever add to the end.
-const MIGRATIONS: &[M] = &[M::up(
-    "CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, key));
-     CREATE TABLE events (id INTEGER PRIMARY KEY, guest TEXT NOT NULL, at_ms INTEGER NOT NULL, text TEXT NOT NULL);
-     CREATE INDEX events_by_guest ON events (guest, id);
-     CREATE TABLE history (id INTEGER PRIMARY KEY, fleet TEXT NOT NULL, body TEXT NOT NULL);
-     CREATE INDEX history_by_fleet ON history (fleet, id);",
-)];
-
-const EVENTS_PER_GUEST: u32 = 100;
-const HISTORY_PER_FLEET: u32 = 1000;
+/// Numbered by position: only ever add to the end. A release that adds a kind of record adds one
+/// too, so that the release before it refuses the store.
+pub(super) const MIGRATIONS: &[M] = &[
+    M::up(
+        "CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, key));
+         CREATE TABLE events (id INTEGER PRIMARY KEY, guest TEXT NOT NULL, at_ms INTEGER NOT NULL, text TEXT NOT NULL);
+         CREATE INDEX events_by_guest ON events (guest, id);
+         CREATE TABLE history (id INTEGER PRIMARY KEY, fleet TEXT NOT NULL, body TEXT NOT NULL);
+         CREATE INDEX history_by_fleet ON history (fleet, id);",
+    ),
+    M::up(
+        "ALTER TABLE history ADD COLUMN at_ms INTEGER NOT NULL DEFAULT 0;
+         UPDATE history SET at_ms = coalesce(json_extract(body, '$.at_ms'), 0) WHERE json_valid(body);",
+    ),
+];
 
 pub struct Sqlite(Connection);
 
@@ -30,95 +37,96 @@ impl Sqlite {
             let mut connection = Connection::open(path)?;
             let version: u32 =
                 connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            if version as usize > MIGRATIONS.len() {
-                bail!("it is from a newer release of drover (format {version}); run that release");
-            }
+            refuse_newer(version as usize, MIGRATIONS.len())?;
             connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
             Migrations::from_slice(MIGRATIONS).to_latest(&mut connection)?;
-            Ok(Self(connection))
+            anyhow::Ok(Self(connection))
         };
         open().with_context(|| format!("cannot open the store {}", path.display()))
     }
 }
 
+fn write(connection: &Connection, batch: &Batch) -> anyhow::Result<()> {
+    let run = |sql: &str, values: &[&dyn ToSql]| connection.prepare_cached(sql)?.execute(values);
+    for ((kind, key), body) in &batch.rows {
+        match body {
+            Some(body) => run("REPLACE INTO records VALUES (?1, ?2, ?3)", params![kind, key, body]),
+            None => run("DELETE FROM records WHERE kind = ?1 AND key = ?2", params![kind, key]),
+        }?;
+    }
+    for guest in &batch.forgotten {
+        run("DELETE FROM events WHERE guest = ?1", params![guest])?;
+    }
+    for (guest, event) in &batch.events {
+        let insert = "INSERT INTO events (guest, at_ms, text) VALUES (?1, ?2, ?3)";
+        run(insert, params![guest, event.at_ms, event.text])?;
+    }
+    for guest in batch.logged_guests() {
+        let trim = "DELETE FROM events WHERE guest = ?1
+                    AND id <= (SELECT id FROM events WHERE guest = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        run(trim, params![guest, EVENTS_PER_GUEST])?;
+    }
+    for entry in &batch.history {
+        let insert = "INSERT INTO history (fleet, at_ms, body) VALUES (?1, ?2, ?3)";
+        run(insert, params![entry.fleet, entry.at_ms, serde_json::to_string(entry)?])?;
+    }
+    for fleet in batch.logged_fleets() {
+        let trim = "DELETE FROM history WHERE fleet = ?1
+                    AND id <= (SELECT id FROM history WHERE fleet = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        run(trim, params![fleet, HISTORY_PER_FLEET])?;
+    }
+    if !batch.history.is_empty() {
+        let trim = "DELETE FROM history
+                    WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?1)";
+        run(trim, params![HISTORY_IN_ALL])?;
+    }
+    if let Some(before) = batch.expired_ms {
+        run("DELETE FROM events WHERE at_ms < ?1", params![before])?;
+        run("DELETE FROM history WHERE at_ms < ?1", params![before])?;
+    }
+    Ok(())
+}
+
+fn rows(connection: &Connection) -> anyhow::Result<Vec<Row>> {
+    let mut select =
+        connection.prepare("SELECT kind, key, body FROM records ORDER BY kind, key")?;
+    let rows = select
+        .query_map([], |row| Ok(Row { kind: row.get(0)?, key: row.get(1)?, body: row.get(2)? }))?;
+    Ok(rows.collect::<Result<_, _>>()?)
+}
+
+fn history(
+    connection: &Connection,
+    fleet: Option<&str>,
+    limit: u32,
+) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+    let mut select = connection.prepare_cached(
+        "SELECT body FROM (SELECT id, body FROM history WHERE ?1 IS NULL OR fleet = ?1 ORDER BY id DESC LIMIT ?2)
+         ORDER BY id",
+    )?;
+    let bodies = select.query_map(params![fleet, limit], |row| row.get::<_, String>(0))?;
+    bodies.map(|body| history_entry(&body?)).collect()
+}
+
+fn event(row: &rusqlite::Row) -> rusqlite::Result<pb::Event> {
+    Ok(pb::Event { at_ms: row.get("at_ms")?, text: row.get("text")? })
+}
+
 impl Store for Sqlite {
-    fn load(&mut self) -> anyhow::Result<Records> {
-        let mut records = Records::default();
-        let mut select = self.0.prepare("SELECT kind, key, body FROM records")?;
-        for row in select.query_map([], |row| <(String, String, String)>::try_from(row))? {
-            let (kind, key, body) = row?;
-            let change = match kind.as_str() {
-                "guest" => from_str(&body).map(Change::PutGuest),
-                "node" => from_str(&body).map(Change::PutNode),
-                "fleet" => from_str(&body).map(Change::PutFleet),
-                "image" => from_str(&body).map(Change::PutImage),
-                "token" => from_str(&body).map(Change::PutToken),
-                "epoch" => from_str(&body).map(Change::SetEpoch),
-                _ => bail!("the store holds a record of unknown kind `{kind}`"),
-            };
-            records.apply(
-                change.with_context(|| format!("the store's record of {kind} {key} is damaged"))?,
-            );
-        }
-        Ok(records)
+    fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
+        rows(&self.0)
     }
 
     fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
         let transaction = self.0.transaction()?;
-        let run = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
-            transaction.prepare_cached(sql)?.execute(values)
-        };
-        let put = |kind: &str, key: &str, body: String| {
-            run("REPLACE INTO records VALUES (?1, ?2, ?3)", params![kind, key, body])
-        };
-        let remove = |kind: &str, key: &str| {
-            run("DELETE FROM records WHERE kind = ?1 AND key = ?2", params![kind, key])
-        };
-        for change in changes {
-            match change {
-                Change::PutGuest(record) => put("guest", &record.uid, to_string(record)?),
-                Change::PutNode(record) => put("node", &record.id.to_string(), to_string(record)?),
-                Change::PutFleet(record) => put("fleet", &record.name, to_string(record)?),
-                Change::PutImage(record) => put("image", &record.key, to_string(record)?),
-                Change::PutToken(record) => put("token", &record.id, to_string(record)?),
-                Change::SetEpoch(epoch) => put("epoch", "", to_string(epoch)?),
-                Change::DropGuest(uid) => {
-                    run("DELETE FROM events WHERE guest = ?1", params![uid.as_str()])?;
-                    remove("guest", uid)
-                }
-                Change::DropNode(id) => remove("node", &id.to_string()),
-                Change::DropFleet(name) => remove("fleet", name),
-                Change::DropImage(key) => remove("image", key),
-                Change::DropToken(id) => remove("token", id),
-                Change::Log(uid, event) => {
-                    run(
-                        "INSERT INTO events (guest, at_ms, text) VALUES (?1, ?2, ?3)",
-                        params![uid.as_str(), event.at_ms, event.text],
-                    )?;
-                    let trim = "DELETE FROM events WHERE guest = ?1
-                                AND id <= (SELECT id FROM events WHERE guest = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
-                    run(trim, params![uid.as_str(), EVENTS_PER_GUEST])
-                }
-                Change::History(entry) => {
-                    run(
-                        "INSERT INTO history (fleet, body) VALUES (?1, ?2)",
-                        params![entry.fleet, to_string(entry)?],
-                    )?;
-                    let trim = "DELETE FROM history WHERE fleet = ?1
-                                AND id <= (SELECT id FROM history WHERE fleet = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
-                    run(trim, params![entry.fleet, HISTORY_PER_FLEET])
-                }
-            }?;
-        }
+        write(&transaction, &Batch::of(changes)?)?;
         Ok(transaction.commit()?)
     }
 
     fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
         let mut select =
             self.0.prepare_cached("SELECT at_ms, text FROM events WHERE guest = ?1 ORDER BY id")?;
-        let events = select.query_map([guest.as_str()], |row| {
-            Ok(pb::Event { at_ms: row.get(0)?, text: row.get(1)? })
-        })?;
+        let events = select.query_map([guest.as_str()], event)?;
         Ok(events.collect::<Result<_, _>>()?)
     }
 
@@ -127,76 +135,22 @@ impl Store for Sqlite {
         fleet: Option<&str>,
         limit: u32,
     ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
-        let mut select = self.0.prepare_cached(
-            "SELECT body FROM (SELECT id, body FROM history WHERE ?1 IS NULL OR fleet = ?1 ORDER BY id DESC LIMIT ?2)
-             ORDER BY id",
-        )?;
-        let bodies = select.query_map(params![fleet, limit], |row| row.get::<_, String>(0))?;
-        bodies.map(|body| from_str(&body?).context("an entry of the history is damaged")).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::store::TokenRecord;
-
-    #[test]
-    fn what_was_committed_is_there_after_reopening() {
-        let dir = tempfile::tempdir().unwrap();
-        let token =
-            |id: &str| Change::PutToken(TokenRecord { id: id.into(), uses_left: 1, expires_ms: 2 });
-        let uid = Uid::from([1; 16]);
-        let mut changes = vec![
-            token("a'; DROP TABLE records; --"),
-            token("b"),
-            Change::DropToken("b".into()),
-            Change::SetEpoch(7),
-        ];
-        changes.extend((0..=EVENTS_PER_GUEST).map(|number| Change::log(&uid, number.to_string())));
-        Sqlite::open(&dir.path().join("db")).unwrap().commit(&changes).unwrap();
-
-        let mut store = Sqlite::open(&dir.path().join("db")).unwrap();
-        let records = store.load().unwrap();
-        assert_eq!(
-            (records.epoch, Vec::from_iter(records.tokens.into_keys())),
-            (7, vec!["a'; DROP TABLE records; --".into()])
-        );
-        let events: Vec<String> =
-            store.events(&uid).unwrap().into_iter().map(|event| event.text).collect();
-        assert_eq!(
-            events,
-            (1..=EVENTS_PER_GUEST).map(|number| number.to_string()).collect::<Vec<_>>()
-        );
+        history(&self.0, fleet, limit)
     }
 
-    #[test]
-    fn a_busy_fleet_loses_only_its_own_oldest_history() {
-        let dir = tempfile::tempdir().unwrap();
-        let entry = |fleet: &str, at_ms| {
-            Change::History(pb::HistoryEntry { fleet: fleet.into(), at_ms, ..Default::default() })
-        };
-        let last = i64::from(HISTORY_PER_FLEET) + 2;
-        let mut changes = vec![entry("quiet", 0), Change::DropFleet("quiet".parse().unwrap())];
-        changes.extend((1..=last).map(|at_ms| entry("busy", at_ms)));
-        let mut store = Sqlite::open(&dir.path().join("db")).unwrap();
-        store.commit(&changes).unwrap();
-
-        let mut times = |fleet, limit| {
-            Vec::from_iter(store.history(fleet, limit).unwrap().iter().map(|entry| entry.at_ms))
-        };
-        assert_eq!(times(Some("quiet"), u32::MAX), [0]);
-        assert_eq!(times(Some("busy"), u32::MAX), Vec::from_iter(3..=last));
-        assert_eq!(times(None, 2), [last - 1, last]);
+    fn export(&mut self) -> anyhow::Result<Dump> {
+        let snapshot = self.0.transaction()?;
+        let mut select = snapshot.prepare("SELECT guest, at_ms, text FROM events ORDER BY id")?;
+        let events = select.query_map([], |row| Ok((row.get("guest")?, event(row)?)))?;
+        let events = events.collect::<Result<_, _>>()?;
+        Ok(Dump { rows: rows(&snapshot)?, events, history: history(&snapshot, None, u32::MAX)? })
     }
 
-    #[test]
-    fn a_store_from_a_newer_release_is_refused_untouched() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("db");
-        Connection::open(&path).unwrap().pragma_update(None, "user_version", 999).unwrap();
-        let before = std::fs::read(&path).unwrap();
-        assert!(format!("{:#}", Sqlite::open(&path).err().unwrap()).contains("newer release"));
-        assert_eq!(std::fs::read(&path).unwrap(), before);
+    fn import(&mut self, dump: &Dump) -> anyhow::Result<()> {
+        let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let used = "SELECT EXISTS (SELECT 1 FROM records UNION ALL SELECT 1 FROM events UNION ALL SELECT 1 FROM history)";
+        ensure!(!transaction.query_row(used, [], |row| row.get::<_, bool>(0))?, NOT_EMPTY);
+        write(&transaction, &Batch::of_dump(dump)?)?;
+        Ok(transaction.commit()?)
     }
 }

@@ -1,0 +1,167 @@
+//! Keeps an encrypted copy of each secret that a record names, in the same commit as that record.
+//! Whoever has the store and the secret key can then finish any work: a standby, or a restored backup.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::anyhow;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use drover_proto::{SecretFiles, Uid, pb};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
+use ring::hkdf::{HKDF_SHA256, Salt};
+use ring::rand::{SystemRandom, generate};
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Dump, GuestRecord, Records, Row, Store};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SealedSecret {
+    pub digest: String,
+    /// Nonce, ciphertext and tag, in Base64.
+    sealed: String,
+}
+
+/// `load` must come before the first commit.
+pub struct Sealing {
+    store: Box<dyn Store>,
+    files: SecretFiles,
+    key: LessSafeKey,
+    /// The digests that each guest names, where it names any.
+    named: HashMap<Uid, BTreeSet<String>>,
+    stored: BTreeSet<String>,
+}
+
+fn named_by(record: &GuestRecord) -> BTreeSet<String> {
+    record.recipes().flat_map(pb::Recipe::secrets).map(str::to_owned).collect()
+}
+
+impl Sealing {
+    pub fn new(
+        store: Box<dyn Store>,
+        files: SecretFiles,
+        secret_key: &[u8],
+    ) -> anyhow::Result<Self> {
+        let source = Salt::new(HKDF_SHA256, b"drover").extract(secret_key);
+        let derived = source.expand(&[b"sealed secrets"], &CHACHA20_POLY1305);
+        let key = LessSafeKey::new(derived.map_err(|_| anyhow!("cannot derive a key"))?.into());
+        Ok(Self { store, files, key, named: HashMap::new(), stored: BTreeSet::new() })
+    }
+
+    fn seal(&self, digest: &str, mut value: Vec<u8>) -> Option<SealedSecret> {
+        let nonce: [u8; NONCE_LEN] = generate(&SystemRandom::new()).ok()?.expose();
+        let once = Nonce::assume_unique_for_key(nonce);
+        self.key.seal_in_place_append_tag(once, Aad::from(digest), &mut value).ok()?;
+        let sealed = STANDARD.encode([&nonce[..], &value].concat());
+        Some(SealedSecret { digest: digest.to_owned(), sealed })
+    }
+
+    fn unseal(&self, secret: &SealedSecret) -> Option<Vec<u8>> {
+        let mut bytes = STANDARD.decode(&secret.sealed).ok()?;
+        let (nonce, sealed) = bytes.split_at_mut_checked(NONCE_LEN)?;
+        let nonce = Nonce::try_assume_unique_for_key(nonce).ok()?;
+        Some(self.key.open_in_place(nonce, Aad::from(&secret.digest), sealed).ok()?.to_vec())
+    }
+
+    /// Commits `changes` along with whatever makes the stored secrets those that are named.
+    fn commit_with_secrets(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+        let named: BTreeSet<&String> = self.named.values().flatten().collect();
+        let unnamed = self.stored.iter().filter(|digest| !named.contains(digest));
+        let mut more: Vec<Change> = unnamed.cloned().map(Change::DropSecret).collect();
+        for digest in named.into_iter().filter(|digest| !self.stored.contains(*digest)) {
+            // One whose file is lost fails the VMs that need it, and no commit.
+            if let Ok(value) = self.files.get(digest) {
+                let sealed = self.seal(digest, value);
+                more.push(Change::PutSecret(sealed.ok_or(anyhow!("cannot encrypt a secret"))?));
+            }
+        }
+        if more.is_empty() {
+            return if changes.is_empty() { Ok(()) } else { self.store.commit(changes) };
+        }
+        self.store.commit(&[changes, &more].concat())?;
+        for change in more {
+            match change {
+                Change::PutSecret(secret) => _ = self.stored.insert(secret.digest),
+                Change::DropSecret(digest) => _ = self.stored.remove(&digest),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives what the guest named before, if that differs.
+    fn name(&mut self, guest: &Uid, digests: BTreeSet<String>) -> Option<BTreeSet<String>> {
+        if self.named.get(guest).map_or(digests.is_empty(), |named| *named == digests) {
+            None
+        } else if digests.is_empty() {
+            self.named.remove(guest)
+        } else {
+            Some(self.named.insert(guest.clone(), digests).unwrap_or_default())
+        }
+    }
+}
+
+impl Store for Sealing {
+    fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
+        self.store.rows()
+    }
+
+    /// Writes the files that this machine lacks, and seals those that the store lacks.
+    fn load(&mut self) -> anyhow::Result<Records> {
+        let mut records = Records::default();
+        for row in self.store.rows()? {
+            match row.decode()? {
+                Change::PutSecret(secret) => match self.unseal(&secret) {
+                    Some(value) => {
+                        self.files.put(&secret.digest, &value)?;
+                        self.stored.insert(secret.digest);
+                    }
+                    None => tracing::error!("the secret key does not open secret {}", row.key),
+                },
+                change => records.apply(change),
+            }
+        }
+        for record in records.guests.values() {
+            self.name(&record.uid, named_by(record));
+        }
+        self.commit_with_secrets(&[])?;
+        Ok(records)
+    }
+
+    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+        let mut earlier = Vec::new();
+        for change in changes {
+            let (guest, digests) = match change {
+                Change::PutGuest(record) => (&record.uid, named_by(record)),
+                Change::DropGuest(uid) => (uid, BTreeSet::new()),
+                _ => continue,
+            };
+            earlier.extend(self.name(guest, digests).map(|digests| (guest, digests)));
+        }
+        if earlier.is_empty() {
+            return self.store.commit(changes);
+        }
+        self.commit_with_secrets(changes).inspect_err(|_| {
+            earlier.into_iter().rev().for_each(|(guest, digests)| _ = self.name(guest, digests));
+        })
+    }
+
+    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
+        self.store.events(guest)
+    }
+
+    fn history(
+        &mut self,
+        fleet: Option<&str>,
+        limit: u32,
+    ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+        self.store.history(fleet, limit)
+    }
+
+    fn export(&mut self) -> anyhow::Result<Dump> {
+        self.store.export()
+    }
+
+    fn import(&mut self, dump: &Dump) -> anyhow::Result<()> {
+        self.store.import(dump)
+    }
+}
