@@ -23,12 +23,14 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail};
-use drover_proto::Credentials;
+use drover_proto::{Credentials, service};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::driver::Step;
 pub use self::join::join;
 pub use self::settings::Paths;
+
+const ALONE: &str = "Not connected to the coordinator";
 
 /// Runs until told to stop. Commands under way go on, and the next start picks them up.
 pub async fn run(paths: &Paths) -> anyhow::Result<()> {
@@ -56,7 +58,10 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
         held_epoch: supervisor.epoch(),
     };
     let mut terminate = signal(SignalKind::terminate())?;
+    // It has accepted work to go on with, so starting does not wait for the coordinator.
+    service::ready(ALONE);
     tokio::select! {
+        () = show_connection(&context) => {}
         () = supervisor.run(offers) => {}
         () = link.run() => {}
         () = context.changes.follow(&context.node) => {}
@@ -64,6 +69,16 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
         _ = tokio::signal::ctrl_c() => {}
     }
     Ok(())
+}
+
+async fn show_connection(context: &context::Context) {
+    let mut channel = context.channel.subscribe();
+    loop {
+        let connected = channel.borrow_and_update().is_some();
+        service::status(if connected { "Connected to the coordinator" } else { ALONE });
+        // The context holds the sender, so this cannot fail.
+        _ = channel.changed().await;
+    }
 }
 
 /// The data behind these locks stays whole even if a holder panicked.

@@ -60,6 +60,14 @@ async fn execute(cli: Cli) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread has been started.
+    #[expect(unsafe_code, reason = "qm, and every VM that it starts, inherits the environment")]
+    unsafe {
+        drover_proto::service::take_environment();
+    }
+    if let Some(exit) = drover_proto::manual::write_if_asked::<Cli>() {
+        return exit;
+    }
     let cli = Cli::parse();
     let result =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().map(

@@ -65,8 +65,10 @@ impl Supervisor {
     pub async fn run(mut self, mut offers: watch::Receiver<Option<pb::Assignment>>) {
         tokio::spawn(keep_snippets(self.context.clone(), self.snippets.subscribe()));
         let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
+        let mut watchdog = drover_proto::service::Watchdog::start();
         loop {
             tokio::select! {
+                () = watchdog.hungry() => watchdog.feed(),
                 Ok(()) = offers.changed() => {}
                 Some(ended) = self.drivers.join_next() => match ended {
                     Ok(uid) => {

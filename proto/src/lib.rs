@@ -1,13 +1,16 @@
 //! The wire protocol, and the value types that the coordinator and the agent share.
 
+pub mod commented;
 mod credentials;
 pub mod files;
 mod identity;
 pub mod logging;
+pub mod manual;
 mod messages;
 mod names;
 pub mod options;
 mod secrets;
+pub mod service;
 mod size;
 pub mod sparse;
 mod vmid;

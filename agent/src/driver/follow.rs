@@ -287,7 +287,7 @@ impl Driver {
                     open.step.makes_guest() || open.step == super::Step::Destroy
                 });
             if let Err(error) = self.record(synced).await {
-                tracing::error!(vm = self.order.name, "{error}");
+                self.log(tracing::Level::ERROR, error);
             }
         }
     }

@@ -25,10 +25,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use drover_proto::logging::Guest;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Uid, now_ms, pb};
 use tokio::sync::watch;
+use tracing::Level;
 
 pub use self::order::Order;
 pub use self::step::Step;
@@ -192,7 +194,7 @@ impl Driver {
                 }
                 return Err(Halt::Failed(failure));
             };
-            tracing::info!(vm = self.order.name, "will retry: {failure}");
+            self.log(Level::INFO, format_args!("will retry: {failure}"));
             self.say(format!("retry {attempt} of {retries} after: {failure}"));
             self.unless_superseded(tokio::time::sleep(pause)).await?;
         }
@@ -229,11 +231,7 @@ impl Driver {
             Err(Halt::Superseded) => return false,
             Err(Halt::Lost) => {}
             Err(Halt::Failed(failure) | Halt::Setback(failure)) => {
-                tracing::warn!(
-                    vm = self.order.name,
-                    vmid = self.order.vmid.get(),
-                    "failed: {failure}"
-                );
+                self.log(Level::WARN, format_args!("failed: {failure}"));
                 self.entry.failure = Some(failure);
             }
             Ok(()) => {
@@ -244,31 +242,29 @@ impl Driver {
                     _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
                     _ => State::Stopped,
                 });
-                tracing::info!(
-                    vm = self.order.name,
-                    vmid = self.order.vmid.get(),
-                    "{:?}",
-                    report.state()
-                );
+                self.log(Level::INFO, format_args!("{:?}", self.entry.report.state()));
             }
         }
         if let Err(error) = self.context.journal.compact(&self.order.uid, &self.entry).await {
-            tracing::error!(vm = self.order.name, "cannot write the journal: {error}");
+            self.log(Level::ERROR, format_args!("cannot write the journal: {error}"));
         }
         true
     }
 
     async fn retire(&mut self) {
         if let Err(halt) = self.recover().await {
-            tracing::warn!(
-                vmid = self.order.vmid.get(),
-                "cannot clear up until the agent next starts: {halt:?}"
-            );
+            self.log(Level::WARN, format_args!("cannot clear up until the next start: {halt:?}"));
         } else if self.entry.report.state() != State::Gone {
             self.context.journal.forget(&self.order.uid);
         }
         self.context.board.remove(&self.order.uid);
         self.context.expectations.set(&self.order.uid, None);
+    }
+
+    fn log(&self, level: Level, message: impl std::fmt::Display) {
+        let Order { fleet, name, vmid, .. } = &self.order;
+        let fleet = Some(fleet.as_str()).filter(|fleet| !fleet.is_empty());
+        Guest { fleet, vm: name, vmid: *vmid, node: &self.context.node.name }.log(level, message);
     }
 
     /// Says what it does or waits for.

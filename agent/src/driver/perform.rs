@@ -162,6 +162,7 @@ impl Driver {
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     done.push(action.part.clone());
+                    self.log(tracing::Level::INFO, &action.detail);
                     self.act(step, *action).await?;
                     (blocked_since, self.advanced) = (None, true);
                 }

@@ -34,6 +34,9 @@ use outcome::{Error, Exit, Outcome, Reply};
 use session::Session;
 
 pub fn main() -> ExitCode {
+    if let Some(exit) = drover_proto::manual::write_if_asked::<Cli>() {
+        return exit;
+    }
     // Also seen where the parser gives up, or takes the flag for an argument.
     let mentions_json = std::env::args_os().any(|word| word == "--json");
     let cli = match Cli::try_parse() {

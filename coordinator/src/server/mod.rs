@@ -120,7 +120,14 @@ async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> any
         .serve_with_incoming(incoming);
     tracing::info!("listening on {listen}");
 
+    // A standby must say that it is ready and feed the watchdog too, or systemd restarts it.
+    drover_proto::service::ready(&format!("Listening on {listen}"));
+    // All work takes this lock, so a coordinator that is stuck either holds it or waits for it.
+    let probed = hub.clone();
+    let watchdog =
+        drover_proto::service::Watchdog::start().feed_while(move || drop(probed.state()));
     tokio::select! {
+        () = watchdog => {}
         served = server => served?,
         ended = tokio::spawn(reconcile::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::renumber(hub.clone())) => ended?,

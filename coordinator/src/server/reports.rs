@@ -2,11 +2,12 @@
 
 use drover_proto::pb::report::State as Said;
 use drover_proto::pb::{Goal, Reason};
-use drover_proto::{NodeId, pb};
+use drover_proto::{NodeId, logging, pb};
+use tracing::Level;
 
 use super::hub::State;
 use super::rollout;
-use crate::store::Change;
+use crate::store::{Change, GuestRecord};
 
 /// True when the reconciler should look again; progress alone is neither stored nor acted on.
 pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
@@ -82,8 +83,20 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
             .for_each(|change| state.note(change));
     }
     if let Some(event) = event {
+        log(&record, &event);
         state.note(Change::log(&record.uid, event));
     }
     state.note(record.into());
     true
+}
+
+fn log(record: &GuestRecord, event: &str) {
+    let level = match record.report.as_ref().map(pb::Report::state) {
+        Some(Said::Working) => Level::DEBUG,
+        Some(Said::Failed | Said::Missing) => Level::WARN,
+        _ => Level::INFO,
+    };
+    let fleet = record.vm().map(|vm| vm.fleet.as_str());
+    logging::Guest { fleet, vm: &record.name, vmid: record.vmid, node: &record.driver }
+        .log(level, event);
 }

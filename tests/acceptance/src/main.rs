@@ -53,6 +53,9 @@ pub struct Args {
 }
 
 fn main() -> ExitCode {
+    if let Some(exit) = drover_proto::manual::write_if_asked::<Args>() {
+        return exit;
+    }
     let site = match Site::survey(Args::parse()).and_then(|site| {
         tally::catch_signals()?;
         Ok(site)

@@ -6,6 +6,7 @@ mod acceptance;
 mod fleets;
 mod looking;
 mod sources;
+mod systemd;
 mod templates;
 mod text;
 mod trust;
