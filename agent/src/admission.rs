@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::pve::storage::Storage;
 
@@ -21,20 +21,32 @@ pub enum Weight {
     Waiting,
 }
 
+/// A storage's id, and a kind of work on it.
+type Lane = (String, Weight);
+
+fn lane(storage: Option<&Storage>, weight: Weight) -> Lane {
+    (storage.map(|storage| storage.id.clone()).unwrap_or_default(), weight)
+}
+
 pub struct Admission {
     cores: Arc<Semaphore>,
     copies: usize,
-    storages: Mutex<HashMap<(String, Weight), Arc<Semaphore>>>,
+    storages: Mutex<HashMap<Lane, Arc<Semaphore>>>,
 }
 
 pub struct Permit {
+    lane: Lane,
     _storage: Option<OwnedSemaphorePermit>,
-    core: tokio::task::JoinHandle<()>,
+    /// The core is held while this is sent to in time.
+    busy: watch::Sender<()>,
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.core.abort();
+impl Permit {
+    /// Lets a guest's next light command follow at once, so that guests are finished one after
+    /// another and each starts as soon as it can.
+    pub fn renewed(self, storage: Option<&Storage>, weight: Weight) -> Option<Self> {
+        let fits = weight == Weight::Light && self.lane == lane(storage, weight);
+        (fits && self.busy.send(()).is_ok()).then_some(self)
     }
 }
 
@@ -57,17 +69,37 @@ impl Admission {
             Weight::Light => 8,
             Weight::Waiting => 64,
         };
-        let key = (storage.map(|storage| storage.id.clone()).unwrap_or_default(), weight);
+        let lane = lane(storage, weight);
         let queue = crate::lock(&self.storages)
-            .entry(key)
+            .entry(lane.clone())
             .or_insert_with(|| Arc::new(Semaphore::new(turns)))
             .clone();
         let storage = queue.acquire_owned().await.ok();
         let core = self.cores.clone().acquire_owned().await;
-        let core = tokio::spawn(async move {
-            tokio::time::sleep(BUSY_TIME).await;
+        let (busy, mut renewals) = watch::channel(());
+        tokio::spawn(async move {
+            while let Ok(Ok(())) = tokio::time::timeout(BUSY_TIME, renewals.changed()).await {}
             drop(core);
         });
-        Permit { _storage: storage, core }
+        Permit { lane, _storage: storage, busy }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_turn_is_kept_only_from_one_light_command_to_the_next() {
+        let admission = Admission::new(1);
+        for (first, second, kept) in [
+            (Weight::Light, Weight::Light, true),
+            (Weight::Light, Weight::Copy, false),
+            (Weight::Copy, Weight::Light, false),
+            (Weight::Copy, Weight::Copy, false),
+        ] {
+            let permit = admission.admit(None, first).await;
+            assert_eq!(permit.renewed(None, second).is_some(), kept, "{first:?} {second:?}");
+        }
     }
 }

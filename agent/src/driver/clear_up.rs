@@ -16,7 +16,7 @@ use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::drive::{file_name, owner, same_volume, storage_of};
-use crate::pve::failures::{QUORUM_HINT, Remedy};
+use crate::pve::failures::{Remedy, no_quorum};
 use crate::pve::runner::read_tail;
 use crate::pve::task::Upid;
 
@@ -163,11 +163,7 @@ impl Driver {
         }
         let node = &self.context.node;
         if !node.members()?.quorate() {
-            return Err(Halt::Setback(Failure::new(
-                Reason::NoQuorum,
-                "the cluster has no quorum",
-                QUORUM_HINT,
-            )));
+            return Err(Halt::Setback(no_quorum()));
         }
         match (self.presence_at(open.vmid)?, open.step) {
             (Presence::Ours(config), Step::Configure) => self.undo_settings(open, &config).await,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use drover_proto::pb;
 use drover_proto::pb::{Failure, Goal, Reason};
@@ -193,9 +193,11 @@ impl Driver {
         let mut status: Option<Option<ExitStatus>> = None;
         loop {
             self.catch_up(&mut watch, status, total_bytes).await;
+            // After a task that ended well, `qm` only updates the task list, and is not waited for.
+            let over = status.is_some() || watch.log.verdict == Some(Verdict::Ok);
             // Without its parent the worker dies at its next line of output, or finishes unseen.
-            let orphan = watch.worker().filter(|worker| status.is_some() && worker.is_alive());
-            if status.is_some() && orphan.is_none() {
+            let orphan = watch.worker().filter(|worker| over && worker.is_alive());
+            if over && orphan.is_none() {
                 break;
             }
             tokio::select! {
@@ -227,6 +229,9 @@ impl Driver {
                 }
             }
         }
+        let last_line =
+            watch.log_file.as_ref().and_then(|log| log.metadata().ok()?.modified().ok());
+        watch.output.log_end(last_line.unwrap_or_else(SystemTime::now));
         if watch.log.verdict != Some(Verdict::Ok) {
             self.end_stray_copies(&watch).await;
         }

@@ -34,6 +34,7 @@ use tracing::Level;
 
 pub use self::order::Order;
 pub use self::step::Step;
+use crate::admission::Permit;
 use crate::context::Context;
 use crate::journal::Entry;
 
@@ -94,6 +95,8 @@ pub struct Driver {
     advanced: bool,
     /// The call that `reopen_if_cut_short` has already looked at again.
     reopened: String,
+    /// The last command's turn, kept for the next unless something must be waited for first.
+    turn: Option<Permit>,
 }
 
 impl Driver {
@@ -118,6 +121,7 @@ impl Driver {
             unsettled_at: Instant::now(),
             advanced: false,
             reopened: String::new(),
+            turn: None,
         }
     }
 
@@ -179,7 +183,9 @@ impl Driver {
         let mut remaining = pauses.build().zip(1..);
         let mut setbacks_at = std::collections::BTreeSet::new();
         loop {
-            let mut failure = match self.pursue().await {
+            let outcome = self.pursue().await;
+            self.turn = None;
+            let mut failure = match outcome {
                 Err(Halt::Setback(failure)) => failure,
                 outcome => return outcome,
             };

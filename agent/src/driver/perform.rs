@@ -11,7 +11,7 @@ use crate::admission::{Permit, Weight};
 use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::failures::{QUORUM_HINT, VMID_HINT};
+use crate::pve::failures::{VMID_HINT, no_quorum};
 use crate::pve::task::Upid;
 use crate::settings::spell;
 
@@ -81,8 +81,7 @@ impl From<Action> for Need {
 
 impl Need {
     pub fn quorum() -> Self {
-        let verdict =
-            Some(Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT));
+        let verdict = Some(no_quorum());
         Self::Wait(Obstacle { detail: "waiting for the cluster to regain quorum".into(), verdict })
     }
 
@@ -101,6 +100,8 @@ impl Driver {
         if !matches!(step, Step::Fetch | Step::Snippets | Step::Ready) {
             return self.settle(step).await;
         }
+        // Snippets are written in a moment, or time out.
+        self.turn.take_if(|_| step != Step::Snippets);
         step.boundary("before");
         match step {
             Step::Fetch => self.fetch().await?,
@@ -125,7 +126,7 @@ impl Driver {
             match (self.inspect(step, &done)?, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
                 (Need::Wait(obstacle), turn) => {
-                    drop(turn);
+                    drop((turn, self.turn.take()));
                     let patience = self.context.settings.lock_timeout;
                     match obstacle.verdict {
                         Some(mut failure)
@@ -157,14 +158,14 @@ impl Driver {
                 }
                 // The queue may be long, so look once more when it is our turn.
                 (Need::Run(action), None) => turn = Some(self.queue(step, &action).await?),
-                (Need::Run(mut action), Some((_permit, volumes_before))) => {
+                (Need::Run(mut action), Some((permit, volumes_before))) => {
                     // The count may be older than the guest's newest disks.
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     done.push(action.part.clone());
                     self.log(tracing::Level::INFO, &action.detail);
                     self.act(step, *action).await?;
-                    (blocked_since, self.advanced) = (None, true);
+                    (blocked_since, self.advanced, self.turn) = (None, true, Some(permit));
                 }
             }
         }
@@ -305,12 +306,19 @@ impl Driver {
         let context = self.context.clone();
         let storage =
             action.storage.as_deref().map(|id| context.node.storage(id)).transpose()?.flatten();
-        let place =
-            storage.as_ref().map(|storage| format!(" on {}", storage.id)).unwrap_or_default();
-        self.say(format!("waiting its turn{place} before {}", action.detail));
-        let permit = self
-            .unless_superseded(context.admission.admit(storage.as_ref(), action.weight))
-            .await?;
+        let permit =
+            match self.turn.take().and_then(|turn| turn.renewed(storage.as_ref(), action.weight)) {
+                Some(permit) => permit,
+                None => {
+                    let place = storage
+                        .as_ref()
+                        .map(|storage| format!(" on {}", storage.id))
+                        .unwrap_or_default();
+                    self.say(format!("waiting its turn{place} before {}", action.detail));
+                    self.unless_superseded(context.admission.admit(storage.as_ref(), action.weight))
+                        .await?
+                }
+            };
 
         let since = Instant::now()
             .checked_sub(CENSUS_AGE)

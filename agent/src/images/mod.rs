@@ -8,7 +8,7 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::{fs, io};
 
 use drover_proto::{ImageKey, files, pb, sparse};
@@ -77,7 +77,7 @@ impl ImageCache {
 
     /// Held by whoever writes the files of `key`.
     fn turn(&self, key: &ImageKey) -> Arc<Turn> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = crate::lock(&self.turns);
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(key.clone(), Arc::downgrade(&turn));

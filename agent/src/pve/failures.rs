@@ -19,7 +19,7 @@ struct Kind {
     hint: &'static str,
 }
 
-pub const QUORUM_HINT: &str =
+const QUORUM_HINT: &str =
     "bring enough nodes back for quorum (`pvecm status`), then `drover retry`";
 pub const VMID_HINT: &str = "give the group another `vmid`, or leave the choice to drover";
 pub const STORAGE_HINT: &str = "bring the storage back (`pvesm status`), then `drover retry`";
@@ -127,6 +127,10 @@ const KINDS: &[Kind] = &[
 
 const VAGUE: &[&str] =
     &["exited with code", "exit code", "migration aborted", "migration problems"];
+
+pub fn no_quorum() -> Failure {
+    Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT)
+}
 
 /// `context` is what the task printed before its error.
 pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {

@@ -24,6 +24,13 @@ open(my $agent, '>&', \*STDOUT) or die "cannot keep stdout: $!\n";    ## no crit
 open(STDOUT, '>&', \*STDERR) or die "cannot redirect stdout: $!\n";
 $agent->autoflush(1);
 
+# Freeing a hundred megabytes object by object would copy each page that a command
+# shares with this process. Defined first, this runs after the modules' own END blocks.
+END {
+    STDOUT->flush();
+    POSIX::_exit($?);
+}
+
 require PVE::CLI::qm;
 my @programs = ('qm');
 push @programs, 'pvesm' if eval { require PVE::CLI::pvesm };

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -70,7 +70,7 @@ impl Launcher {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.listeners.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+        crate::lock(&self.listeners).is_empty()
     }
 
     pub fn has(&self, program: &str) -> bool {
@@ -81,10 +81,7 @@ impl Launcher {
     pub async fn fork(&mut self, fields: &[&OsStr]) -> io::Result<Forked> {
         let ((started, pid), (ended, status)) = (oneshot::channel(), oneshot::channel());
         self.next_id += 1;
-        self.listeners
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(self.next_id, (Some(started), ended));
+        crate::lock(&self.listeners).insert(self.next_id, (Some(started), ended));
         let fields: String =
             fields.iter().map(|field| format!(" x{}", hex::encode(field.as_bytes()))).collect();
         self.requests.write_all(format!("{}{fields}\n", self.next_id).as_bytes()).await?;
@@ -96,7 +93,7 @@ async fn relay(mut child: Child, mut answers: Lines<BufReader<ChildStdout>>, lis
     while let Ok(Some(line)) = answers.next_line().await {
         let [event, id, number] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
         let (Ok(id), Ok(number)) = (id.parse::<u64>(), number.parse::<i32>()) else { continue };
-        let mut listeners = listeners.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut listeners = crate::lock(&listeners);
         if event == "started" {
             if let Some(started) = listeners.get_mut(&id).and_then(|(started, _)| started.take()) {
                 _ = started.send(number);
@@ -106,5 +103,5 @@ async fn relay(mut child: Child, mut answers: Lines<BufReader<ChildStdout>>, lis
         }
     }
     _ = child.wait().await;
-    listeners.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    crate::lock(&listeners).clear();
 }

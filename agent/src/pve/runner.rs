@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use drover_proto::files::create_private_dir;
 use rustix::process::Signal;
+use serde_json::json;
 use tokio::process::Command;
 use tokio::sync::{Mutex, oneshot};
 
@@ -81,6 +82,17 @@ impl Output {
             .sum()
     }
 
+    /// With `DROVER_LOG=calls=debug`, every command and its times can be read from the log.
+    fn log_start(&self, call: &Call) {
+        let Call { program, args, ssh_keys, .. } = call;
+        let us = microseconds(SystemTime::now());
+        tracing::debug!(target: "calls", "call began {}", json!({"id": self.0, "us": us, "program": program, "args": args, "ssh_keys": ssh_keys}));
+    }
+
+    pub fn log_end(&self, at: SystemTime) {
+        tracing::debug!(target: "calls", "call ended {}", json!({"id": self.0, "us": microseconds(at)}));
+    }
+
     pub fn remove(&self) {
         for stream in ["in", "keys", "out", "err"] {
             _ = fs::remove_file(self.path(stream));
@@ -97,6 +109,10 @@ impl Output {
             .filter(|id| writes(id.pid))
             .min_by_key(|id| (id.start_ticks, id.pid))
     }
+}
+
+fn microseconds(time: SystemTime) -> i64 {
+    jiff::Timestamp::try_from(time).unwrap_or_default().as_microsecond()
 }
 
 pub fn read_tail(path: &Path, most: u64) -> io::Result<String> {
@@ -167,6 +183,7 @@ impl Runner {
     }
 
     pub async fn spawn(&self, call: &Call, output: &Output) -> io::Result<Running> {
+        output.log_start(call);
         let mut args: Vec<&OsStr> = call.args.iter().map(OsStr::new).collect();
         let [input, keys, out, err] =
             ["in", "keys", "out", "err"].map(|stream| output.path(stream));
@@ -234,6 +251,7 @@ impl Runner {
                 }
             },
         };
+        output.log_end(SystemTime::now());
         output.remove();
         result
     }

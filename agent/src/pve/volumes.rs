@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -30,12 +30,7 @@ struct Counted {
 
 impl Census {
     fn of(&self, storage: &str) -> Arc<Counted> {
-        self.storages
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(storage.to_owned())
-            .or_default()
-            .clone()
+        crate::lock(&self.storages).entry(storage.to_owned()).or_default().clone()
     }
 
     /// Runs file operations on a storage's folder.
