@@ -140,6 +140,10 @@ async fn look_up(
             pushed.map_err(|status| anyhow!("{}", status.message()))?;
             answer::Body::Sent(pb::UploadReply {})
         }
+        query::Body::Follow(request) => {
+            context.images.follow(channel, &request.key.parse()?).await?;
+            answer::Body::Sent(pb::UploadReply {})
+        }
         query::Body::TaskLog(request) => {
             let task = request.upid.parse().map_err(|()| anyhow!("that is not a task id"))?;
             answer::Body::TaskLog(read_tail(&context.node.task_log(&task), LONGEST_TASK_LOG)?)

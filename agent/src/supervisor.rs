@@ -113,12 +113,15 @@ impl Supervisor {
     }
 
     fn deal(&mut self) {
-        let mut dealt = BTreeSet::new();
-        for wire in self.held.orders.clone() {
+        let (mut dealt, orders) = (BTreeSet::new(), self.held.orders.clone());
+        let present = orders.iter().filter(|order| order.goal() == pb::Goal::Present);
+        let present: BTreeSet<&str> = present.map(|order| order.uid.as_str()).collect();
+        for wire in &orders {
             let refusal =
                 pb::Report { uid: wire.uid.clone(), revision: wire.revision, ..Default::default() };
-            match Order::check(wire, &self.context.settings) {
+            match Order::check(wire.clone(), &self.context.settings) {
                 Ok(order) => {
+                    let order = order.with_preset_among(&present);
                     dealt.insert(order.uid.clone());
                     // The coordinator forgets what it was told when it is restored, and ignores it while another node drives.
                     let unheard = |said: &pb::Report| {

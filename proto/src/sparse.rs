@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::thread::{self, JoinHandle};
 
 use nix::errno::Errno;
 use nix::unistd::{Whence, lseek};
@@ -19,6 +20,9 @@ const BLOCK_BYTES: u64 = BLOCK as u64;
 
 /// A good size for one read or write: whole blocks, and small enough to queue a few.
 pub const CHUNK: usize = 64 * BLOCK;
+
+/// So much may be written before a flush is begun, so that little is left for the last one.
+const FLUSH_EVERY: u64 = 64 << 20;
 
 /// What a finished file holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +39,9 @@ pub struct Writer {
     digest: Context,
     position: u64,
     data_bytes: u64,
+    /// The flush under way, and `data_bytes` when it began.
+    flush: Option<JoinHandle<io::Result<()>>>,
+    flushed: u64,
 }
 
 impl Writer {
@@ -42,8 +49,14 @@ impl Writer {
     pub fn after(file: File, keep: u64) -> io::Result<Self> {
         file.set_len(keep)?;
         let held = Chunks::new(file.try_clone()?, 0)?;
-        let mut writer =
-            Self { file, digest: Context::new(&SHA256), position: keep, data_bytes: 0 };
+        let mut writer = Self {
+            file,
+            digest: Context::new(&SHA256),
+            position: keep,
+            data_bytes: 0,
+            flush: None,
+            flushed: 0,
+        };
         for chunk in held {
             let chunk = chunk?;
             writer.count(chunk.offset, &chunk.data);
@@ -79,11 +92,26 @@ impl Writer {
             self.count(start, &data[run]);
         }
         self.position = end;
+        if self.data_bytes - self.flushed >= FLUSH_EVERY
+            && self.flush.as_ref().is_none_or(JoinHandle::is_finished)
+        {
+            self.await_flush()?;
+            let file = self.file.try_clone()?;
+            self.flush = Some(thread::Builder::new().spawn(move || file.sync_data())?);
+            self.flushed = self.data_bytes;
+        }
         Ok(())
+    }
+
+    /// The kernel tells of a failed write only once, so every flush's result counts.
+    fn await_flush(&mut self) -> io::Result<()> {
+        let ended = self.flush.take().map(JoinHandle::join).transpose();
+        ended.map_err(|_| io::Error::other("a flush was cut short"))?.unwrap_or(Ok(()))
     }
 
     /// Gives the file its full length and returns once it is on disk.
     pub fn finish(mut self, bytes: u64) -> io::Result<Summary> {
+        self.await_flush()?;
         self.file.set_len(bytes)?;
         self.file.sync_all()?;
         self.digest.update(&bytes.to_le_bytes());

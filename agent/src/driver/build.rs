@@ -27,6 +27,14 @@ const ROUNDING_MIB: u64 = 4;
 
 const BASE_NOTES: &str = "A base template that drover clones VMs from. `drover image prune` removes it once nothing needs it.";
 
+/// What has become of a template that is to be cloned.
+enum Origin {
+    Awaited,
+    Ready(Vmid, Config),
+    Failed,
+    Gone(u32),
+}
+
 impl Driver {
     pub(super) async fn fetch(&mut self) -> Result<(), Halt> {
         if !matches!(self.presence()?, Presence::Absent | Presence::NoQuorum) {
@@ -153,32 +161,50 @@ impl Driver {
         })
     }
 
+    /// One of drover's own templates if `uid` is set, else the user's.
+    fn template(&self, uid: &str, vmid: u32) -> Result<Origin, Halt> {
+        let context = &self.context;
+        let (vmid, state) = match context.board.get(uid) {
+            _ if uid.is_empty() => (vmid, State::Ready),
+            Some((vmid, report)) => (vmid, report.state()),
+            None => (vmid, State::Working),
+        };
+        let is_it = |vmid, config: &Config| {
+            let mark = Marker::find(&config.description, &context.ca, vmid);
+            config.is_template() && (uid.is_empty() || mark.is_some_and(|mark| mark.uid == uid))
+        };
+        Ok(match (state, Vmid::try_from(vmid)) {
+            (State::Working, _) => Origin::Awaited,
+            (State::Ready, Ok(source)) => match context.node.config(source)? {
+                Some(config) if is_it(source, &config) => Origin::Ready(source, config),
+                _ => Origin::Gone(vmid),
+            },
+            (State::Ready, Err(_)) => Origin::Gone(vmid),
+            _ => Origin::Failed,
+        })
+    }
+
     fn inspect_source(&self, origin: &pb::FromTemplate) -> Result<Need, Halt> {
-        let (context, own) = (&self.context, !origin.uid.is_empty());
-        let source = match context.board.get(&origin.uid) {
-            _ if !own => origin.vmid,
-            Some((vmid, report)) if report.state() == State::Ready => vmid,
-            _ => {
-                return Ok(Need::Wait(Obstacle {
-                    detail: "waiting for its template".into(),
-                    verdict: None,
-                }));
+        let context = &self.context;
+        // A preset only saves time, so no VM fails for want of it.
+        let found = match self.order.preset.as_ref().map(|uid| self.template(uid, 0)).transpose()? {
+            Some(preset @ (Origin::Awaited | Origin::Ready(..))) => preset,
+            _ => self.template(&origin.uid, origin.vmid)?,
+        };
+        let (source, config) = match found {
+            Origin::Ready(source, config) => (source, config),
+            Origin::Gone(source) => {
+                let node = &context.node.name;
+                return Err(Halt::invalid(format!(
+                    "VM {source} is no longer that template on {node}"
+                )));
+            }
+            // The coordinator ends the wait for one that has failed.
+            Origin::Awaited | Origin::Failed => {
+                let detail = "waiting for its template".into();
+                return Ok(Need::Wait(Obstacle { detail, verdict: None }));
             }
         };
-        let gone = || {
-            Halt::invalid(format!(
-                "VM {source} is no longer that template on {}",
-                context.node.name
-            ))
-        };
-        let source = Vmid::try_from(source).map_err(|_| gone())?;
-        let config = context.node.config(source)?.filter(Config::is_template).ok_or_else(gone)?;
-        if own
-            && Marker::find(&config.description, &context.ca, source)
-                .is_none_or(|mark| mark.uid != origin.uid)
-        {
-            return Err(gone());
-        }
         if let Some(obstacle) = self.obstacle(source, &config, false) {
             return Ok(obstacle);
         }
@@ -207,8 +233,8 @@ impl Driver {
         );
         let home = target.map(|target| target.id).or_else(|| Some(boot?.storage()?.to_owned()));
 
-        let inherited =
-            if config.description.starts_with(BASE_NOTES) { "" } else { &config.description };
+        let of_base = config.description.starts_with(BASE_NOTES) && !self.order.recipe.template;
+        let inherited = if of_base { "" } else { &config.description };
         let description =
             self.marker().added_to(self.order.settings.description.as_deref().unwrap_or(inherited));
         let elsewhere = self.order.recipe.node != *context.node.name;

@@ -1,5 +1,7 @@
 //! An order from the wire, checked. The agent is root, so it does not rely on the coordinator's checks.
 
+use std::collections::BTreeSet;
+
 use drover_proto::options::{Class, classify};
 use drover_proto::pb::{Failure, Reason};
 use drover_proto::{FleetName, NodeName, StorageId, Uid, VmName, Vmid, pb};
@@ -18,6 +20,8 @@ pub struct Order {
     pub settings: pb::Settings,
     pub image: Option<pb::ImageSupply>,
     pub start_after: Vec<String>,
+    /// The recipe's preset, for as long as this node has the order to make or keep that.
+    pub preset: Option<String>,
     pub known: pb::Report,
     pub errand: pb::Errand,
     /// Why it cannot be built. It can still be deleted.
@@ -54,12 +58,19 @@ impl Order {
             settings,
             image: wire.image,
             start_after: wire.start_after,
+            preset: None,
             known: wire.known.unwrap_or_default(),
             errand: wire.errand.unwrap_or_default(),
         })
     }
 
-    /// A base, replica or scratch VM, which no user has a stake in.
+    #[must_use]
+    pub fn with_preset_among(self, present: &BTreeSet<&str>) -> Self {
+        let preset = self.recipe.from_template().map(|origin| origin.preset_uid.clone());
+        Self { preset: preset.filter(|uid| present.contains(uid.as_str())), ..self }
+    }
+
+    /// A base, preset, replica or scratch VM, which no user has a stake in.
     pub fn is_disposable(&self) -> bool {
         self.recipe.template || self.recipe.scratch
     }
@@ -80,6 +91,7 @@ impl Order {
             settings,
             image,
             start_after,
+            preset: None,
             known,
             errand,
             objection,

@@ -120,9 +120,9 @@ impl Driver {
         loop {
             let mut states = self.context.board.states.subscribe();
             let mut orders = self.orders.clone();
-            let start_after =
-                orders.borrow_and_update().as_ref().map(|order| order.start_after.clone());
-            self.order.start_after = start_after.ok_or(Halt::Superseded)?;
+            let awaited = (orders.borrow_and_update().as_ref())
+                .map(|order| (order.start_after.clone(), order.preset.clone()));
+            (self.order.start_after, self.order.preset) = awaited.ok_or(Halt::Superseded)?;
             match (self.inspect(step, &done)?, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
                 (Need::Wait(obstacle), turn) => {

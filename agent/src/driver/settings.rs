@@ -45,6 +45,7 @@ impl Driver {
             name: (!order.recipe.adopted).then(|| order.name.clone()),
             description: settings.description.as_ref().map(|text| self.marker().added_to(text)),
             untagged: order.recipe.adopted,
+            template: order.recipe.template,
             ..Extras::default()
         };
         Ok(Expectation {

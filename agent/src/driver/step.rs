@@ -3,6 +3,7 @@
 //! ```text
 //! base     Fetch ─ Import ─────────── Template
 //! replica  Clone ─ Migrate ┄┄┄┄┄┄┄┄┄┄ Template                      ┄ another node may take over
+//! preset   Clone ─ Configure ─ Grow ─ Template
 //! VM       Clone ┄ Snippets ─ Configure ─ Grow ─ Start ─ Ready ─ Pool ─ Ha
 //! scratch  Clone ┄ Configure
 //!
@@ -59,7 +60,8 @@ impl Step {
         let (kind, imports) = (errand.kind(), recipe.from_image().is_some());
         let (builds, replaces) = (kind == Kind::Build, kind == Kind::Replace);
         let swaps = replaces || kind == Kind::Revert;
-        let configures = !recipe.template && (builds || swaps || kind == Kind::Update);
+        let configures = (!recipe.template || recipe.settings.is_some())
+            && (builds || swaps || kind == Kind::Update);
         let runs =
             if builds { recipe.start && !order.is_disposable() } else { kind != Kind::Adopt };
         let steps = [
@@ -68,7 +70,6 @@ impl Step {
             (Self::Import, builds && imports),
             (Self::Clone, builds && !imports),
             (Self::Migrate, builds && recipe.from_template().is_some_and(|origin| origin.migrate)),
-            (Self::Template, recipe.template),
             (Self::Shutdown, swaps),
             (Self::Restore, swaps),
             (Self::Detach, replaces),
@@ -80,6 +81,7 @@ impl Step {
                 Self::Grow,
                 configures && (settings.disk_bytes.is_some() || !settings.data_disks.is_empty()),
             ),
+            (Self::Template, recipe.template),
             // Settings go in first, so that one which Proxmox refuses costs no downtime.
             (Self::Shutdown, runs && !builds),
             (Self::Start, runs),

@@ -1,5 +1,6 @@
 //! The node's copies of images, and the files on its storages that serve as images.
 
+mod follow;
 mod import;
 mod pull;
 #[cfg(test)]
@@ -23,6 +24,8 @@ type Turn = tokio::sync::Mutex<()>;
 pub struct ImageCache {
     dir: PathBuf,
     turns: Mutex<BTreeMap<ImageKey, Weak<Turn>>>,
+    /// What `follow` has written, until a fetch carries on from it.
+    heads: Mutex<BTreeMap<ImageKey, sparse::Writer>>,
 }
 
 impl ImageCache {
@@ -43,7 +46,7 @@ impl ImageCache {
                 fs::remove_file(path)?;
             }
         }
-        Ok(Self { dir, turns: Mutex::default() })
+        Ok(Self { dir, turns: Mutex::default(), heads: Mutex::default() })
     }
 
     /// The blob's file, if all of it has arrived and passed its digest.
@@ -62,6 +65,7 @@ impl ImageCache {
             if let Some(key) = key.filter(|key| !keys.contains(key.as_str()))
                 && let Ok(_turn) = self.turn(&key).try_lock_owned()
             {
+                crate::lock(&self.heads).remove(&key);
                 remove_if_present(&entry.path())?;
             }
         }

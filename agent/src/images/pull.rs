@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 use super::{ImageCache, remove_if_present, unavailable};
 
 const SILENCE: Duration = Duration::from_secs(60);
-const QUEUE: usize = 8;
+pub(super) const QUEUE: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
@@ -62,8 +62,9 @@ impl ImageCache {
             return Ok(path);
         }
         let partial = path.with_extension("part");
+        let head = self.take_head(&key, &partial).unwrap_or_default();
         let pull = Pull { cache: self, channel, blob, progress, partial: &partial, turn };
-        let pulled = pull.verified().await.and_then(|()| {
+        let pulled = pull.verified(head).await.and_then(|()| {
             Ok(fs::rename(&partial, &path).map_err(|error| self.unwritable(&error))?)
         });
         if let Err(FetchError::Failed(_)) = pulled {
@@ -71,6 +72,17 @@ impl ImageCache {
         }
         pulled.map(|()| path)
     }
+}
+
+/// Blocks until the queue is closed.
+pub(super) fn write_queued(
+    mut writer: sparse::Writer,
+    mut chunks: mpsc::Receiver<pb::Chunk>,
+) -> io::Result<sparse::Writer> {
+    while let Some(chunk) = chunks.blocking_recv() {
+        writer.write_at(chunk.offset, &chunk.data)?;
+    }
+    Ok(writer)
 }
 
 struct Pull<'a> {
@@ -83,12 +95,12 @@ struct Pull<'a> {
 }
 
 impl Pull<'_> {
-    async fn verified(&self) -> Result<(), FetchError> {
-        let mut found = self.rest().await?;
+    async fn verified(&self, head: Option<sparse::Writer>) -> Result<(), FetchError> {
+        let mut found = self.rest(head).await?;
         if found != self.blob.digest {
-            // A power cut may have spoilt the part that was kept.
+            // A power cut may have spoilt the part that was kept, or it came from a download that began again.
             remove_if_present(self.partial).map_err(|error| self.cache.unwritable(&error))?;
-            found = self.rest().await?;
+            found = self.rest(None).await?;
         }
         if found == self.blob.digest {
             return Ok(());
@@ -105,23 +117,21 @@ impl Pull<'_> {
     }
 
     /// Completes the partial file and gives its digest.
-    async fn rest(&self) -> Result<String, FetchError> {
+    async fn rest(&self, head: Option<sparse::Writer>) -> Result<String, FetchError> {
         let partial = self.partial.to_owned();
         let open = move || {
             File::options().read(true).write(true).create(true).truncate(false).open(partial)
         };
-        let mut writer = self.blocking(move || sparse::Writer::resume(open()?)).await?;
+        let writer = match head {
+            Some(writer) => writer,
+            None => self.blocking(move || sparse::Writer::resume(open()?)).await?,
+        };
         let (offset, held) = (writer.position(), writer.data_bytes());
         let missing = self.blob.data_bytes.saturating_sub(held);
         self.cache.check_space(missing).map_err(|error| self.cache.unwritable(&error))?;
 
-        let (queue, mut chunks) = mpsc::channel::<pb::Chunk>(QUEUE);
-        let writing = self.blocking(move || {
-            while let Some(chunk) = chunks.blocking_recv() {
-                writer.write_at(chunk.offset, &chunk.data)?;
-            }
-            Ok(writer)
-        });
+        let (queue, chunks) = mpsc::channel(QUEUE);
+        let writing = self.blocking(move || write_queued(writer, chunks));
         let (received, writer) = tokio::join!(self.receive(offset, held, queue), writing);
         let (writer, bytes) = (writer?, self.blob.bytes);
         received?;
@@ -138,7 +148,7 @@ impl Pull<'_> {
         let mut progress = pb::Progress { done_bytes: held, total_bytes: self.blob.data_bytes };
         (self.progress)(progress);
         let mut client = AgentsClient::new(self.channel.clone());
-        let request = pb::PullImageRequest { key: self.blob.key.clone(), offset };
+        let request = pb::PullImageRequest { key: self.blob.key.clone(), offset, arriving: false };
         let mut stream =
             timeout(SILENCE, client.pull_image(request)).await.map_err(silent)??.into_inner();
         while let Some(chunk) = timeout(SILENCE, stream.message()).await.map_err(silent)?? {

@@ -18,6 +18,10 @@ enum Next {
     #[default]
     Works,
     Stalls,
+    /// Ends after half of the data, which is this image's or another's.
+    Arrives {
+        same: bool,
+    },
     Fails(tonic::Code),
 }
 
@@ -50,6 +54,16 @@ impl Agents for Coordinator {
         Ok(Response::new(match std::mem::take(&mut *self.next.lock().unwrap()) {
             Next::Works => chunks.boxed(),
             Next::Stalls => chunks.take(2).chain(stream::pending()).boxed(),
+            Next::Arrives { same } => chunks
+                .take(2)
+                .map_ok(move |chunk| {
+                    if same {
+                        chunk
+                    } else {
+                        pb::Chunk { data: vec![9; chunk.data.len()], ..chunk }
+                    }
+                })
+                .boxed(),
             Next::Fails(code) => return Err(Status::new(code, "as told")),
         }))
     }
@@ -175,6 +189,29 @@ async fn concurrent_fetches_share_one_sparse_copy() {
     assert!(path.metadata().unwrap().blocks() * 512 < 1 << 20);
     assert_eq!(bench.cache.cached(&bench.blob), Some(path));
     assert_eq!(bench.cache.cached(&pb::Blob { digest: "0".repeat(64), ..bench.blob }), None);
+}
+
+#[tokio::test]
+async fn a_fetch_carries_on_from_a_head_start_unless_that_was_of_other_bytes() {
+    let half = (2 << 20) + 8192;
+    for (same, offsets) in [(true, vec![0, half]), (false, vec![0, half, 0])] {
+        let bench = Bench::new().await;
+        *bench.coordinator.next.lock().unwrap() = Next::Arrives { same };
+        bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
+        assert_eq!(bench.cache.cached(&bench.blob), None);
+        let path = bench.fetch().await.unwrap();
+        bench.assert_is_the_disk(&path);
+        assert_eq!((bench.offsets(), bench.files()), (offsets, vec![path]));
+    }
+}
+
+#[tokio::test]
+async fn a_head_start_that_no_order_follows_is_removed() {
+    let bench = Bench::new().await;
+    bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
+    assert_eq!(bench.files().len(), 1);
+    bench.cache.keep_only(&BTreeSet::new()).unwrap();
+    assert_eq!((bench.files().len(), crate::lock(&bench.cache.heads).len()), (0, 0));
 }
 
 #[tokio::test]

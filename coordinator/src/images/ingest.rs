@@ -38,11 +38,12 @@ pub struct Written {
 }
 
 impl Ingest<'_> {
-    /// Fills the empty `file`. Dropping the future stops every stage.
+    /// Fills the empty `file`, telling `grown` as it goes. Dropping the future stops every stage.
     pub async fn run(
         &self,
         source: impl Stream<Item = Result<Bytes, Stop>>,
         file: File,
+        grown: watch::Sender<()>,
     ) -> Result<(Written, Sums), Stop> {
         let cancel = CancellationToken::new();
         let _stop_stages = cancel.clone().drop_guard();
@@ -55,7 +56,8 @@ impl Ingest<'_> {
         let (to_unpack, hashed) = mpsc::channel(QUEUE);
         let hasher = Hasher::new(self.checksum);
         let hashing = spawn_blocking(move || hash(hasher, received, &to_unpack));
-        let output = Output { file, keep_free: self.settings.keep_free, received: self.length };
+        let output =
+            Output { file, grown, keep_free: self.settings.keep_free, received: self.length };
         let verifying = self.checksum.is_some();
         let mut unpacking = spawn_blocking(move || {
             let mut input = Queued { queue: hashed, chunk: Bytes::new() };
@@ -129,6 +131,7 @@ impl Read for Queued {
 
 struct Output {
     file: File,
+    grown: watch::Sender<()>,
     keep_free: Size,
     /// The length of the file as it arrives.
     received: Option<u64>,
@@ -168,6 +171,7 @@ impl Output {
                 let mut writer = sparse::Writer::resume(self.file.try_clone()?)?;
                 for chunk in chunks {
                     writer.write_at(writer.position(), &chunk)?;
+                    self.grown.send_replace(());
                     if writer.position().is_multiple_of(SPACE_CHECK_EVERY) {
                         self.check_space(0)?;
                     }

@@ -6,6 +6,7 @@
 //! ```
 
 mod archive;
+mod arrivals;
 mod checksum;
 mod checksum_list;
 mod disk;

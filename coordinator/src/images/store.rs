@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use drover_proto::{ImageKey, Size, files, pb, sparse};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::bytes::Bytes;
 use tonic::Status;
 
+use super::arrivals::{Arrivals, BATCH};
 use super::checksum::{Checksum, Sums};
 use super::download::{Download, Retries, Stop};
 use super::flaw::Flaw;
@@ -49,14 +50,19 @@ impl From<Record> for StoredImage {
 pub struct ImageStore {
     dir: PathBuf,
     settings: Settings,
+    arrivals: Arrivals,
     turns: Mutex<BTreeMap<ImageKey, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl ImageStore {
     /// Creates the folder, and clears it of what an earlier run left unfinished.
     pub fn open(dir: &Path, settings: &Settings) -> Result<Self> {
-        let store =
-            Self { dir: dir.to_owned(), settings: settings.clone(), turns: Mutex::default() };
+        let store = Self {
+            dir: dir.to_owned(),
+            settings: settings.clone(),
+            arrivals: Arrivals::default(),
+            turns: Mutex::default(),
+        };
         files::create_private_dir(dir)
             .and_then(|()| store.sweep())
             .map_err(|error| store.broken(&error))?;
@@ -151,15 +157,20 @@ impl ImageStore {
         }
         let chunks = File::open(self.path(key)).and_then(|file| sparse::Chunks::new(file, offset));
         let chunks = chunks.map_err(|error| self.broken(&error))?;
-        // No thread waits on a slow reader: each takes one batch and returns.
         let batches = stream::unfold(chunks, |mut chunks| async move {
-            let read = move || (chunks.by_ref().take(4).collect::<Vec<_>>(), chunks);
+            let read = move || (chunks.by_ref().take(BATCH).collect::<Vec<_>>(), chunks);
             let (batch, chunks) = spawn_blocking(read).await.ok()?;
             (!batch.is_empty()).then(|| (stream::iter(batch), chunks))
         });
-        let unreadable =
-            |error| Status::data_loss(format!("the coordinator cannot read its copy: {error}"));
-        Ok(batches.flatten().map(move |chunk| chunk.map_err(unreadable)).boxed())
+        Ok(batches.flatten().map_err(unreadable).boxed())
+    }
+
+    /// What is written of an image while it arrives, before any check of the whole.
+    pub fn follow(
+        &self,
+        key: &ImageKey,
+    ) -> impl Stream<Item = Result<pb::Chunk, Status>> + Send + use<> {
+        self.arrivals.follow(key).map_err(unreadable)
     }
 
     async fn add(
@@ -175,7 +186,9 @@ impl ImageStore {
             .tempfile_in(&self.dir)
             .map_err(failed)?
             .into_parts();
-        let (Written { summary, virtual_size }, sums) = ingest.run(source, file).await?;
+        let (grown, growth) = watch::channel(());
+        let _on_offer = self.arrivals.begin(key, file.try_clone().map_err(failed)?, growth);
+        let (Written { summary, virtual_size }, sums) = ingest.run(source, file, grown).await?;
         let sparse::Summary { digest, bytes, data_bytes } = summary;
         let record = Record {
             blob: pb::Blob { key: key.to_string(), digest, bytes, data_bytes },
@@ -243,6 +256,10 @@ impl ImageStore {
             "check that folder's owner and its disk",
         )
     }
+}
+
+fn unreadable(error: io::Error) -> Status {
+    Status::data_loss(format!("the coordinator cannot read its copy: {error}"))
 }
 
 fn remove_if_present(path: &Path) -> io::Result<()> {

@@ -13,6 +13,7 @@ use super::copies::{Copies, Lineage, Parent};
 use super::diff::{Build, Diff};
 use super::loads::Forecast;
 use super::model::{action, succeed};
+use super::presets::Presets;
 use super::problems::Problems;
 use super::schedule::Scheduler;
 use super::site::Site;
@@ -94,7 +95,7 @@ pub fn on_cluster<'a>(
     let namesakes = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
     let namesakes = namesakes.map(|guest| (guest.name.as_str(), *guest)).collect();
     let mut writer = Writer { input, cluster, namesakes, problems, vms: Plan::default() };
-    let mut built = Vec::new();
+    let (mut built, mut presets) = (Vec::new(), Presets::default());
     for (((build, ips), vmid), seat) in builds.into_iter().zip(ips).zip(numbers).zip(seats) {
         writer.check(build);
         let Some(vmid) = vmid else { continue };
@@ -115,11 +116,13 @@ pub fn on_cluster<'a>(
         match record {
             Ok(record) => {
                 built.push((site.node.index, Load::promised(&record)));
+                presets.note(writer.vms.guests.len(), &record, site);
                 writer.vms.add(action(build.kind, &record, build.why.clone()), record);
             }
             Err(problem) => writer.problems.errors.add(problem),
         }
     }
+    presets.provide((&mint, cluster), &mut vmids, &mut writer.vms.guests, plan);
     // After the bases and replicas that they wait for.
     let Plan { actions, guests, secrets, .. } = writer.vms;
     plan.actions.extend(actions);

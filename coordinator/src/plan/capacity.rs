@@ -319,7 +319,7 @@ pub fn template_of<'a>(cluster: &Cluster<'a>, record: &GuestRecord) -> Option<&'
         None => record.recipe.from_template()?.vmid,
         Some(uid) => match cluster.copies.get(uid)?.role {
             Role::Replica { template, .. } => template.get(),
-            Role::Base { .. } | Role::Vm(_) | Role::Scratch { .. } => return None,
+            _ => return None,
         },
     };
     cluster.guests.get(&vmid).copied()

@@ -61,7 +61,7 @@ impl<'a> Key<'a> {
             return None;
         }
         match &record.role {
-            Role::Vm(_) | Role::Scratch { .. } => None,
+            Role::Vm(_) | Role::Scratch { .. } | Role::Preset { .. } => None,
             Role::Base { image, storage } => {
                 Some(Self::base(image, node.disk_storage(storage)?, node.name()))
             }
@@ -221,7 +221,7 @@ impl<'a> Copies<'a> {
                 let guest = template.guest;
                 let origin = pb::FromTemplate {
                     vmid: guest.vmid,
-                    uid: String::new(),
+
                     full: true,
                     storage: id(stage),
                     migrate: true,
@@ -230,6 +230,7 @@ impl<'a> Copies<'a> {
                     } else {
                         id(storage)
                     },
+                    ..Default::default()
                 };
                 let role = Role::Replica {
                     template: recipe::checked(guest.vmid.try_into())?,

@@ -9,7 +9,7 @@ use super::Inventories;
 use super::model::action;
 use super::view::{is_marked_as, lost_its_marker, recipes, target_of};
 use super::words::join;
-use crate::store::{GuestRecord, Records};
+use crate::store::{GuestRecord, Records, Role};
 
 /// The deletion of a guest, with the consents it needs and the disks it erases.
 pub fn delete_action(
@@ -139,7 +139,15 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
     let mut users = BTreeSet::new();
     let mut known = BTreeSet::from([source.vmid.get()]);
     // LVM-thin records no parent, so lineage comes from the records first.
-    for record in records.guests.values().filter(|r| r.source_uid() == Some(source.uid.as_str())) {
+    let descends =
+        |r: &&GuestRecord| [r.source_uid(), r.preset_uid()].contains(&Some(source.uid.as_str()));
+    for record in records.guests.values().filter(descends) {
+        // A preset goes with its base, unless something needs it in turn.
+        if matches!(record.role, Role::Preset { .. }) {
+            users.extend(users_of(record, records, inventories));
+            known.insert(record.vmid.get());
+            continue;
+        }
         let copied = record.was_made() && record.recipe.from_template().is_some_and(|o| o.full);
         if record.state() != State::Gone && (!copied || record.state() == State::Missing) {
             users.insert(target_of(record));
@@ -149,7 +157,9 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
     // A replace that waits will clone it, and one that may be undone still has disks from it.
     for record in records.guests.values().filter(|record| record.state() != State::Gone) {
         let mut origins = recipes(record).skip(1).filter_map(pb::Recipe::from_template);
-        if origins.any(|origin| origin.uid == source.uid.as_str()) {
+        if origins
+            .any(|origin| [&origin.uid, &origin.preset_uid].iter().any(|uid| **uid == *source.uid))
+        {
             users.insert(target_of(record));
             known.insert(record.vmid.get());
         }

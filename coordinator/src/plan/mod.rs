@@ -31,6 +31,7 @@ mod obstacle;
 mod origin;
 mod placement;
 mod policy;
+mod presets;
 mod problems;
 mod recipe;
 mod replace;

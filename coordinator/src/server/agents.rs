@@ -62,6 +62,9 @@ impl Agents for Service {
                 "{node} has no import of that image to do"
             )));
         }
+        if request.arriving {
+            return Ok(Response::new(self.0.images.follow(&key).boxed()));
+        }
         let chunks = self
             .0
             .images

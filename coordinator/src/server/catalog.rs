@@ -1,5 +1,7 @@
 //! `image list`, `prune` and `update`: the stored images, bases and replicas, and who needs each.
 
+use std::collections::BTreeSet;
+
 use drover_proto::pb;
 use drover_proto::pb::image_entry::Kind;
 use drover_proto::pb::{Failure, Goal, Phase, Reason};
@@ -33,6 +35,20 @@ fn template_entry(
                 image.map_or(record.name.to_string(), |image| image.name.clone()),
                 image.map(origin).unwrap_or_default(),
                 Some(storage),
+            )
+        }
+        Role::Preset { .. } => {
+            let base = record.source_uid().and_then(|uid| state.records.guests.get(uid));
+            let image = base.and_then(|base| match &base.role {
+                Role::Base { image, .. } => state.records.images.get(image),
+                _ => None,
+            });
+            let name = image.map_or(record.name.to_string(), |image| image.name.clone());
+            (
+                Kind::Base,
+                name,
+                format!("a preset of base {}", base.map_or(0, |base| base.vmid.get())),
+                None,
             )
         }
         Role::Replica { template, storage, .. } => (
@@ -107,36 +123,41 @@ pub async fn list(hub: &Hub) -> pb::ImagesReply {
     }
 }
 
+fn is_preset(record: &GuestRecord) -> bool {
+    matches!(record.role, Role::Preset { .. })
+}
+
+/// Those that are `chosen`, each base with its presets.
+fn unused_templates(
+    state: &State,
+    inventories: &Inventories,
+    chosen: impl Fn(&pb::ImageEntry) -> bool,
+) -> Vec<pb::ImageEntry> {
+    let mut entries = template_entries(state, inventories);
+    let ids: BTreeSet<String> =
+        entries.iter().filter(|entry| chosen(entry)).map(|entry| entry.id.clone()).collect();
+    entries.retain(|entry| {
+        state.records.guests.get(entry.id.as_str()).is_some_and(|record| {
+            let with_base =
+                is_preset(record) && record.source_uid().is_some_and(|base| ids.contains(base));
+            // Without its node's inventory, nobody can say that nothing there depends on it.
+            (with_base || ids.contains(&entry.id)) && inventories.contains_key(&record.driver_id())
+        })
+    });
+    entries
+}
+
 pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesReply, Status> {
     let chosen = |entry: &pb::ImageEntry| {
         entry.used_by.is_empty()
             && (request.only.is_empty()
                 || request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only)))
     };
-    let inventories = hub.survey(None).await;
-    let mut entries = hub.change(|state| {
-        let mut entries = template_entries(state, &inventories);
-        // Without its node's inventory, nobody can say that nothing there depends on it.
-        entries.retain(|entry| {
-            chosen(entry)
-                && state
-                    .records
-                    .guests
-                    .get(entry.id.as_str())
-                    .is_some_and(|record| inventories.contains_key(&record.driver_id()))
-        });
-        if request.dry_run {
-            let stored = stored_entries(hub, state, &entries);
-            entries.extend(stored.into_iter().filter(chosen));
-        } else {
-            let records =
-                entries.iter().filter_map(|entry| state.records.guests.get(entry.id.as_str()));
-            let changes = records.map(|record| record.revised(Goal::Absent)).collect();
-            state.commit(changes)?;
-        }
-        Ok::<_, Status>(entries)
-    })?;
+    let mut inventories = hub.survey(None).await;
+    let mut entries = unused_templates(&hub.state(), &inventories, chosen);
     if request.dry_run {
+        let stored = stored_entries(hub, &hub.state(), &entries);
+        entries.extend(stored.into_iter().filter(chosen));
         return Ok(pb::ImagesReply { entries });
     }
 
@@ -146,7 +167,23 @@ pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesRe
                 record.is_underway() && state.is_expected(&record.driver_id())
             })
         };
-    hub.until(|state| !entries.iter().any(|entry| going(state, entry))).await;
+    // Proxmox keeps a base while a preset is linked to it.
+    entries.clear();
+    for presets in [true, false] {
+        let round = hub.change(|state| {
+            let mut round = unused_templates(state, &inventories, chosen);
+            let record = |entry: &pb::ImageEntry| state.records.guests.get(entry.id.as_str());
+            round.retain(|entry| record(entry).is_some_and(|it| is_preset(it) == presets));
+            let changes =
+                round.iter().filter_map(record).map(|it| it.revised(Goal::Absent)).collect();
+            state.commit(changes).map(|()| round)
+        })?;
+        hub.until(|state| !round.iter().any(|entry| going(state, entry))).await;
+        entries.extend(round);
+        if presets && !entries.is_empty() {
+            inventories = hub.survey(None).await;
+        }
+    }
     hub.change(|state| {
         let away = Failure::new(
             Reason::TaskFailed,

@@ -107,7 +107,7 @@ pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName
         .guests
         .values()
         .filter(|record| record.is_being_built())
-        .filter_map(GuestRecord::source_uid)
+        .flat_map(|record| record.source_uid().into_iter().chain(record.preset_uid()))
         .collect();
     let consequence = |record: &GuestRecord| {
         if matches!(record.role, Role::Scratch { .. }) {
@@ -122,6 +122,13 @@ pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName
                     Some(record.revised(Goal::Cancelled))
                 }
                 Goal::Absent => None,
+                // Its VMs are cloned from the base instead.
+                _ if matches!(record.role, Role::Preset { .. })
+                    && record.is_lost_cause()
+                    && record.report.as_ref().is_none_or(|report| report.settled_revision == 0) =>
+                {
+                    Some(record.revised(Goal::Absent))
+                }
                 _ if record.is_lost_cause()
                     && !record.was_made()
                     && !referenced.contains(record.uid.as_str()) =>

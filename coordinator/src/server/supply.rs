@@ -6,6 +6,7 @@ use std::sync::Arc;
 use drover_proto::pb::image_supply::Source;
 use drover_proto::pb::{Failure, Reason, query};
 use drover_proto::{ImageKey, NodeId, Size, pb};
+use futures_util::future::{join, join_all};
 use futures_util::stream::{self, StreamExt};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -99,11 +100,29 @@ pub fn acquire(hub: &Arc<Hub>, state: &mut State) {
             && from.as_ref().is_none_or(|node| state.links.contains_key(node))
         {
             let progress = watch::Sender::default();
-            let task = tokio::spawn(fetch(hub.clone(), key.clone(), image, progress.clone()))
-                .abort_handle();
+            let invited = invite_importers(hub.clone(), key.clone(), progress.subscribe());
+            let fetched = fetch(hub.clone(), key.clone(), image, progress.clone());
+            let task = tokio::spawn(join(fetched, invited)).abort_handle();
             state.acquisitions.insert(key, Acquisition { progress, from, refusal: None, task });
         }
     }
+}
+
+/// Lets the nodes copy the image while it arrives. One that misses this, or is too old, pulls it afterwards.
+async fn invite_importers(
+    hub: Arc<Hub>,
+    key: ImageKey,
+    mut progress: watch::Receiver<pb::Progress>,
+) {
+    if progress.wait_for(|progress| progress.done_bytes > 0).await.is_err() {
+        return;
+    }
+    let nodes: BTreeSet<NodeId> = lacking(&hub, &hub.state().records)
+        .filter(|(lacks, _)| **lacks == key)
+        .map(|(_, base)| base.driver_id())
+        .collect();
+    let follow = query::Body::Follow(pb::FollowImage { key: key.to_string() });
+    join_all(nodes.iter().map(|node| hub.ask_patiently(node, follow.clone()))).await;
 }
 
 async fn fetch(

@@ -83,6 +83,10 @@ pub enum Role {
         digest: String,
         storage: Option<StorageId>,
     },
+    /// A linked clone of a base with the settings that have this digest, as a template.
+    Preset {
+        digest: String,
+    },
     /// A bare clone whose disks go to a VM that is being replaced. It is removed once no VM names it as donor.
     Scratch {
         vm: Uid,
@@ -112,7 +116,7 @@ impl GuestRecord {
     pub fn vm(&self) -> Option<&VmRole> {
         match &self.role {
             Role::Vm(vm) => Some(vm),
-            Role::Base { .. } | Role::Replica { .. } | Role::Scratch { .. } => None,
+            _ => None,
         }
     }
 
@@ -129,6 +133,12 @@ impl GuestRecord {
     /// The base or replica it is cloned from.
     pub fn source_uid(&self) -> Option<&str> {
         self.recipe.from_template().map(|origin| origin.uid.as_str()).filter(|uid| !uid.is_empty())
+    }
+
+    /// The preset it is cloned from instead, where that can be.
+    pub fn preset_uid(&self) -> Option<&str> {
+        let origin = self.recipe.from_template()?;
+        Some(origin.preset_uid.as_str()).filter(|uid| !uid.is_empty())
     }
 
     /// It has existed on a node.

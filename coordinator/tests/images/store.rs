@@ -72,6 +72,31 @@ async fn a_dropped_call_leaves_nothing_and_blocks_nobody() {
 }
 
 #[tokio::test]
+async fn an_image_can_be_followed_while_it_arrives_and_no_longer() {
+    let (bench, key, data) = (Bench::new(), key(), noise(1, 1 << 20));
+    let stalled = stream::iter([Ok(data.clone())]).chain(stream::pending());
+    let mut progress = bench.progress.subscribe();
+    let mut call =
+        Box::pin(bench.store.receive(&key, "x", 2 << 20, stalled, None, &bench.progress));
+    let followed = async {
+        progress.wait_for(|progress| progress.done_bytes > 0).await.unwrap();
+        let (mut chunks, mut seen) = (bench.store.follow(&key).boxed(), Vec::new());
+        while seen.len() < data.len() {
+            seen.extend(chunks.try_next().await.unwrap().unwrap().data);
+        }
+        (chunks, seen)
+    };
+    let (mut chunks, seen) = tokio::select! {
+        ended = &mut call => panic!("{ended:?}"),
+        followed = followed => followed,
+    };
+    assert!(seen == data);
+    drop(call);
+    assert_eq!(chunks.try_next().await.unwrap(), None);
+    assert_eq!(bench.store.follow(&key).count().await, 0);
+}
+
+#[tokio::test]
 async fn a_restart_keeps_images_and_clears_leftovers() {
     let bench = Bench::new();
     let image = bench.upload(&noise(1, 5000), None).await.unwrap();

@@ -145,7 +145,7 @@ async fn an_agent_reads_and_reports_only_its_own_node_s_work() {
     bed.fault(&["wait", "create", "begin"]);
     for (node, outcome) in [("pve1", Ok(())), ("pve2", Err(Code::PermissionDenied))] {
         let mut client = AgentsClient::new(agent(&bed, node).connect().await.unwrap());
-        let request = pb::PullImageRequest { key: sum[..64].to_owned(), offset: 0 };
+        let request = pb::PullImageRequest { key: sum[..64].to_owned(), ..Default::default() };
         let pulled = client.pull_image(request).await;
         assert_eq!(pulled.map(drop).map_err(|status| status.code()), outcome, "{node}");
     }

@@ -5,6 +5,7 @@ mod clusters;
 mod moves;
 mod order;
 mod placing;
+mod presets;
 mod prune;
 mod replicas;
 

@@ -10,7 +10,7 @@ fn entries(bed: &Bed) -> Vec<Value> {
 }
 
 /// What is left, as `KIND STORAGE`.
-fn prune(bed: &Bed) -> Vec<String> {
+pub fn prune(bed: &Bed) -> Vec<String> {
     bed.drover(&["image", "prune", "--yes"]).ok();
     let label = |it: &Value| {
         format!("{} {}", it["kind"].as_str().unwrap(), it["storage"].as_str().unwrap_or("-"))
