@@ -2,7 +2,13 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=drover");
-    let files = protox::compile(["drover/v1/agent.proto", "drover/v1/operator.proto"], ["."])?;
+    let mut sources = Vec::new();
+    for entry in std::fs::read_dir("drover/v1")? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|end| end == "proto"));
+    sources.sort();
+    let files = protox::compile(sources, ["."])?;
     // Records and journals hold these messages as JSON; a field added later reads as its default.
     tonic_prost_build::configure()
         .btree_map(".")

@@ -88,7 +88,7 @@ fn errors_are_one_json_document() {
 #[test]
 fn what_is_not_built_says_so_and_is_not_offered() {
     let home = Home::new();
-    for line in ["operator add ci --viewer", "ui", "init --local"] {
+    for line in ["operator add ci --viewer", "init --local"] {
         let (code, error) = home.error(line);
         assert_eq!(code, Some(2), "{line}");
         assert!(

@@ -101,6 +101,36 @@ impl pb::Recipe {
     }
 }
 
+impl pb::Stage {
+    pub const ALL: [Self; 7] = [
+        Self::Waiting,
+        Self::Image,
+        Self::Clone,
+        Self::Configure,
+        Self::Stop,
+        Self::Start,
+        Self::Ready,
+    ];
+
+    /// The stable name in metrics and on the page, such as `clone`.
+    pub fn word(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl pb::Stint {
+    /// Each leg, with how many milliseconds it lasted.
+    pub fn spans(&self) -> impl Iterator<Item = (&pb::Leg, u32)> {
+        let ends = self.legs.iter().skip(1).map(|leg| leg.from_ms).chain([self.took_ms]);
+        self.legs.iter().zip(ends).map(|(leg, end)| (leg, end.saturating_sub(leg.from_ms)))
+    }
+
+    pub fn spent_ms(&self, stage: pb::Stage) -> u32 {
+        let spans = self.spans().filter(|(leg, _)| leg.stage() == stage);
+        spans.fold(0, |sum, (_, ms)| sum.saturating_add(ms))
+    }
+}
+
 /// Messages that carry secrets print only their name.
 macro_rules! opaque_debug {
     ($($message:ident),*) => {$(

@@ -106,6 +106,8 @@ pub enum Command {
         #[arg(long, value_enum, default_value = "ansible")]
         format: Format,
     },
+    /// Serve a live, read-only page of the fleets to your browser
+    Ui(super::ui::Options),
     /// Show who did what, and when
     History {
         /// One fleet, which may be gone [default: all]
@@ -153,8 +155,6 @@ pub enum Command {
     Backup(NotBuilt),
     #[command(hide = true)]
     Restore(NotBuilt),
-    #[command(hide = true)]
-    Ui(NotBuilt),
 }
 
 #[derive(Args)]

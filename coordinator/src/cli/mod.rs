@@ -21,6 +21,7 @@ mod render;
 mod session;
 mod source;
 mod terminal;
+mod ui;
 mod upkeep;
 mod upload;
 
@@ -66,7 +67,7 @@ pub fn main() -> ExitCode {
 }
 
 async fn until_interrupted(session: &Session, command: Command) -> Outcome {
-    if matches!(command, Command::Serve { .. }) {
+    if matches!(command, Command::Serve { .. } | Command::Ui(_)) {
         return run(session, command).await;
     }
     tokio::select! {
@@ -118,7 +119,7 @@ async fn run(session: &Session, command: Command) -> Outcome {
         Command::Operator(_) => Err(Error::not_built("operator")),
         Command::Backup(_) => Err(Error::not_built("backup")),
         Command::Restore(_) => Err(Error::not_built("restore")),
-        Command::Ui(_) => Err(Error::not_built("ui")),
+        Command::Ui(options) => ui::ui(session, &options).await,
     }
 }
 

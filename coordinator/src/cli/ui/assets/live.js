@@ -1,0 +1,97 @@
+// Keeps the page current: asks for it again every second, and changes only what differs, so that
+// focus, selection and scrolling stay as they are. Without this script the page works by reloading.
+
+const PAUSE_MS = 1000;
+const ENDED = "Not live: `drover ui` has ended. Run it again for a new link.";
+
+/** The version of the page on show. */
+let tag = "";
+
+/**
+ * @param {Node} shown
+ * @param {Node} fresh
+ */
+function update(shown, fresh) {
+  if (shown.isEqualNode(fresh)) return;
+  if (shown.nodeName !== fresh.nodeName) {
+    shown.parentNode?.replaceChild(fresh, shown);
+  } else if (shown instanceof Element && fresh instanceof Element) {
+    // A list that is being chosen from must hold still.
+    if (shown instanceof HTMLSelectElement && shown === document.activeElement) return;
+    updateAttributes(shown, fresh);
+    const [old, now] = [[...shown.childNodes], [...fresh.childNodes]];
+    now.forEach((child, index) => {
+      const counterpart = old[index];
+      if (counterpart) update(counterpart, child);
+      else shown.append(child);
+    });
+    old.slice(now.length).forEach((child) => child.remove());
+  } else {
+    shown.nodeValue = fresh.nodeValue;
+  }
+}
+
+/**
+ * @param {Element} shown
+ * @param {Element} fresh
+ */
+function updateAttributes(shown, fresh) {
+  for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    // Which logs are unfolded is the reader's choice.
+    if (name === "open" || value === shown.getAttribute(name)) continue;
+    if (value === null) shown.removeAttribute(name);
+    else shown.setAttribute(name, value);
+  }
+}
+
+/** @param {string} text */
+function sayOutage(text) {
+  const outage = document.getElementById("outage");
+  if (outage && outage.textContent !== text) outage.textContent = text;
+}
+
+async function refresh() {
+  const { href } = location;
+  const response = await fetch(href, { headers: tag ? { "If-None-Match": tag } : {} });
+  if (response.status === 304) return;
+  if (!response.ok) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (href !== location.href) return;
+  tag = response.headers.get("ETag") ?? "";
+  const outage = page.getElementById("outage")?.textContent ?? "";
+  sayOutage(outage);
+  // In an outage the page would lose its logs and timelines, which are still worth reading.
+  const [shown, fresh] = [document.querySelector("main"), page.querySelector("main")];
+  if (shown && fresh && !(outage && document.querySelector("#lanes, #commands"))) update(shown, fresh);
+}
+
+async function refreshOrSay() {
+  try {
+    await refresh();
+  } catch {
+    tag = "";
+    sayOutage(ENDED);
+  }
+}
+
+const form = document.querySelector("form");
+form?.addEventListener("input", () => {
+  const fields = [...new FormData(form)].map(([name, value]) => [name, String(value)]);
+  history.replaceState(null, "", `?${new URLSearchParams(fields.filter(([, value]) => value))}`);
+  tag = "";
+  void refreshOrSay();
+});
+
+document.addEventListener("keydown", (event) => {
+  const search = document.querySelector("input");
+  if (event.key === "/" && search && event.target !== search) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+
+for (;;) {
+  await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+  if (!document.hidden) await refreshOrSay();
+}

@@ -1,0 +1,212 @@
+//! Commands, and where the time of each went.
+
+use askama::Template;
+use askama::filters::HtmlSafe;
+use drover_proto::pb::stint::Outcome;
+use drover_proto::pb::{self, Phase, Stage};
+
+use super::Asked;
+use super::parts::{Badge, Bar, Frame, Pager, link, span, vm_link, when};
+use crate::cli::render::text::{counted, joined, lower, printable};
+use crate::cli::ui::feed::Picture;
+
+pub fn apply_link(fleet: &str, at_ms: i64) -> String {
+    link("apply", &[("fleet", fleet), ("at", &at_ms.to_string())])
+}
+
+fn class(stage: Stage) -> String {
+    format!("stage-{}", stage.word())
+}
+
+fn verdict(timeline: &pb::Timeline) -> Badge {
+    let pb::Timeline { vms, unfinished, failed, .. } = *timeline;
+    match (unfinished, failed) {
+        (0, 0) => Badge::like(Phase::Ready, "done"),
+        (0, _) => Badge::like(Phase::Failed, format!("{failed} of {vms} not done")),
+        _ => Badge::like(Phase::Provisioning, format!("{unfinished} of {vms} to go")),
+    }
+}
+
+fn split(timeline: &pb::Timeline) -> Bar {
+    let part = |spent: &pb::Spent| (class(spent.stage()), spent.stage().word(), spent.ms);
+    Bar::stacked(timeline.spent.iter().map(part).collect())
+}
+
+fn actions(entry: &pb::HistoryEntry) -> String {
+    joined(entry.tallies.iter().map(|tally| format!("{} {}", lower(tally.kind()), tally.count)))
+}
+
+/// A table of commands, newest first.
+#[derive(Template)]
+#[template(path = "commands.html")]
+pub struct Commands {
+    rows: Vec<Command>,
+    none: String,
+}
+
+impl HtmlSafe for Commands {}
+
+struct Command {
+    name: String,
+    by: String,
+    actions: String,
+    timed: Option<Timed>,
+}
+
+struct Timed {
+    href: String,
+    verdict: Badge,
+    took: String,
+    bar: Bar,
+}
+
+impl Commands {
+    pub fn new(history: Asked<Vec<pb::HistoryEntry>>, timelines: &[pb::Timeline]) -> Self {
+        let row = |entry: &pb::HistoryEntry| {
+            let its = |it: &&pb::Timeline| it.at_ms == entry.at_ms && it.fleet == entry.fleet;
+            Command {
+                name: format!("{} {}", entry.command, entry.fleet),
+                by: printable(&format!("{} by {}", when(entry.at_ms), entry.operator)),
+                actions: actions(entry),
+                timed: timelines.iter().find(its).map(|timeline| Timed {
+                    href: apply_link(&timeline.fleet, timeline.at_ms),
+                    verdict: verdict(timeline),
+                    took: span(timeline.took_ms),
+                    bar: split(timeline),
+                }),
+            }
+        };
+        let none = match &history {
+            Ok(_) => "Nothing has been applied yet.".to_owned(),
+            Err(why) => printable(&format!("The history cannot be had: {why}.")),
+        };
+        Self { rows: history.iter().flatten().rev().map(row).collect(), none }
+    }
+}
+
+#[derive(Template)]
+#[template(path = "applies.html")]
+pub struct Applies {
+    frame: Frame,
+    fleet: String,
+    commands: Commands,
+    stages: [String; 7],
+}
+
+impl Applies {
+    pub fn new(picture: &Picture, fleet: String, commands: Commands) -> Self {
+        let frame = Frame::new(picture, "Applies", "Applies");
+        Self { frame, fleet, commands, stages: Stage::ALL.map(Stage::word) }
+    }
+}
+
+/// Stints on one scale. The figures beside each say what its colours do.
+#[derive(Template)]
+#[template(path = "lanes.html")]
+pub struct Lanes {
+    heading: &'static str,
+    stages: Vec<String>,
+    ticks: [String; 3],
+    pub rows: Vec<Lane>,
+}
+
+impl HtmlSafe for Lanes {}
+
+pub struct Lane {
+    name: String,
+    href: String,
+    node: String,
+    outcome: Badge,
+    bar: Bar,
+    spent: Vec<String>,
+    took: String,
+}
+
+impl Lanes {
+    /// Each lane comes with its name and link. The scale is at least `least_ms` long.
+    pub fn new(
+        heading: &'static str,
+        lanes: Vec<(String, String, &pb::Lane)>,
+        least_ms: u32,
+    ) -> Self {
+        let stints = || lanes.iter().filter_map(|(.., lane)| lane.stint.as_ref());
+        let whole = stints().map(|stint| stint.took_ms).fold(least_ms, u32::max);
+        let mut stages = Stage::ALL.to_vec();
+        stages.retain(|stage| stints().any(|stint| stint.spent_ms(*stage) > 0));
+        let row = |(name, href, lane): (String, String, &pb::Lane)| {
+            let stint = lane.stint.clone().unwrap_or_default();
+            let mut bar = Bar::new(whole.into());
+            for (leg, ms) in stint.spans() {
+                let title = format!("{} {}", leg.stage().word(), span(ms));
+                bar.add(&class(leg.stage()), title, leg.from_ms.into(), ms.into());
+            }
+            let outcome = match stint.outcome() {
+                Outcome::Underway => Badge::like(Phase::Provisioning, "under way"),
+                Outcome::Done => Badge::like(Phase::Ready, "done"),
+                Outcome::Failed => Badge::like(Phase::Failed, "failed"),
+                Outcome::CalledOff => Badge::like(Phase::Stopped, "called off"),
+            };
+            let spent = stages.iter().map(|stage| stint.spent_ms(*stage));
+            let spent = spent.map(|ms| if ms == 0 { String::new() } else { span(ms) }).collect();
+            let (node, took) = (lane.node.clone(), span(stint.took_ms));
+            Lane { name, href, node, outcome, bar, spent, took }
+        };
+        let rows = lanes.into_iter().map(row).collect();
+        let stages = stages.into_iter().map(Stage::word).collect();
+        Self { heading, stages, ticks: [0, whole / 2, whole].map(span), rows }
+    }
+}
+
+#[derive(Template)]
+#[template(path = "apply.html")]
+pub struct Apply {
+    frame: Frame,
+    fleet: String,
+    fleet_href: String,
+    verdict: Badge,
+    headline: String,
+    bar: Bar,
+    shares: Vec<Share>,
+    lanes: Lanes,
+    pager: Pager,
+}
+
+struct Share {
+    stage: String,
+    percent: u64,
+    mean: String,
+}
+
+impl Apply {
+    pub fn new(
+        picture: &Picture,
+        entry: Option<&pb::HistoryEntry>,
+        timeline: &pb::Timeline,
+        page: u32,
+    ) -> Self {
+        let pb::Timeline { fleet, at_ms, vms, .. } = timeline;
+        let title =
+            format!("{} {fleet}", entry.map_or("command on", |entry| entry.command.as_str()));
+        let mut headline = vec![when(*at_ms)];
+        headline.extend(entry.map(|entry| format!("by {} · {}", entry.operator, actions(entry))));
+        headline.push(format!("{} in {}", counted(*vms as usize, "VM"), span(timeline.took_ms)));
+        let all = timeline.spent.iter().map(|spent| spent.ms).sum::<u64>().max(1);
+        let share = |spent: &pb::Spent| Share {
+            stage: spent.stage().word(),
+            percent: (spent.ms * 100 + all / 2) / all,
+            mean: span(spent.ms / u64::from(*vms).max(1)),
+        };
+        let lanes = timeline.lanes.iter().map(|it| (it.name.clone(), vm_link(fleet, &it.name), it));
+        Self {
+            frame: Frame::new(picture, "Applies", &title),
+            fleet: fleet.clone(),
+            fleet_href: link("applies", &[("fleet", fleet)]),
+            verdict: verdict(timeline),
+            headline: printable(&headline.join(" · ")),
+            bar: split(timeline),
+            shares: timeline.spent.iter().map(share).collect(),
+            lanes: Lanes::new("VM", lanes.collect(), timeline.took_ms),
+            pager: Pager::new(*vms as usize, page, &apply_link(fleet, *at_ms)),
+        }
+    }
+}
