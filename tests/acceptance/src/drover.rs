@@ -72,6 +72,10 @@ impl Drover {
         Self { program, config }
     }
 
+    pub fn at(program: PathBuf, config: PathBuf) -> Self {
+        Self { program, config: Some(config) }
+    }
+
     pub fn nodes(&self) -> Result<Vec<Node>> {
         self.list(&["nodes"], "nodes")
     }

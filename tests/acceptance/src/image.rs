@@ -1,17 +1,15 @@
 //! A fleet made from an image.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use base64::Engine;
 use serde_json::json;
 
 use crate::config::{Config, has_part};
 use crate::drover::{Applied, Vm};
-use crate::site::{Site, random, random_hex};
+use crate::samples::{make_image, random_hex, ssh_key};
+use crate::site::Site;
 use crate::tally::{Tally, interrupted};
 use crate::teardown::Made;
 
@@ -55,11 +53,9 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
 fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
     let (image, disk) = match &site.args.image {
         Some(image) => (image.clone(), "16G"),
-        None => (make_image(site.folder.path())?, "2G"),
+        None => (make_image(site.folder.path(), 1)?, "2G"),
     };
-    // Nobody holds the private half of this key, or knows the password.
-    let blob = [b"\0\0\0\x0bssh-ed25519\0\0\0\x20".as_slice(), &random(32)?].concat();
-    let key = format!("ssh-ed25519 {}", base64::engine::general_purpose::STANDARD.encode(blob));
+    let key = ssh_key()?;
     let body = json!({
         "images": {&site.run: {"file": image.to_str().context("the image's path is not UTF-8")?}},
         "networks": {"documentation": {
@@ -74,28 +70,6 @@ fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
         }},
     });
     Ok(Fleet { file: site.write_fleet(made, "image", &site.vmids.from_image, body)?, disk, key })
-}
-
-/// A 64M disk that halts when booted. Its content is new, so no base of it exists yet.
-fn make_image(folder: &Path) -> Result<PathBuf> {
-    let (raw, qcow2) = (folder.join("disk.raw"), folder.join("disk.qcow2"));
-    let file = std::fs::File::create(&raw)?;
-    file.set_len(64 << 20)?;
-    // cli; hlt; jump back to hlt.
-    file.write_all_at(&[0xfa, 0xf4, 0xeb, 0xfd], 0)?;
-    // One bootable Linux partition, from 1M to the end.
-    file.write_all_at(&[0x80, 0, 0, 0, 0x83, 0, 0, 0, 0, 8, 0, 0, 0, 0xf8, 1, 0], 446)?;
-    file.write_all_at(&[0x55, 0xaa], 510)?;
-    file.write_all_at(&random(1 << 20)?, 1 << 20)?;
-    let mut convert = Command::new("qemu-img");
-    match convert.args(["convert", "-f", "raw", "-O", "qcow2"]).args([&raw, &qcow2]).output() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(raw),
-        output => {
-            let output = output.context("cannot run qemu-img")?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            Ok(qcow2)
-        }
-    }
 }
 
 fn inspect(site: &Site, tally: &mut Tally, fleet: &Fleet, vm: &Vm, config: &Config) {

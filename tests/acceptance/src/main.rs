@@ -2,12 +2,8 @@
 //! with Proxmox's own tools.
 
 mod clones;
-mod config;
-mod drover;
 mod image;
-mod proxmox;
 mod site;
-mod tally;
 mod teardown;
 
 use std::io::Write;
@@ -15,6 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+use drover_acceptance::{config, drover, proxmox, samples, tally};
 use drover_proto::VmidRange;
 
 use site::Site;

@@ -87,7 +87,8 @@ fn uses_ssh(line: &[String]) -> bool {
     line.iter().any(|word| Path::new(word).file_name().is_some_and(|name| name == "ssh"))
 }
 
-fn owned_volumes(listing: &str) -> Result<Vec<(u32, String)>> {
+/// Reads the output of `pvesm list`.
+pub fn owned_volumes(listing: &str) -> Result<Vec<(u32, String)>> {
     // Without this, a prefix that runs nothing would make every range look free.
     ensure!(listing.lines().any(|line| line.starts_with("Volid")), "`pvesm list` printed no table");
     let owned = listing.lines().filter_map(|line| {

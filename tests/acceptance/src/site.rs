@@ -1,7 +1,6 @@
 //! Where the run takes place, checked before anything is made.
 
 use std::collections::BTreeSet;
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -12,6 +11,7 @@ use tempfile::TempDir;
 use crate::Args;
 use crate::drover::{Applied, Drover, Node, Storage, Vm};
 use crate::proxmox::Proxmox;
+use crate::samples::random_hex;
 use crate::teardown::Made;
 
 const FEWEST_VMIDS: u32 = 16;
@@ -43,16 +43,6 @@ pub struct Site {
     /// Ids of the images that drover held before this run.
     pub older_images: BTreeSet<String>,
     pub folder: TempDir,
-}
-
-pub fn random(length: usize) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; length];
-    std::fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-    Ok(bytes)
-}
-
-pub fn random_hex(length: usize) -> Result<String> {
-    Ok(random(length)?.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 impl Site {
