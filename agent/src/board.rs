@@ -27,6 +27,10 @@ struct Posts {
 impl Board {
     pub fn post(&self, vmid: u32, report: &pb::Report) {
         let mut posts = lock(&self.posts);
+        // Guests at rest post the same at every beat.
+        if posts.reports.get(&report.uid).is_some_and(|held| (held.0, &held.1) == (vmid, report)) {
+            return;
+        }
         let before = posts
             .reports
             .insert(report.uid.clone(), (vmid, report.clone()))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use drover_proto::Vmid;
 use futures_util::StreamExt;
@@ -16,6 +16,26 @@ use crate::pve::cluster::Listed;
 const POLL: Duration = Duration::from_millis(200);
 /// A guest that stops leaves no trace in that file.
 const POLLS_PER_BEAT: u32 = 5;
+/// For so long, a process number that is still in use is taken to be the same guest's.
+const TRUSTED_FOR: Duration = Duration::from_secs(30);
+
+/// Tells whether a guest runs, cheaply enough to ask it of hundreds at every beat.
+#[derive(Default)]
+pub struct Pulse(Option<(Vmid, String, Instant)>);
+
+impl Pulse {
+    pub fn is_running(&mut self, node: &Node, vmid: Vmid) -> bool {
+        // One system call, which fails for a zombie too. The full check reads three files.
+        self.0.take_if(|(known, program, checked)| {
+            *known != vmid || checked.elapsed() > TRUSTED_FOR || std::fs::metadata(program).is_err()
+        });
+        if self.0.is_none() {
+            let process = node.process_of(vmid);
+            self.0 = process.map(|it| (vmid, format!("/proc/{}/exe", it.pid), Instant::now()));
+        }
+        self.0.is_some()
+    }
+}
 
 #[derive(Default)]
 pub struct Changes {

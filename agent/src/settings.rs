@@ -37,6 +37,9 @@ impl Paths {
 pub struct Settings {
     /// Load `qm` once and fork it per command.
     pub preload: bool,
+    /// How long the loaded `qm` is kept after its last use.
+    #[serde(deserialize_with = "duration")]
+    pub preload_idle: Duration,
     /// Take `options` that run code on this node or hand over its devices and files.
     pub allow_host_options: bool,
     /// How long a task may show no sign of life.
@@ -57,6 +60,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             preload: true,
+            preload_idle: Duration::from_secs(600),
             allow_host_options: false,
             stall_timeout: Duration::from_secs(600),
             lock_timeout: Duration::from_secs(600),

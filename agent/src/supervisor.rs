@@ -167,7 +167,7 @@ impl Supervisor {
 
     async fn keep_house(&mut self) {
         let context = &self.context;
-        context.runner.rest_if_idle().await;
+        context.runner.rest_if_idle(context.settings.preload_idle).await;
 
         // An image is needed only until its base is made.
         let waiting = |order: &&pb::Order| {

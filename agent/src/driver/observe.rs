@@ -7,6 +7,7 @@ use drover_proto::pb::{Goal, Reason};
 
 use super::Driver;
 use super::ownership::Presence;
+use crate::changes::Pulse;
 use crate::pve::config::Config;
 
 /// How often a rollback that could not be finished is tried again.
@@ -18,11 +19,12 @@ impl Driver {
         let mut changes = self.context.changes.cluster.subscribe();
         let (mut seen, mut tried) = (None, Instant::now());
         let settled = self.entry.report.state() == State::Gone;
+        let mut pulse = Pulse::default();
         loop {
             let vmid = self.order.vmid;
             let now = Some((
                 changes.borrow_and_update().get(&vmid).cloned(),
-                self.context.node.is_running(vmid),
+                pulse.is_running(&self.context.node, vmid),
             ));
             if !settled && seen != now {
                 let before = self.entry.report.state();

@@ -20,8 +20,6 @@ use super::launcher::Launcher;
 use super::process::{self, ProcessId};
 use super::{Node, file_names};
 
-/// The launcher holds about 130 MB, which an idle node should have back.
-const IDLE_LIMIT: Duration = Duration::from_secs(600);
 const MOST_OUTPUT: u64 = 16 << 20;
 
 pub struct Runner {
@@ -280,9 +278,10 @@ impl Runner {
         drop(self.loaded().await);
     }
 
-    pub async fn rest_if_idle(&self) {
+    /// The launcher holds about 130 MB, which an idle node should have back.
+    pub async fn rest_if_idle(&self, limit: Duration) {
         let mut slot = self.slot.lock().await;
-        let unused = slot.tried.is_some_and(|(_, used)| used.elapsed() > IDLE_LIMIT);
+        let unused = slot.tried.is_some_and(|(_, used)| used.elapsed() > limit);
         if unused && slot.launcher.as_ref().is_none_or(Launcher::is_idle) {
             *slot = Slot::default();
         }
