@@ -146,7 +146,7 @@ pub struct Image {
     pub checksum: Option<At<ChecksumSpec>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ImageOrigin {
     Url(String),
     /// As written; a key of `FleetSource.images`.
@@ -170,13 +170,13 @@ pub enum ChecksumSpec {
     List(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TemplateRef {
     Name(String),
     Vmid(Vmid),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CloneMode {
     Auto,
     Linked,

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::Input;
 use super::diff::Diff;
 use super::problems::Problems;
-use super::view::{Clusters, describe_guest, recipes, target_of};
+use super::view::{Clusters, describe_guest, target_of};
 use super::words::count;
 use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
 use crate::store::GuestRecord;
@@ -169,11 +169,11 @@ fn first_address(spec: &VmSpec, ips: &[IpAddr]) -> Option<IpAddr> {
 }
 
 fn addresses_of(record: &GuestRecord) -> impl Iterator<Item = IpAddr> {
-    recipes(record).flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
+    record.recipes().flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
 }
 
 fn macs_of(record: &GuestRecord) -> impl Iterator<Item = &String> {
-    recipes(record).flat_map(pb::Recipe::nics).flat_map(|nic| &nic.mac)
+    record.recipes().flat_map(pb::Recipe::nics).flat_map(|nic| &nic.mac)
 }
 
 fn exhausted(network: &str, pool: &AddressPool, short: usize) -> pb::Problem {

@@ -108,7 +108,7 @@ pub fn on_cluster<'a>(
             writer.problems,
         );
         let Some(seat) = seat else { continue };
-        let site = &shapes[seat.shape].sites[seat.site];
+        let site = &shapes[seat.shape].terrain.sites[seat.site];
         let record = copies.provide(&mint, site, &mut vmids, plan).and_then(|parent| {
             let draft = Draft { build, site, parent, vmid, ips, documents };
             writer.record(draft, seat.why, &vmids)

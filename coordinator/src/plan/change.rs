@@ -63,7 +63,7 @@ impl<'a> Changer<'a, '_> {
             self.plan.unchanged += 1;
             return;
         }
-        let current = version::of(kept.record, kept.role);
+        let current = kept.record.version(kept.role);
         let mut shifts = origin::shifts(kept, &current.role.asked, &current.recipe);
         let (mut built, mut tally) = (&current, Tally::default());
         let replaces = shifts.iter().any(|shift| shift.verdict == Verdict::Replace);

@@ -7,7 +7,7 @@ use drover_proto::{Size, pb};
 
 use super::Inventories;
 use super::model::action;
-use super::view::{is_marked_as, lost_its_marker, recipes, target_of};
+use super::view::{is_marked_as, lost_its_marker, target_of};
 use super::words::join;
 use crate::store::{GuestRecord, Records, Role};
 
@@ -156,7 +156,7 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
     }
     // A replace that waits will clone it, and one that may be undone still has disks from it.
     for record in records.guests.values().filter(|record| record.state() != State::Gone) {
-        let mut origins = recipes(record).skip(1).filter_map(pb::Recipe::from_template);
+        let mut origins = record.recipes().skip(1).filter_map(pb::Recipe::from_template);
         if origins
             .any(|origin| [&origin.uid, &origin.preset_uid].iter().any(|uid| **uid == *source.uid))
         {

@@ -83,9 +83,10 @@ pub fn diff<'a>(
 
     let mut groups: Vec<_> = input.fleet.groups.iter().collect();
     groups.sort_by_key(|group| &group.name.value);
+    let joined = view::Joined::of(input.records);
     let mut differ = Differ { input, diff, plan, problems };
     for group in groups {
-        match view::cluster_of(group, input.records).map(|name| clusters.get(&name)) {
+        match joined.cluster_of(group).map(|name| clusters.get(&name)) {
             Ok(Some(cluster)) => differ.group(cluster, group, &mut held, &unrecorded),
             Ok(None) => {}
             Err(problem) => {
@@ -106,8 +107,9 @@ pub fn diff<'a>(
         input.fleet.groups.iter().filter(|group| group.flawed).map(|group| &*group.name).collect();
     removed.retain(|held| !flawed.contains(&held.role.group));
     removed.sort_by_key(|held| (&held.role.group, held.role.index));
+    let named: BTreeMap<_, _> = input.fleet.groups.iter().map(|it| (&*it.name, it)).collect();
     for held in removed {
-        differ.remove(held);
+        differ.remove(held, named.get(&held.role.group).copied());
     }
     differ.diff
 }
@@ -315,13 +317,13 @@ impl<'a> Differ<'a, '_> {
         });
     }
 
-    fn remove(&mut self, held: Held<'a>) {
+    /// `group` is unset when the file no longer has it.
+    fn remove(&mut self, held: Held<'a>, group: Option<&Group>) {
         let Held { cluster, record, role } = held;
         // Whoever asked for a release wants the VM to live, even if the release has failed.
         if record.goal == pb::Goal::Released || (is_leaving(record) && setback(record).is_none()) {
             return;
         }
-        let group = self.input.fleet.groups.iter().find(|group| *group.name == role.group);
         let place: &Place = group.map_or(&self.input.fleet.name.place, |group| &group.count.place);
         if let Some(node) = held.silent_node() {
             self.problems.warnings.of_vm(&role.group, &record.name, "silent removal", || {

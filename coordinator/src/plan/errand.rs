@@ -5,10 +5,10 @@ use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{Kind as Task, Power};
 
 use super::diff::{Kept, Standing};
+use super::drift;
 use super::fields::Tally;
 use super::model::action;
 use super::view::{is_settled, target_of};
-use super::{drift, version};
 use crate::fleet::Rollout;
 use crate::store::{GuestRecord, Queued, Version};
 
@@ -187,7 +187,7 @@ pub fn conclude(
         let Rollout { canary, max_unavailable } = kept.vm.spec.rollout;
         record.queued = Some(Box::new(Queued { version, errand, canary, max_unavailable }));
     } else {
-        version::install(&mut record, version);
+        record.install(version);
         if kind != Kind::Amend {
             record.errand = errand;
             record.revise(pb::Goal::Present);

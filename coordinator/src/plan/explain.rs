@@ -26,13 +26,15 @@ pub fn choice(
     choice: &Choice,
 ) -> String {
     let (node, group) = (site.node.name(), &shape.group.name.value);
-    let among = format!("Of {} that suit it", count(shape.offers.len(), "node"));
+    let among = format!("Of {} that suit it", count(shape.terrain.offers.len(), "node"));
     let peers = choice.peers;
     let why = match choice.why {
         _ if pinned => format!("The file pins it to {node}"),
         Why::Previous => format!("It was on {node} before, and still fits there"),
         Why::Only if cluster.has_one_node() => format!("{node} is the cluster's only node"),
-        Why::Only if shape.offers.len() == 1 => format!("{node} was the only node that suits it"),
+        Why::Only if shape.terrain.offers.len() == 1 => {
+            format!("{node} was the only node that suits it")
+        }
         Why::Only if *shape.group.spread == Spread::Node => {
             format!("{among}, only {node} had room and no other VM of group {group}")
         }
@@ -112,9 +114,10 @@ impl<'a> Refusal<'a> {
 
         let memory = self
             .shape
+            .terrain
             .offers
             .iter()
-            .chain(&self.shape.cordoned)
+            .chain(&self.shape.terrain.cordoned)
             .find_map(|offer| offer.needs.first());
         let memory =
             memory.map(|(_, bytes)| format!(" ({} memory)", Size(*bytes))).unwrap_or_default();
@@ -164,13 +167,13 @@ impl<'a> Refusal<'a> {
                 tally.advise("agent", format!("get drover-agent running on {node}"));
             }
         }
-        for (node, obstacles) in shape.ruled_out.iter().filter(|(node, _)| considered(node.name()))
-        {
+        let ruled_out = shape.ruled_out(cluster, |_| true);
+        for (node, obstacles) in ruled_out.iter().filter(|(node, _)| considered(node.name())) {
             if let Some(obstacle) = obstacles.first() {
                 tally.add(obstacle.cause, format!("{} on {}", obstacle.what, node.name()));
             }
         }
-        for offer in shape.cordoned.iter().filter(|offer| considered(name(offer))) {
+        for offer in shape.terrain.cordoned.iter().filter(|offer| considered(name(offer))) {
             let node = name(offer);
             if self.board.blocker(self.group, offer).is_none() {
                 tally.add("cordoned", format!("{node} (which would fit)"));
@@ -179,7 +182,7 @@ impl<'a> Refusal<'a> {
                 tally.add("cordoned", node.to_owned());
             }
         }
-        for offer in shape.offers.iter().filter(|offer| considered(name(offer))) {
+        for offer in shape.terrain.offers.iter().filter(|offer| considered(name(offer))) {
             let node = name(offer);
             let holds = |group| {
                 format!(
@@ -201,8 +204,7 @@ impl<'a> Refusal<'a> {
             }
         }
         if tally.remedies.is_empty() && !tally.causes.contains_key("memory") {
-            let hint = shape
-                .ruled_out
+            let hint = ruled_out
                 .iter()
                 .flat_map(|(_, obstacles)| obstacles)
                 .map(|o| o.hint.as_str())

@@ -3,7 +3,7 @@
 //! ```text
 //! view ─▶ diff ─▶ addresses ─▶ per cluster: vmids
 //!   ─▶ VMs that exist: adopt, or change (origin, version, fields, drift, replace, errand)
-//!   ─▶ new VMs: source, checks, route, site ─▶ placement ─▶ copies, recipe
+//!   ─▶ new VMs: source, checks, route, site, terrain ─▶ placement, ranking ─▶ copies, recipe
 //!   ─▶ loads
 //! ```
 //!
@@ -33,12 +33,14 @@ mod placement;
 mod policy;
 mod presets;
 mod problems;
+mod ranking;
 mod recipe;
 mod replace;
 mod route;
 mod schedule;
 mod site;
 mod source;
+mod terrain;
 #[cfg(test)]
 mod tests;
 mod version;
@@ -50,10 +52,10 @@ use drover_proto::pb;
 
 pub use capacity::promised_memory;
 pub use delete::{delete_action, users_of};
-pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey};
+pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use policy::{NodePolicy, Policy, Ratio};
 pub use replace::replace_now;
-pub use view::cluster_of;
+pub use view::Joined;
 pub use vmids::another_vmid;
 
 /// What it would take to make the clusters match the fleet, or every reason why they cannot.

@@ -102,7 +102,7 @@ impl Plan {
     }
 }
 
-pub(super) fn action(kind: pb::action::Kind, record: &GuestRecord, why: String) -> pb::Action {
+pub fn action(kind: pb::action::Kind, record: &GuestRecord, why: String) -> pb::Action {
     pb::Action {
         changes: Vec::new(),
         kind: kind.into(),

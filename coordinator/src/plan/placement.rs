@@ -7,12 +7,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
 use super::capacity::{Ledger, Need};
+use super::ranking::Rankings;
 
 /// How often the VMs that were left over get to go first.
 const REORDERINGS: usize = 3;
 /// The exhaustive search gives up after looking at this many nodes, and skips larger plans.
 const SEARCH_STEPS: u32 = 500_000;
 const SEARCH_VMS: usize = 200;
+/// A batch that finds no place among so many of the common ranking ranks the nodes for itself.
+const LEADERS_SEEN: usize = 64;
 
 /// What a VM would take on one node.
 pub struct Offer {
@@ -52,6 +55,21 @@ pub enum Why {
     Packed,
 }
 
+impl Why {
+    fn of(winner: Rank, second: Option<Rank>, mode: Mode) -> Self {
+        match second {
+            None => Self::Only,
+            Some(_) if mode == Mode::Pack => Self::Packed,
+            Some(second) if winner.peers < second.peers => Self::FewestPeers,
+            Some(second) if winner.band == second.band && !winner.far && second.far => {
+                Self::HasSource
+            }
+            Some(second) if winner.load < second.load => Self::LeastLoaded,
+            Some(_) => Self::First,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Choice {
     pub offer: usize,
@@ -88,13 +106,13 @@ enum Mode {
 
 /// Lowest wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
+pub struct Rank {
     peers: u32,
     /// Loads within a tenth of a node count as equal, so a small difference causes no copy.
     band: i128,
     far: bool,
     load: i128,
-    offer: usize,
+    pub offer: usize,
 }
 
 type Heap = BinaryHeap<Reverse<Rank>>;
@@ -138,12 +156,16 @@ impl<'a> Board<'a> {
         if let Some(other) = rules.apart.iter().find(|other| self.peers(**other, offer.node) > 0) {
             return Some(Blocker::Apart(*other));
         }
+        self.shortage(offer).map(Blocker::Short)
+    }
+
+    fn shortage(&self, offer: &Offer) -> Option<Need> {
         let bill = self.bill(offer);
         bill.clone().find_map(|(resource, _)| {
             let same = bill.clone().filter(|(other, _)| other == resource);
             let total = same.fold(0, |sum: u64, (_, amount)| sum.saturating_add(*amount));
             let short = total > 0 && i128::from(total) > self.room[*resource];
-            short.then_some(Blocker::Short((*resource, total)))
+            short.then_some((*resource, total))
         })
     }
 
@@ -173,29 +195,62 @@ impl<'a> Board<'a> {
     }
 
     fn rank(&self, batch: &Batch, offer: usize, mode: Mode) -> Rank {
-        let Offer { node, needs, setup, near } = &batch.offers[offer];
-        let peers = self.peers(batch.group, *node);
-        let memory = Ledger::memory(*node);
-        let left = self.room[memory] - needs.first().map_or(0, |(_, bytes)| i128::from(*bytes));
+        let peers = self.peers(batch.group, batch.offers[offer].node);
         if mode == Mode::Pack {
             // A group that others must keep away from should claim as few nodes as it can.
             let claims = peers == 0 && !self.rules[batch.group].apart.is_empty();
-            return Rank { peers: claims.into(), band: left, far: false, load: 0, offer };
+            let band = self.memory_left(&batch.offers[offer]);
+            return Rank { peers: claims.into(), band, far: false, load: 0, offer };
         }
-        let limit = i128::from(self.ledger.resources[memory].limit.max(1));
-        let load = (limit - left) * 1_000_000 / limit;
+        Rank { peers, ..self.rank_by_load(batch.offers, offer) }
+    }
+
+    fn memory_left(&self, offer: &Offer) -> i128 {
+        let needed = offer.needs.first().map_or(0, |(_, bytes)| i128::from(*bytes));
+        self.room[Ledger::memory(offer.node)] - needed
+    }
+
+    fn rank_by_load(&self, offers: &[Offer], offer: usize) -> Rank {
+        let Offer { node, setup, near, .. } = &offers[offer];
+        let limit = i128::from(self.ledger.resources[Ledger::memory(*node)].limit.max(1));
+        let load = (limit - self.memory_left(&offers[offer])) * 1_000_000 / limit;
         let copied = setup.is_some_and(|setup| self.setup_users[setup] > 0);
-        Rank { peers, band: load / 100_000, far: !near && !copied, load, offer }
+        Rank { peers: 0, band: load / 100_000, far: !near && !copied, load, offer }
+    }
+
+    /// Its rank for any group that has no VM on its node. Unset when the node lacks room.
+    pub fn common_rank(&self, offers: &[Offer], offer: usize) -> Option<Rank> {
+        self.shortage(&offers[offer]).is_none().then(|| self.rank_by_load(offers, offer))
+    }
+
+    /// The two best nodes for a batch, if the head of the common ranking has two without its group.
+    fn leaders(&self, batch: &Batch, rankings: &mut Rankings) -> Option<(Rank, Rank)> {
+        let mut open = rankings.best(self, batch.offers).take(LEADERS_SEEN).filter(|rank| {
+            let offer = &batch.offers[rank.offer];
+            self.peers(batch.group, offer.node) == 0 && self.blocker(batch.group, offer).is_none()
+        });
+        Some((open.next()?, open.next()?))
     }
 
     /// Puts one VM of a batch on its best node. `heap` carries over to the batch's next VM.
-    fn place(&mut self, batch: &Batch, heap: &mut Option<Heap>, mode: Mode) -> Option<Choice> {
+    fn place(
+        &mut self,
+        batch: &Batch,
+        heap: &mut Option<Heap>,
+        rankings: Option<&mut Rankings>,
+        mode: Mode,
+    ) -> Option<Choice> {
         let fits =
             |board: &Self, offer: usize| board.blocker(batch.group, &batch.offers[offer]).is_none();
         if let Some(previous) =
             batch.previous.filter(|offer| mode == Mode::Spread && fits(self, *offer))
         {
             return Some(self.put(batch, previous, Why::Previous));
+        }
+        if let Some((winner, second)) =
+            rankings.filter(|_| heap.is_none()).and_then(|rankings| self.leaders(batch, rankings))
+        {
+            return Some(self.put(batch, winner.offer, Why::of(winner, Some(second), mode)));
         }
         let heap = heap.get_or_insert_with(|| {
             (0..batch.offers.len()).map(|offer| Reverse(self.rank(batch, offer, mode))).collect()
@@ -211,17 +266,7 @@ impl<'a> Board<'a> {
             }
         };
         let (winner, second) = (best()?, best());
-        let why = match second {
-            None => Why::Only,
-            Some(_) if mode == Mode::Pack => Why::Packed,
-            Some(second) if winner.peers < second.peers => Why::FewestPeers,
-            Some(second) if winner.band == second.band && !winner.far && second.far => {
-                Why::HasSource
-            }
-            Some(second) if winner.load < second.load => Why::LeastLoaded,
-            Some(_) => Why::First,
-        };
-        let choice = self.put(batch, winner.offer, why);
+        let choice = self.put(batch, winner.offer, Why::of(winner, second, mode));
         heap.extend(second.into_iter().chain([self.rank(batch, winner.offer, mode)]).map(Reverse));
         Some(choice)
     }
@@ -251,9 +296,16 @@ impl<'a> Outcome<'a> {
     ) -> Self {
         let mut outcome = Self::empty(board, batches);
         let mut heaps = vec![None; batches.len()];
+        let mut rankings = (mode == Mode::Spread).then(|| Rankings::of(batches));
         for index in turns {
             let batch = &batches[index];
-            outcome.choices[index].extend(outcome.board.place(batch, &mut heaps[index], mode));
+            let choice = outcome.board.place(batch, &mut heaps[index], rankings.as_mut(), mode);
+            if let (Some(rankings), Some(choice)) = (&mut rankings, &choice) {
+                let taken = &batch.offers[choice.offer];
+                let paid = taken.setup.filter(|setup| outcome.board.setup_users[*setup] == 1);
+                rankings.note(taken.node, paid);
+            }
+            outcome.choices[index].extend(choice);
             if outcome.choices[index].len() == batch.count {
                 heaps[index] = None;
             }
@@ -287,8 +339,8 @@ impl<'a> Outcome<'a> {
         for (batch, choices) in batches.iter().zip(&mut self.choices) {
             choices.iter().for_each(|choice| self.board.lift(batch, choice));
             let mut heap = None;
-            let again =
-                (0..batch.count).map_while(|_| self.board.place(batch, &mut heap, Mode::Spread));
+            let again = (0..batch.count)
+                .map_while(|_| self.board.place(batch, &mut heap, None, Mode::Spread));
             let again: Vec<_> = again.collect();
             if again.len() == batch.count {
                 *choices = again;

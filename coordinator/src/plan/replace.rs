@@ -180,7 +180,7 @@ pub fn replace_now(
         return Err(image_gone(&target));
     }
 
-    let mut version = version::of(record, role);
+    let mut version = record.version(role);
     asked::note_template(&mut version.role.asked, &site);
     version.recipe.origin.clone_from(&scratch.recipe.origin);
     version.source.clone_from(&scratch.source);

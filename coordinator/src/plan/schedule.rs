@@ -1,6 +1,7 @@
-//! Surveys the nodes once per distinct spec, and puts the result to `placement`.
+//! Surveys the nodes once per distinct set of demands, and puts the result to `placement`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::capacity::{Ledger, Need, devices};
@@ -12,6 +13,8 @@ use super::placement::{self, Batch, Board, Offer, Rules};
 use super::problems::Problems;
 use super::route::Via;
 use super::site::{self, Site};
+use super::source::Origin;
+use super::terrain::{Demands, Terrain, allowed};
 use super::view::{Cluster, Node};
 use super::{Input, checks, source};
 use crate::fleet::{Group, Spread, VmSpec};
@@ -20,29 +23,35 @@ use crate::fleet::{Group, Spread, VmSpec};
 pub struct Shape<'a> {
     pub group: &'a Group,
     pub spec: &'a VmSpec,
-    /// Both in the order of the nodes.
-    pub sites: Vec<Site<'a>>,
-    pub offers: Vec<Offer>,
-    /// Those that only their cordon rules out.
-    pub cordoned: Vec<Offer>,
-    pub ruled_out: Vec<(&'a Node<'a>, Vec<Obstacle<'a>>)>,
+    origin: Option<Origin<'a>>,
+    pub terrain: Rc<Terrain<'a>>,
     /// An error already says why its VMs cannot be placed.
     hopeless: bool,
 }
 
-impl Shape<'_> {
-    fn offer_of(&self, node: &Node) -> Option<usize> {
-        self.offers.binary_search_by_key(&node.index, |offer| offer.node).ok()
+impl<'a> Shape<'a> {
+    /// Obstacles point into the spec's own lines, so they are found anew for the few that need them.
+    pub fn ruled_out(
+        &self,
+        cluster: &Cluster,
+        considered: impl Fn(&Node) -> bool,
+    ) -> Vec<(&'a Node<'a>, Vec<Obstacle<'a>>)> {
+        let obstacles = |node| site::survey(cluster, self.spec, self.origin.as_ref(), node).err();
+        let nodes = self.terrain.unfit.iter().copied().filter(|node| considered(node));
+        nodes.filter_map(|node| Some((node, obstacles(node)?))).collect()
     }
 
     /// Reports the obstacles that every node, or the pinned one, has. Those are errors in the file.
-    fn report_dead_end(&self, pin: Option<&Node>, problems: &mut Problems) -> bool {
-        let considered = |node: usize| pin.is_none_or(|pin| pin.index == node);
-        if self.offers.iter().chain(&self.cordoned).any(|offer| considered(offer.node)) {
+    fn report_dead_end(
+        &self,
+        cluster: &Cluster,
+        pin: Option<&Node>,
+        problems: &mut Problems,
+    ) -> bool {
+        if self.terrain.suits(pin) {
             return false;
         }
-        let nodes: Vec<_> =
-            self.ruled_out.iter().filter(|(node, _)| considered(node.index)).collect();
+        let nodes = self.ruled_out(cluster, |node| pin.is_none_or(|pin| pin.index == node.index));
         let names: Vec<_> = nodes.iter().map(|(node, _)| node.name()).collect();
         let Some((_, first)) = nodes.first() else { return false };
         let common = first.iter().filter(|obstacle| {
@@ -75,6 +84,7 @@ pub struct Scheduler<'a, 'b> {
     ledger: &'b Ledger<'a>,
     copies: &'b Copies<'a>,
     pub shapes: Vec<Shape<'a>>,
+    terrains: HashMap<Demands<'a>, Rc<Terrain<'a>>>,
     setups: Vec<Vec<Need>>,
     setup_of: BTreeMap<Key<'a>, usize>,
 }
@@ -92,6 +102,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             ledger,
             copies,
             shapes: Vec::new(),
+            terrains: HashMap::new(),
             setups: Vec::new(),
             setup_of: BTreeMap::new(),
         }
@@ -118,28 +129,32 @@ impl<'a, 'b> Scheduler<'a, 'b> {
         let known =
             checks::node_names(cluster, spec.nodes.iter().flat_map(|nodes| nodes.iter()), problems);
 
-        let mut shape = Shape {
-            group,
-            spec,
-            sites: Vec::new(),
-            offers: Vec::new(),
-            cordoned: Vec::new(),
-            ruled_out: Vec::new(),
-            hopeless: origin.is_none() || !known,
-        };
-        for node in cluster.nodes.iter().filter(|node| site::allows(spec, node.name())) {
-            match site::survey(cluster, spec, origin.as_ref(), node) {
-                Ok(site) if node.cordoned => shape.cordoned.push(self.offer(spec, &site)),
-                Ok(site) => {
-                    shape.offers.push(self.offer(spec, &site));
-                    shape.sites.push(site);
-                }
-                Err(obstacles) => shape.ruled_out.push((node, obstacles)),
-            }
-        }
-        shape.hopeless |= shape.report_dead_end(None, problems);
+        let demands = Demands::of(spec);
+        let terrain = self.terrains.get(&demands).cloned().unwrap_or_else(|| {
+            let terrain = Rc::new(self.survey(spec, origin.as_ref()));
+            self.terrains.insert(demands, terrain.clone());
+            terrain
+        });
+        let hopeless = origin.is_none() || !known;
+        let mut shape = Shape { group, spec, origin, terrain, hopeless };
+        shape.hopeless |= shape.report_dead_end(cluster, None, problems);
         self.shapes.push(shape);
         self.shapes.len() - 1
+    }
+
+    fn survey(&mut self, spec: &'a VmSpec, origin: Option<&Origin<'a>>) -> Terrain<'a> {
+        let (cluster, mut terrain) = (self.cluster, Terrain::default());
+        for node in allowed(cluster, spec) {
+            match site::survey(cluster, spec, origin, node) {
+                Ok(site) if node.cordoned => terrain.cordoned.push(self.offer(spec, &site)),
+                Ok(site) => {
+                    terrain.offers.push(self.offer(spec, &site));
+                    terrain.sites.push(site);
+                }
+                Err(_) => terrain.unfit.push(node),
+            }
+        }
+        terrain
     }
 
     fn offer(&mut self, spec: &'a VmSpec, site: &Site<'a>) -> Offer {
@@ -201,9 +216,9 @@ impl<'a, 'b> Scheduler<'a, 'b> {
                 let shape = &self.shapes[likeness.shape];
                 let range = match likeness
                     .pin
-                    .map(|pin| cluster.node(pin).and_then(|node| shape.offer_of(node)))
+                    .map(|pin| cluster.node(pin).and_then(|node| shape.terrain.offer_of(node)))
                 {
-                    None => 0..shape.offers.len(),
+                    None => 0..shape.terrain.offers.len(),
                     Some(None) => 0..0,
                     Some(Some(offer)) => offer..offer + 1,
                 };
@@ -213,7 +228,7 @@ impl<'a, 'b> Scheduler<'a, 'b> {
                     Batch {
                         group,
                         count,
-                        offers: &shape.offers[range],
+                        offers: &shape.terrain.offers[range],
                         previous: likeness.previous,
                     },
                 )
@@ -232,11 +247,14 @@ impl<'a, 'b> Scheduler<'a, 'b> {
                     cluster,
                     self.ledger,
                     shape,
-                    &shape.sites[site],
+                    &shape.terrain.sites[site],
                     likeness.pin.is_some(),
                     choice,
                 );
-                tenants.insert((group, shape.offers[site].node), builds[member].vm.name.as_str());
+                tenants.insert(
+                    (group, shape.terrain.offers[site].node),
+                    builds[member].vm.name.as_str(),
+                );
                 seats[member] = Some(Seat { shape: likeness.shape, site, why });
             }
             if let Some(&member) = members.get(choices.len()) {
@@ -281,13 +299,14 @@ impl<'a, 'b> Scheduler<'a, 'b> {
             }
             if pin
                 .and_then(|pin| cluster.node(pin))
-                .is_some_and(|node| shape.report_dead_end(Some(node), problems))
+                .is_some_and(|node| shape.report_dead_end(cluster, Some(node), problems))
             {
                 continue;
             }
             let previous =
                 build.previous.filter(|record| pin.is_none() && record.cluster == *cluster.name);
-            let previous = previous.and_then(|record| shape.offer_of(cluster.node(record.node())?));
+            let previous =
+                previous.and_then(|record| shape.terrain.offer_of(cluster.node(record.node())?));
             alike
                 .entry(Likeness { shape: at, pin: pin.map(|pin| pin.as_str()), previous })
                 .or_default()

@@ -108,7 +108,7 @@ pub fn named<'a>(cluster: &Cluster<'a>, named: &TemplateRef) -> Vec<&'a pb::Gues
         TemplateRef::Name(name) => guest.name == *name,
         TemplateRef::Vmid(vmid) => guest.vmid == vmid.get(),
     };
-    cluster.templates.iter().copied().filter(fits).filter(|g| is_users_template(g)).collect()
+    cluster.templates.iter().copied().filter(fits).collect()
 }
 
 pub fn templates<'a>(
@@ -116,14 +116,13 @@ pub fn templates<'a>(
     named: &TemplateRef,
     place: &Place,
 ) -> Result<Vec<Template<'a>>, pb::Problem> {
-    let matching: Vec<_> = match named {
-        TemplateRef::Name(name) => cluster.guests.values().filter(|g| g.name == *name).collect(),
-        TemplateRef::Vmid(vmid) => cluster.guests.get(&vmid.get()).into_iter().collect(),
-    };
-    let (usable, others): (Vec<&pb::Guest>, Vec<_>) =
-        matching.into_iter().partition(|g| is_users_template(g));
+    let usable = self::named(cluster, named);
     let Some(first) = usable.first() else {
-        return Err(match others.first() {
+        let other = match named {
+            TemplateRef::Name(name) => cluster.guests.values().find(|guest| guest.name == *name),
+            TemplateRef::Vmid(vmid) => cluster.guests.get(&vmid.get()),
+        };
+        return Err(match other {
             Some(other) => not_a_template(other, place),
             None => not_found(cluster, named, place),
         });
@@ -139,12 +138,6 @@ pub fn templates<'a>(
         found if found.is_empty() => Err(no_agent(&describe_guest(first), &first.node, place)),
         found => Ok(found),
     }
-}
-
-fn is_users_template(guest: &pb::Guest) -> bool {
-    guest.template
-        && !guest.container
-        && guest.mark.as_ref().is_none_or(|mark| !mark.fleet.is_empty())
 }
 
 fn not_a_template(guest: &pb::Guest, place: &Place) -> pb::Problem {
@@ -186,7 +179,7 @@ fn not_found(cluster: &Cluster, named: &TemplateRef, place: &Place) -> pb::Probl
             _ => vmid.to_string(),
         },
     };
-    let known = || cluster.guests.values().filter(|guest| is_users_template(guest));
+    let known = || cluster.templates.iter();
     let labels = list(known().map(|guest| format!("{} ({})", guest.name, guest.vmid)));
     let names = known().map(|guest| guest.name.as_str());
     place

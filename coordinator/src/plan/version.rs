@@ -10,23 +10,7 @@ use super::obstacle::{Obstacle, storage_for};
 use super::view::{Node, boot_disk, is_settled};
 use super::{recipe, route};
 use crate::fleet::{At, DataDisk, VmSpec};
-use crate::store::{GuestRecord, Promise, Role, Version, VmRole};
-
-pub fn of(record: &GuestRecord, role: &VmRole) -> Version {
-    let GuestRecord { recipe, promise, source, .. } = record;
-    Version {
-        role: role.clone(),
-        recipe: recipe.clone(),
-        promise: promise.clone(),
-        source: source.clone(),
-    }
-}
-
-pub fn install(record: &mut GuestRecord, version: Version) {
-    let Version { role, recipe, promise, source } = version;
-    (record.role, record.recipe) = (Role::Vm(role), recipe);
-    (record.promise, record.source) = (promise, source);
-}
+use crate::store::Promise;
 
 /// One storage per data disk. Those in `staying` exist, and keep theirs; the others go beside the boot disk.
 pub fn data_storages<'a>(

@@ -21,7 +21,7 @@ pub struct Cluster<'a> {
     pub unreachable: BTreeMap<&'a str, &'static str>,
     pub quorate: bool,
     pub guests: BTreeMap<u32, &'a pb::Guest>,
-    /// Those of `guests` that are templates.
+    /// Those of `guests` that are the user's VM templates.
     pub templates: Vec<&'a pb::Guest>,
     /// By VMID, since the order of uids is chance.
     pub records: Vec<&'a GuestRecord>,
@@ -46,31 +46,43 @@ pub fn clusters<'a>(records: &'a Records, inventories: &'a Inventories) -> Clust
     names.into_iter().map(|name| (name, Cluster::new(name, records, inventories))).collect()
 }
 
-/// The cluster a group names, or else the only one there is.
-pub fn cluster_of(group: &Group, records: &Records) -> Result<ClusterName, pb::Problem> {
-    let mut joined: Vec<_> = records.nodes.keys().map(|node| &node.cluster).collect();
-    joined.dedup();
-    match (&group.cluster, joined.as_slice()) {
-        (_, []) => Err(crate::fleet::Place::default()
-            .problem("no node has joined this coordinator")
-            .because(pb::Reason::Unschedulable)
-            .hint("run `drover token`, then `drover-agent join TOKEN` on each node")),
-        (Some(named), _) if joined.contains(&&named.value) => Ok(named.value.clone()),
-        (Some(named), _) => {
-            let message =
-                format!("no cluster `{}` has joined; there is {}", named.value, list(&joined));
-            let known = joined.iter().map(|name| name.as_str());
-            Err(named.place.problem(message).hint(typo_or(named, known, "name one of those")))
+/// The clusters of which a node has joined, by name.
+pub struct Joined<'a>(Vec<&'a ClusterName>);
+
+impl<'a> Joined<'a> {
+    pub fn of(records: &'a Records) -> Self {
+        let mut names: Vec<_> = records.nodes.keys().map(|node| &node.cluster).collect();
+        names.dedup();
+        Self(names)
+    }
+
+    /// The cluster a group names, or else the only one there is.
+    pub fn cluster_of(&self, group: &Group) -> Result<ClusterName, pb::Problem> {
+        let joined = self.0.as_slice();
+        match (&group.cluster, joined) {
+            (_, []) => Err(crate::fleet::Place::default()
+                .problem("no node has joined this coordinator")
+                .because(pb::Reason::Unschedulable)
+                .hint("run `drover token`, then `drover-agent join TOKEN` on each node")),
+            (Some(named), _) if joined.binary_search(&&named.value).is_ok() => {
+                Ok(named.value.clone())
+            }
+            (Some(named), _) => {
+                let message =
+                    format!("no cluster `{}` has joined; there is {}", named.value, list(joined));
+                let known = joined.iter().map(|name| name.as_str());
+                Err(named.place.problem(message).hint(typo_or(named, known, "name one of those")))
+            }
+            (None, [only]) => Ok((*only).clone()),
+            (None, _) => Err(group
+                .name
+                .place
+                .problem(format!(
+                    "group {} names no cluster, and several have joined",
+                    group.name.value
+                ))
+                .hint(format!("set `cluster` for the fleet or the group: {}", list(joined)))),
         }
-        (None, [only]) => Ok((*only).clone()),
-        (None, _) => Err(group
-            .name
-            .place
-            .problem(format!(
-                "group {} names no cluster, and several have joined",
-                group.name.value
-            ))
-            .hint(format!("set `cluster` for the fleet or the group: {}", list(&joined)))),
     }
 }
 
@@ -116,7 +128,7 @@ impl<'a> Cluster<'a> {
 
         let quorate = witness.is_some_and(|inventory| inventory.quorate);
         let listed = witness.map(|inventory| &inventory.vmids);
-        let templates = guests.values().copied().filter(|guest| guest.template).collect();
+        let templates = guests.values().copied().filter(|guest| is_users_template(guest)).collect();
         Self { name, nodes, unreachable, quorate, guests, templates, records, copies, listed }
     }
 
@@ -221,11 +233,10 @@ pub fn is_settled(record: &GuestRecord) -> bool {
     record.report.as_ref().is_some_and(|report| report.settled_revision > 0)
 }
 
-/// The recipe it has, then those it is about to have or can go back to.
-pub fn recipes(record: &GuestRecord) -> impl Iterator<Item = &pb::Recipe> {
-    let queued = record.queued.iter().map(|queued| &queued.version.recipe);
-    let previous = record.previous.iter().map(|version| &version.recipe);
-    std::iter::once(&record.recipe).chain(queued).chain(previous)
+pub fn is_users_template(guest: &pb::Guest) -> bool {
+    guest.template
+        && !guest.container
+        && guest.mark.as_ref().is_none_or(|mark| !mark.fleet.is_empty())
 }
 
 pub fn boot_disk(guest: &pb::Guest) -> Option<&pb::Disk> {

@@ -1,5 +1,6 @@
 //! The commands that act on existing VMs without a file. Each raises the revision of the VMs it concerns.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use drover_proto::pb::act_request::Verb;
@@ -41,7 +42,7 @@ pub async fn act(
     hub.change(|state| {
         let (mut reply, mut changes) = (pb::ActReply::default(), Vec::new());
         // Each scratch VM has to see the VMIDs and space that those before it have taken.
-        let mut records = state.records.clone();
+        let mut records = Cow::Borrowed(&state.records);
         // Another VM may have taken a name and VMID since the operator looked.
         let mut uids = String::new();
         for vm in target.vms(&state.records) {
@@ -58,7 +59,9 @@ pub async fn act(
                     uids.push_str(&vm.uid);
                     changes.push(Change::log(&vm.uid, format!("{} by {operator}", word(verb))));
                     for record in revised {
-                        records.apply(record.clone().into());
+                        if verb == Verb::Replace {
+                            records.to_mut().apply(record.clone().into());
+                        }
                         changes.push(record.into());
                     }
                 }
@@ -96,17 +99,9 @@ fn word(verb: Verb) -> String {
     format!("{verb:?}").to_lowercase()
 }
 
+/// These commands change no address, so they list none.
 fn action(vm: &GuestRecord, kind: Kind, why: impl Into<String>) -> pb::Action {
-    pb::Action {
-        kind: kind.into(),
-        name: vm.name.to_string(),
-        group: vm.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),
-        cluster: vm.cluster.to_string(),
-        node: vm.node().to_owned(),
-        vmid: vm.vmid.get(),
-        why: why.into(),
-        ..Default::default()
-    }
+    pb::Action { ips: Vec::new(), ..plan::action(kind, vm, why.into()) }
 }
 
 fn revised(record: &GuestRecord, goal: Goal) -> GuestRecord {

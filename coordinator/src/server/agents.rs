@@ -24,13 +24,16 @@ impl Agents for Service {
         &self,
         request: Request<Streaming<pb::AgentMessage>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
+        let turn = self.0.agents_queue.lock().await;
         let (node, mut incoming) = (auth::agent(&self.0, &request)?, request.into_inner());
+        drop(turn);
         let Some(Up::Hello(hello)) = incoming.message().await?.and_then(|message| message.body)
         else {
             return Err(Status::invalid_argument("the stream must begin with Hello"));
         };
         let (link, outbox) = Link::new(hello.version);
         let serial = link.serial;
+        let _turn = self.0.agents_queue.lock().await;
         self.0.change(|state| {
             // A store restored from a backup may be behind, or level with what an earlier run has sent.
             let first_link = !state.links.contains_key(&node) && !state.lost.contains_key(&node);
@@ -54,6 +57,7 @@ impl Agents for Service {
         &self,
         request: Request<pb::PullImageRequest>,
     ) -> Result<Response<Self::PullImageStream>, Status> {
+        let _turn = self.0.agents_queue.lock().await;
         let (node, request) = (auth::agent(&self.0, &request)?, request.into_inner());
         let key: ImageKey =
             request.key.parse().map_err(|_| Status::invalid_argument("that is no image key"))?;
@@ -100,12 +104,14 @@ async fn listen(
     mut incoming: Streaming<pb::AgentMessage>,
 ) {
     while let Ok(Some(message)) = incoming.message().await {
+        let _turn = hub.agents_queue.lock().await;
         let mut state = hub.state();
         let Some(link) = state.links.get_mut(&node).filter(|link| link.serial == serial) else {
             return;
         };
         match message.body {
             Some(Up::Answer(pb::Answer { id, body: Some(body) })) => {
+                link.overdue = false;
                 if let Some(asker) = link.awaited.remove(&id) {
                     _ = asker.send(body);
                 }
@@ -125,6 +131,7 @@ async fn listen(
             _ => {}
         }
     }
+    let _turn = hub.agents_queue.lock().await;
     hub.change(|state| {
         if state.links.get(&node).is_some_and(|link| link.serial == serial) {
             tracing::warn!("{node} is no longer connected");

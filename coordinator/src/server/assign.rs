@@ -1,26 +1,60 @@
 //! Each node's whole assignment, from the records.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use drover_proto::{ClusterName, NodeId, pb};
+use drover_proto::{ClusterName, NodeName, pb};
 
 use super::hub::{Hub, State};
 use super::rules::Unready;
 use super::supply;
-use crate::store::Role;
+use crate::store::{GuestRecord, Role};
+
+/// An order that only borrows its record, since most turn out to have been sent already.
+struct Draft<'a> {
+    record: &'a GuestRecord,
+    image: Option<pb::ImageSupply>,
+    start_after: Vec<&'a str>,
+}
+
+impl Draft<'_> {
+    /// `known` is left out: a node need not be told again what it has itself reported.
+    fn is(&self, sent: &pb::Order) -> bool {
+        let record = self.record;
+        (sent.uid.as_str(), sent.revision, sent.vmid, sent.goal())
+            == (record.uid.as_str(), record.revision, record.vmid.get(), record.goal)
+            && sent.image == self.image
+            && sent.start_after == self.start_after
+            && sent.recipe.as_ref() == Some(&record.recipe)
+    }
+
+    fn into_order(self) -> pb::Order {
+        let Self { record, image, start_after } = self;
+        pb::Order {
+            uid: record.uid.to_string(),
+            revision: record.revision,
+            vmid: record.vmid.get(),
+            name: record.name.to_string(),
+            fleet: record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default(),
+            goal: record.goal.into(),
+            recipe: Some(record.recipe.clone()),
+            image,
+            start_after: start_after.into_iter().map(str::to_owned).collect(),
+            known: record.report.clone(),
+            errand: Some(record.errand.clone()),
+        }
+    }
+}
 
 /// Sends it to every connected node whose work has changed.
 pub fn send(hub: &Hub, state: &mut State) {
     let unready = Unready::of(&state.records);
-    let mut orders: BTreeMap<NodeId, Vec<pb::Order>> = BTreeMap::new();
+    let mut drafts: HashMap<(&ClusterName, &NodeName), Vec<Draft>> = HashMap::new();
     let mut snippets: BTreeMap<&ClusterName, BTreeSet<(&str, &str)>> = BTreeMap::new();
     for record in state.records.guests.values() {
         // A VM may migrate to any node of its cluster, and reads its snippets there at every start.
-        let named = record
-            .recipe
-            .snippets()
-            .map(|snippet| (snippet.storage.as_str(), snippet.content.as_str()));
-        snippets.entry(&record.cluster).or_default().extend(named);
+        for snippet in record.recipe.snippets() {
+            snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
+        }
         let image = match &record.role {
             Role::Base { image, .. } if record.is_being_built() => {
                 match supply::for_base(hub, &state.records, record, image) {
@@ -30,66 +64,52 @@ pub fn send(hub: &Hub, state: &mut State) {
             }
             _ => None,
         };
-        orders.entry(record.driver_id()).or_default().push(pb::Order {
-            uid: record.uid.to_string(),
-            revision: record.revision,
-            vmid: record.vmid.get(),
-            name: record.name.to_string(),
-            fleet: record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default(),
-            goal: record.goal.into(),
-            recipe: Some(record.recipe.clone()),
-            image,
-            start_after: unready.before(record).map(|(group, _)| group.to_string()).collect(),
-            known: record.report.clone(),
-            errand: Some(record.errand.clone()),
-        });
+        let start_after = unready.before(record).map(|(group, _)| group.as_str()).collect();
+        let of_node = drafts.entry((&record.cluster, &record.driver)).or_default();
+        of_node.push(Draft { record, image, start_after });
     }
 
+    let mut read: HashMap<String, Option<Vec<u8>>> = HashMap::new();
     for (node, link) in &state.links {
-        let orders = orders.remove(node).unwrap_or_default();
-        let snippet = |(storage, content): &(&str, &str)| pb::Snippet {
-            storage: (*storage).into(),
-            content: (*content).into(),
+        let drafts = drafts.remove(&(&node.cluster, &node.name)).unwrap_or_default();
+        let snippets = || snippets.get(&node.cluster).into_iter().flatten().copied();
+        let is_current = |sent: &pb::Assignment| {
+            sent.orders.len() == drafts.len()
+                && drafts.iter().zip(&sent.orders).all(|(draft, order)| draft.is(order))
+                && sent.snippets.len() == snippets().count()
+                && sent.snippets.iter().zip(snippets()).all(|(sent, due)| snippet_key(sent) == due)
         };
-        let snippets: Vec<pb::Snippet> =
-            snippets.get(&node.cluster).into_iter().flatten().map(snippet).collect();
-        if link
-            .assignment
-            .borrow()
-            .as_ref()
-            .is_some_and(|sent| sent.snippets == snippets && same_work(&sent.orders, &orders))
-        {
+        if link.assignment.borrow().as_ref().is_some_and(is_current) {
             continue;
         }
-        let recipes = orders.iter().filter_map(|order| order.recipe.as_ref());
-        let digests: BTreeSet<&str> = recipes
-            .flat_map(pb::Recipe::secrets)
-            .chain(snippets.iter().map(|snippet| snippet.content.as_str()))
+        let digests: BTreeSet<&str> = drafts
+            .iter()
+            .flat_map(|draft| draft.record.recipe.secrets())
+            .chain(snippets().map(|(_, content)| content))
             .collect();
         // One that cannot be read fails the VMs that need it, on their node, and no others.
-        let read = |digest: &str| {
-            hub.secrets.get(digest).inspect_err(|error| tracing::error!("{error}")).ok()
+        let secret = |digest: &str| {
+            let value = read.entry(digest.to_owned()).or_insert_with(|| {
+                hub.secrets.get(digest).inspect_err(|error| tracing::error!("{error}")).ok()
+            });
+            Some((digest.to_owned(), value.clone()?))
         };
-        let secrets = digests
-            .into_iter()
-            .filter_map(|digest| Some((digest.to_owned(), read(digest)?)))
-            .collect();
+        let secrets = digests.into_iter().filter_map(secret).collect();
+        let snippet = |(storage, content): (&str, &str)| pb::Snippet {
+            storage: storage.into(),
+            content: content.into(),
+        };
         state.generation += 1;
         link.assignment.send_replace(Some(pb::Assignment {
             epoch: state.records.epoch,
             generation: state.generation,
-            orders,
-            snippets,
+            orders: drafts.into_iter().map(Draft::into_order).collect(),
+            snippets: snippets().map(snippet).collect(),
             secrets,
         }));
     }
 }
 
-/// A node need not be told again what it has itself reported.
-fn same_work(sent: &[pb::Order], now: &[pb::Order]) -> bool {
-    let same = |(a, b): (&pb::Order, &pb::Order)| {
-        (&a.uid, a.revision, a.vmid, a.goal, &a.recipe, &a.image, &a.start_after)
-            == (&b.uid, b.revision, b.vmid, b.goal, &b.recipe, &b.image, &b.start_after)
-    };
-    sent.len() == now.len() && sent.iter().zip(now).all(same)
+fn snippet_key(snippet: &pb::Snippet) -> (&str, &str) {
+    (&snippet.storage, &snippet.content)
 }

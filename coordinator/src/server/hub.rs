@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -24,6 +24,8 @@ pub const SECRET_KEY_FILE: &str = "secrets.key";
 
 /// How long those who wait for a node's work give it to come back, as after a restart.
 const RETURN_TIME: Duration = Duration::from_secs(30);
+/// Lets a burst of changes share one look.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
 pub struct Hub {
     pub settings: Settings,
@@ -33,6 +35,9 @@ pub struct Hub {
     pub secrets: SecretFiles,
     pub secret_key: SecretKey,
     state: Mutex<State>,
+    /// Agents come by the thousand. They queue here before they take `state`, so that only one
+    /// at a time ties up a thread and competes with operators.
+    pub agents_queue: tokio::sync::Mutex<()>,
     /// Wakes the reconciler.
     pub work: Notify,
     /// Wakes whoever hands out new VMIDs after collisions.
@@ -58,6 +63,7 @@ pub struct State {
 
 impl Hub {
     pub fn open(dir: &Path, settings: Settings, mut store: Box<dyn Store>) -> anyhow::Result<Self> {
+        super::links::make_room();
         let mut records = store.load()?;
         records.epoch += 1;
         store.commit(&[Change::SetEpoch(records.epoch)])?;
@@ -84,6 +90,7 @@ impl Hub {
             secret_key: SecretKey::new(&key),
             settings,
             state: Mutex::new(state),
+            agents_queue: tokio::sync::Mutex::default(),
             work: Notify::new(),
             collisions: Notify::new(),
             news: watch::Sender::default(),
@@ -92,7 +99,14 @@ impl Hub {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         // Records change only by whole commits, so they are sound even if a holder panicked.
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            // Handshakes, keep-alives and image streams go on meanwhile.
+            Err(TryLockError::WouldBlock) => tokio::task::block_in_place(|| {
+                self.state.lock().unwrap_or_else(PoisonError::into_inner)
+            }),
+        }
     }
 
     /// For work that may write to the store or take a while; wakes everyone afterwards.
@@ -107,6 +121,7 @@ impl Hub {
     pub async fn until(&self, mut done: impl FnMut(&State) -> bool) {
         let mut news = self.news.subscribe();
         while !done(&self.state()) {
+            tokio::time::sleep(BETWEEN_LOOKS).await;
             _ = tokio::time::timeout(Duration::from_secs(1), news.changed()).await;
         }
     }
@@ -151,9 +166,9 @@ impl State {
 
     /// Connected, or away so briefly that it is worth waiting for.
     pub fn is_expected(&self, node: &NodeId) -> bool {
-        let away = self.lost.get(node).unwrap_or(&self.started).elapsed();
+        let away = || self.lost.get(node).unwrap_or(&self.started).elapsed();
         self.links.contains_key(node)
-            || (self.records.nodes.contains_key(node) && away < RETURN_TIME)
+            || (self.records.nodes.contains_key(node) && away() < RETURN_TIME)
     }
 }
 

@@ -7,15 +7,26 @@ use std::time::Duration;
 use drover_proto::pb::{answer, query};
 use drover_proto::{ClusterName, NodeId, pb};
 use futures_util::future::join_all;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::hub::Hub;
 use crate::plan::Inventories;
 
-/// Longer than an agent waits for a hung storage.
-const ANSWER_LIMIT: Duration = Duration::from_secs(90);
+/// How long an agent is given once it has let a question go unanswered.
+const OVERDUE_LIMIT: Duration = Duration::from_secs(1);
+/// More questions than this pile up only before an agent that does not read.
+const MOST_UNREAD: usize = 1024;
 
 static SERIAL: AtomicU64 = AtomicU64::new(1);
+
+/// Each link takes a file descriptor, and a service starts with a soft limit of 1,024.
+pub fn make_room() {
+    let files = Resource::RLIMIT_NOFILE;
+    if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
+        tracing::warn!("cannot raise the limit on open files, which also limits nodes: {error}");
+    }
+}
 
 /// Dropping it ends the stream.
 pub struct Link {
@@ -24,20 +35,22 @@ pub struct Link {
     pub version: String,
     /// Only the latest matters, so a slow agent holds up nobody.
     pub assignment: watch::Sender<Option<pb::Assignment>>,
-    queries: mpsc::UnboundedSender<pb::Query>,
+    queries: mpsc::Sender<pb::Query>,
     pub awaited: HashMap<u64, oneshot::Sender<answer::Body>>,
+    /// It has let a question time out, and has answered none since.
+    pub overdue: bool,
     pub sightings: Vec<String>,
 }
 
 pub struct Outbox {
     pub assignment: watch::Receiver<Option<pb::Assignment>>,
-    pub queries: mpsc::UnboundedReceiver<pb::Query>,
+    pub queries: mpsc::Receiver<pb::Query>,
 }
 
 impl Link {
     pub fn new(version: String) -> (Self, Outbox) {
         let ((assignment, assignments), (queries, queued)) =
-            (watch::channel(None), mpsc::unbounded_channel());
+            (watch::channel(None), mpsc::channel(MOST_UNREAD));
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         let link = Self {
             serial,
@@ -45,6 +58,7 @@ impl Link {
             assignment,
             queries,
             awaited: HashMap::new(),
+            overdue: false,
             sightings: Vec::new(),
         };
         (link, Outbox { assignment: assignments, queries: queued })
@@ -71,7 +85,10 @@ impl Hub {
             let id = SERIAL.fetch_add(1, Ordering::Relaxed);
             link.awaited.retain(|_, asker| !asker.is_closed());
             link.awaited.insert(id, answered);
-            _ = link.queries.send(pb::Query { id, body: Some(body) });
+            let query = pb::Query { id, body: Some(body) };
+            if let Err(mpsc::error::TrySendError::Full(_)) = link.queries.try_send(query) {
+                return Err(Unanswered::Refused("its agent has stopped reading".to_owned()));
+            }
         } else {
             return Err(Unanswered::Away);
         }
@@ -81,13 +98,22 @@ impl Hub {
         }
     }
 
+    /// A mute agent is waited for in full only once, so that it does not hold up every plan.
     pub async fn ask(&self, node: &NodeId, body: query::Body) -> Result<answer::Body, Unanswered> {
-        let late = || {
-            Unanswered::Refused(format!("its agent did not answer in {} s", ANSWER_LIMIT.as_secs()))
-        };
-        tokio::time::timeout(ANSWER_LIMIT, self.ask_patiently(node, body))
-            .await
-            .map_err(|_| late())?
+        let link = self.state().links.get(node).map(|link| (link.serial, link.overdue));
+        let (serial, overdue) = link.ok_or(Unanswered::Away)?;
+        let full = Duration::from_secs(self.settings.answer_seconds.get().into());
+        let limit = if overdue { OVERDUE_LIMIT } else { full };
+        if let Ok(answer) = tokio::time::timeout(limit, self.ask_patiently(node, body)).await {
+            return answer;
+        }
+        if overdue {
+            return Err(Unanswered::Refused("its agent still does not answer".to_owned()));
+        }
+        if let Some(link) = self.state().links.get_mut(node).filter(|link| link.serial == serial) {
+            link.overdue = true;
+        }
+        Err(Unanswered::Refused(format!("its agent did not answer in {} s", limit.as_secs())))
     }
 
     /// Fresh inventories of all connected nodes, or of one cluster's.

@@ -49,9 +49,10 @@ pub async fn images(
 ) -> Found {
     let (known, uses) = {
         let state = hub.state();
+        let joined = plan::Joined::of(&state.records);
         let mut uses: BTreeMap<_, Vec<&Image>> = BTreeMap::new();
         for (group, image) in fleet.images() {
-            if let Ok(cluster) = plan::cluster_of(group, &state.records) {
+            if let Ok(cluster) = joined.cluster_of(group) {
                 uses.entry((image.origin.value.clone(), cluster)).or_default().push(image);
             }
         }

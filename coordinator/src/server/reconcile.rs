@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use drover_proto::pb::{self, Goal};
 use tonic::Status;
@@ -15,17 +15,21 @@ use crate::store::{Change, GuestRecord};
 
 const AFTER_ERROR: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
-const BETWEEN_PASSES: Duration = Duration::from_millis(5);
+const SHORTEST_REST: Duration = Duration::from_millis(5);
+/// Any longer, and the write of all that was reported meanwhile would keep operators waiting.
+const LONGEST_REST: Duration = Duration::from_millis(100);
 
 pub async fn run(hub: Arc<Hub>) {
     loop {
+        let began = Instant::now();
         let passed = tokio::task::block_in_place(|| pass(&hub, &mut hub.state()));
         hub.news.send_replace(());
         if let Err(status) = passed {
             tracing::error!("{}", status.message());
             tokio::time::sleep(AFTER_ERROR).await;
         } else {
-            tokio::time::sleep(BETWEEN_PASSES).await;
+            // A pass looks at every record, so a large fleet gets fewer of them.
+            tokio::time::sleep((began.elapsed() * 2).clamp(SHORTEST_REST, LONGEST_REST)).await;
             hub.work.notified().await;
         }
     }

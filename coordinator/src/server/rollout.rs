@@ -7,16 +7,9 @@ use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal};
 use drover_proto::{NodeId, pb};
 
-use crate::store::{Change, GuestRecord, Records, Role, Version, VmRole};
+use crate::store::{Change, GuestRecord, Records, Role, VmRole};
 
 impl GuestRecord {
-    /// Its own, and those it may yet take or go back to.
-    pub fn recipes(&self) -> impl Iterator<Item = &pb::Recipe> {
-        let others =
-            self.queued.iter().map(|queued| &queued.version).chain(self.previous.as_deref());
-        std::iter::once(&self.recipe).chain(others.map(|version| &version.recipe))
-    }
-
     /// It is down, or may go down, for a change.
     fn is_having_its_turn(&self) -> bool {
         matches!(self.goal, Goal::Present | Goal::Cancelled)
@@ -44,9 +37,7 @@ impl GuestRecord {
             && self.is_mid_swap()
             && self.swap().is_none_or(|swap| swap.finished);
         let Some(previous) = self.previous.take_if(|_| untouched) else { return false };
-        let Version { role, recipe, promise, source } = *previous;
-        (self.role, self.recipe, self.promise, self.source) =
-            (Role::Vm(role), recipe, promise, source);
+        self.install(*previous);
         self.errand = pb::Errand { kind: Kind::Power.into(), ..Default::default() };
         true
     }
@@ -79,6 +70,7 @@ impl<'a> Rollouts<'a> {
                 .current_report()
                 .is_none_or(|report| report.settled_revision < record.revision);
             if unfinished
+                && !record.errand.donor_uid.is_empty()
                 && matches!(record.goal, Goal::Present | Goal::Cancelled)
                 && record.state() != State::Missing
             {
@@ -196,14 +188,9 @@ fn take_turn(records: &Records, record: &GuestRecord) -> GuestRecord {
     let (Some(queued), Some(role)) = (record.queued.take(), record.vm().cloned()) else {
         return record;
     };
-    let Version { role: new_role, recipe, promise, source } = queued.version;
-    let before = Version {
-        role,
-        recipe: std::mem::replace(&mut record.recipe, recipe),
-        promise: std::mem::replace(&mut record.promise, promise),
-        source: std::mem::replace(&mut record.source, source),
-    };
-    (record.role, record.errand) = (Role::Vm(new_role), queued.errand);
+    let before = record.version(&role);
+    record.install(queued.version);
+    record.errand = queued.errand;
     if let Some(donor) = records.guests.get(record.errand.donor_uid.as_str()) {
         record.errand.donor_vmid = donor.vmid.get();
         // After a replace that failed, the disks to go back to are still those from before it.
@@ -229,9 +216,9 @@ pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
         // One that stays off shows nothing of whether the change works.
         let with_canaries =
             peers(records, record).filter(|peer| peer.uid != record.uid).filter_map(|peer| {
+                let canary = peer.queued.as_ref()?.canary.checked_sub(1)?;
                 let mut peer = peer.clone();
-                let queued = peer.queued.as_mut()?;
-                queued.canary = queued.canary.checked_sub(1)?;
+                peer.queued.as_mut()?.canary = canary;
                 Some(peer.into())
             });
         with_canaries.collect()

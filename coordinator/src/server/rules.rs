@@ -1,6 +1,6 @@
 //! What follows from the records alone: who waits for whom, and when waiting has become pointless.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal, Reason};
@@ -58,17 +58,27 @@ impl GuestRecord {
     }
 }
 
-/// The VMs of each group that are meant to exist and have yet to be ready.
-pub struct Unready<'a>(BTreeMap<(&'a str, &'a str), Vec<&'a GuestRecord>>);
+/// The VMs of one group that are meant to exist and have yet to be ready.
+#[derive(Default)]
+pub struct Laggards<'a> {
+    pub vms: Vec<&'a GuestRecord>,
+    /// The first of them that never will be.
+    lost: Option<&'a GuestRecord>,
+}
+
+/// By fleet and group.
+pub struct Unready<'a>(HashMap<(&'a str, &'a str), Laggards<'a>>);
 
 impl<'a> Unready<'a> {
     pub fn of(records: &'a Records) -> Self {
-        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut groups: HashMap<_, Laggards> = HashMap::new();
         for record in records.guests.values().filter(|record| record.goal != Goal::Absent) {
             if let Some(vm) =
                 record.vm().filter(|_| !matches!(record.state(), State::Ready | State::Stopped))
             {
-                groups.entry((vm.fleet.as_str(), vm.group.as_str())).or_default().push(record);
+                let group = groups.entry((vm.fleet.as_str(), vm.group.as_str())).or_default();
+                group.vms.push(record);
+                group.lost = group.lost.or(record.is_lost_cause().then_some(record));
             }
         }
         Self(groups)
@@ -78,13 +88,13 @@ impl<'a> Unready<'a> {
     pub fn before(
         &self,
         record: &'a GuestRecord,
-    ) -> impl Iterator<Item = (&'a GroupName, &[&'a GuestRecord])> {
-        let vm = record
-            .vm()
-            .filter(|_| record.recipe.start && record.is_being_built() && !record.has_started());
+    ) -> impl Iterator<Item = (&'a GroupName, &Laggards<'a>)> {
+        let vm = record.vm().filter(|vm| !vm.after.is_empty());
+        let vm =
+            vm.filter(|_| record.recipe.start && record.is_being_built() && !record.has_started());
         vm.into_iter().flat_map(|vm| {
             vm.after.iter().filter_map(|group| {
-                Some((group, &self.0.get(&(vm.fleet.as_str(), group.as_str()))?[..]))
+                Some((group, self.0.get(&(vm.fleet.as_str(), group.as_str()))?))
             })
         })
     }
@@ -99,11 +109,10 @@ pub fn pending_source<'a>(records: &'a Records, record: &GuestRecord) -> Option<
 /// Ends every wait that can no longer end well, and work that nobody waits for any more.
 pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName)>) -> Vec<Change> {
     let unready = Unready::of(records);
-    let halts: BTreeMap<_, _> =
-        troubled.iter().filter_map(|group| Some((group, halt(records, group)?))).collect();
-    let referenced: BTreeSet<&str> =
+    let halts = halts(records, troubled);
+    let referenced: HashSet<&str> =
         records.guests.values().filter_map(GuestRecord::source_uid).collect();
-    let awaited: BTreeSet<&str> = records
+    let awaited: HashSet<&str> = records
         .guests
         .values()
         .filter(|record| record.is_being_built())
@@ -138,13 +147,14 @@ pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName
                 _ => None,
             };
         };
-        let unmade = record.is_being_built() && !record.was_made();
-        let halted =
-            || halts.get(&(vm.fleet.clone(), vm.group.clone())).filter(|_| unmade).cloned();
+        if !record.is_being_built() {
+            return None;
+        }
+        let halted = || halts.get(&(&vm.fleet, &vm.group)).cloned();
         let failed_before = || {
-            let (group, failed) = unready.before(record).find_map(|(group, vms)| {
-                Some((group, vms.iter().find(|vm| vm.is_lost_cause())?))
-            })?;
+            let (group, failed) = unready
+                .before(record)
+                .find_map(|(group, laggards)| Some((group, laggards.lost?)))?;
             let message = format!(
                 "not started, because {} of group {group} is not going to be ready",
                 failed.name
@@ -155,10 +165,8 @@ pub fn consequences(records: &Records, troubled: &BTreeSet<(FleetName, GroupName
                 format!("mend that one, then `drover retry {}`", vm.fleet),
             ))
         };
-        let verdict = source_failure(records, record)
-            .filter(|_| unmade)
-            .or_else(halted)
-            .or_else(failed_before);
+        let unmade = (!record.was_made()).then(|| source_failure(records, record).or_else(halted));
+        let verdict = unmade.flatten().or_else(failed_before);
         verdict.map(|verdict| record.given_up(verdict))
     };
     records.guests.values().filter_map(consequence).collect()
@@ -177,13 +185,23 @@ fn source_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
     }
 }
 
-fn halt(records: &Records, (fleet, group): &(FleetName, GroupName)) -> Option<Failure> {
-    let members = || {
-        records
-            .guests
-            .values()
-            .filter(|record| record.vm().is_some_and(|vm| (&vm.fleet, &vm.group) == (fleet, group)))
-    };
+/// Those of the troubled groups that are not worth going on with.
+fn halts<'a>(
+    records: &'a Records,
+    troubled: &'a BTreeSet<(FleetName, GroupName)>,
+) -> BTreeMap<(&'a FleetName, &'a GroupName), Failure> {
+    let mut groups: BTreeMap<_, _> =
+        troubled.iter().map(|(fleet, group)| ((fleet, group), Vec::new())).collect();
+    for record in records.guests.values() {
+        if let Some(members) = record.vm().and_then(|vm| groups.get_mut(&(&vm.fleet, &vm.group))) {
+            members.push(record);
+        }
+    }
+    groups.into_iter().filter_map(|(key, members)| Some((key, halt(key.1, &members)?))).collect()
+}
+
+fn halt(group: &GroupName, members: &[&GuestRecord]) -> Option<Failure> {
+    let members = || members.iter().copied();
     let mut kinds: BTreeMap<Reason, Vec<&Failure>> = BTreeMap::new();
     for failure in members()
         .filter(|record| record.goal == Goal::Present && record.is_lost_cause())

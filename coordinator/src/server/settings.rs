@@ -1,6 +1,7 @@
 //! `coordinator.toml`, in the coordinator's folder.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
@@ -14,6 +15,8 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// Where others reach it; join tokens carry these.
     pub addresses: Vec<String>,
+    /// How long an agent may take to answer. The default outlasts its wait for a hung storage.
+    pub answer_seconds: NonZeroU16,
     pub placement: plan::Policy,
     pub images: images::Settings,
 }
@@ -21,6 +24,12 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (addresses, placement, images) = Default::default();
-        Self { listen: (Ipv4Addr::UNSPECIFIED, 7443).into(), addresses, placement, images }
+        Self {
+            listen: (Ipv4Addr::UNSPECIFIED, 7443).into(),
+            addresses,
+            answer_seconds: NonZeroU16::MIN.saturating_add(89),
+            placement,
+            images,
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! The records as operators see them, once or as they change.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use drover_proto::pb::report::State as Said;
 use drover_proto::pb::{Goal, Phase};
-use drover_proto::{NodeId, pb};
+use drover_proto::{FleetName, GroupName, NodeId, pb};
 use futures_util::Stream;
 use tonic::Status;
 
@@ -17,33 +18,65 @@ use super::supply;
 use super::target::Target;
 use crate::store::{GuestRecord, ImageRecord, ImageSource, Role};
 
-/// A watcher gets at most this many updates a second, and each holds only what has changed.
+/// The least time between a watcher's updates, each of which holds only what has changed.
 const UPDATE_GAP: Duration = Duration::from_millis(50);
+/// A watcher of many VMs rests this many times as long as its last look took, up to `LONGEST_GAP`.
+const REST_PER_LOOK: u32 = 8;
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 /// Downloads and nodes that stay away change the picture without a report.
 const IDLE_GAP: Duration = Duration::from_millis(500);
+
+/// What is the same for all that wait for one group, worked out once.
+#[derive(Default)]
+struct ByGroup<T>(RefCell<HashMap<(FleetName, GroupName), T>>);
+
+impl<T: Clone + Default> ByGroup<T> {
+    /// While `work` runs, the group's answer is the default, which ends any cycle.
+    fn get(&self, fleet: &FleetName, group: &GroupName, work: impl FnOnce() -> T) -> T {
+        let key = (fleet.clone(), group.clone());
+        if let Some(known) = self.0.borrow().get(&key) {
+            return known.clone();
+        }
+        self.0.borrow_mut().insert(key.clone(), T::default());
+        let answer = work();
+        self.0.borrow_mut().insert(key, answer.clone());
+        answer
+    }
+}
 
 /// Tells work that can go on from work that hangs on a silent node.
 pub struct Activity<'a> {
     state: &'a State,
     unready: Unready<'a>,
     rollouts: Rollouts<'a>,
+    /// While no node has stayed away, which is nearly always, there is nothing to trace.
+    any_silent: bool,
+    silences: ByGroup<Option<NodeId>>,
+    moving: ByGroup<bool>,
 }
 
 impl<'a> Activity<'a> {
     pub fn of(state: &'a State) -> Self {
-        Self { state, unready: Unready::of(&state.records), rollouts: Rollouts::of(&state.records) }
+        Self {
+            state,
+            unready: Unready::of(&state.records),
+            rollouts: Rollouts::of(&state.records),
+            any_silent: !state.records.nodes.keys().all(|node| state.is_expected(node)),
+            silences: ByGroup::default(),
+            moving: ByGroup::default(),
+        }
     }
 
     pub fn is_active(&self, record: &'a GuestRecord) -> bool {
-        if record.queued.is_some() && !record.is_underway() {
+        if let Some(vm) = record.vm().filter(|_| record.queued.is_some() && !record.is_underway()) {
             // Its turn comes only if all that its group waits for can go on.
-            let awaited = self.rollouts.awaited(record);
+            let moving = || self.rollouts.awaited(record).into_iter().all(|it| self.is_active(it));
             return self.state.is_expected(&record.driver_id())
-                && awaited.into_iter().all(|other| self.is_active(other));
+                && self.moving.get(&vm.fleet, &vm.group, moving);
         }
         record.is_underway()
             && self.silent_node(record).is_none()
-            && self.held_by_silence(record, &mut BTreeSet::new()).is_none()
+            && self.held_by_silence(record).is_none()
     }
 
     /// The node that it needs, directly or for its template and image, and that has stayed away.
@@ -63,34 +96,23 @@ impl<'a> Activity<'a> {
         needed.find(|node| !self.state.is_expected(node))
     }
 
-    fn held_by_silence(
-        &self,
-        record: &'a GuestRecord,
-        seen: &mut BTreeSet<&'a str>,
-    ) -> Option<NodeId> {
-        // While every node is there, which is nearly always, there is nothing to trace.
-        if self.state.records.nodes.keys().all(|node| self.state.is_expected(node)) {
-            return None;
-        }
-        for (group, vms) in self.unready.before(record) {
-            if seen.insert(group)
-                && let Some(node) = vms
-                    .iter()
-                    .find_map(|vm| self.silent_node(vm).or_else(|| self.held_by_silence(vm, seen)))
-            {
-                return Some(node);
-            }
-        }
-        None
+    /// The silent node that a group it must start after is waiting for.
+    fn held_by_silence(&self, record: &'a GuestRecord) -> Option<NodeId> {
+        let fleet = &record.vm().filter(|_| self.any_silent)?.fleet;
+        self.unready.before(record).find_map(|(group, laggards)| {
+            self.silences.get(fleet, group, || {
+                let mut vms = laggards.vms.iter().copied();
+                vms.find_map(|vm| self.silent_node(vm).or_else(|| self.held_by_silence(vm)))
+            })
+        })
     }
 
     pub fn describe(&self, record: &'a GuestRecord) -> pb::VmStatus {
-        let last = record.report.clone().unwrap_or_default();
-        let now = record.current_report().cloned().unwrap_or_default();
+        let nothing = pb::Report::default();
+        let last = record.report.as_ref().unwrap_or(&nothing);
+        let now = record.current_report().unwrap_or(&nothing);
         let phase = phase(self.state, record);
-        let silent = || {
-            self.silent_node(record).or_else(|| self.held_by_silence(record, &mut BTreeSet::new()))
-        };
+        let silent = || self.silent_node(record).or_else(|| self.held_by_silence(record));
         let detail = match pending_source(&self.state.records, record) {
             _ if phase == Phase::Unknown => {
                 format!("the agent on {} is not connected", record.driver)
@@ -107,7 +129,7 @@ impl<'a> Activity<'a> {
             None if record.queued.is_some() && !record.is_underway() => {
                 self.rollouts.wait_of(record)
             }
-            None => now.detail,
+            None => now.detail.clone(),
         };
         let planned = || record.recipe.addresses().map(str::to_owned).collect();
         let vm = record.vm();
@@ -122,13 +144,13 @@ impl<'a> Activity<'a> {
             vmid: record.vmid.get(),
             phase: phase.into(),
             failure: record.failure().filter(|_| phase == Phase::Failed).cloned(),
-            step: now.step,
+            step: now.step.clone(),
             detail,
             progress: now.progress,
-            ips: if last.ips.is_empty() { planned() } else { last.ips },
-            warnings: last.warnings,
-            conditions: last.conditions,
-            drift: last.drift,
+            ips: if last.ips.is_empty() { planned() } else { last.ips.clone() },
+            warnings: last.warnings.clone(),
+            conditions: last.conditions.clone(),
+            drift: last.drift.clone(),
             tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
             user: (record.recipe.settings.as_ref())
                 .and_then(|it| it.cloud_init.as_ref()?.user.clone())
@@ -217,8 +239,10 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     let mut vms: Vec<pb::VmStatus> =
         records.iter().map(|record| activity.describe(record)).collect();
     warn_of_shared_addresses(&state, &mut vms);
-    let uids: BTreeSet<&str> = records.iter().map(|record| record.uid.as_str()).collect();
-    let is_theirs = |record: &&GuestRecord| matches!(&record.role, Role::Scratch { vm } if uids.contains(vm.as_str()));
+    let is_theirs = |record: &&GuestRecord| match &record.role {
+        Role::Scratch { vm } => state.records.guests.get(vm).is_some_and(|vm| target.holds(vm)),
+        _ => false,
+    };
     let scratches: Vec<&GuestRecord> = state.records.guests.values().filter(is_theirs).collect();
     let waiting = records
         .iter()
@@ -282,18 +306,21 @@ fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
     }
 }
 
+/// An update is worked out only when the last has been taken, so nothing piles up for a slow watcher.
 pub fn watch(hub: Arc<Hub>, target: Target) -> impl Stream<Item = Result<pb::StatusReply, Status>> {
-    let watcher = (hub.news.subscribe(), hub, target, None::<pb::StatusReply>);
-    futures_util::stream::unfold(watcher, |(mut news, hub, target, sent)| async move {
+    let watcher = (hub.news.subscribe(), hub, target, None::<pb::StatusReply>, UPDATE_GAP);
+    futures_util::stream::unfold(watcher, |(mut news, hub, target, sent, mut gap)| async move {
         loop {
             if sent.is_some() {
-                tokio::time::sleep(UPDATE_GAP).await;
+                tokio::time::sleep(gap).await;
                 _ = tokio::time::timeout(IDLE_GAP, news.changed()).await;
             }
+            let began = Instant::now();
             let now = snapshot(&hub, &target);
+            gap = (began.elapsed() * REST_PER_LOOK).clamp(UPDATE_GAP, LONGEST_GAP);
             if sent.as_ref() != Some(&now) {
                 let update = difference(&sent.unwrap_or_default(), &now);
-                return Some((Ok(update), (news, hub, target, Some(now))));
+                return Some((Ok(update), (news, hub, target, Some(now), gap)));
             }
         }
     })

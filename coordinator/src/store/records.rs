@@ -163,6 +163,29 @@ impl GuestRecord {
         self.verdict.as_ref().or(reported.failure.as_ref())
     }
 
+    /// Its own, then those it is about to have or can go back to.
+    pub fn recipes(&self) -> impl Iterator<Item = &pb::Recipe> {
+        let others =
+            self.queued.iter().map(|queued| &queued.version).chain(self.previous.as_deref());
+        std::iter::once(&self.recipe).chain(others.map(|version| &version.recipe))
+    }
+
+    /// The VM as it is now, in this role.
+    pub fn version(&self, role: &VmRole) -> Version {
+        Version {
+            role: role.clone(),
+            recipe: self.recipe.clone(),
+            promise: self.promise.clone(),
+            source: self.source.clone(),
+        }
+    }
+
+    pub fn install(&mut self, version: Version) {
+        let Version { role, recipe, promise, source } = version;
+        (self.role, self.recipe) = (Role::Vm(role), recipe);
+        (self.promise, self.source) = (promise, source);
+    }
+
     /// Gives its driver something new to do.
     pub fn revise(&mut self, goal: pb::Goal) {
         self.revision += 1;

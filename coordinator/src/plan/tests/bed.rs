@@ -7,7 +7,6 @@ use drover_proto::{ImageKey, NodeId, Size, pb};
 use sha2::{Digest, Sha256};
 
 use crate::fleet::{self, Fleet};
-use crate::plan::version;
 use crate::plan::{self, ImageFacts, ImageLookups, Input, Inventories, Plan, Policy, SecretKey};
 use crate::store::{GuestRecord, NodeRecord, Records};
 
@@ -195,9 +194,9 @@ impl Bed {
 
     /// Every image is 3G, except that one with `absent` in its name is nowhere.
     fn images(&self, fleet: &Fleet) -> ImageLookups {
-        let mut lookups = ImageLookups::new();
+        let (mut lookups, joined) = (ImageLookups::new(), plan::Joined::of(&self.records));
         for (group, image) in fleet.images() {
-            let Ok(cluster) = plan::cluster_of(group, &self.records) else { continue };
+            let Ok(cluster) = joined.cluster_of(group) else { continue };
             let origin = image.origin.to_string();
             let hash: [u8; 32] = Sha256::digest(format!("{origin}{}", self.image_edition)).into();
             let facts = ImageFacts {
@@ -271,9 +270,9 @@ impl Bed {
         for record in self.records.guests.values_mut() {
             let Some(queued) = record.queued.take() else { continue };
             if queued.errand.kind() == Task::Replace && record.previous.is_none() {
-                record.previous = Some(Box::new(version::of(record, record.vm().unwrap())));
+                record.previous = Some(Box::new(record.version(record.vm().unwrap())));
             }
-            version::install(record, queued.version);
+            record.install(queued.version);
             record.errand = queued.errand;
             record.revise(pb::Goal::Present);
         }

@@ -3,6 +3,7 @@ mod bed;
 mod changes;
 mod in_place;
 mod lifetimes;
+mod many;
 mod numbers;
 mod placing;
 mod properties;

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod kinds;
+mod laggards;
 mod operators;
 mod remedies;
 #[path = "../ownership/scene.rs"]
