@@ -1,0 +1,74 @@
+//! Made-up nodes, and fleet files to fill them with.
+
+use std::fmt::Write;
+
+use drover_proto::{NodeId, Size, pb};
+
+pub const STORAGE: &str = "local-lvm";
+
+/// Node `index` of an estate whose clusters have `cluster_size` nodes.
+pub fn node_id(index: u32, cluster_size: u32) -> anyhow::Result<NodeId> {
+    let cluster = format!("c{}", index / cluster_size).parse()?;
+    Ok(NodeId { cluster, name: format!("pve{index}").parse()? })
+}
+
+/// An empty node. They come in three sizes.
+pub fn inventory(index: u32) -> pb::Inventory {
+    let storage = |id: &str, kind: &str, content: &[&str]| pb::Storage {
+        id: id.into(),
+        r#type: kind.into(),
+        content: content.iter().map(|content| (*content).into()).collect(),
+        total_bytes: 8 * Size::TIB.0,
+        thin: true,
+        linked_clones: true,
+        file_based: kind == "dir",
+        ..Default::default()
+    };
+    pb::Inventory {
+        pve_version: "8.4.1".into(),
+        cores: 64,
+        memory_bytes: Size::from_gib(256 + 128 * u64::from(index % 3)).0,
+        quorate: true,
+        storages: vec![
+            storage("local", "dir", &["iso", "snippets"]),
+            storage(STORAGE, "lvmthin", &["images"]),
+        ],
+        bridges: vec!["vmbr0".into()],
+        first_vmid: 100,
+        last_vmid: 999_999,
+        ..Default::default()
+    }
+}
+
+pub struct Fleet {
+    pub vms: u32,
+    pub groups: u32,
+    /// How many different sizes of VM the groups have between them.
+    pub sizes: u32,
+    pub clusters: u32,
+}
+
+impl Fleet {
+    /// Every VM has a static address and a cloud-init snippet, and every fifth group starts after another.
+    pub fn text(&self) -> String {
+        let mut text = format!(
+            "version: 1\nfleet: big\nbase_vmids: 900000-999999\n\
+             networks:\n  lan: {{ bridge: vmbr0, subnet: 10.0.0.0/16, gateway: 10.0.0.1, range: 10.0.1.0-10.0.255.0 }}\n\
+             defaults:\n  image: ./disk.qcow2\n  storage: {STORAGE}\n  disk: 20G\n  networks: [lan]\n  \
+             cloud_init: {{ user: ops, packages: [qemu-guest-agent] }}\ngroups:\n"
+        );
+        let groups = self.groups.clamp(1, self.vms);
+        for group in 0..groups {
+            let count = self.vms / groups + u32::from(group < self.vms % groups);
+            let (cluster, size) = (group % self.clusters, group % self.sizes);
+            let (cores, memory) = (1 << (size % 3), 1024 + size * 6144 / self.sizes);
+            let after =
+                if group % 5 == 4 { format!(", after: [g{}]", group - 1) } else { String::new() };
+            _ = writeln!(
+                text,
+                "  g{group}: {{ cluster: c{cluster}, count: {count}, cores: {cores}, memory: {memory}M{after} }}"
+            );
+        }
+        text
+    }
+}
