@@ -46,11 +46,11 @@ fn as_asked(work: &Work, vm: &Vm, config: &Config) -> Result<()> {
 mod tests {
     use super::*;
 
-    const BY_QM: &str = "ciuser: bench\ncores: 4\nide2: s:101/vm-101-cloudinit.qcow2,media=cdrom,size=4M\n\
+    const BY_QM: &str = "ciuser: bench\ncores: 2\nide2: s:101/vm-101-cloudinit.qcow2,media=cdrom,size=4M\n\
         ipconfig0: ip=198.51.100.10/24,gw=198.51.100.1\nmemory: 768\nmeta: ctime=1\nname: run-1\n\
         net0: virtio=BC:24:11:00:00:01,bridge=vmbr0\nscsi0: s:100/base-100-disk-0.qcow2/101/vm-101-disk-0.qcow2,discard=on,size=8G\n\
         serial0: socket\nsmbios1: uuid=1\nsshkeys: ssh-ed25519%20AAAA%0A\nvmgenid: 1\n";
-    const BY_DROVER: &str = "#drover%3Av1 ca=c0ffee\nciuser: bench\ncores: 4\nide2: s:102/vm-102-cloudinit.qcow2,media=cdrom\n\
+    const BY_DROVER: &str = "#drover%3Av1 ca=c0ffee\nciuser: bench\ncores: 2\nide2: s:102/vm-102-cloudinit.qcow2,media=cdrom\n\
         ipconfig0: gw=198.51.100.1,ip=198.51.100.11/24\nmemory: 768\nmeta: ctime=2\nname: run-2\n\
         net0: virtio=BC:24:11:00:00:02,bridge=vmbr0\nscsi0: s:104/base-104-disk-0.qcow2/102/vm-102-disk-0.qcow2,discard=on,size=8G\n\
         serial0: socket\nsmbios1: uuid=2\nsshkeys: ssh%2Ded25519%20AAAA\ntags: drover\nvmgenid: 2\n\n[special:cloudinit]\nname: old\n";
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn any_other_difference_is_named() {
         for (from, to, named) in [
-            ("cores: 4", "cores: 2", "cores"),
+            ("cores: 2", "cores: 1", "cores"),
             ("768", "512", "memory"),
             ("size=8G", "size=1G", "scsi0"),
             (",discard=on", "", "scsi0"),

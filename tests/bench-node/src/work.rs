@@ -7,7 +7,7 @@ use drover_acceptance::tally::interrupted;
 use drover_proto::{Vmid, VmidRange};
 use futures_util::{StreamExt, stream};
 
-pub const CORES: u8 = 4;
+pub const CORES: u8 = 2;
 pub const MEMORY_MIB: u16 = 768;
 pub const DISK: &str = "8G";
 pub const USER: &str = "bench";
