@@ -9,7 +9,7 @@ use crate::prune::prune;
 
 fn file(storage: &str, groups: &str) -> String {
     format!(
-        "{HEAD}networks: {{lan: {{bridge: vmbr1, vlan: 7, subnet: 10.0.7.0/24, gateway: 10.0.7.1}}}}
+        "{HEAD}networks: {{lan: {{bridge: vmbr1, vlan: 7, subnet: 10.0.7.0/24, range: 10.0.7.10-10.0.7.99}}}}
 defaults: {{image: ./os.qcow2, storage: {storage}, clone: linked, start: false}}
 groups:\n  {groups}\n"
     )
