@@ -27,7 +27,7 @@ use drover_proto::{Credentials, service};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::driver::Step;
-pub use self::join::join;
+pub use self::join::{Join, join};
 pub use self::settings::Paths;
 
 const ALONE: &str = "Not connected to the coordinator";
@@ -53,7 +53,7 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     let (assignments, offers) = tokio::sync::watch::channel(None);
     let link = link::Link {
         context: context.clone(),
-        credentials,
+        credentials: paths.credentials(),
         assignments,
         held_epoch: supervisor.epoch(),
     };

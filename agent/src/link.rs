@@ -1,5 +1,6 @@
 //! The one stream to the coordinator, which the agent dials and keeps up.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use drover_proto::pb::agent_message::Body as Up;
 use drover_proto::pb::agents_client::AgentsClient;
 use drover_proto::pb::coordinator_message::Body as Down;
 use drover_proto::pb::{answer, query};
-use drover_proto::{Credentials, MAX_MESSAGE_BYTES, pb};
+use drover_proto::{Certificate, Credentials, MAX_MESSAGE_BYTES, now_ms, pb, renewal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
@@ -22,11 +23,13 @@ use crate::{images, survey};
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// After a connection that lasted this long, the pauses start again from the shortest.
 const STEADY: Duration = Duration::from_secs(1);
+const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(600);
 const LONGEST_TASK_LOG: u64 = 1 << 20;
 
 pub struct Link {
     pub context: Arc<Context>,
-    pub credentials: Credentials,
+    /// Read for each connection, so that a renewal or a new join needs no restart.
+    pub credentials: PathBuf,
     /// Each is whole, so only the latest matters.
     pub assignments: watch::Sender<Option<pb::Assignment>>,
     pub held_epoch: u64,
@@ -56,7 +59,7 @@ impl Link {
 
     async fn converse(&mut self) -> anyhow::Result<std::convert::Infallible> {
         let context = &self.context;
-        let channel = self.credentials.connect().await?;
+        let channel = unexpired(Credentials::load(&self.credentials)?)?.connect().await?;
         let (outbox, outgoing) = mpsc::channel(4);
         let send = async |body| {
             outbox.send(pb::AgentMessage { body: Some(body) }).await.context("lost the coordinator")
@@ -78,6 +81,9 @@ impl Link {
         let mut sightings = context.sightings.subscribe();
         sightings.mark_changed();
 
+        // Both end with this connection.
+        let mut renewing = JoinSet::new();
+        renewing.spawn(keep_renewing(channel.clone(), self.credentials.clone()));
         let mut answers = JoinSet::new();
         loop {
             tokio::select! {
@@ -100,6 +106,46 @@ impl Link {
                 }
             }
         }
+    }
+}
+
+/// A handshake that fails for this would not say why.
+fn unexpired(credentials: Credentials) -> anyhow::Result<Credentials> {
+    let expires_ms = Certificate::from_pem(&credentials.certificate)?.expires_ms;
+    if expires_ms < now_ms() {
+        bail!(
+            "this node's certificate expired at {}; if its clock is right, run `drover token` and paste \
+             its line here (on a single host, `drover init --local`), which keeps its VMs and journal",
+            jiff::Timestamp::from_millisecond(expires_ms)?
+        );
+    }
+    Ok(credentials)
+}
+
+/// The coordinator says when, so this node's clock does not matter.
+async fn keep_renewing(channel: Channel, credentials: PathBuf) {
+    let mut pause = STEADY;
+    loop {
+        let wait = match renewal::renew(&channel, &credentials, false).await {
+            Ok(renewal::Checked { renewed, wait }) => {
+                if let Some(renewed) = renewed {
+                    tracing::info!("renewed this node's certificate: {}", renewed.serial);
+                }
+                pause = STEADY;
+                wait
+            }
+            Err(error) => {
+                let code = error.downcast_ref().map(tonic::Status::code);
+                // A coordinator of 0.1, whose certificates last years.
+                if code == Some(tonic::Code::Unimplemented) {
+                    return;
+                }
+                tracing::warn!("cannot renew this node's certificate: {error:#}");
+                pause = LONGEST_RENEWAL_PAUSE.min(pause * 2);
+                pause
+            }
+        };
+        tokio::time::sleep(wait).await;
     }
 }
 

@@ -1,11 +1,8 @@
-use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::{Parser, Subcommand};
-use drover_agent::Paths;
-use drover_proto::ClusterName;
+use drover_agent::{Join, Paths};
 
 /// drover's agent for one Proxmox VE node
 #[derive(Parser)]
@@ -24,13 +21,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Enrol this node with a coordinator
-    Join {
-        /// From `drover token`; `-` reads it from stdin, which keeps it out of the process list
-        token: String,
-        /// The name drover knows the cluster by [default: its Proxmox name]
-        #[arg(long, value_name = "NAME")]
-        cluster: Option<ClusterName>,
-    },
+    Join(Join),
     /// Carry out the coordinator's orders on this node
     Run,
 }
@@ -38,20 +29,7 @@ enum Command {
 async fn execute(cli: Cli) -> anyhow::Result<()> {
     let paths = Paths::new(&cli.root, cli.state.as_deref())?;
     match cli.command {
-        Command::Join { mut token, cluster } => {
-            if token == "-" {
-                token.clear();
-                std::io::stdin()
-                    .take(64 << 10)
-                    .read_to_string(&mut token)
-                    .context("cannot read the token")?;
-            }
-            let node = drover_agent::join(&paths, &token, cluster).await?;
-            eprintln!(
-                "Joined as {node}.\nNext: `systemctl enable --now drover-agent`, or `drover-agent run`."
-            );
-            Ok(())
-        }
+        Command::Join(join) => join.run(&paths).await,
         Command::Run => {
             drover_proto::logging::init();
             drover_agent::run(&paths).await

@@ -109,7 +109,7 @@ impl Credentials {
     }
 }
 
-fn der(pem: &str) -> anyhow::Result<Vec<u8>> {
+pub(crate) fn der(pem: &str) -> anyhow::Result<Vec<u8>> {
     let (_, pem) = x509_parser::pem::parse_x509_pem(pem.as_bytes())
         .map_err(|_| anyhow!("not in PEM format"))?;
     Ok(pem.contents)

@@ -28,6 +28,8 @@ pub enum Identity {
     Viewer(String),
     /// The holder of the join token with this id.
     Joiner(String),
+    /// Whoever can read the CA's key, and has made this certificate with it.
+    Owner,
 }
 
 impl Identity {
@@ -37,6 +39,7 @@ impl Identity {
             Self::Operator(name) => format!("drover://operator/{name}"),
             Self::Viewer(name) => format!("drover://viewer/{name}"),
             Self::Joiner(token) => format!("drover://join/{token}"),
+            Self::Owner => "drover://owner".to_owned(),
         }
     }
 
@@ -49,6 +52,7 @@ impl Identity {
             ["operator", name] => Some(Self::Operator(name.to_owned())),
             ["viewer", name] => Some(Self::Viewer(name.to_owned())),
             ["join", token] => Some(Self::Joiner(token.to_owned())),
+            ["owner"] => Some(Self::Owner),
             _ => None,
         }
     }
@@ -70,6 +74,7 @@ impl fmt::Display for Identity {
             Self::Operator(name) => write!(f, "operator {name}"),
             Self::Viewer(name) => write!(f, "viewer {name}"),
             Self::Joiner(_) => f.write_str("a join token"),
+            Self::Owner => f.write_str("the CA's owner"),
         }
     }
 }

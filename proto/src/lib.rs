@@ -1,5 +1,6 @@
 //! The wire protocol, and the value types that the coordinator and the agent share.
 
+mod certificate;
 pub mod commented;
 mod credentials;
 pub mod files;
@@ -9,12 +10,15 @@ pub mod manual;
 mod messages;
 mod names;
 pub mod options;
+pub mod renewal;
 mod secrets;
 pub mod service;
 mod size;
 pub mod sparse;
+pub mod units;
 mod vmid;
 
+pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end};
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
 pub use identity::{Identity, NodeId};
 pub use names::{

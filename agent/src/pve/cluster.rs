@@ -28,9 +28,17 @@ struct Cluster {
 }
 
 #[derive(Debug, Deserialize)]
-struct Member {
+pub struct Member {
     #[serde(default)]
     online: u8,
+    ip: Option<String>,
+}
+
+impl Member {
+    /// Unset while it is offline.
+    pub fn address(&self) -> Option<std::net::IpAddr> {
+        self.ip.as_ref().filter(|_| self.online == 1)?.parse().ok()
+    }
 }
 
 impl Members {
@@ -45,6 +53,11 @@ impl Members {
     /// A stand-alone node is a cluster of its own name.
     pub fn cluster_name(&self) -> Result<ClusterName, drover_proto::BadName> {
         self.cluster.as_ref().map_or(self.nodename.as_str(), |cluster| &cluster.name).parse()
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = (&str, &Member)> {
+        let all = self.nodelist.iter().map(|(name, member)| (name.as_str(), member));
+        all.filter(|(name, _)| *name != self.nodename.as_str())
     }
 
     pub fn list(&self) -> Vec<pb::Member> {

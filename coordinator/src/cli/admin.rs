@@ -49,7 +49,7 @@ pub async fn serve(dir: &Path) -> Outcome {
 }
 
 pub async fn token(session: &Session, uses: u32, lifetime_seconds: u32) -> Outcome {
-    let request = pb::TokenRequest { uses, lifetime_seconds };
+    let request = pb::TokenRequest { uses, lifetime_seconds, one_cluster: false };
     let reply = session.connect().await?.token(request).await?.into_inner();
     let expires = timestamp(reply.expires_ms);
     let note = format!(

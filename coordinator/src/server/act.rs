@@ -16,7 +16,7 @@ use super::apply::{digest, has_consent};
 use super::hub::{Hub, internal, random};
 use super::target::Target;
 use crate::plan::{self, Inventories};
-use crate::store::{Change, FleetRecord, GuestRecord, Records};
+use crate::store::{Change, FleetRecord, GuestRecord, Records, Scope};
 
 /// What is to be done about one VM, and the records that say so.
 type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Failure>;
@@ -24,6 +24,7 @@ type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Failure>;
 pub async fn act(
     hub: &Hub,
     operator: String,
+    scope: &Scope,
     request: pb::ActRequest,
 ) -> Result<pb::ActReply, Status> {
     let (verb, path) = (request.verb(), request.target.clone().unwrap_or_default().path);
@@ -32,7 +33,7 @@ pub async fn act(
             "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it",
         ));
     }
-    let target = Target::exact(&hub.state().records, &path)?;
+    let target = Target::exact(&hub.state().records, scope, &path)?;
     let inventories = if matches!(verb, Verb::Destroy | Verb::Replace) {
         hub.survey(None).await
     } else {

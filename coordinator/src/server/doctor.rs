@@ -9,10 +9,8 @@ use tonic::Status;
 
 use super::hub::{Hub, State};
 use crate::plan::Inventories;
-use crate::store::{GuestRecord, NodeRecord};
+use crate::store::GuestRecord;
 
-const DAY_MS: i64 = 86_400_000;
-const RENEW_BEFORE_MS: i64 = 60 * DAY_MS;
 const CLOCK_SLACK_MS: i64 = 5000;
 const FULL_PERCENT: u64 = 90;
 
@@ -52,12 +50,12 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
     let began = now_ms();
     let inventories = hub.survey(None).await;
     let state = hub.state();
-    let mut found = Vec::new();
+    let certificates = super::renewal::findings(hub, &state.records);
+    let mut found = Vec::from_iter(certificates.into_iter().map(|finding| (finding, None)));
     let mut seen_shared = BTreeSet::new();
     for node in state.records.nodes.values() {
         let mut checkup =
             Checkup { state: &state, inventories: &inventories, node: &node.id, found: &mut found };
-        checkup.certificate(node);
         let Some(inventory) = inventories.get(&node.id) else {
             checkup.report(
                 Level::Error,
@@ -124,18 +122,6 @@ impl Checkup<'_> {
         {
             (finding.ours, *owner) = (true, Some(uid));
         }
-    }
-
-    fn certificate(&mut self, node: &NodeRecord) {
-        let left = node.certificate_expires_ms - now_ms();
-        let (level, message) = match left {
-            ..0 => (Level::Error, "its certificate has expired".to_owned()),
-            0..RENEW_BEFORE_MS => {
-                (Level::Warning, format!("its certificate ends in {} days", left / DAY_MS))
-            }
-            _ => (Level::Ok, format!("its certificate is good for {} days", left / DAY_MS)),
-        };
-        self.report(level, "certificate", message, "systemctl stop drover-agent && drover-agent join TOKEN && systemctl start drover-agent");
     }
 
     /// The node read its clock at some moment of `asked`.

@@ -5,7 +5,7 @@ use drover_proto::{now_ms, pb};
 use tonic::Status;
 
 use super::hub::Hub;
-use crate::store::Change;
+use crate::store::{Change, Scope};
 
 /// Names, and fields, kept per kind of action, so that an entry stays small however large its fleet.
 const NAMED: usize = 20;
@@ -44,10 +44,18 @@ fn keep(kept: &mut Vec<String>, text: &String) {
     }
 }
 
-pub fn list(hub: &Hub, request: &pb::HistoryRequest) -> Result<pb::HistoryReply, Status> {
+pub fn list(
+    hub: &Hub,
+    scope: &Scope,
+    request: &pb::HistoryRequest,
+) -> Result<pb::HistoryReply, Status> {
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MOST_LISTED);
-    let entries = tokio::task::block_in_place(|| hub.state().history(fleet, limit))?;
+    // Other fleets' entries must not count towards the limit.
+    let read = if scope.is_unlimited() { limit } else { u32::MAX };
+    let mut entries = tokio::task::block_in_place(|| hub.state().history(fleet, read))?;
+    entries.retain(|entry| scope.covers(&entry.fleet));
+    entries.drain(..entries.len().saturating_sub(limit as usize));
     match fleet {
         Some(fleet) if entries.is_empty() => Err(Status::not_found(format!(
             "there has never been a fleet `{fleet}`; `drover history` shows all fleets"

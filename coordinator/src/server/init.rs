@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use drover_proto::Identity;
 use drover_proto::files::{create_private_dir, write_private};
-use drover_proto::{FleetName, Identity};
 
 use super::hub::{SECRET_KEY_FILE, STORE_FILE, random};
-use super::pki::{Authority, CERTIFICATE_LIFE};
+use super::pki::{Authority, Lifetimes};
 use super::settings;
 use crate::store::Sqlite;
 
@@ -40,9 +40,7 @@ pub fn init(options: InitOptions) -> anyhow::Result<Initialised> {
             config.display()
         );
     }
-    if let Err(error) = operator.parse::<FleetName>() {
-        bail!("`{}` is not a valid operator name; {}", operator.escape_debug(), error.rule);
-    }
+    super::access::check_name(&operator).map_err(anyhow::Error::msg)?;
     let addresses = match &addresses[..] {
         [] if listen.ip().is_unspecified() => {
             vec![format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), listen.port())]
@@ -62,7 +60,7 @@ pub fn init(options: InitOptions) -> anyhow::Result<Initialised> {
     write_private(&dir.join(STORE_FILE), b"")?;
     Sqlite::open(&dir.join(STORE_FILE))?;
     authority
-        .credentials(&Identity::Operator(operator), CERTIFICATE_LIFE, &addresses)?
+        .credentials(&Identity::Operator(operator), Lifetimes::default().operator, &addresses)?
         .save(&config)?;
     // Last, because it is what marks the folder as set up.
     let listed = toml::Value::from(addresses.clone());

@@ -8,12 +8,13 @@ use tonic::Status;
 use super::hub::Hub;
 use super::status::Activity;
 use super::target::one_vm;
+use crate::store::Scope;
 
 /// The logs stay on the nodes, where Proxmox keeps them.
-pub async fn logs(hub: &Hub, path: &str) -> Result<pb::LogsReply, Status> {
+pub async fn logs(hub: &Hub, scope: &Scope, path: &str) -> Result<pb::LogsReply, Status> {
     let (vm, cluster, tasks) = {
         let state = hub.state();
-        let record = one_vm(&state.records, path)?;
+        let record = one_vm(&state.records, scope, path)?;
         let source = record.source_uid().and_then(|uid| state.records.guests.get(uid));
         let reports =
             source.into_iter().chain([record]).filter_map(|record| record.report.as_ref());
@@ -40,9 +41,9 @@ pub async fn logs(hub: &Hub, path: &str) -> Result<pb::LogsReply, Status> {
     Ok(pb::LogsReply { vm: Some(vm), tasks: join_all(tasks.into_iter().map(read)).await })
 }
 
-pub fn explain(hub: &Hub, path: &str) -> Result<pb::ExplainReply, Status> {
+pub fn explain(hub: &Hub, scope: &Scope, path: &str) -> Result<pb::ExplainReply, Status> {
     hub.change(|state| {
-        let record = one_vm(&state.records, path)?.clone();
+        let record = one_vm(&state.records, scope, path)?.clone();
         let events = state.events(&record.uid)?;
         let activity = Activity::of(state);
         let mut vm = activity.describe(&record);

@@ -1,5 +1,6 @@
 //! `drover serve`: the one writer of the store, between operators and agents.
 
+mod access;
 mod act;
 mod agents;
 mod apply;
@@ -12,12 +13,15 @@ mod history;
 mod hub;
 mod init;
 mod inquire;
+mod limited;
 mod links;
+mod listener;
 mod lookup;
 mod nodes;
 mod operators;
 mod pki;
 mod reconcile;
+mod renewal;
 mod reports;
 mod rollout;
 mod rules;
@@ -36,9 +40,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use drover_proto::MAX_MESSAGE_BYTES;
+use drover_proto::pb::access_server::AccessServer;
 use drover_proto::pb::agents_server::AgentsServer;
 use drover_proto::pb::enrolment_server::EnrolmentServer;
 use drover_proto::pb::operators_server::OperatorsServer;
+use drover_proto::pb::renewal_server::RenewalServer;
 pub use init::{InitOptions, Initialised, init};
 pub use storage::open_store;
 use tokio::signal::unix::{SignalKind, signal};
@@ -107,17 +113,18 @@ async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> any
     let incoming = TcpIncoming::from(post.listener()?).with_nodelay(Some(true));
     let service = Service(hub.clone());
     let server = Server::builder()
-        .tls_config(hub.authority.server_tls()?)?
         .http2_keepalive_interval(Some(Duration::from_secs(5)))
         .http2_keepalive_timeout(Some(Duration::from_secs(15)))
         .initial_stream_window_size(4 << 20)
         .initial_connection_window_size(16 << 20)
+        .add_service(AccessServer::new(service.clone()))
+        .add_service(RenewalServer::new(service.clone()))
         .add_service(EnrolmentServer::new(service.clone()))
         .add_service(
             AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(OperatorsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .serve_with_incoming(incoming);
+        .serve_with_incoming(listener::accept(hub.clone(), incoming)?);
     tracing::info!("listening on {listen}");
 
     // A standby must say that it is ready and feed the watchdog too, or systemd restarts it.

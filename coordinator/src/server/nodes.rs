@@ -1,13 +1,14 @@
-//! `nodes`, and `node cordon`, `uncordon` and `remove`.
+//! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
 
 use drover_proto::pb::change_node_request::Change as Asked;
 use drover_proto::{NodeId, pb};
 use tonic::Status;
 
+use super::enrolment;
 use super::hub::Hub;
 use super::target::list;
 use crate::plan;
-use crate::store::{Change, GuestRecord, NodeRecord, Records};
+use crate::store::{Change, GuestRecord, NodeRecord, Records, TokenReach};
 
 fn is_on(record: &GuestRecord, node: &NodeId) -> bool {
     record.cluster == node.cluster && record.node() == node.name.as_str()
@@ -32,6 +33,7 @@ pub async fn nodes(hub: &Hub) -> pb::NodesReply {
             name: node.id.name.to_string(),
             connected: link.is_some(),
             cordoned: node.cordoned,
+            revoked: node.is_revoked(),
             agent_version: link.map(|link| link.version.clone()).unwrap_or_default(),
             inventory,
             promised_memory_bytes: plan::promised_memory(&node.id, &state.records, &inventories).0,
@@ -70,7 +72,7 @@ pub fn change(hub: &Hub, request: &pb::ChangeNodeRequest) -> Result<pb::ChangeNo
         match request.change() {
             Asked::Unspecified => {
                 return Err(Status::invalid_argument(
-                    "say whether to cordon, uncordon or remove it",
+                    "say whether to cordon, uncordon, revoke or remove it",
                 ));
             }
             asked @ (Asked::Cordon | Asked::Uncordon) => {
@@ -78,6 +80,12 @@ pub fn change(hub: &Hub, request: &pb::ChangeNodeRequest) -> Result<pb::ChangeNo
                     cordoned: asked == Asked::Cordon,
                     ..node
                 })])?
+            }
+            Asked::Revoke => {
+                // Whoever has taken over the node may have found a token there.
+                let mut changes = enrolment::void(&state.records, |_| true);
+                changes.push(Change::PutNode(node.revoked()));
+                state.commit(changes)?;
             }
             Asked::Remove => {
                 let there =
@@ -101,6 +109,9 @@ pub fn change(hub: &Hub, request: &pb::ChangeNodeRequest) -> Result<pb::ChangeNo
                 let changes = there()
                     .map(|record| Change::DropGuest(record.uid.clone()))
                     .chain([Change::DropNode(node.id.clone())])
+                    .chain(enrolment::void(&state.records, |token| {
+                        token.reach == TokenReach::Cluster(node.id.cluster.clone())
+                    }))
                     .collect();
                 state.commit(changes)?;
                 state.links.remove(&node.id);

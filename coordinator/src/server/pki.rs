@@ -2,22 +2,62 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Context;
 use drover_proto::files::write_private;
-use drover_proto::{Credentials, Identity, SERVER_NAME};
+use drover_proto::{BACKDATED_MS, Certificate, Credentials, Identity, SERVER_NAME};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
 };
-use sha2::{Digest, Sha256};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::{RootCertStore, ServerConfig};
+use serde::{Deserialize, Deserializer, de};
 use time::{Duration, OffsetDateTime};
-use tonic::transport::ServerTlsConfig;
+use tokio_rustls::TlsAcceptor;
 
 pub const CA_FILE: &str = "ca.pem";
 const KEY_FILE: &str = "ca.key";
 const CA_LIFE: Duration = Duration::days(30 * 365);
-pub const CERTIFICATE_LIFE: Duration = Duration::days(5 * 365);
+/// Also what the agents of 0.1 get, which do not renew.
+pub const LONGEST_LIFE: Duration = Duration::days(5 * 365);
+/// Certificates count in whole seconds, and a third of one's life has to be one.
+const SHORTEST_LIFE: Duration = Duration::seconds(3);
+
+/// The `[certificates]` table of the coordinator's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Lifetimes {
+    #[serde(deserialize_with = "lifetime")]
+    pub node: Duration,
+    #[serde(deserialize_with = "lifetime")]
+    pub operator: Duration,
+    #[serde(deserialize_with = "lifetime")]
+    pub coordinator: Duration,
+}
+
+impl Default for Lifetimes {
+    fn default() -> Self {
+        let days = Duration::days;
+        Self { node: days(90), operator: days(365), coordinator: days(90) }
+    }
+}
+
+fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    (value.as_str().and_then(|text| text.parse::<jiff::Span>().ok()))
+        .and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
+        .map(|life| Duration::seconds(life.as_secs()))
+        .filter(|life| (SHORTEST_LIFE..=LONGEST_LIFE).contains(life))
+        .ok_or_else(|| {
+            de::Error::custom(format!(
+                "{value} is not a lifetime from 3s to 1825d, such as \"12h\" or \"90d\""
+            ))
+        })
+}
 
 pub struct Authority {
     certificate: String,
@@ -26,20 +66,14 @@ pub struct Authority {
 
 pub struct Issued {
     pub pem: String,
-    pub fingerprint: String,
-    pub expires_ms: i64,
-}
-
-pub fn fingerprint(der: &[u8]) -> String {
-    hex::encode(Sha256::digest(der))
+    pub certificate: Certificate,
 }
 
 fn params(name: &str, life: Duration) -> CertificateParams {
-    let mut params = CertificateParams::default();
+    let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
     params.distinguished_name.push(DnType::CommonName, name);
-    // A node's clock may be behind.
-    params.not_before = OffsetDateTime::now_utc() - Duration::days(1);
-    params.not_after = OffsetDateTime::now_utc() + life;
+    params.not_before = now - Duration::milliseconds(BACKDATED_MS);
+    params.not_after = now + life;
     params
 }
 
@@ -72,24 +106,33 @@ impl Authority {
         load().with_context(|| format!("cannot read {CA_FILE} and {KEY_FILE} in {}", dir.display()))
     }
 
-    /// With a certificate made for this run. A client without one of ours does not get past the handshake.
-    pub fn server_tls(&self) -> anyhow::Result<ServerTlsConfig> {
-        let (key, mut params) =
-            (KeyPair::generate()?, params("drover coordinator", CERTIFICATE_LIFE));
-        params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let identity = tonic::transport::Identity::from_pem(
-            params.signed_by(&key, &self.issuer)?.pem(),
-            key.serialize_pem(),
-        );
-        let ca = tonic::transport::Certificate::from_pem(&self.certificate);
-        Ok(ServerTlsConfig::new()
-            .identity(identity)
-            .client_ca_root(ca)
-            .timeout(std::time::Duration::from_secs(10)))
+    pub fn certificate(&self) -> anyhow::Result<Certificate> {
+        Certificate::from_pem(&self.certificate)
     }
 
-    /// A key and certificate for an operator or a join token.
+    /// With a new key and certificate, which are never stored.
+    pub fn server_tls(&self, life: Duration) -> anyhow::Result<(TlsAcceptor, Certificate)> {
+        let (key, mut params) = (KeyPair::generate()?, params("drover coordinator", life));
+        params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let own = params.signed_by(&key, &self.issuer)?;
+
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(self.certificate.as_bytes())?)?;
+        #[expect(deprecated, reason = "ring is our one provider")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients.build()?)
+            .with_single_cert(vec![own.der().clone()], key.into())?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        // A resumed session would skip the check of the client's expiry.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        Ok((Arc::new(config).into(), Certificate::from_pem(&own.pem())?))
+    }
+
+    /// A key and certificate for a join token, or for use on this machine.
     pub fn credentials(
         &self,
         identity: &Identity,
@@ -106,17 +149,37 @@ impl Authority {
     }
 
     /// Only the key is taken from the request; what the certificate says is decided here.
-    pub fn sign(&self, identity: &Identity, csr_pem: &str) -> anyhow::Result<Issued> {
-        let (request, params) = (
-            CertificateSigningRequestParams::from_pem(csr_pem)?,
-            client(identity, CERTIFICATE_LIFE)?,
-        );
-        let certificate = params.signed_by(&request.public_key, &self.issuer)?;
-        let expires_ms = params.not_after.unix_timestamp() * 1000;
-        Ok(Issued {
-            pem: certificate.pem(),
-            fingerprint: fingerprint(certificate.der()),
-            expires_ms,
-        })
+    pub fn sign(
+        &self,
+        identity: &Identity,
+        lineage: Option<&str>,
+        life: Duration,
+        csr_pem: &str,
+    ) -> Result<Issued, tonic::Status> {
+        let sign = || {
+            let request = CertificateSigningRequestParams::from_pem(csr_pem)?;
+            let mut params = client(identity, life)?;
+            if let Some(lineage) = lineage {
+                params.distinguished_name.push(DnType::OrganizationalUnitName, lineage);
+            }
+            let pem = params.signed_by(&request.public_key, &self.issuer)?.pem();
+            anyhow::Ok(Issued { certificate: Certificate::from_pem(&pem)?, pem })
+        };
+        sign().map_err(|error| tonic::Status::invalid_argument(error.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lifetime_has_a_unit_and_bounds() {
+        let read = |value: &str| toml::from_str::<Lifetimes>(&format!("node = {value}"));
+        assert_eq!(read("'3s'").unwrap().node, Duration::seconds(3));
+        assert_eq!(read("'90d'").unwrap(), Lifetimes::default());
+        for bad in ["90", "'90'", "'2s'", "'-1h'", "'1826d'", "'1y'", "''"] {
+            assert!(read(bad).unwrap_err().to_string().contains("is not a lifetime"), "{bad}");
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 
 use serde::Deserialize;
 
+use super::pki::Lifetimes;
 use crate::{images, plan};
 
 pub const FILE: &str = "coordinator.toml";
@@ -19,17 +20,19 @@ pub struct Settings {
     pub answer_seconds: NonZeroU16,
     pub placement: plan::Policy,
     pub images: images::Settings,
+    pub certificates: Lifetimes,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        let (addresses, placement, images) = Default::default();
+        let (addresses, placement, images, certificates) = Default::default();
         Self {
             listen: (Ipv4Addr::UNSPECIFIED, 7443).into(),
             addresses,
             answer_seconds: NonZeroU16::MIN.saturating_add(89),
             placement,
             images,
+            certificates,
         }
     }
 }

@@ -4,36 +4,38 @@ use std::collections::BTreeSet;
 
 use tonic::Status;
 
-use crate::store::{GuestRecord, Records};
+use crate::store::{GuestRecord, Records, Scope};
 
 const NAMED_IN_HINT: usize = 8;
 
 pub enum Target {
-    All,
+    /// Every fleet of the scope.
+    All(Scope),
     Fleet(String),
     /// A group or a VM of the fleet; a name that is both means the group, which holds the VM.
     Part(String, String),
 }
 
 impl Target {
-    /// Only what names its fleet, as commands that change something require.
-    pub fn exact(records: &Records, path: &str) -> Result<Self, Status> {
+    /// Only what names its fleet, as commands that change something require. A fleet outside
+    /// the scope is not found, whether or not it exists.
+    pub fn exact(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
         let target = match path.trim_end_matches('/').split_once('/') {
-            None if path.is_empty() => return Ok(Self::All),
+            None if path.is_empty() => return Ok(Self::All(scope.clone())),
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        if records.guests.values().any(|record| target.holds(record)) {
+        if visible(records, scope).any(|record| target.holds(record)) {
             Ok(target)
         } else {
-            Err(target.not_found(records))
+            Err(target.not_found(records, scope))
         }
     }
 
     /// Also a VM's bare name or VMID.
-    pub fn loose(records: &Records, path: &str) -> Result<Self, Status> {
-        Self::exact(records, path).or_else(|status| {
-            let record = one_vm(records, path).map_err(|error| {
+    pub fn loose(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
+        Self::exact(records, scope, path).or_else(|status| {
+            let record = one_vm(records, scope, path).map_err(|error| {
                 if error.code() == tonic::Code::NotFound { status } else { error }
             })?;
             Ok(Self::Part(
@@ -45,7 +47,7 @@ impl Target {
 
     pub fn holds(&self, record: &GuestRecord) -> bool {
         record.vm().is_some_and(|vm| match self {
-            Self::All => true,
+            Self::All(scope) => scope.covers(&vm.fleet),
             Self::Fleet(fleet) => *vm.fleet == **fleet,
             Self::Part(fleet, part) => {
                 *vm.fleet == **fleet && (*vm.group == **part || *record.name == **part)
@@ -61,8 +63,8 @@ impl Target {
         vms
     }
 
-    fn not_found(&self, records: &Records) -> Status {
-        let vms = || records.guests.values().filter_map(GuestRecord::vm);
+    fn not_found(&self, records: &Records, scope: &Scope) -> Status {
+        let vms = || visible(records, scope).filter_map(GuestRecord::vm);
         Status::not_found(match self {
             Self::Part(fleet, part) if vms().any(|vm| *vm.fleet == **fleet) => {
                 let groups = vms().filter(|vm| *vm.fleet == **fleet).map(|vm| vm.group.to_string());
@@ -80,19 +82,28 @@ impl Target {
             Self::Part(fleet, _) | Self::Fleet(fleet) => {
                 format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one")
             }
-            Self::All => "there are no VMs".to_owned(),
+            Self::All(_) => "there are no VMs".to_owned(),
         })
     }
 }
 
-pub fn one_vm<'a>(records: &'a Records, path: &str) -> Result<&'a GuestRecord, Status> {
+/// The VMs of the scope's fleets.
+pub fn visible<'a>(records: &'a Records, scope: &Scope) -> impl Iterator<Item = &'a GuestRecord> {
+    records.guests.values().filter(|record| record.vm().is_some_and(|vm| scope.covers(&vm.fleet)))
+}
+
+pub fn one_vm<'a>(
+    records: &'a Records,
+    scope: &Scope,
+    path: &str,
+) -> Result<&'a GuestRecord, Status> {
     let (fleet, name) =
         path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
     let full_name = |record: &GuestRecord| {
         format!("{}/{}", record.vm().map_or("", |vm| &vm.fleet), record.name)
     };
     let in_fleet = || {
-        records.guests.values().filter(|record| {
+        visible(records, scope).filter(|record| {
             record.vm().is_some_and(|vm| fleet.is_none_or(|fleet| *vm.fleet == *fleet))
         })
     };

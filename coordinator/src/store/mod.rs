@@ -1,11 +1,13 @@
 //! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
+mod operators;
 mod records;
 mod rows;
 mod sealed;
 mod sqlite;
 
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
+pub use operators::{OperatorRecord, Scope};
 pub use records::*;
 pub use rows::{Dump, Row};
 pub use sealed::{SealedSecret, Sealing};
@@ -32,6 +34,7 @@ pub enum Change {
     DropImage(ImageKey),
     PutToken(TokenRecord),
     DropToken(String),
+    PutOperator(OperatorRecord),
     /// Only [`Sealing`] makes these two.
     PutSecret(SealedSecret),
     DropSecret(String),
@@ -101,6 +104,7 @@ impl Records {
             Change::DropImage(key) => _ = self.images.remove(&key),
             Change::PutToken(record) => _ = self.tokens.insert(record.id.clone(), record),
             Change::DropToken(id) => _ = self.tokens.remove(&id),
+            Change::PutOperator(record) => _ = self.operators.insert(record.name.clone(), record),
             Change::SetEpoch(epoch) => self.epoch = epoch,
             Change::PutSecret(_) | Change::DropSecret(_) => {}
             Change::Log(..) | Change::History(_) | Change::Expire(_) => {}

@@ -197,10 +197,21 @@ impl GuestRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeRecord {
     pub id: NodeId,
-    /// SHA-256 of the only certificate that speaks for it; joining again replaces it.
+    /// SHA-256 of the certificate it joined with. Only that one and its renewals speak for it.
     pub certificate: String,
     pub certificate_expires_ms: i64,
     pub cordoned: bool,
+}
+
+impl NodeRecord {
+    /// No certificate speaks for it until it joins again.
+    pub fn revoked(self) -> Self {
+        Self { certificate: String::new(), ..self }
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.certificate.is_empty()
+    }
 }
 
 /// Who last gave a fleet work.
@@ -251,11 +262,24 @@ pub enum ImageSource {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenRecord {
     pub id: String,
     pub uses_left: u32,
     pub expires_ms: i64,
+    #[serde(default)]
+    pub reach: TokenReach,
+}
+
+/// Which nodes may join with a token.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenReach {
+    #[default]
+    Anywhere,
+    /// Becomes `Cluster` when the first node joins.
+    FirstCluster,
+    Cluster(ClusterName),
 }
 
 /// Everything in the store but its events.
@@ -266,6 +290,7 @@ pub struct Records {
     pub fleets: BTreeMap<FleetName, FleetRecord>,
     pub images: BTreeMap<ImageKey, ImageRecord>,
     pub tokens: BTreeMap<String, TokenRecord>,
+    pub operators: BTreeMap<String, super::OperatorRecord>,
     /// Rises with every start of a coordinator.
     pub epoch: u64,
 }

@@ -7,6 +7,7 @@ use drover_proto::{VmName, pb};
 use crate::cli::args::Selectors;
 use crate::cli::outcome::{Error, Exit};
 use crate::cli::render::text::{joined, printable};
+use crate::pattern::matches;
 
 pub struct Choice<'a> {
     pub cluster: &'a str,
@@ -110,20 +111,6 @@ impl Selectors {
     }
 }
 
-/// `*` and `?` as in a shell, in time proportional to both lengths.
-fn matches(pattern: &str, name: &str) -> bool {
-    let name = Vec::from_iter(name.chars());
-    let mut ends = BTreeSet::from([0]);
-    for part in pattern.chars() {
-        let fits = |end: &&usize| name.get(**end).is_some_and(|c| part == '?' || *c == part);
-        ends = match (part, ends.first()) {
-            ('*', Some(&shortest)) => (shortest..=name.len()).collect(),
-            _ => ends.iter().filter(fits).map(|end| end + 1).collect(),
-        };
-    }
-    ends.contains(&name.len())
-}
-
 impl Choice<'_> {
     pub fn warnings(&self) -> String {
         let skipped = self.skipped.iter().map(|Skipped { vmid, name, why }| match name {
@@ -149,20 +136,6 @@ impl Choice<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_pattern_covers_the_whole_name() {
-        for (pattern, name) in
-            [("web-*", "web-"), ("*", ""), ("w?b*1", "web-11"), ("*-*-a", "x-y-z-a")]
-        {
-            assert!(matches(pattern, name), "{pattern} {name}");
-        }
-        for (pattern, name) in
-            [("web", "web-1"), ("eb*", "web"), ("?", ""), ("a.c", "abc"), ("x*", "")]
-        {
-            assert!(!matches(pattern, name), "{pattern} {name}");
-        }
-    }
 
     #[test]
     fn what_cannot_be_seen_or_named_is_skipped_with_the_reason() {

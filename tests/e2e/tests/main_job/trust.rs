@@ -103,9 +103,16 @@ async fn each_role_is_refused_every_call_but_its_own() {
     let bed = Bed::up(&["--nodes", "1"]);
     let viewer = issue(&bed, "sandbox/coordinator", &Identity::Viewer("admin".into()));
     let roles = [
-        (operator(&bed), vec!["Operators/".to_owned()]),
-        (viewer.clone(), READING.iter().map(|name| format!("Operators/{name}")).collect()),
-        (agent(&bed, "pve1"), vec!["Agents/".to_owned()]),
+        (operator(&bed), ["Operators/", "Access/", "Renewal/"].map(String::from).to_vec()),
+        (
+            viewer.clone(),
+            READING
+                .iter()
+                .map(|name| format!("Operators/{name}"))
+                .chain(["Renewal/".to_owned()])
+                .collect(),
+        ),
+        (agent(&bed, "pve1"), vec!["Agents/".to_owned(), "Renewal/".to_owned()]),
         (Credentials::from_token(&token(&bed)).unwrap(), vec!["Enrolment/".to_owned()]),
     ];
     for (credentials, own) in roles {
