@@ -7,7 +7,7 @@ use drover_proto::{NodeId, Size, Uid, pb};
 
 use super::view::{Cluster, is_guest_of, is_settled};
 use super::{Inventories, Policy};
-use crate::store::{GuestRecord, Promise, Records, Role};
+use crate::store::{GuestRecord, Promise, Role};
 
 /// An index into `Ledger::resources`, and how much of it.
 pub type Need = (usize, u64);
@@ -93,8 +93,8 @@ fn is_expected(record: &GuestRecord) -> bool {
     record.goal != pb::Goal::Absent && !matches!(record.state(), State::Missing | State::Gone)
 }
 
-/// The memory that a node's guests hold or are about to.
-pub fn promised_memory(node: &NodeId, records: &Records, inventories: &Inventories) -> Size {
+/// The memory that a node's guests hold or are about to. `records` are those of its cluster.
+pub fn promised_memory(node: &NodeId, records: &[&GuestRecord], inventories: &Inventories) -> Size {
     let name = node.name.as_str();
     let own = inventories.get(node);
     // A silent node's guests may be in a neighbour's inventory.
@@ -104,7 +104,7 @@ pub fn promised_memory(node: &NodeId, records: &Records, inventories: &Inventori
     let mut strangers: BTreeMap<_, _> = here.map(|guest| (guest.vmid, guest)).collect();
 
     let mut load = Load::default();
-    for record in records.guests.values().filter(|record| record.cluster == node.cluster) {
+    for record in records {
         let vmid = record.vmid.get();
         let guest = strangers.get(&vmid).copied().filter(|guest| is_guest_of(record, guest));
         let lives_here = match guest {

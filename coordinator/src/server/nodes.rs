@@ -17,13 +17,11 @@ fn is_on(record: &GuestRecord, node: &NodeId) -> bool {
 pub async fn nodes(hub: &Hub) -> pb::NodesReply {
     let inventories = hub.survey(None).await;
     let state = hub.state();
+    let clusters = state.records.guests_by_cluster();
     let describe = |node: &NodeRecord| {
         let link = state.links.get(&node.id);
-        let vms = state
-            .records
-            .guests
-            .values()
-            .filter(|record| record.vm().is_some() && is_on(record, &node.id));
+        let guests = clusters.get(&node.id.cluster).map_or(&[][..], Vec::as_slice);
+        let vms = guests.iter().filter(|record| record.vm().is_some() && is_on(record, &node.id));
         let mut inventory = inventories.get(&node.id).cloned();
         inventory
             .iter_mut()
@@ -36,7 +34,7 @@ pub async fn nodes(hub: &Hub) -> pb::NodesReply {
             revoked: node.is_revoked(),
             agent_version: link.map(|link| link.version.clone()).unwrap_or_default(),
             inventory,
-            promised_memory_bytes: plan::promised_memory(&node.id, &state.records, &inventories).0,
+            promised_memory_bytes: plan::promised_memory(&node.id, guests, &inventories).0,
             vms: vms.count().try_into().unwrap_or(u32::MAX),
         }
     };

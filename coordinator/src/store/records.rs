@@ -282,6 +282,15 @@ pub enum TokenReach {
     Cluster(ClusterName),
 }
 
+impl Records {
+    /// For work on every node, which would otherwise look at every guest for each.
+    pub fn guests_by_cluster(&self) -> BTreeMap<&ClusterName, Vec<&GuestRecord>> {
+        let mut clusters: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        self.guests.values().for_each(|it| clusters.entry(&it.cluster).or_default().push(it));
+        clusters
+    }
+}
+
 /// Everything in the store but its events.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Records {

@@ -21,7 +21,14 @@ fn memory_is_held_by_guests_that_run_or_start_on_boot() {
     let load = &bed.plan(&cloud("memory: 16G")).loads[0];
     assert_eq!((load.memory_before, load.memory_after), (7 * GIB, 23 * GIB));
     assert_eq!((load.guests_before, load.guests_after, load.vcpus_after), (3, 4, 5));
-    assert_eq!(promised_memory(&id("pve1"), &bed.records, &bed.inventories), Size::from_gib(7));
+    assert_eq!(
+        promised_memory(
+            &id("pve1"),
+            &Vec::from_iter(bed.records.guests.values()),
+            &bed.inventories
+        ),
+        Size::from_gib(7)
+    );
 }
 
 #[test]
@@ -46,7 +53,11 @@ fn a_vm_counts_once_at_every_stage_of_being_built() {
 
     for bed in [planned, cloned, done] {
         assert_eq!(
-            promised_memory(&id("pve1"), &bed.records, &bed.inventories),
+            promised_memory(
+                &id("pve1"),
+                &Vec::from_iter(bed.records.guests.values()),
+                &bed.inventories
+            ),
             Size::from_gib(10)
         );
         assert_eq!(bed.plan(&file("second", "memory: 6G, disk: 40G")).vmids(), [101]);
