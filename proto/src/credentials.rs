@@ -1,5 +1,7 @@
 //! What a client needs to reach the coordinator over mTLS, as one file or as a join token.
 
+mod leader;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -22,7 +24,7 @@ const TOKEN_PREFIX: &str = "drover1.";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credentials {
-    /// `HOST:PORT`, tried in order.
+    /// `HOST:PORT`, all tried at once.
     pub addresses: Vec<String>,
     pub ca: String,
     pub certificate: String,
@@ -43,21 +45,14 @@ impl Credentials {
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
+    /// To the one of these addresses that leads.
     pub async fn connect(&self) -> anyhow::Result<Channel> {
-        let mut failure = anyhow!("no coordinator address is configured");
-        for address in &self.addresses {
-            match self.connect_to(address).await {
-                Ok(channel) => return Ok(channel),
-                Err(error) => {
-                    failure =
-                        anyhow!("cannot reach the coordinator at {address}: {}", error.root_cause())
-                }
-            }
-        }
-        Err(failure)
+        Ok(leader::among(self, Default::default()).await?.channel)
     }
 
-    async fn connect_to(&self, address: &str) -> anyhow::Result<Channel> {
+    async fn connect_to(&self, address: &str, has_standby: bool) -> anyhow::Result<Channel> {
+        // A frozen leader is given up as soon as a standby can have taken over.
+        let (between_pings, ping_limit) = if has_standby { (2, 8) } else { (10, 20) };
         let tls = ClientTlsConfig::new()
             .domain_name(SERVER_NAME)
             .ca_certificate(Certificate::from_pem(&self.ca))
@@ -66,8 +61,8 @@ impl Credentials {
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?
             .tls_config(tls)?
             .connect_timeout(Duration::from_secs(10))
-            .http2_keep_alive_interval(Duration::from_secs(10))
-            .keep_alive_timeout(Duration::from_secs(20))
+            .http2_keep_alive_interval(Duration::from_secs(between_pings))
+            .keep_alive_timeout(Duration::from_secs(ping_limit))
             .initial_stream_window_size(4 << 20)
             .initial_connection_window_size(16 << 20);
         Ok(endpoint.connect().await?)

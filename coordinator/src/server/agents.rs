@@ -69,6 +69,7 @@ impl Agents for Service {
         if request.arriving {
             return Ok(Response::new(self.0.images.follow(&key).boxed()));
         }
+        supply::expect_held(&self.0, &key)?;
         let chunks = self
             .0
             .images

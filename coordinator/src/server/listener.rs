@@ -45,14 +45,22 @@ impl Peer {
     }
 }
 
-/// A client without a certificate of this CA does not get past the handshake.
 pub fn accept(
     hub: Arc<Hub>,
     incoming: TcpIncoming,
 ) -> anyhow::Result<impl Stream<Item = Result<Connection, Infallible>>> {
-    let life = hub.settings.certificates.coordinator;
-    let (mut tls, mut certificate) = hub.authority.server_tls(life)?;
-    let peers = Peers::default();
+    let (issuer, peers) = (hub.clone(), Peers::default());
+    let issue = move || issuer.authority.server_tls(issuer.settings.certificates.coordinator);
+    let admit = move |stream| future::ready(admit(hub.clone(), &peers, stream).map(Ok));
+    Ok(secured(incoming, issue)?.filter_map(admit))
+}
+
+/// A client without a certificate of this CA does not get past the handshake.
+pub fn secured(
+    incoming: TcpIncoming,
+    issue: impl Fn() -> anyhow::Result<(TlsAcceptor, Certificate)>,
+) -> anyhow::Result<impl Stream<Item = TlsStream<TcpStream>>> {
+    let (mut tls, mut certificate) = issue()?;
     let streams = incoming.filter_map(|accepted| async {
         if let Err(error) = &accepted {
             tracing::warn!("cannot accept a connection: {error}");
@@ -63,27 +71,25 @@ pub fn accept(
     let handshakes = streams.map(move |stream| {
         // Only a handshake shows the certificate, so that is soon enough to renew it.
         if !(certificate.issued_ms..certificate.renewal_due_ms()).contains(&now_ms()) {
-            match hub.authority.server_tls(life) {
+            match issue() {
                 Ok(renewed) => (tls, certificate) = renewed,
                 Err(error) => {
                     tracing::error!("cannot renew the coordinator's certificate: {error}")
                 }
             }
         }
-        tokio::spawn(shake_hands(hub.clone(), peers.clone(), tls.clone(), stream))
+        tokio::spawn(shake_hands(tls.clone(), stream))
     });
     let ended = handshakes.buffer_unordered(usize::MAX);
-    Ok(ended.filter_map(|connection| future::ready(connection.ok().flatten().map(Ok))))
+    Ok(ended.filter_map(|stream| future::ready(stream.ok().flatten())))
 }
 
-async fn shake_hands(
-    hub: Arc<Hub>,
-    all: Peers,
-    tls: TlsAcceptor,
-    stream: TcpStream,
-) -> Option<Connection> {
+async fn shake_hands(tls: TlsAcceptor, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
     let stream = tokio::time::timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await.ok()?;
-    let stream = stream.inspect_err(|error| tracing::debug!("no handshake: {error}")).ok()?;
+    stream.inspect_err(|error| tracing::debug!("no handshake: {error}")).ok()
+}
+
+fn admit(hub: Arc<Hub>, all: &Peers, stream: TlsStream<TcpStream>) -> Option<Connection> {
     let certificate = Certificate::from_der(stream.get_ref().1.peer_certificates()?.first()?)?;
     let peer = Arc::new(Peer { hub, certificate, cut: CancellationToken::new(), all: all.clone() });
     let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);

@@ -127,6 +127,7 @@ async fn file(
     let virtual_size =
         local.virtual_bytes.map(Size).or_else(|| Some(hub.images.get(&key)?.virtual_size));
     Ok(ImageRecord {
+        blob: None,
         key,
         name: image.name.clone(),
         source: ImageSource::File { path: path.to_owned() },
@@ -170,6 +171,7 @@ async fn url(
     };
     let pinned = pinned(known, address).is_some_and(|pinned| pinned.key == key);
     Ok(ImageRecord {
+        blob: None,
         key,
         name: image.name.clone(),
         source: ImageSource::Url { url: address.to_owned(), checksum, pinned },
@@ -261,7 +263,7 @@ async fn volume(
         checksum: checksum.clone(),
         gone: false,
     };
-    Ok(ImageRecord { key: key(file), name: image.name.clone(), source, virtual_size })
+    Ok(ImageRecord { key: key(file), name: image.name.clone(), source, virtual_size, blob: None })
 }
 
 fn absent(id: &str, cluster: &ClusterName, mut others: Vec<&str>) -> Failure {

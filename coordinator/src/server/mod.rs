@@ -9,10 +9,12 @@ mod auth;
 mod catalog;
 mod doctor;
 mod enrolment;
+mod folder;
 mod history;
 mod hub;
 mod init;
 mod inquire;
+mod leased;
 mod limited;
 mod links;
 mod listener;
@@ -21,11 +23,14 @@ mod nodes;
 mod operators;
 mod pki;
 mod reconcile;
+mod relocate;
 mod renewal;
 mod reports;
+mod retention;
 mod rollout;
 mod rules;
 mod settings;
+mod standby;
 mod status;
 mod storage;
 mod supply;
@@ -45,15 +50,20 @@ use drover_proto::pb::agents_server::AgentsServer;
 use drover_proto::pb::enrolment_server::EnrolmentServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
+use futures_util::TryStreamExt;
 pub use init::{InitOptions, Initialised, init};
-pub use storage::open_store;
+pub use relocate::{Moved, move_store};
+pub use storage::{Location, open_store};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 use self::hub::Hub;
+use self::leased::Leased;
 use self::settings::Settings;
-use crate::store::Store;
+use crate::store::{Lease, Member, Store};
 
 /// What each gRPC service is implemented on.
 #[derive(Clone)]
@@ -62,14 +72,26 @@ struct Service(Arc<Hub>);
 /// What lasts as long as the process, whether it leads or stands by.
 struct Post {
     dir: PathBuf,
+    settings: Settings,
     listener: TcpListener,
+    /// The coordinators that share the store.
+    roster: watch::Sender<Vec<Member>>,
 }
 
 impl Post {
     /// For the runtime that calls it.
-    fn listener(&self) -> std::io::Result<tokio::net::TcpListener> {
-        tokio::net::TcpListener::from_std(self.listener.try_clone()?)
+    fn incoming(&self) -> std::io::Result<TcpIncoming> {
+        let listener = tokio::net::TcpListener::from_std(self.listener.try_clone()?)?;
+        Ok(TcpIncoming::from(listener).with_nodelay(Some(true)))
     }
+}
+
+fn grpc() -> Server {
+    Server::builder()
+        .http2_keepalive_interval(Some(Duration::from_secs(5)))
+        .http2_keepalive_timeout(Some(Duration::from_secs(15)))
+        .initial_stream_window_size(4 << 20)
+        .initial_connection_window_size(16 << 20)
 }
 
 /// Keeps every other coordinator out of the folder until it is dropped.
@@ -84,16 +106,18 @@ fn lock(dir: &Path) -> anyhow::Result<File> {
 /// Runs until told to stop. Agents go on with what they have accepted.
 pub async fn serve(dir: &Path) -> anyhow::Result<()> {
     let settings = storage::settings(dir)?;
+    let store = Location::chosen(None, &settings)?;
     let _lock = lock(dir)?;
     let listen = settings.listen;
     let listener = tokio::net::TcpListener::bind(listen)
         .await
         .with_context(|| format!("cannot listen on {listen}"))?;
-    let post = Arc::new(Post { dir: dir.to_owned(), listener: listener.into_std()? });
+    let (listener, roster) = (listener.into_std()?, watch::Sender::default());
+    let post = Arc::new(Post { dir: dir.to_owned(), settings, listener, roster });
 
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        ended = terms(post, settings) => ended?,
+        ended = terms(post, store) => ended?,
         _ = terminate.recv() => {}
         _ = tokio::signal::ctrl_c() => {}
     }
@@ -101,22 +125,37 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
 }
 
 /// Every task and connection of a term ends with it.
-async fn terms(post: Arc<Post>, settings: Settings) -> anyhow::Result<()> {
-    let store = storage::sealing(&post.dir, open_store(&post.dir)?)?;
-    term::run(lead(post, settings, store)).await
+async fn terms(post: Arc<Post>, location: Location) -> anyhow::Result<()> {
+    let Location::Postgres(url) = location else {
+        let store = Box::new(storage::sqlite(&post.dir)?);
+        return term::run(lead(post, store, Lease::open())).await;
+    };
+    let mut starting = true;
+    loop {
+        let store = term::run(standby::stand_by(post.clone(), url.clone(), starting)).await?;
+        let lease = store.lease();
+        tracing::info!("taking the lead on {url}");
+        let ended = term::run(lead(post.clone(), Box::new(store), lease.clone())).await;
+        if !lease.was_lost() {
+            return ended;
+        }
+        tracing::warn!("no longer leading: {}", lease.ended().await);
+        // The store has them, and from here on nothing would drop those that go out of use.
+        storage::secret_files(&post.dir)?.keep_only(&Default::default())?;
+        starting = false;
+    }
 }
 
 /// One term as the leader.
-async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> anyhow::Result<()> {
-    let hub = Arc::new(tokio::task::block_in_place(|| Hub::open(&post.dir, settings, store))?);
+async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::Result<()> {
+    let store = storage::sealing(&post.dir, store)?;
+    let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, post.settings.clone(), store))?);
     let listen = hub.settings.listen;
-    let incoming = TcpIncoming::from(post.listener()?).with_nodelay(Some(true));
+    let incoming = listener::accept(hub.clone(), post.incoming()?)?
+        .map_ok(|connection| Leased { connection, lease: lease.clone() });
     let service = Service(hub.clone());
-    let server = Server::builder()
-        .http2_keepalive_interval(Some(Duration::from_secs(5)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(15)))
-        .initial_stream_window_size(4 << 20)
-        .initial_connection_window_size(16 << 20)
+    let server = grpc()
+        .add_service(standby::herald(&post, true))
         .add_service(AccessServer::new(service.clone()))
         .add_service(RenewalServer::new(service.clone()))
         .add_service(EnrolmentServer::new(service.clone()))
@@ -124,10 +163,9 @@ async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> any
             AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(OperatorsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .serve_with_incoming(listener::accept(hub.clone(), incoming)?);
+        .serve_with_incoming(incoming);
     tracing::info!("listening on {listen}");
 
-    // A standby must say that it is ready and feed the watchdog too, or systemd restarts it.
     drover_proto::service::ready(&format!("Listening on {listen}"));
     // All work takes this lock, so a coordinator that is stuck either holds it or waits for it.
     let probed = hub.clone();
@@ -135,7 +173,9 @@ async fn lead(post: Arc<Post>, settings: Settings, store: Box<dyn Store>) -> any
         drover_proto::service::Watchdog::start().feed_while(move || drop(probed.state()));
     tokio::select! {
         () = watchdog => {}
+        () = lease.lost() => {}
         served = server => served?,
+        ended = tokio::spawn(retention::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::renumber(hub.clone())) => ended?,
     }

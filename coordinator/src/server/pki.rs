@@ -20,7 +20,7 @@ use time::{Duration, OffsetDateTime};
 use tokio_rustls::TlsAcceptor;
 
 pub const CA_FILE: &str = "ca.pem";
-const KEY_FILE: &str = "ca.key";
+pub const KEY_FILE: &str = "ca.key";
 const CA_LIFE: Duration = Duration::days(30 * 365);
 /// Also what the agents of 0.1 get, which do not renew.
 pub const LONGEST_LIFE: Duration = Duration::days(5 * 365);

@@ -10,7 +10,7 @@ use crate::{images, plan};
 
 pub const FILE: &str = "coordinator.toml";
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub listen: SocketAddr,
@@ -18,6 +18,10 @@ pub struct Settings {
     pub addresses: Vec<String>,
     /// How long an agent may take to answer. The default outlasts its wait for a hung storage.
     pub answer_seconds: NonZeroU16,
+    /// `sqlite` or a URL, which may hold a password.
+    pub store: Option<String>,
+    /// Events and history older than this are dropped.
+    pub retention_days: Option<NonZeroU16>,
     pub placement: plan::Policy,
     pub images: images::Settings,
     pub certificates: Lifetimes,
@@ -30,6 +34,8 @@ impl Default for Settings {
             listen: (Ipv4Addr::UNSPECIFIED, 7443).into(),
             addresses,
             answer_seconds: NonZeroU16::MIN.saturating_add(89),
+            store: None,
+            retention_days: None,
             placement,
             images,
             certificates,

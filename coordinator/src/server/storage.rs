@@ -1,14 +1,59 @@
 //! From a coordinator's folder to its store.
 
+use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use drover_proto::SecretFiles;
 use drover_proto::files::read_settings;
+use ring::hmac;
 
 use super::hub::{SECRET_KEY_FILE, STORE_FILE};
 use super::settings::{self, Settings};
-use crate::store::{Sealing, Sqlite, Store};
+use crate::store::{Contents, Postgres, PostgresUrl, Sealing, Sqlite, Store};
+
+pub const STORE_VARIABLE: &str = "DROVER_STORE";
+
+#[derive(Clone)]
+pub enum Location {
+    /// The file in the coordinator's folder.
+    Sqlite,
+    Postgres(PostgresUrl),
+}
+
+impl Location {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        Ok(if text.trim() == "sqlite" { Self::Sqlite } else { Self::Postgres(text.parse()?) })
+    }
+
+    /// From the flag, else the environment, else the settings.
+    pub(super) fn chosen(flag: Option<&str>, settings: &Settings) -> anyhow::Result<Self> {
+        let variable = std::env::var(STORE_VARIABLE).ok().filter(|text| !text.is_empty());
+        let named = [("--store", flag), (STORE_VARIABLE, variable.as_deref())];
+        let mut named = named.into_iter().chain([(settings::FILE, settings.store.as_deref())]);
+        match named.find_map(|(source, text)| text.map(|text| (source, text))) {
+            Some((source, text)) => Self::parse(text).context(source),
+            None => Ok(Self::Sqlite),
+        }
+    }
+
+    /// As a setting, with any password.
+    pub(super) fn expose(&self) -> &str {
+        match self {
+            Self::Sqlite => "sqlite",
+            Self::Postgres(url) => url.expose(),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite => f.write_str("sqlite"),
+            Self::Postgres(url) => url.fmt(f),
+        }
+    }
+}
 
 pub fn settings(dir: &Path) -> anyhow::Result<Settings> {
     ensure!(
@@ -16,22 +61,81 @@ pub fn settings(dir: &Path) -> anyhow::Result<Settings> {
         "{} holds no coordinator; run `drover init` first, or pass --dir",
         dir.display()
     );
-    read_settings(&dir.join(settings::FILE))
+    read_settings(&dir.join(settings::FILE)).map_err(|error| {
+        // The parser quotes the line that it stumbled on, which may hold the database's password.
+        let text = error.to_string();
+        anyhow!(Vec::from_iter(text.lines().filter(|line| !line.contains("://"))).join("\n"))
+    })
 }
 
 /// Whichever store the folder names. It can be read while a coordinator runs.
 pub fn open_store(dir: &Path) -> anyhow::Result<Box<dyn Store>> {
-    let path = dir.join(STORE_FILE);
-    // A new, empty store would hand out VMIDs and addresses that are in use.
-    ensure!(path.exists(), "the store {} is missing; restore it from a backup", path.display());
-    Ok(Box::new(Sqlite::open(&path)?))
+    Ok(match Location::chosen(None, &settings(dir)?)? {
+        Location::Sqlite => Box::new(sqlite(dir)?),
+        Location::Postgres(url) => Box::new(filled(dir, &url)?),
+    })
 }
 
-fn secret_key(dir: &Path) -> anyhow::Result<Vec<u8>> {
+pub fn sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
+    let path = dir.join(STORE_FILE);
+    // A new, empty store would hand out VMIDs and addresses that are in use.
+    if path.exists() {
+        Sqlite::open(&path)
+    } else if dir.join(super::relocate::RETIRED_FILE).exists() {
+        bail!(
+            "the store {} was moved to PostgreSQL; name that with --store, {STORE_VARIABLE} or `store` in {}",
+            path.display(),
+            settings::FILE
+        )
+    } else {
+        bail!("the store {} is missing; restore it from a backup", path.display())
+    }
+}
+
+pub fn postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres> {
+    let owner = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret_key), b"\0owner of the store");
+    Postgres::connect(url, &hex::encode(owner))
+}
+
+pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+    ensure!(
+        store.contents()? != Contents::Nothing,
+        "{url} holds no store; fill it with `drover store move`, run where the records are"
+    );
+    Ok(store)
+}
+
+/// A database that has this coordinator's store.
+pub fn filled(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+    expect_store(postgres(&secret_key(dir)?, url)?, url)
+}
+
+/// The store to lead or stand by for. What `drover init` has just made moves there unasked.
+pub fn shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+    let (store, file) = (postgres(&secret_key(dir)?, url)?, dir.join(STORE_FILE));
+    if file.exists() {
+        ensure!(
+            store.contents()? == Contents::Nothing,
+            "both {url} and {} hold a store of this coordinator; if the file is the stale one, remove it",
+            file.display()
+        );
+        let records = sqlite(dir)?.load()?;
+        if records.nodes.is_empty() && records.guests.is_empty() {
+            super::relocate::relocate(dir, &Location::Sqlite, &Location::Postgres(url.clone()))?;
+        }
+    }
+    expect_store(store, url)
+}
+
+pub fn secret_key(dir: &Path) -> anyhow::Result<Vec<u8>> {
     std::fs::read(dir.join(SECRET_KEY_FILE))
         .with_context(|| format!("cannot read {SECRET_KEY_FILE} in {}", dir.display()))
 }
 
+pub fn secret_files(dir: &Path) -> std::io::Result<SecretFiles> {
+    SecretFiles::open(dir.join("secrets"))
+}
+
 pub fn sealing(dir: &Path, store: Box<dyn Store>) -> anyhow::Result<Box<dyn Store>> {
-    Ok(Box::new(Sealing::new(store, SecretFiles::open(dir.join("secrets"))?, &secret_key(dir)?)?))
+    Ok(Box::new(Sealing::new(store, secret_files(dir)?, &secret_key(dir)?)?))
 }

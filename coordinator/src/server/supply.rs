@@ -60,11 +60,31 @@ pub fn for_base(
             source: Some(Source::Volume(file.clone())),
             virtual_bytes: virtual_size.unwrap_or_default().0,
         }),
-        _ => hub.images.get(key).map(|stored| pb::ImageSupply {
-            source: Some(Source::Blob(stored.blob)),
-            virtual_bytes: stored.virtual_size.0,
-        }),
+        image => {
+            // To withdraw an order that its node has taken would undo an import that is under way.
+            let told = || {
+                let image = image.filter(|_| base.current_report().is_some())?;
+                image.blob.clone().zip(image.virtual_size)
+            };
+            let held = hub.images.get(key).map(|stored| (stored.blob, stored.virtual_size));
+            let (blob, size) = held.or_else(told)?;
+            Some(pb::ImageSupply { source: Some(Source::Blob(blob)), virtual_bytes: size.0 })
+        }
     }
+}
+
+/// A node asks for an image. If only an earlier leader had it, this one now has to get it too.
+pub fn expect_held(hub: &Hub, key: &ImageKey) -> Result<(), Status> {
+    if hub.images.get(key).is_some() {
+        return Ok(());
+    }
+    hub.change(|state| {
+        let told = state.records.images.get(key).filter(|image| image.blob.is_some());
+        let untold =
+            told.map(|image| Change::PutImage(ImageRecord { blob: None, ..image.clone() }));
+        state.commit(Vec::from_iter(untold))
+    })?;
+    Err(Status::unavailable("it is getting the image again"))
 }
 
 fn lacking<'a>(
@@ -156,9 +176,12 @@ async fn fetch(
                 }
             }
         }
-        Some(ImageSource::File { .. }) | None => {
-            Err(unavailable("the coordinator no longer has the image's file".into()))
-        }
+        Some(ImageSource::File { path }) => Err(Failure::new(
+            Reason::ImageUnavailable,
+            format!("this coordinator does not have the image {path}"),
+            "run `drover apply` again, which uploads it",
+        )),
+        None => Err(unavailable("the coordinator no longer has the image's file".into())),
     };
     let noted = hub.change(|state| {
         let refusal =
@@ -208,7 +231,7 @@ fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Chang
 
 /// The record of an image whose bytes are in. The first bytes seen behind a URL pin it.
 pub fn completed(records: &Records, mut image: ImageRecord, stored: &StoredImage) -> ImageRecord {
-    image.virtual_size = Some(stored.virtual_size);
+    (image.virtual_size, image.blob) = (Some(stored.virtual_size), Some(stored.blob.clone()));
     if let ImageSource::Url { url, checksum, pinned } = &mut image.source {
         checksum.get_or_insert_with(|| format!("sha256:{}", stored.sha256));
         *pinned |= super::lookup::pinned(records, url).is_none();

@@ -1,13 +1,17 @@
 //! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
+mod lease;
 mod operators;
+mod postgres;
 mod records;
 mod rows;
 mod sealed;
 mod sqlite;
 
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
+pub use lease::Lease;
 pub use operators::{OperatorRecord, Scope};
+pub use postgres::{Candidate, Contents, Member, Postgres, PostgresUrl, is_passing};
 pub use records::*;
 pub use rows::{Dump, Row};
 pub use sealed::{SealedSecret, Sealing};

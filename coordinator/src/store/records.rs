@@ -232,6 +232,9 @@ pub struct ImageRecord {
     pub name: String,
     pub source: ImageSource,
     pub virtual_size: Option<Size>,
+    /// What nodes were told to pull. It outlives the bytes, which a new leader lacks and a node may have.
+    #[serde(default)]
+    pub blob: Option<pb::Blob>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

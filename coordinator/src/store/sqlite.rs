@@ -15,7 +15,7 @@ use super::{
 
 /// Numbered by position: only ever add to the end. A release that adds a kind of record adds one
 /// too, so that the release before it refuses the store.
-pub(super) const MIGRATIONS: &[M] = &[
+const MIGRATIONS: &[M] = &[
     M::up(
         "CREATE TABLE records (kind TEXT NOT NULL, key TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, key));
          CREATE TABLE events (id INTEGER PRIMARY KEY, guest TEXT NOT NULL, at_ms INTEGER NOT NULL, text TEXT NOT NULL);

@@ -1,0 +1,114 @@
+//! `drover store move`: the records go from one store to another, and the first is served no more.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use drover_proto::files::{read_text, write_private};
+
+use super::folder::{hand_over, with_setting};
+use super::hub::STORE_FILE;
+use super::settings;
+use super::storage::{self, Location};
+use crate::store::{Dump, Sqlite, Store};
+
+pub const RETIRED_FILE: &str = "drover.db.moved";
+
+pub struct Moved {
+    pub from: Location,
+    pub records: usize,
+    pub events: usize,
+    pub history: usize,
+}
+
+pub fn move_store(dir: &Path, to: &Location) -> anyhow::Result<Moved> {
+    let settings = storage::settings(dir)?;
+    let moved = super::lock(dir).context("stop the coordinator first").and_then(|_lock| {
+        // The settings may name the new store already.
+        let from = match (dir.join(STORE_FILE).exists(), to) {
+            (true, Location::Sqlite) => bail!(
+                "{} is there already, and only an empty store can be filled",
+                dir.join(STORE_FILE).display()
+            ),
+            (true, Location::Postgres(_)) => Location::Sqlite,
+            (false, _) => Location::chosen(None, &settings)?,
+        };
+        let file = dir.join(settings::FILE);
+        let text = with_setting(&read_text(&file)?, "store", to.expose().into())?;
+        let moved = relocate(dir, &from, to)?;
+        write_private(&file, text.as_bytes()).with_context(|| {
+            format!("the records have moved, but `store` could not be set in {}", file.display())
+        })?;
+        Ok(moved)
+    });
+    hand_over(dir)?;
+    moved
+}
+
+/// The caller holds the folder's lock.
+pub fn relocate(dir: &Path, from: &Location, to: &Location) -> anyhow::Result<Moved> {
+    let dump = match from {
+        Location::Sqlite => {
+            let mut source = storage::sealing(dir, Box::new(storage::sqlite(dir)?))?;
+            // Seals the secrets that an earlier release kept only in files.
+            source.load()?;
+            let dump = source.export()?;
+            drop(source);
+            fill(dir, to, &dump)?;
+            for ending in ["", "-wal", "-shm"] {
+                let part = dir.join(format!("{STORE_FILE}{ending}"));
+                if part.exists() {
+                    fs::rename(part, dir.join(format!("{RETIRED_FILE}{ending}")))?;
+                }
+            }
+            fs::File::open(dir)?.sync_all()?;
+            dump
+        }
+        Location::Postgres(url) => {
+            let mut source = storage::filled(dir, url)?;
+            ensure!(
+                source.try_lock()?,
+                "a coordinator leads on {url}; stop every coordinator first, the standby too"
+            );
+            let dump = source.export()?;
+            fill(dir, to, &dump)?;
+            source.retire().with_context(|| {
+                format!("the records were copied, but {url} could not be marked as stale; serve only one of the two")
+            })?;
+            dump
+        }
+    };
+    let Dump { rows, events, history } = dump;
+    Ok(Moved {
+        from: from.clone(),
+        records: rows.len(),
+        events: events.len(),
+        history: history.len(),
+    })
+}
+
+fn fill(dir: &Path, to: &Location, dump: &Dump) -> anyhow::Result<()> {
+    const DIFFERS: &str = "what was read back differs from what was written";
+    let filled = || {
+        match to {
+            Location::Sqlite => {
+                let draft = tempfile::NamedTempFile::new_in(dir)?.into_temp_path();
+                Sqlite::open(&draft)?.import(dump)?;
+                ensure!(Sqlite::open(&draft)?.export()? == *dump, DIFFERS);
+                draft.persist_noclobber(dir.join(STORE_FILE))?;
+                fs::File::open(dir)?.sync_all()?;
+            }
+            Location::Postgres(url) => {
+                let mut target = storage::postgres(&storage::secret_key(dir)?, url)?;
+                target.import(dump)?;
+                if target.export()? != *dump {
+                    target.retire()?;
+                    bail!(DIFFERS);
+                }
+            }
+        }
+        Ok(())
+    };
+    filled()
+        .with_context(|| format!("cannot move the records to {to}, so they stay where they are"))
+}
