@@ -87,3 +87,13 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
 pub fn spell(duration: Duration) -> String {
     format!("{:#}", jiff::SignedDuration::try_from(duration).unwrap_or(jiff::SignedDuration::MAX))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_commented_file_has_every_setting_at_its_default() {
+        let text = include_str!("../../packaging/config/agent.toml");
+        let faults = drover_proto::commented::faults::<super::Settings>(text).unwrap();
+        assert!(faults.is_empty(), "{}", faults.join("\n"));
+    }
+}

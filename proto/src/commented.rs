@@ -55,7 +55,6 @@ mod tests {
 
     #[derive(Debug, Default, serde::Deserialize)]
     #[serde(default, deny_unknown_fields)]
-    #[expect(dead_code, reason = "compared through Debug")]
     struct Settings {
         retries: u8,
         inner: Option<Box<Settings>>,

@@ -11,6 +11,7 @@ use crate::{images, plan};
 pub const FILE: &str = "coordinator.toml";
 
 #[derive(Clone, Deserialize)]
+#[cfg_attr(test, derive(Debug))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub listen: SocketAddr,
@@ -40,5 +41,15 @@ impl Default for Settings {
             images,
             certificates,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_commented_file_has_every_setting_at_its_default() {
+        let text = include_str!("../../../packaging/config/coordinator.toml");
+        let faults = drover_proto::commented::faults::<super::Settings>(text).unwrap();
+        assert!(faults.is_empty(), "{}", faults.join("\n"));
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use drover_proto::pb::leadership_server::{Leadership, LeadershipServer};
 use drover_proto::{pb, service};
+use futures_util::FutureExt;
 use futures_util::stream::{BoxStream, StreamExt};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
@@ -70,7 +71,6 @@ pub async fn stand_by(
         Routes::from(axum::Router::new().fallback(refuse)).add_service(herald(&post, false));
     let server = super::grpc().add_routes(routes);
     tokio::spawn(server.serve_with_incoming(incoming.map(Ok::<_, Infallible>)));
-    tokio::spawn(service::Watchdog::start().feed_while(|| ()));
     await_lead(post, url, starting).await
 }
 
@@ -83,7 +83,12 @@ async fn await_lead(
     let candidate =
         Candidate { addresses: post.settings.addresses.clone(), roster: post.roster.clone() };
     let (mut session, mut said) = (None, String::new());
+    let mut watchdog = service::Watchdog::start();
     loop {
+        // From this loop, because a standby that has stopped trying is of no use.
+        if watchdog.hungry().now_or_never().is_some() {
+            watchdog.feed();
+        }
         // After a lost lead, this gives another coordinator the first try.
         if !starting || !said.is_empty() {
             tokio::time::sleep(BETWEEN_TRIES).await;
