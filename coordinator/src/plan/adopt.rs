@@ -143,6 +143,7 @@ pub fn plan(
         queued: None,
         previous: None,
         held_running: None,
+        stints: Vec::new(),
     };
     if let Some(previous) = previous {
         succeed(&mut record, previous);

@@ -205,6 +205,7 @@ impl Writer<'_> {
             queued: None,
             previous: None,
             held_running: None,
+            stints: Vec::new(),
             uid: input.mint().uid(
                 self.cluster.name,
                 vmid,

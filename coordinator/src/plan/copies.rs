@@ -251,6 +251,7 @@ impl<'a> Copies<'a> {
             queued: None,
             previous: None,
             held_running: None,
+            stints: Vec::new(),
             uid: mint.uid(self.cluster.name, vmid, &name),
             cluster: self.cluster.name.clone(),
             vmid,

@@ -119,6 +119,7 @@ pub fn scratch<'a>(
         queued: None,
         previous: None,
         held_running: None,
+        stints: Vec::new(),
     })
 }
 

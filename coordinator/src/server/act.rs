@@ -89,6 +89,7 @@ pub async fn act(
                     }));
                 }
                 tracing::info!("{operator}: {} {path}, {} VMs", word(verb), reply.actions.len());
+                super::monitor::stints::begin(&mut changes);
                 state.commit(changes).map(|()| Outcome::Applied)?
             }
         });

@@ -229,5 +229,6 @@ fn store(
         changes.push(Change::log(&record.uid, format!("applied by {operator}")));
         changes.push(record.into());
     }
+    super::monitor::stints::begin(&mut changes);
     state.commit(changes)
 }

@@ -19,6 +19,7 @@ mod limited;
 mod links;
 mod listener;
 mod lookup;
+mod monitor;
 mod nodes;
 mod operators;
 mod pki;
@@ -48,6 +49,7 @@ use drover_proto::MAX_MESSAGE_BYTES;
 use drover_proto::pb::access_server::AccessServer;
 use drover_proto::pb::agents_server::AgentsServer;
 use drover_proto::pb::enrolment_server::EnrolmentServer;
+use drover_proto::pb::monitor_server::MonitorServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
 use futures_util::TryStreamExt;
@@ -74,6 +76,7 @@ struct Post {
     dir: PathBuf,
     settings: Settings,
     listener: TcpListener,
+    probes: monitor::Probes,
     /// The coordinators that share the store.
     roster: watch::Sender<Vec<Member>>,
 }
@@ -113,7 +116,8 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {listen}"))?;
     let (listener, roster) = (listener.into_std()?, watch::Sender::default());
-    let post = Arc::new(Post { dir: dir.to_owned(), settings, listener, roster });
+    let probes = monitor::Probes::start(&monitor::Settings::default()).await?;
+    let post = Arc::new(Post { dir: dir.to_owned(), settings, listener, roster, probes });
 
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
@@ -154,10 +158,13 @@ async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::R
     let incoming = listener::accept(hub.clone(), post.incoming()?)?
         .map_ok(|connection| Leased { connection, lease: lease.clone() });
     let service = Service(hub.clone());
+    let _leading = post.probes.lead(&hub);
     let server = grpc()
         .add_service(standby::herald(&post, true))
         .add_service(AccessServer::new(service.clone()))
         .add_service(RenewalServer::new(service.clone()))
+        .add_service(post.probes.health(true))
+        .add_service(MonitorServer::new(service.clone()))
         .add_service(EnrolmentServer::new(service.clone()))
         .add_service(
             AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),

@@ -17,6 +17,7 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
     else {
         return false;
     };
+    super::monitor::stints::follow(held, &report);
     let lasting = |report: &pb::Report| pb::Report {
         progress: None,
         detail: String::new(),

@@ -47,6 +47,9 @@ pub struct GuestRecord {
     /// An operator's `stop` or `start` (`false` or `true`), which outranks the file's `start`.
     #[serde(default)]
     pub held_running: Option<bool>,
+    /// Where the time of its first and latest commands went.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stints: Vec<pb::Stint>,
 }
 
 /// The parts of a VM's record that a change replaces.

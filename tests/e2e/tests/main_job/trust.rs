@@ -103,13 +103,16 @@ async fn each_role_is_refused_every_call_but_its_own() {
     let bed = Bed::up(&["--nodes", "1"]);
     let viewer = issue(&bed, "sandbox/coordinator", &Identity::Viewer("admin".into()));
     let roles = [
-        (operator(&bed), ["Operators/", "Access/", "Renewal/"].map(String::from).to_vec()),
+        (
+            operator(&bed),
+            ["Operators/", "Access/", "Renewal/", "Monitor/"].map(String::from).to_vec(),
+        ),
         (
             viewer.clone(),
             READING
                 .iter()
                 .map(|name| format!("Operators/{name}"))
-                .chain(["Renewal/".to_owned()])
+                .chain(["Renewal/", "Monitor/"].map(String::from))
                 .collect(),
         ),
         (agent(&bed, "pve1"), vec!["Agents/".to_owned(), "Renewal/".to_owned()]),

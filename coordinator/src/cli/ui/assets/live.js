@@ -4,6 +4,8 @@
 const PAUSE_MS = 1000;
 const ENDED = "Not live: `drover ui` has ended. Run it again for a new link.";
 
+const form = document.querySelector("form");
+
 /** The version of the page on show. */
 let tag = "";
 
@@ -61,9 +63,9 @@ async function refresh() {
   tag = response.headers.get("ETag") ?? "";
   const outage = page.getElementById("outage")?.textContent ?? "";
   sayOutage(outage);
-  // In an outage the page would lose its logs and timelines, which are still worth reading.
+  // In an outage only the filters still work; other pages would lose their logs and timelines.
   const [shown, fresh] = [document.querySelector("main"), page.querySelector("main")];
-  if (shown && fresh && !(outage && document.querySelector("#lanes, #commands"))) update(shown, fresh);
+  if (shown && fresh && (!outage || form)) update(shown, fresh);
 }
 
 async function refreshOrSay() {
@@ -75,7 +77,6 @@ async function refreshOrSay() {
   }
 }
 
-const form = document.querySelector("form");
 form?.addEventListener("input", () => {
   const fields = [...new FormData(form)].map(([name, value]) => [name, String(value)]);
   history.replaceState(null, "", `?${new URLSearchParams(fields.filter(([, value]) => value))}`);

@@ -5,13 +5,15 @@ use drover_proto::pb::{self, Phase};
 
 use super::applies::Commands;
 use super::nodes::{Card, cards};
-use super::parts::{Badge, Bar, Census, Frame, link, vm_link};
+use super::parts::{Badge, Bar, Census, Frame, Hint, link, vm_link};
 use crate::cli::render::text::{amounts, counted, grouped, lower, printable};
 use crate::cli::render::trouble;
 use crate::cli::ui::feed::Picture;
 
 /// Beyond this many VMs, a group is a bar instead of a tile for each.
 const MOST_TILES: usize = 1000;
+/// Up to this many, each tile has room for its VM's name.
+const MOST_LABELS: usize = 60;
 const MOST_GROUPS: usize = 40;
 const MOST_NODES: usize = 8;
 const MOST_TRANSFERS: usize = 10;
@@ -24,10 +26,11 @@ pub struct Overview {
     frame: Frame,
     headline: String,
     counts: Vec<Count>,
-    halts: Vec<pb::Failure>,
+    halts: Vec<(String, Hint)>,
     troubles: Few<Trouble>,
     transfers: Few<Transfer>,
     groups: Few<Group>,
+    labelled: bool,
     nodes: Few<Card>,
     commands: Commands,
 }
@@ -53,6 +56,7 @@ struct Count {
 
 struct Tile {
     class: String,
+    name: String,
     title: String,
     href: String,
 }
@@ -63,7 +67,7 @@ struct Trouble {
     vms: Few<Tile>,
     href: String,
     message: String,
-    hint: String,
+    hint: Hint,
 }
 
 struct Transfer {
@@ -112,11 +116,12 @@ impl Overview {
             frame: Frame::new(picture, "Overview", "Overview"),
             headline,
             counts: census.0.iter().map(count).collect(),
-            halts: picture.halts.clone(),
+            halts: picture.halts.iter().map(|it| (printable(&it.message), Hint::of(it))).collect(),
             troubles: Few::of(troubles.iter().map(|(_, vms)| alike(vms)), MOST_TROUBLES),
             transfers: Few::of(transfers, MOST_TRANSFERS),
             groups: Few::of(groups.iter().map(|vms| group(vms, tiled)), MOST_GROUPS),
             nodes: Few::of(nodes.into_iter(), MOST_NODES),
+            labelled: vms.len() <= MOST_LABELS,
             commands,
         }
     }
@@ -127,7 +132,12 @@ fn is_ill(vm: &pb::VmStatus) -> bool {
 }
 
 fn tile(vm: &pb::VmStatus, title: String) -> Tile {
-    Tile { class: lower(vm.phase()), title, href: vm_link(&vm.fleet, &vm.name) }
+    Tile {
+        class: lower(vm.phase()),
+        name: vm.name.clone(),
+        title,
+        href: vm_link(&vm.fleet, &vm.name),
+    }
 }
 
 fn alike(vms: &[&pb::VmStatus]) -> Trouble {
@@ -139,7 +149,7 @@ fn alike(vms: &[&pb::VmStatus]) -> Trouble {
         vms: Few::of(named, NAMED),
         href: link("vms", &[("phase", &first.phase().to_string())]),
         message: printable(if first.failure.is_some() { &failure.message } else { &first.detail }),
-        hint: printable(&failure.hint),
+        hint: Hint::of(&failure),
     }
 }
 

@@ -107,6 +107,22 @@ impl Badge {
     }
 }
 
+/// A hint, whose commands are between backticks.
+#[derive(Template)]
+#[template(path = "hint.html")]
+pub struct Hint {
+    /// Every second one is a command.
+    pieces: Vec<String>,
+}
+
+impl HtmlSafe for Hint {}
+
+impl Hint {
+    pub fn of(failure: &pb::Failure) -> Self {
+        Self { pieces: failure.hint.split_terminator('`').map(printable).collect() }
+    }
+}
+
 /// Drawn in SVG, whose sizes are attributes: the page's policy allows no inline style.
 #[derive(Template)]
 #[template(path = "bar.html")]

@@ -64,7 +64,8 @@ fn an_empty_coordinator_says_what_to_do_next() {
 #[test]
 fn whatever_the_coordinator_says_stays_text() {
     let text = || HOSTILE.to_owned();
-    let failure = pb::Failure::new(pb::Reason::TaskFailed, HOSTILE, HOSTILE);
+    let failure =
+        pb::Failure::new(pb::Reason::TaskFailed, HOSTILE, format!("{HOSTILE} `{HOSTILE}`"));
     let vm = pb::VmStatus {
         fleet: text(),
         group: text(),

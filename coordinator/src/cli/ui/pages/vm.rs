@@ -5,7 +5,7 @@ use drover_proto::pb;
 
 use super::Asked;
 use super::applies::{Lanes, apply_link};
-use super::parts::{Badge, Frame, link, when};
+use super::parts::{Badge, Frame, Hint, link, when};
 use super::vms::note;
 use crate::cli::render::drift;
 use crate::cli::render::text::{joined, printable};
@@ -25,7 +25,7 @@ pub struct Vm {
     /// Empty unless it has failed.
     reason: String,
     message: String,
-    hint: String,
+    hint: Hint,
     facts: Vec<(&'static str, String)>,
     lanes: Lanes,
     /// Newest first, as are the events.
@@ -82,7 +82,7 @@ impl Vm {
             badge: Badge::of(vm.phase()),
             reason: vm.failure.as_ref().map(|it| it.reason().to_string()).unwrap_or_default(),
             message: printable(&failure.message),
-            hint: printable(&failure.hint),
+            hint: Hint::of(&failure),
             facts: facts.into_iter().map(|(name, fact)| (name, printable(&fact))).collect(),
             lanes: Lanes::new("Command", lanes.collect(), 0),
             tasks: tasks.iter().rev().take(MOST_TASKS).map(task).collect(),

@@ -1,0 +1,95 @@
+//! Health over gRPC, and `/healthz` and `/metrics` over plain HTTP for those without a certificate.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+
+use anyhow::Context;
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use serde::Deserialize;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tonic_health::ServingStatus;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
+
+use super::metrics;
+use crate::server::hub::Hub;
+
+/// `[metrics]` in `coordinator.toml`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Without it, nothing is served over HTTP.
+    pub listen: Option<SocketAddr>,
+}
+
+type Leader = watch::Receiver<Weak<Hub>>;
+
+/// Lasts as long as the process, through every change of leader.
+pub struct Probes {
+    leader: watch::Sender<Weak<Hub>>,
+    not_serving: HealthReporter,
+}
+
+impl Probes {
+    /// They begin by saying that it stands by.
+    pub async fn start(settings: &Settings) -> anyhow::Result<Self> {
+        let probes = Self { leader: watch::Sender::default(), not_serving: HealthReporter::new() };
+        probes.not_serving.set_service_status("", ServingStatus::NotServing).await;
+        if let Some(listen) = settings.listen {
+            let listener = TcpListener::bind(listen).await.with_context(|| {
+                format!("cannot listen on {listen}; change `listen` under [metrics]")
+            })?;
+            tracing::info!("metrics at http://{}/metrics", listener.local_addr()?);
+            let routes = Router::new()
+                .route("/metrics", get(scrape))
+                .route("/healthz", get(healthz))
+                .fallback(async || (StatusCode::NOT_FOUND, "there are /metrics and /healthz\n"))
+                .with_state(probes.leader.subscribe());
+            tokio::spawn(axum::serve(listener, routes).into_future());
+        }
+        Ok(probes)
+    }
+
+    /// They speak of this hub until the result is dropped.
+    #[must_use]
+    pub fn lead(&self, hub: &Arc<Hub>) -> Leading {
+        self.leader.send_replace(Arc::downgrade(hub));
+        Leading(self.leader.clone())
+    }
+
+    /// For one term, in which the answer does not change.
+    pub fn health(&self, leads: bool) -> HealthServer<HealthService> {
+        let reporter = if leads { HealthReporter::new() } else { self.not_serving.clone() };
+        HealthServer::new(HealthService::from_health_reporter(reporter))
+    }
+}
+
+pub struct Leading(watch::Sender<Weak<Hub>>);
+
+impl Drop for Leading {
+    fn drop(&mut self) {
+        self.0.send_replace(Weak::new());
+    }
+}
+
+async fn scrape(State(leader): State<Leader>) -> Response {
+    let hub = leader.borrow().upgrade();
+    match tokio::task::spawn_blocking(move || metrics::scrape(hub.as_deref())).await {
+        Ok(Ok(text)) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response(),
+        _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+async fn healthz(State(leader): State<Leader>) -> (StatusCode, &'static str) {
+    let hub = leader.borrow().upgrade();
+    // Taking the lock shows that it is not stuck, as on a store that hangs.
+    match tokio::task::spawn_blocking(move || hub.map(|hub| drop(hub.state()))).await {
+        Ok(Some(())) => (StatusCode::OK, "leader\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "standby\n"),
+    }
+}
