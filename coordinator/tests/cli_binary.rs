@@ -86,21 +86,6 @@ fn errors_are_one_json_document() {
 }
 
 #[test]
-fn what_is_not_built_says_so_and_is_not_offered() {
-    let home = Home::new();
-    for line in ["operator add ci --viewer", "init --local"] {
-        let (code, error) = home.error(line);
-        assert_eq!(code, Some(2), "{line}");
-        assert!(
-            error["message"].as_str().unwrap().ends_with("not built in this release"),
-            "{line}"
-        );
-    }
-    let help = home.run("--help").stdout;
-    assert!(help.contains("destroy") && !help.contains("backup"), "{help}");
-}
-
-#[test]
 fn an_absent_coordinator_is_exit_4() {
     let home = Home::new();
     let made = rcgen::generate_simple_self_signed(["operator".to_owned()]).unwrap();

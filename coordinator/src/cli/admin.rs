@@ -1,61 +1,58 @@
-//! The commands that set up a coordinator and let nodes join it.
+//! The commands that run a coordinator and let nodes join it.
 
 use std::path::Path;
 
+use clap::value_parser;
 use drover_proto::pb;
 use serde_json::json;
 
-use super::args::Init;
-use super::outcome::{Error, Outcome, Reply};
+use super::args::seconds;
+use super::outcome::{Outcome, Reply};
 use super::render::text::{counted, timestamp};
 use super::session::Session;
+use super::terminal;
 use crate::server;
-
-pub fn init(session: &Session, args: Init) -> Outcome {
-    if args.local {
-        return Err(Error::not_built("init --local"));
-    }
-    let config = session.config()?;
-    let Init { dir, listen, addresses, operator, .. } = args;
-    let made = server::init(server::InitOptions {
-        dir: dir.clone(),
-        listen,
-        addresses,
-        operator: operator.clone(),
-        config: config.clone(),
-    })
-    .map(|made| made.addresses);
-    let addresses = made.map_err(|error| Error::failed(format!("{error:#}")))?;
-    let (dir, config) = (dir.to_string_lossy(), config.to_string_lossy());
-    let text = format!(
-        "Made a coordinator in {dir}, to be reached at {}.\n\
-         Operator {operator}'s certificate is in {config}; keep that file secret.",
-        addresses.join(", ")
-    );
-    let next = format!(
-        "\nNext:\n  1. run the coordinator:  drover serve --dir {}\n  \
-         2. make a join token:    drover token\n  \
-         3. on each node:         drover-agent join TOKEN",
-        shlex::try_quote(&dir).unwrap_or_default()
-    );
-    let json = json!({"dir": dir, "config": config, "operator": operator, "addresses": addresses});
-    Ok(Reply::new(text, json).note(next))
-}
 
 pub async fn serve(dir: &Path) -> Outcome {
     drover_proto::logging::init();
-    server::serve(dir).await.map_err(|error| Error::failed(format!("{error:#}")))?;
+    server::serve(dir).await?;
     Ok(Reply::default())
 }
 
-pub async fn token(session: &Session, uses: u32, lifetime_seconds: u32) -> Outcome {
-    let request = pb::TokenRequest { uses, lifetime_seconds, one_cluster: false };
-    let reply = session.connect().await?.token(request).await?.into_inner();
-    let expires = timestamp(reply.expires_ms);
-    let note = format!(
-        "This token lets {} join until {expires}.\n\
-         As root on the node, run `drover-agent join -` and paste it; then `drover-agent run`.",
-        counted(uses as usize, "node")
-    );
-    Ok(Reply::new(&reply.token, json!({"token": reply.token, "expires": expires})).note(note))
+#[derive(clap::Args)]
+pub struct Token {
+    /// For all nodes of one cluster: that of the first node to use it
+    #[arg(long)]
+    cluster: bool,
+    /// How many nodes may join with it [default: 1, or with --cluster any number]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    uses: Option<u32>,
+    /// How long it lasts, such as 30m, 1h or 2d
+    #[arg(long, default_value = "1h", value_parser = seconds)]
+    ttl: u32,
+}
+
+pub async fn token(session: &Session, Token { cluster, uses, ttl }: Token) -> Outcome {
+    let uses = uses.unwrap_or((!cluster).into());
+    let request = pb::TokenRequest { uses, lifetime_seconds: ttl, one_cluster: cluster };
+    let pb::TokenReply { token, expires_ms } =
+        session.connect().await?.token(request).await?.into_inner();
+    let expires = timestamp(expires_ms);
+    // `echo` is part of the shell, so the token stays out of the process list.
+    let join = if cluster { "drover-agent join - --all-nodes" } else { "drover-agent join -" };
+    let command = format!("echo {token} | {join}");
+    let who = match counted(uses as usize, "node") {
+        _ if uses == 0 => "all nodes of one cluster".to_owned(),
+        some if cluster => format!("{some} of one cluster"),
+        some => some,
+    };
+    let place = if cluster { "one node; it enrols the others over SSH" } else { "the node" };
+    let (text, how) = if terminal::stdout_is_terminal() && !session.json {
+        (&command, format!("\nPaste that line as root on {place}."))
+    } else {
+        (&token, format!("Pipe the token to `{join}`, as root on {place}."))
+    };
+    let more = if cluster { "" } else { " `drover token --cluster` enrols a whole cluster." };
+    let json = json!({"token": token, "expires": expires, "command": command});
+    Ok(Reply::new(text, json).note(format!("{how}\nIt lets {who} join until {expires}.{more}")))
 }

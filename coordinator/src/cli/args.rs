@@ -9,7 +9,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use drover_proto::{FleetName, Vmid};
 
-const STATE_DIR: &str = "/var/lib/drover";
+pub const STATE_DIR: &str = "/var/lib/drover";
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 a VM or the operation failed; 2 bad usage or a refused \
 file; 3 `plan --check` found changes; 4 coordinator unreachable; 5 consent missing or the fleet is busy.";
@@ -132,7 +132,7 @@ pub enum Command {
     },
     /// Print the JSON Schema of fleet files
     Schema,
-    /// Make the coordinator's CA and the first operator
+    /// Make the coordinator's CA and the first operator, and start it
     Init(Init),
     /// Run the coordinator
     Serve {
@@ -140,17 +140,11 @@ pub enum Command {
         #[arg(long, default_value = STATE_DIR)]
         dir: PathBuf,
     },
-    /// Make a token that lets a node join
-    Token {
-        /// How many nodes may join with it
-        #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-        uses: u32,
-        /// How long it lasts, such as 30m, 1h or 2d
-        #[arg(long, default_value = "1h", value_parser = seconds)]
-        ttl: u32,
-    },
-    #[command(hide = true)]
-    Operator(NotBuilt),
+    /// Make a token that lets nodes join, and show the line to paste there
+    Token(super::admin::Token),
+    /// Add, list or revoke operators, and renew or rescue your own access
+    #[command(subcommand)]
+    Operator(super::operator::OperatorCommand),
     #[command(hide = true)]
     Backup(NotBuilt),
     #[command(hide = true)]
@@ -265,8 +259,8 @@ pub struct Init {
     /// The first operator's name
     #[arg(long, default_value = "admin", value_name = "NAME")]
     pub operator: String,
-    #[arg(long, hide = true)]
-    pub local: bool,
+    #[command(flatten)]
+    pub setup: super::setup::Setup,
 }
 
 #[derive(Subcommand)]
@@ -278,6 +272,11 @@ pub enum NodeCommand {
     },
     /// Place new VMs on a node again
     Uncordon {
+        /// NODE or CLUSTER/NODE
+        node: String,
+    },
+    /// Shut a node's agent out at once, and keep its VMs on record
+    Revoke {
         /// NODE or CLUSTER/NODE
         node: String,
     },
@@ -347,7 +346,7 @@ fn address(text: &str) -> Result<String, &'static str> {
         .ok_or("write a host and a port, as in drover.example.com:7443 or [2001:db8::1]:7443")
 }
 
-fn seconds(text: &str) -> Result<u32, &'static str> {
+pub fn seconds(text: &str) -> Result<u32, &'static str> {
     let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
     text.parse::<jiff::Span>()
         .and_then(|span| span.to_duration(days_are_24_hours))

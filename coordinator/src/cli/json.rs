@@ -193,6 +193,7 @@ fn node(node: &pb::NodeStatus) -> Value {
     });
     json!({
         "cluster": node.cluster, "name": node.name, "connected": node.connected,
+        "revoked": node.revoked,
         "cordoned": node.cordoned, "agent_version": given(&node.agent_version), "vms": node.vms,
         "promised_memory_bytes": node.promised_memory_bytes,
         "version": seen.map(|it| &it.pve_version), "cores": seen.map(|it| it.cores),

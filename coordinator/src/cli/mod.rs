@@ -15,10 +15,13 @@ mod follow;
 mod inspect;
 mod inventory;
 mod json;
+mod operator;
 mod outcome;
 mod plan_file;
 mod render;
+mod renewal;
 mod session;
+mod setup;
 mod source;
 mod terminal;
 mod ui;
@@ -79,9 +82,9 @@ async fn until_interrupted(session: &Session, command: Command) -> Outcome {
 
 async fn run(session: &Session, command: Command) -> Outcome {
     match command {
-        Command::Init(args) => admin::init(session, args),
+        Command::Init(args) => setup::init(session, args).await,
         Command::Serve { dir } => admin::serve(&dir).await,
-        Command::Token { uses, ttl } => admin::token(session, uses, ttl).await,
+        Command::Token(args) => admin::token(session, args).await,
         Command::Validate(file) => apply::validate(&file).await,
         Command::Schema => Ok(apply::schema()),
         Command::Plan { file, check, out } => {
@@ -116,7 +119,7 @@ async fn run(session: &Session, command: Command) -> Outcome {
         Command::History { fleet, limit } => {
             inspect::history(session, fleet.unwrap_or_default(), limit).await
         }
-        Command::Operator(_) => Err(Error::not_built("operator")),
+        Command::Operator(command) => operator::operator(session, command).await,
         Command::Backup(_) => Err(Error::not_built("backup")),
         Command::Restore(_) => Err(Error::not_built("restore")),
         Command::Ui(options) => ui::ui(session, &options).await,

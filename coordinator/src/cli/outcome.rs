@@ -133,6 +133,12 @@ impl From<Error> for Reply {
     }
 }
 
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self::failed(format!("{error:#}"))
+    }
+}
+
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         // A status that the coordinator sent has no cause; one made by the transport does.
@@ -145,7 +151,7 @@ impl From<tonic::Status> for Error {
                 Exit::Failed,
                 "PermissionDenied",
                 format!("the coordinator refused this certificate: {cause}"),
-                "use the config file that this coordinator's `drover init` wrote",
+                "use a config file of this coordinator; `drover operator add` and `operator rescue` make one",
             ),
             (_, Some(cause)) => Self::unreachable(
                 format!("lost the coordinator: {cause}"),

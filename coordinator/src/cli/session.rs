@@ -8,6 +8,7 @@ use drover_proto::{Credentials, MAX_MESSAGE_BYTES};
 use tonic::transport::Channel;
 
 use super::outcome::{Error, Exit};
+use super::renewal::{Renewer, refuse_expired};
 use super::{render, terminal};
 
 pub type Client = OperatorsClient<Channel>;
@@ -19,13 +20,14 @@ pub struct Session {
     pub all: bool,
     /// The target whose work goes on if this command ends now.
     attached: RefCell<Option<String>>,
+    renewer: Renewer,
 }
 
 impl Session {
     pub fn new(config: Option<PathBuf>, json: bool, all: bool) -> Self {
         let from_env = || std::env::var_os("DROVER_CONFIG").filter(|path| !path.is_empty());
         let config = config.or_else(|| from_env().map(PathBuf::from));
-        Self { config, json, all, attached: RefCell::default() }
+        Self { config, json, all, attached: RefCell::default(), renewer: Renewer::default() }
     }
 
     pub fn config(&self) -> Result<PathBuf, Error> {
@@ -38,17 +40,29 @@ impl Session {
 
     pub fn credentials(&self) -> Result<Credentials, Error> {
         Credentials::load(&self.config()?).map_err(|error| {
-            let hint = "`drover init` writes this file on the coordinator's machine; \
+            let hint = "`drover init` and `drover operator add` write this file; \
                         copy it here, or name it with --config or DROVER_CONFIG";
             Error::new(Exit::Usage, "NoConfig", format!("{error:#}"), hint)
         })
     }
 
-    pub async fn connect(&self) -> Result<Client, Error> {
-        let channel = self.credentials()?.connect().await.map_err(|error| {
+    pub async fn channel(&self) -> Result<Channel, Error> {
+        Ok(self.open().await?.0)
+    }
+
+    /// Reads the config once, as it may be a pipe.
+    pub async fn open(&self) -> Result<(Channel, Credentials), Error> {
+        let (credentials, path) = (self.credentials()?, self.config()?);
+        refuse_expired(&credentials, &path)?;
+        let channel = credentials.connect().await.map_err(|error| {
             Error::unreachable(format!("{error:#}"), "check that `drover serve` runs there")
         })?;
-        Ok(OperatorsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        self.renewer.attend(&channel, &credentials, &path).await;
+        Ok((channel, credentials))
+    }
+
+    pub async fn connect(&self) -> Result<Client, Error> {
+        Ok(OperatorsClient::new(self.channel().await?).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 
     /// Prints what is about to be done, where whoever is asked about it will see it.

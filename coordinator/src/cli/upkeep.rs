@@ -22,6 +22,7 @@ pub async fn node(session: &Session, command: NodeCommand) -> Outcome {
     let (node, change, force, done) = match command {
         NodeCommand::Cordon { node } => (node, Change::Cordon, false, "cordoned"),
         NodeCommand::Uncordon { node } => (node, Change::Uncordon, false, "uncordoned"),
+        NodeCommand::Revoke { node } => (node, Change::Revoke, false, "revoked"),
         NodeCommand::Remove { node, force } => (node, Change::Remove, force, "removed"),
     };
     let request = pb::ChangeNodeRequest { node, change: change.into(), force };
@@ -29,6 +30,9 @@ pub async fn node(session: &Session, command: NodeCommand) -> Outcome {
         session.connect().await?.change_node(request).await?.into_inner();
     let effect = match change {
         Change::Cordon => " Its VMs stay, and it gets no new ones.".to_owned(),
+        Change::Revoke => {
+            " Its VMs run on, and a new `drover token` lets it join again.".to_owned()
+        }
         _ if forgotten_vms > 0 => {
             format!(" Forgot {} there, untouched.", counted(forgotten_vms as usize, "VM"))
         }

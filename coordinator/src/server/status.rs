@@ -238,7 +238,7 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     let (activity, records) = (Activity::of(&state), target.vms(&state.records));
     let mut vms: Vec<pb::VmStatus> =
         records.iter().map(|record| activity.describe(record)).collect();
-    warn_of_shared_addresses(&state, &mut vms);
+    warn_of_shared_addresses(&state, target, &mut vms);
     let is_theirs = |record: &&GuestRecord| match &record.role {
         Role::Scratch { vm } => state.records.guests.get(vm).is_some_and(|vm| target.holds(vm)),
         _ => false,
@@ -280,7 +280,7 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
     pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
 }
 
-fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
+fn warn_of_shared_addresses(state: &State, target: &Target, vms: &mut [pb::VmStatus]) {
     let mut holders: HashMap<(&str, &str), Vec<&GuestRecord>> = HashMap::new();
     for record in state.records.guests.values().filter(|record| record.state() == Said::Ready) {
         for ip in record.report.iter().flat_map(|report| &report.ips) {
@@ -299,7 +299,13 @@ fn warn_of_shared_addresses(state: &State, vms: &mut [pb::VmStatus]) {
         };
         if let Some((ip, other)) = vm.ips.iter().find_map(other) {
             let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
-            let names = [vm.name.as_str(), other.name.as_str()];
+            // Whoever asks may not be allowed to see other fleets.
+            let is_known =
+                target.holds(other) || other.vm().is_some_and(|it| *it.fleet == *vm.fleet);
+            let names = [
+                vm.name.as_str(),
+                if is_known { other.name.as_str() } else { "a VM of another fleet" },
+            ];
             let (first, second) = (names[0].min(names[1]), names[0].max(names[1]));
             vm.warnings.push(format!("{first} and {second} both have the address {ip}; {cause}"));
         }

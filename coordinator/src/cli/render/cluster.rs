@@ -41,6 +41,7 @@ pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
 
 fn node(node: &pb::NodeStatus) -> Vec<String> {
     let mut state = vec![match (&node.inventory, node.connected) {
+        _ if node.revoked => "revoked",
         (_, false) => "disconnected",
         (None, true) => "not answering",
         (Some(seen), true) if !seen.quorate => "no quorum",

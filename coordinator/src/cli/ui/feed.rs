@@ -140,8 +140,7 @@ impl Feed {
 
     /// Takes in everything once.
     pub async fn open(&self, session: &Session) -> Result<Updates, Error> {
-        let channel = session.credentials()?.connect().await;
-        let link = Link(channel.map_err(|error| Error::unreachable(format!("{error:#}"), ""))?);
+        let link = Link(session.channel().await?);
         let mut stream = answer(link.operators().watch(pb::Target::default())).await?;
         let (whole, pulse) = (next(&mut stream).await?, link.pulse().await?);
         let mut picture = self.picture();

@@ -3,8 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod acceptance;
+mod access;
+mod certificates;
 mod fleets;
 mod looking;
+mod setup;
 mod sources;
 mod systemd;
 mod templates;

@@ -16,9 +16,35 @@ use tonic::{Code, Request, Status};
 
 use crate::fleet;
 
-/// What a viewer may call.
-const READING: &[&str] =
-    &["Plan", "Status", "Watch", "Logs", "Explain", "Nodes", "Images", "Doctor", "History"];
+/// Who may make each call: `O`perator, `L`imited operator, `V`iewer, `A`gent, `J`oin token, the `C`A's owner,
+/// and `-` for an operator who was revoked.
+const CALLERS: &[(&str, &str)] = &[
+    ("Access/AddOperator", "OC"),
+    ("Access/", "O"),
+    ("Agents/", "A"),
+    ("Enrolment/", "J"),
+    ("Leadership/", "OLVAJC-"),
+    ("Monitor/", "OLV"),
+    ("Upkeep/Versions", "OLV"),
+    ("Upkeep/Recover", "O"),
+    ("Renewal/", "OLVA"),
+    ("Operators/Apply", "OL"),
+    ("Operators/Upload", "OL"),
+    ("Operators/Act", "OL"),
+    ("Operators/ChangeNode", "O"),
+    ("Operators/PruneImages", "O"),
+    ("Operators/UpdateImages", "O"),
+    ("Operators/Token", "O"),
+    ("Operators/Plan", "OLV"),
+    ("Operators/Status", "OLV"),
+    ("Operators/Watch", "OLV"),
+    ("Operators/Logs", "OLV"),
+    ("Operators/Explain", "OLV"),
+    ("Operators/Nodes", "OLV"),
+    ("Operators/Images", "OLV"),
+    ("Operators/Doctor", "OLV"),
+    ("Operators/History", "OLV"),
+];
 
 /// The path of every call of every service.
 fn calls() -> Vec<String> {
@@ -44,16 +70,30 @@ async fn call(channel: Channel, path: &str) -> Result<(), Status> {
     client.streaming(Request::new(stream::iter([()])), path.parse().unwrap(), codec).await.map(drop)
 }
 
-fn operator(bed: &Bed) -> Credentials {
-    Credentials::load(&bed.dir().join("drover.toml")).unwrap()
+pub fn config(bed: &Bed, name: &str) -> Credentials {
+    Credentials::load(&bed.path(name)).unwrap()
 }
 
-fn agent(bed: &Bed, node: &str) -> Credentials {
+fn operator(bed: &Bed) -> Credentials {
+    config(bed, "sandbox/drover.toml")
+}
+
+pub fn agent(bed: &Bed, node: &str) -> Credentials {
     Credentials::load(&bed.on(node, "var/lib/drover-agent/credentials.toml")).unwrap()
 }
 
-fn token(bed: &Bed) -> String {
-    bed.drover(&["token"]).ok().stdout
+pub fn token(bed: &Bed) -> String {
+    bed.drover(&["token"]).ok().stdout.trim().to_owned()
+}
+
+pub fn joins(bed: &Bed, node: &str, token: &str) -> Ran {
+    Ran::of(
+        Command::new(binary("drover-agent")).args(["join", token, "--root"]).arg(bed.on(node, "")),
+    )
+}
+
+pub fn log(bed: &Bed, who: &str) -> String {
+    fs::read_to_string(bed.dir().join(format!("logs/{who}.log"))).unwrap()
 }
 
 /// A certificate for `bed`'s coordinator, signed by the CA in the folder `ca`.
@@ -101,37 +141,34 @@ async fn only_a_certificate_of_this_ca_gets_past_the_handshake() {
 #[tokio::test]
 async fn each_role_is_refused_every_call_but_its_own() {
     let bed = Bed::up(&["--nodes", "1"]);
-    let viewer = issue(&bed, "sandbox/coordinator", &Identity::Viewer("admin".into()));
+    for added in [&["eye", "--viewer"][..], &["ci", "--fleets", "ci-*"], &["gone"]] {
+        bed.drover(&[&["operator", "add"], added].concat()).ok();
+    }
+    bed.drover(&["operator", "revoke", "gone"]).ok();
     let roles = [
-        (
-            operator(&bed),
-            ["Operators/", "Access/", "Renewal/", "Monitor/"].map(String::from).to_vec(),
-        ),
-        (
-            viewer.clone(),
-            READING
-                .iter()
-                .map(|name| format!("Operators/{name}"))
-                .chain(["Renewal/", "Monitor/"].map(String::from))
-                .collect(),
-        ),
-        (agent(&bed, "pve1"), vec!["Agents/".to_owned(), "Renewal/".to_owned()]),
-        (Credentials::from_token(&token(&bed)).unwrap(), vec!["Enrolment/".to_owned()]),
+        ('O', operator(&bed)),
+        ('L', config(&bed, "ci.toml")),
+        ('V', config(&bed, "eye.toml")),
+        ('A', agent(&bed, "pve1")),
+        ('J', Credentials::from_token(&token(&bed)).unwrap()),
+        ('C', issue(&bed, "sandbox/coordinator", &Identity::Owner)),
+        ('-', config(&bed, "gone.toml")),
     ];
-    for (credentials, own) in roles {
-        let channel = credentials.connect().await.unwrap();
+    for (role, credentials) in roles {
         for path in calls() {
-            let answer = call(channel.clone(), &path).await;
+            let listed = CALLERS.iter().find(|(name, _)| path.contains(name));
+            let (_, callers) = listed.unwrap_or_else(|| panic!("add {path} to CALLERS"));
+            let answer = call(credentials.connect().await.unwrap(), &path).await;
             let refused = answer.as_ref().is_err_and(|status| {
-                status.code() == Code::PermissionDenied && status.message().contains("this needs")
+                status.code() == Code::PermissionDenied
+                    && ["this needs", "was revoked"]
+                        .iter()
+                        .any(|why| status.message().contains(why))
             });
-            let is_own = own.iter().any(|own| path.contains(own));
-            assert_eq!(refused, !is_own, "{path} for the role of {own:?}: {answer:?}");
+            assert_eq!(refused, !callers.contains(role), "{path} for {role}: {answer:?}");
         }
     }
-
-    viewer.save(&bed.path("viewer.toml")).unwrap();
-    bed.drover(&["--config", "viewer.toml", "doctor", "--fix"]).exits(1).says("needs an operator");
+    bed.drover(&["--config", "eye.toml", "doctor", "--fix"]).exits(1).says("needs an operator");
 }
 
 #[tokio::test]
@@ -191,12 +228,8 @@ async fn an_agent_reads_and_reports_only_its_own_node_s_work() {
 async fn a_used_token_and_a_removed_node_are_refused() {
     let bed = Bed::up(&["--nodes", "3", "--no-agent", "pve2", "--no-agent", "pve3"]);
     let token = token(&bed);
-    let join = |node: &str| {
-        let mut command = Command::new(binary("drover-agent"));
-        Ran::of(command.args(["join", &token, "--root"]).arg(bed.on(node, "")))
-    };
-    join("pve2").ok();
-    join("pve3").exits(1).says("used up");
+    joins(&bed, "pve2", &token).ok();
+    joins(&bed, "pve3", &token).exits(1).says("used up");
 
     bed.drover(&["node", "remove", "pve1"]).ok();
     let channel = agent(&bed, "pve1").connect().await.unwrap();
@@ -205,7 +238,6 @@ async fn a_used_token_and_a_removed_node_are_refused() {
         assert!(refusal.message().contains("no longer speaks for"), "{path}: {refusal}");
     }
     eventually("the running agent turned away", || {
-        let log = fs::read_to_string(bed.dir().join("logs/pve1.log")).ok()?;
-        log.contains("no longer speaks for").then_some(())
+        log(&bed, "pve1").contains("no longer speaks for").then_some(())
     });
 }
