@@ -116,7 +116,7 @@ pub async fn serve(dir: &Path) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {listen}"))?;
     let (listener, roster) = (listener.into_std()?, watch::Sender::default());
-    let probes = monitor::Probes::start(&monitor::Settings::default()).await?;
+    let probes = monitor::Probes::start(&settings.metrics).await?;
     let post = Arc::new(Post { dir: dir.to_owned(), settings, listener, roster, probes });
 
     let mut terminate = signal(SignalKind::terminate())?;

@@ -26,6 +26,7 @@ pub struct Settings {
     pub placement: plan::Policy,
     pub images: images::Settings,
     pub certificates: Lifetimes,
+    pub metrics: super::monitor::Settings,
 }
 
 impl Default for Settings {
@@ -40,6 +41,7 @@ impl Default for Settings {
             placement,
             images,
             certificates,
+            metrics: Default::default(),
         }
     }
 }

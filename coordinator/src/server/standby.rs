@@ -69,7 +69,7 @@ pub async fn stand_by(
     };
     let routes =
         Routes::from(axum::Router::new().fallback(refuse)).add_service(herald(&post, false));
-    let server = super::grpc().add_routes(routes);
+    let server = super::grpc().add_routes(routes.add_service(post.probes.health(false)));
     tokio::spawn(server.serve_with_incoming(incoming.map(Ok::<_, Infallible>)));
     await_lead(post, url, starting).await
 }

@@ -32,6 +32,18 @@ fn split(timeline: &pb::Timeline) -> Bar {
     Bar::stacked(timeline.spent.iter().map(part).collect())
 }
 
+fn percent(timeline: &pb::Timeline, spent: &pb::Spent) -> u64 {
+    let all = timeline.spent.iter().map(|spent| spent.ms).sum::<u64>().max(1);
+    (spent.ms * 100 + all / 2) / all
+}
+
+fn mostly(timeline: &pb::Timeline) -> String {
+    let mut spent = timeline.spent.clone();
+    spent.sort_by_key(|spent| std::cmp::Reverse(spent.ms));
+    let words = |it: &pb::Spent| format!("{}% {}", percent(timeline, it), it.stage().word());
+    joined(spent.iter().take(2).map(words))
+}
+
 fn actions(entry: &pb::HistoryEntry) -> String {
     joined(entry.tallies.iter().map(|tally| format!("{} {}", lower(tally.kind()), tally.count)))
 }
@@ -58,6 +70,8 @@ struct Timed {
     verdict: Badge,
     took: String,
     bar: Bar,
+    /// The longest stages, in words.
+    mostly: String,
 }
 
 impl Commands {
@@ -73,6 +87,7 @@ impl Commands {
                     verdict: verdict(timeline),
                     took: span(timeline.took_ms),
                     bar: split(timeline),
+                    mostly: mostly(timeline),
                 }),
             }
         };
@@ -190,10 +205,9 @@ impl Apply {
         let mut headline = vec![when(*at_ms)];
         headline.extend(entry.map(|entry| format!("by {} · {}", entry.operator, actions(entry))));
         headline.push(format!("{} in {}", counted(*vms as usize, "VM"), span(timeline.took_ms)));
-        let all = timeline.spent.iter().map(|spent| spent.ms).sum::<u64>().max(1);
         let share = |spent: &pb::Spent| Share {
             stage: spent.stage().word(),
-            percent: (spent.ms * 100 + all / 2) / all,
+            percent: percent(timeline, spent),
             mean: span(spent.ms / u64::from(*vms).max(1)),
         };
         let lanes = timeline.lanes.iter().map(|it| (it.name.clone(), vm_link(fleet, &it.name), it));
