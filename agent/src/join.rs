@@ -64,8 +64,10 @@ fn identify(
         && held.ca_fingerprint()? != token.ca_fingerprint()?
     {
         bail!(
-            "this node has joined another coordinator, at {}; pass --state with a folder of its own for this one",
-            held.addresses.join(", ")
+            "this node has joined another coordinator, at {}; pass --state with a folder of its own for this one, \
+             or, if that one is lost, stop the agent and move {} away",
+            held.addresses.join(", "),
+            paths.state.display()
         );
     }
     // Its VMs are recorded under the `--cluster` it once gave. A name it had by standing alone is not kept.

@@ -19,6 +19,8 @@ use crate::pve::process::ProcessId;
 
 /// A deleted guest is remembered this long, so that a store restored from a backup cannot bring it back.
 const TOMBSTONE_LIFE: Duration = Duration::from_secs(90 * 86_400);
+/// A guest that never comes to rest has its file begun anew at this size.
+const LONGEST_FILE: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -128,9 +130,25 @@ impl Journal {
         Ok(open)
     }
 
+    /// Removes the files that have not been written for a tombstone's life, and that nothing needs.
+    pub fn expire(&self, is_driven: impl Fn(&Uid) -> bool) -> io::Result<()> {
+        for name in file_names(&self.dir)? {
+            let Some(Ok(uid)) = name.strip_suffix(".jsonl").map(str::parse) else { continue };
+            let written = fs::metadata(self.path(&uid)).and_then(|file| file.modified());
+            let old = written.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > TOMBSTONE_LIFE));
+            if old && !is_driven(&uid) && self.read(&uid).is_none_or(|it| it.open.is_none()) {
+                self.forget(&uid);
+            }
+        }
+        Ok(())
+    }
+
     pub async fn append(&self, uid: &Uid, entry: &Entry, synced: bool) -> io::Result<()> {
         let (dir, path, line) = (self.dir.clone(), self.path(uid), line(entry, synced)?);
         let append = move || {
+            if fs::metadata(&path).is_ok_and(|file| file.len() > LONGEST_FILE) {
+                return write_private(&path, &line);
+            }
             let mut file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
             let first = file.metadata()?.len() == 0;
             file.write_all(&line)?;
@@ -161,6 +179,25 @@ fn line(entry: &Entry, synced: bool) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn files_are_limited_in_size_and_age() {
+        let dir = tempfile::tempdir().unwrap();
+        let journal = Journal::open(dir.path().into()).unwrap();
+        let [gone, driven, recent] = [1, 2, 3].map(|byte| Uid::from([byte; 16]));
+        let entry = Entry { may_build: true, ..Entry::default() };
+        fs::write(journal.path(&recent), vec![b'x'; 2 << 20]).unwrap();
+        for uid in [&gone, &driven, &recent] {
+            journal.append(uid, &entry, false).await.unwrap();
+        }
+        assert!(fs::metadata(journal.path(&recent)).unwrap().len() < LONGEST_FILE);
+        for uid in [&gone, &driven] {
+            File::open(journal.path(uid)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        }
+        journal.expire(|uid| *uid == driven).unwrap();
+        let kept = [gone, driven, recent].map(|uid| journal.read(&uid) == Some(entry.clone()));
+        assert_eq!(kept, [false, true, true]);
+    }
 
     #[tokio::test]
     async fn a_file_cut_anywhere_gives_its_last_whole_entry_and_takes_more() {

@@ -12,7 +12,9 @@ pub mod journal;
 mod link;
 mod marker;
 mod password;
+mod peers;
 pub mod pve;
+mod retention;
 
 mod settings;
 mod snippets;
@@ -63,6 +65,7 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     tokio::select! {
         () = show_connection(&context) => {}
         () = supervisor.run(offers) => {}
+        () = retention::run(&context) => {}
         () = link.run() => {}
         () = context.changes.follow(&context.node) => {}
         _ = terminate.recv() => {}

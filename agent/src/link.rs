@@ -72,9 +72,10 @@ impl Link {
         let mut client =
             AgentsClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let attached = client.attach(ReceiverStream::new(outgoing)).await;
-        let mut incoming = attached
-            .map_err(|status| anyhow!("the coordinator refused this node: {}", status.message()))?
-            .into_inner();
+        let attached = attached
+            .map_err(|status| anyhow!("the coordinator refused this node: {}", status.message()))?;
+        let _beacon = crate::peers::greet(context, attached.metadata())?;
+        let mut incoming = attached.into_inner();
         tracing::info!("connected to the coordinator");
         context.channel.send_replace(Some(channel.clone()));
         context.board.resend_all();

@@ -40,6 +40,12 @@ impl Marker {
         markers.find(|marker| marker.ca == ca && marker.vmid == vmid).map(|marker| marker.mark)
     }
 
+    /// Another coordinator's marker for this very VMID.
+    pub fn of_other(description: &str, ca: &str, vmid: Vmid) -> Option<Self> {
+        let mut markers = description.lines().filter_map(Self::parse);
+        markers.find(|marker| marker.ca != ca && marker.vmid == vmid)
+    }
+
     /// The id in a line that a hand-made clone has inherited.
     pub fn inherited(description: &str, ca: &str, vmid: Vmid) -> Option<String> {
         let mut markers = description.lines().filter_map(Self::parse);
@@ -91,6 +97,9 @@ mod tests {
         let description = marker(700).added_to("");
         assert_eq!(Marker::find(&description, "c0ffee", marker(701).vmid), None);
         assert_eq!(Marker::find(&description, "decade", marker(700).vmid), None);
+        assert_eq!(Marker::of_other(&description, "decade", marker(700).vmid), Some(marker(700)));
+        assert_eq!(Marker::of_other(&description, "decade", marker(701).vmid), None);
+        assert_eq!(Marker::of_other(&description, "c0ffee", marker(700).vmid), None);
     }
 
     #[test]

@@ -47,6 +47,9 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
             _ => usage.running.contains(&vmid.get()) || (here && node.container_is_running(vmid)),
         };
         let mark = Marker::find(&config.description, &context.ca, vmid);
+        let other = Marker::of_other(&config.description, &context.ca, vmid);
+        let (other_ca, other_mark) =
+            other.filter(|_| mark.is_none()).map(|it| (it.ca, it.mark)).unzip();
         let expectation =
             mark.as_ref().filter(|_| here).and_then(|mark| context.expectations.get(&mark.uid));
         guests.push(pb::Guest {
@@ -68,6 +71,8 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
                 .and_then(|_| node.lock_holder(vmid))
                 .unwrap_or_default(),
             mark,
+            other_mark,
+            other_ca: other_ca.unwrap_or_default(),
             cloned_from: Marker::inherited(&config.description, &context.ca, vmid)
                 .unwrap_or_default(),
             ..facts::describe(vmid, &config, &enabled)
@@ -100,6 +105,8 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         last_vmid,
         host_options: context.settings.allow_host_options,
         preloaded: context.runner.is_preloaded(),
+        agent_version: drover_proto::Version::own().to_string(),
+        live_cas: crate::peers::live_cas(node),
     })
 }
 

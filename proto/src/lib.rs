@@ -16,6 +16,7 @@ pub mod service;
 mod size;
 pub mod sparse;
 pub mod units;
+mod version;
 mod vmid;
 
 pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end};
@@ -26,6 +27,7 @@ pub use names::{
 };
 pub use secrets::SecretFiles;
 pub use size::{BadSize, Size};
+pub use version::Version;
 pub use vmid::{BadVmid, Vmid, VmidRange};
 
 /// The generated messages and services of package `drover.v1`.

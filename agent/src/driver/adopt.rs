@@ -1,12 +1,14 @@
 //! Taking an existing VM over and giving it back. Only the marker comes and goes; the VM runs on.
 
-use drover_proto::pb::Reason;
+use drover_proto::pb::errand::Kind as Errand;
+use drover_proto::pb::{Goal, Reason};
 
 use super::perform::{Action, Need};
 use super::{Driver, Halt};
 use crate::marker::Marker;
 use crate::pve::call::{Call, TAG};
 use crate::pve::config::Config;
+use crate::pve::guest_agent::GuestAgent;
 
 impl Driver {
     /// The one case in which a VM without our marker is changed: the operator chose it, as it is byte for byte.
@@ -15,10 +17,16 @@ impl Driver {
         let refuse = |why: &str, hint: &str| {
             Halt::failed(Reason::NotOurs, format!("VM {vmid} was not adopted: {why}"), hint)
         };
-        let config = node.config(vmid)?.filter(|config| config.digest == self.order.errand.digest);
+        let errand = &self.order.errand;
+        // Or the operator has named the lost coordinator whose marker it carries.
+        let is_heir = |config: &Config| {
+            Marker::find(&config.description, &errand.former_ca, vmid)
+                .is_some_and(|mark| mark.uid == *self.order.uid)
+        };
+        let config = node.config(vmid)?.filter(|it| it.digest == errand.digest || is_heir(it));
         let config = config
             .ok_or_else(|| refuse("it has changed, moved or gone since the plan", "apply again"))?;
-        if Marker::claims(&config.description, vmid) {
+        if Marker::claims(&config.description, vmid) && !is_heir(&config) {
             return Err(refuse(
                 "another drover coordinator manages it",
                 "`drover release` it there first",
@@ -38,6 +46,23 @@ impl Driver {
         Ok(self
             .obstacle(vmid, &config, true)
             .unwrap_or_else(|| Action::on(&config, call, "marking it").into()))
+    }
+
+    /// A recovered VM is not probed, so this is the only word of the addresses that DHCP gave it.
+    pub(super) async fn ask_recovered_addresses(&mut self) -> Result<(), Halt> {
+        let (order, node) = (&self.order, &self.context.node);
+        let recovered = order.errand.kind() == Errand::Adopt && order.errand.digest.is_empty();
+        if !recovered || order.goal != Goal::Present || !node.is_running(order.vmid) {
+            return Ok(());
+        }
+        let config = node.config(order.vmid)?.unwrap_or_default();
+        let mut ips = self.static_addresses(&config);
+        if ips.is_empty() && config.has_guest_agent() {
+            let told = GuestAgent { node, vmid: order.vmid }.addresses(&config.macs()).await;
+            ips.extend(told.iter().flatten().map(ToString::to_string));
+        }
+        self.entry.report.ips = ips;
+        Ok(())
     }
 
     pub(super) fn inspect_release(&self, config: &Config) -> Result<Need, Halt> {

@@ -226,6 +226,7 @@ impl Driver {
         for step in steps {
             self.take(step).await?;
         }
+        self.ask_recovered_addresses().await?;
         Ok(())
     }
 

@@ -35,7 +35,7 @@ impl Node {
         self.flock(&format!("/var/lock/pve-manager/pve-storage-{storage}"))
     }
 
-    fn flock(&self, path: &str) -> Option<Flock> {
+    pub fn flock(&self, path: &str) -> Option<Flock> {
         let file = fs::metadata(self.path(path)).ok()?;
         let id = format!("{:02x}:{:02x}:{}", major(file.dev()), minor(file.dev()), file.ino());
         find(&fs::read_to_string("/proc/locks").ok()?, &id)

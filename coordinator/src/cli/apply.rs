@@ -203,7 +203,7 @@ pub async fn submit(
 }
 
 /// The same file and counts under another verb, ready to paste.
-fn command(verb: &str, args: &FleetFile) -> String {
+pub fn command(verb: &str, args: &FleetFile) -> String {
     let counts = args.counts.iter().map(|(group, count)| format!(" --count {group}={count}"));
     format!("drover {verb} {}{}", quoted(&args.file), counts.collect::<String>())
 }

@@ -1,6 +1,5 @@
 //! What can be typed.
 
-use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -145,17 +144,12 @@ pub enum Command {
     /// Add, list or revoke operators, and renew or rescue your own access
     #[command(subcommand)]
     Operator(super::operator::OperatorCommand),
-    #[command(hide = true)]
-    Backup(NotBuilt),
-    #[command(hide = true)]
-    Restore(NotBuilt),
-}
-
-#[derive(Args)]
-#[command(disable_help_flag = true)]
-pub struct NotBuilt {
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    _rest: Vec<OsString>,
+    /// Save the coordinator's store, CA, secrets and settings in one file, while it runs
+    Backup(super::backup::Backup),
+    /// Bring a coordinator back from a backup
+    Restore(super::backup::Restore),
+    /// Take a fleet's VMs up again from their markers, after the store is lost or set back
+    Recover(super::recover::Recover),
 }
 
 #[derive(Args)]

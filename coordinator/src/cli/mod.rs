@@ -8,6 +8,7 @@ mod admin;
 mod adopt;
 mod apply;
 mod args;
+mod backup;
 mod board;
 mod consent;
 mod display;
@@ -18,6 +19,7 @@ mod json;
 mod operator;
 mod outcome;
 mod plan_file;
+mod recover;
 mod render;
 mod renewal;
 mod session;
@@ -27,6 +29,7 @@ mod terminal;
 mod ui;
 mod upkeep;
 mod upload;
+mod versions;
 
 use std::process::ExitCode;
 
@@ -120,8 +123,9 @@ async fn run(session: &Session, command: Command) -> Outcome {
             inspect::history(session, fleet.unwrap_or_default(), limit).await
         }
         Command::Operator(command) => operator::operator(session, command).await,
-        Command::Backup(_) => Err(Error::not_built("backup")),
-        Command::Restore(_) => Err(Error::not_built("restore")),
+        Command::Backup(args) => backup::backup(args).await,
+        Command::Restore(args) => backup::restore(args).await,
+        Command::Recover(args) => recover::recover(session, &args).await,
         Command::Ui(options) => ui::ui(session, &options).await,
     }
 }

@@ -83,11 +83,6 @@ impl Error {
         Self::new(Exit::Unreachable, "Unreachable", message, hint)
     }
 
-    pub fn not_built(what: &str) -> Self {
-        let message = format!("`drover {what}` is not built in this release");
-        Self::new(Exit::Usage, "NotSupported", message, "`drover --help` lists what is")
-    }
-
     pub fn unknown_answer() -> Self {
         let hint = "use the same release of drover here and on the coordinator";
         Self::new(Exit::Failed, "Failed", "the coordinator's answer is not understood", hint)

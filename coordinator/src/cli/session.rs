@@ -13,6 +13,10 @@ use super::{render, terminal};
 
 pub type Client = OperatorsClient<Channel>;
 
+pub fn client(channel: Channel) -> Client {
+    OperatorsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
 pub struct Session {
     config: Option<PathBuf>,
     pub json: bool,
@@ -57,12 +61,13 @@ impl Session {
         let channel = credentials.connect().await.map_err(|error| {
             Error::unreachable(format!("{error:#}"), "check that `drover serve` runs there")
         })?;
+        super::versions::Versions::exchange(channel.clone(), false).await?;
         self.renewer.attend(&channel, &credentials, &path).await;
         Ok((channel, credentials))
     }
 
     pub async fn connect(&self) -> Result<Client, Error> {
-        Ok(OperatorsClient::new(self.channel().await?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        self.channel().await.map(client)
     }
 
     /// Prints what is about to be done, where whoever is asked about it will see it.

@@ -9,13 +9,17 @@ use serde_json::json;
 use super::args::{Consent, ImageCommand, NodeCommand};
 use super::outcome::{Exit, Outcome, Reply};
 use super::render::text::counted;
-use super::session::{Client, Session};
+use super::session::{Client, Session, client};
+use super::versions::Versions;
 use super::{consent, json, render};
 
 pub async fn nodes(session: &Session) -> Outcome {
-    let nodes = session.connect().await?.nodes(pb::NodesRequest {}).await?.into_inner().nodes;
-    let reply = Reply::new(render::cluster::nodes(&nodes), json::nodes(&nodes));
-    Ok(if nodes.is_empty() { reply.note("Next: drover token") } else { reply })
+    let channel = session.channel().await?;
+    let nodes = client(channel.clone()).nodes(pb::NodesRequest {}).await?.into_inner().nodes;
+    let versions = Versions::exchange(channel, true).await?;
+    let mut reply = Reply::new(render::cluster::nodes(&nodes), json::nodes(&nodes));
+    json::merge(&mut reply.json, versions.json());
+    Ok(reply.note(versions.remarks() + if nodes.is_empty() { "Next: drover token" } else { "" }))
 }
 
 pub async fn node(session: &Session, command: NodeCommand) -> Outcome {
@@ -93,7 +97,9 @@ async fn prune(
 }
 
 pub async fn doctor(session: &Session, fix: bool) -> Outcome {
-    let reply = session.connect().await?.doctor(pb::DoctorRequest { fix }).await?.into_inner();
+    let channel = session.channel().await?;
+    let mut reply = client(channel.clone()).doctor(pb::DoctorRequest { fix }).await?.into_inner();
+    reply.findings.extend(Versions::exchange(channel, false).await?.finding());
     let open = || reply.findings.iter().filter(|finding| !finding.fixed);
     let failed = open().any(|finding| finding.level() == pb::finding::Level::Error);
     let fixable = !fix && open().any(|finding| finding.ours);

@@ -73,6 +73,12 @@ impl ImageStore {
         self.record(key).map(Into::into)
     }
 
+    /// Since it arrived; zero for one that is absent.
+    pub fn age(&self, key: &ImageKey) -> std::time::Duration {
+        let arrived = self.record_path(key).metadata().and_then(|file| file.modified());
+        arrived.ok().and_then(|at| at.elapsed().ok()).unwrap_or_default()
+    }
+
     /// In order of their keys.
     pub fn list(&self) -> Vec<StoredImage> {
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();

@@ -67,7 +67,7 @@ pub fn candidate<'a>(
         Err(refuse(format!("{it} is on record as {target}"), &hint).because(pb::Reason::VmidTaken))
     } else if let Some(mark) = &guest.mark {
         let why = format!("{it} is marked as {}/{}", mark.fleet, mark.name);
-        let hint = "restore a newer copy of the coordinator's store, or remove drover's line from the VM's notes";
+        let hint = "`drover recover` with that fleet's file takes it up again; or remove drover's line from the VM's notes";
         Err(refuse(why, hint).because(pb::Reason::VmidTaken))
     } else if !guest.lock.is_empty() {
         let why = format!("{it} is locked ({})", guest.lock);

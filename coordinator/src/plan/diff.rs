@@ -10,7 +10,8 @@ use drover_proto::{ClusterName, Uid, pb};
 use super::adopt::{self, Adoption};
 use super::asked::{self, Asked};
 use super::problems::Problems;
-use super::view::{self, Cluster, Clusters, describe_guest, lost_its_marker, setback};
+use super::recover::strays::{self, Stray};
+use super::view::{self, Cluster, Clusters, lost_its_marker, setback};
 use super::{Input, Plan, checks, delete};
 use crate::fleet::{Group, Place, Source, Vm};
 use crate::store::{GuestRecord, VmRole};
@@ -79,7 +80,7 @@ pub fn diff<'a>(
             }
         }
     }
-    let unrecorded = unrecorded(input, clusters);
+    let unrecorded = strays::in_the_way(input, clusters);
 
     let mut groups: Vec<_> = input.fleet.groups.iter().collect();
     groups.sort_by_key(|group| &group.name.value);
@@ -116,20 +117,6 @@ pub fn diff<'a>(
 
 fn is_leaving(record: &GuestRecord) -> bool {
     matches!(record.goal, pb::Goal::Absent | pb::Goal::Released)
-}
-
-/// Guests that carry this fleet's mark but have no record under their VMID, by VM name.
-fn unrecorded<'a>(input: &Input, clusters: &Clusters<'a>) -> BTreeMap<&'a str, &'a pb::Guest> {
-    let guests = clusters.values().flat_map(|cluster| cluster.guests.values());
-    guests
-        .filter_map(|guest| Some((guest.mark.as_ref()?, *guest)))
-        .filter(|(mark, _)| mark.fleet == input.fleet.name.as_str())
-        .filter(|(mark, guest)| {
-            let record = input.records.guests.get(mark.uid.as_str());
-            record.is_none_or(|record| record.vmid.get() != guest.vmid)
-        })
-        .map(|(mark, guest)| (mark.name.as_str(), guest))
-        .collect()
 }
 
 #[derive(Clone, Copy)]
@@ -188,7 +175,7 @@ impl<'a> Differ<'a, '_> {
         cluster: &'a Cluster<'a>,
         group: &'a Group,
         held: &mut BTreeMap<&str, Held<'a>>,
-        unrecorded: &BTreeMap<&str, &pb::Guest>,
+        unrecorded: &BTreeMap<&str, Stray>,
     ) {
         self.diff.clusters.insert(cluster.name);
         self.diff.groups.push((group, cluster.name));
@@ -201,7 +188,7 @@ impl<'a> Differ<'a, '_> {
             };
             let (kind, why, previous) = match held.remove(vm.name.as_str()) {
                 None if vm.spec.is_broken(&["adopted"]) => continue,
-                None if vm.spec.adopted => {
+                None if vm.spec.adopted && !unrecorded.contains_key(vm.name.as_str()) => {
                     self.adopt(cluster, (group, vm), asked, None);
                     continue;
                 }
@@ -238,8 +225,10 @@ impl<'a> Differ<'a, '_> {
                     }
                 },
             };
-            if let Some(guest) = unrecorded.get(vm.name.as_str()) {
-                self.refuse_duplicate(group, vm, guest);
+            if let Some(stray) = unrecorded.get(vm.name.as_str()) {
+                self.problems
+                    .errors
+                    .of_vm(&group.name, &vm.name, "unrecorded", || stray.refusal(group));
                 continue;
             }
             self.diff.replanned.extend(previous.map(|record| &record.uid));
@@ -299,21 +288,6 @@ impl<'a> Differ<'a, '_> {
                     "apply again when `drover watch {}` ends",
                     self.input.fleet.name.value
                 ))
-        });
-    }
-
-    fn refuse_duplicate(&mut self, group: &Group, vm: &Vm, guest: &pb::Guest) {
-        self.problems.errors.of_vm(&group.name, &vm.name, "unrecorded", || {
-            let message = format!(
-                "{} is marked as {}/{}, but the coordinator has no record of it",
-                describe_guest(guest),
-                self.input.fleet.name.value,
-                vm.name.value
-            );
-            group.name.place.problem(message).hint(format!(
-                "restore a newer copy of the coordinator's store, or run `qm destroy {}` there to have it built again",
-                guest.vmid
-            ))
         });
     }
 

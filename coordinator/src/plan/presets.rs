@@ -39,6 +39,10 @@ pub struct Presets<'a>(BTreeMap<Key, Alike<'a>>);
 impl<'a> Presets<'a> {
     pub fn note(&mut self, position: usize, vm: &GuestRecord, site: &Site<'a>) {
         let Via::Base { image, storage } = site.route.via else { return };
+        // An older agent would neither configure a preset nor clone it.
+        if !site.node.inventory.agent_is_at_least(drover_proto::Version::new(0, 2, 0)) {
+            return;
+        }
         let settings = vm.recipe.settings.as_ref();
         let gains = settings.filter(|settings| settings.disk_bytes.is_some() && !site.route.full);
         let Some((base, settings)) = vm.source_uid().zip(gains.map(shared)) else { return };

@@ -35,6 +35,7 @@ impl Agents for Service {
         let serial = link.serial;
         let _turn = self.0.agents_queue.lock().await;
         self.0.change(|state| {
+            super::versions::admit(state, &node, &link.version)?;
             // A store restored from a backup may be behind, or level with what an earlier run has sent.
             let first_link = !state.links.contains_key(&node) && !state.lost.contains_key(&node);
             if hello.epoch > state.records.epoch
@@ -50,7 +51,9 @@ impl Agents for Service {
         })?;
         tracing::info!("{node} is connected");
         tokio::spawn(listen(self.0.clone(), node, serial, incoming));
-        Ok(Response::new(stream::unfold(outbox, next_message).boxed()))
+        let mut response = Response::new(stream::unfold(outbox, next_message).boxed());
+        drover_proto::Version::announce(response.metadata_mut());
+        Ok(response)
     }
 
     async fn pull_image(

@@ -56,6 +56,15 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
     for node in state.records.nodes.values() {
         let mut checkup =
             Checkup { state: &state, inventories: &inventories, node: &node.id, found: &mut found };
+        if let Some(agent) =
+            super::versions::of_agent(&state, &node.id).filter(|it| !it.remark.is_empty())
+        {
+            let level = if agent.refused { Level::Error } else { Level::Warning };
+            checkup.report(level, "version", agent.remark, "");
+            if agent.refused {
+                continue;
+            }
+        }
         let Some(inventory) = inventories.get(&node.id) else {
             checkup.report(
                 Level::Error,
@@ -243,7 +252,7 @@ impl Checkup<'_> {
                 "guest {vmid} on {} is marked as {what}, of which the store has no record; drover leaves it alone",
                 guest.node
             );
-            self.report(Level::Warning, "marker", message, &format!("qm config {vmid}"));
+            self.report(Level::Warning, "marker", message, "drover recover FILE");
         }
     }
 }

@@ -54,6 +54,7 @@ pub struct State {
     pub links: BTreeMap<NodeId, Link>,
     /// When each node's link broke; for the others, `started`.
     pub lost: BTreeMap<NodeId, Instant>,
+    pub refused: super::versions::Refused,
     started: Instant,
     pub generation: u64,
     pub acquisitions: BTreeMap<ImageKey, Acquisition>,
@@ -74,6 +75,7 @@ impl Hub {
             unsaved,
             links,
             lost,
+            refused: BTreeMap::new(),
             started: Instant::now(),
             generation,
             acquisitions,

@@ -6,6 +6,7 @@ mod agents;
 mod apply;
 mod assign;
 mod auth;
+pub mod backup;
 mod catalog;
 mod doctor;
 mod enrolment;
@@ -24,6 +25,7 @@ mod nodes;
 mod operators;
 mod pki;
 mod reconcile;
+mod recover;
 mod relocate;
 mod renewal;
 mod reports;
@@ -35,8 +37,11 @@ mod standby;
 mod status;
 mod storage;
 mod supply;
+mod sweep;
 mod target;
 mod term;
+mod upkeep;
+mod versions;
 
 use std::fs::File;
 use std::net::TcpListener;
@@ -52,6 +57,7 @@ use drover_proto::pb::enrolment_server::EnrolmentServer;
 use drover_proto::pb::monitor_server::MonitorServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
+use drover_proto::pb::upkeep_server::UpkeepServer;
 use futures_util::TryStreamExt;
 pub use init::{InitOptions, Initialised, init};
 pub use relocate::{Moved, move_store};
@@ -167,6 +173,9 @@ async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::R
         .add_service(MonitorServer::new(service.clone()))
         .add_service(EnrolmentServer::new(service.clone()))
         .add_service(
+            UpkeepServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+        )
+        .add_service(
             AgentsServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
         )
         .add_service(OperatorsServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -184,6 +193,7 @@ async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::R
         served = server => served?,
         ended = tokio::spawn(retention::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::run(hub.clone())) => ended?,
+        ended = tokio::spawn(sweep::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::renumber(hub.clone())) => ended?,
     }
     Ok(())

@@ -28,7 +28,10 @@ impl GuestRecord {
     }
 
     pub fn is_being_built(&self) -> bool {
-        self.goal == Goal::Present && self.is_underway()
+        // A guest that is being adopted exists, and waits for no image, template or group.
+        self.goal == Goal::Present
+            && self.is_underway()
+            && self.errand.kind() != drover_proto::pb::errand::Kind::Adopt
     }
 
     /// Nothing will come of it without an operator.

@@ -13,6 +13,8 @@ use super::settings::{self, Settings};
 use crate::store::{Contents, Postgres, PostgresUrl, Sealing, Sqlite, Store};
 
 pub const STORE_VARIABLE: &str = "DROVER_STORE";
+const WAYS_BACK: &str = "`drover restore FILE` brings back a backup. Without one, run \
+    `drover restore --empty`, join the nodes again, and `drover recover FLEET_FILE` for each fleet";
 
 #[derive(Clone)]
 pub enum Location {
@@ -88,7 +90,7 @@ pub fn sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
             settings::FILE
         )
     } else {
-        bail!("the store {} is missing; restore it from a backup", path.display())
+        bail!("the store {} is missing; {WAYS_BACK}", path.display())
     }
 }
 
@@ -100,7 +102,8 @@ pub fn postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres
 pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     ensure!(
         store.contents()? != Contents::Nothing,
-        "{url} holds no store; fill it with `drover store move`, run where the records are"
+        "{url} holds no store; fill it with `drover store move`, run where the records are. \
+         If they are lost, {WAYS_BACK}"
     );
     Ok(store)
 }

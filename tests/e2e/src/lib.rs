@@ -5,6 +5,7 @@
 mod bed;
 mod node;
 mod picture;
+mod postgres;
 mod run;
 mod site;
 
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use bed::Bed;
 pub use node::Guest;
 pub use picture::Picture;
+pub use postgres::{Database, free_port};
 pub use run::{Ran, Vm};
 pub use site::{KEPT_DATA, Site};
 

@@ -122,6 +122,7 @@ impl Bed {
             pools: vec!["prod".into()],
             first_vmid: 100,
             last_vmid: 999_999,
+            agent_version: drover_proto::Version::own().to_string(),
             ..Default::default()
         };
         let record = NodeRecord {
@@ -218,7 +219,20 @@ impl Bed {
     }
 
     pub fn plan_fleet(&self, fleet: &Fleet) -> Result<Plan, Vec<pb::Problem>> {
-        plan::plan(&Input {
+        self.with_input(fleet, plan::plan)
+    }
+
+    pub fn try_recover(
+        &self,
+        text: &str,
+        from: &[String],
+    ) -> Result<plan::Recovered, Vec<pb::Problem>> {
+        let recovery = plan::Recovery { from, now_ms: 1 };
+        self.with_input(&parse(text).fleet.unwrap(), |input| plan::recover(input, &recovery))
+    }
+
+    fn with_input<T>(&self, fleet: &Fleet, decide: impl FnOnce(&Input) -> T) -> T {
+        decide(&Input {
             fleet,
             records: &self.records,
             inventories: &self.inventories,

@@ -7,6 +7,7 @@ mod many;
 mod numbers;
 mod placing;
 mod properties;
+mod recovering;
 mod refusals;
 mod replacing;
 mod sources;

@@ -3,7 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod amnesia;
+mod backups;
 mod disks;
 mod hands;
+mod recovery;
+mod releases;
 mod scene;
+mod versions;
 mod vmids;

@@ -193,6 +193,8 @@ fn two_coordinators_share_a_cluster_and_a_fleet_name() {
     });
 
     fs::copy(bed.path("fleet.yaml"), bed.path("same.yaml")).unwrap();
+    let take = format!("recover same.yaml --yes --from {}", crate::recovery::ca_of(&bed, 700));
+    Ran::of(&mut other(&take)).exits(2).says("is not lost");
     assert_eq!(Ran::of(&mut other("apply same.yaml --yes --json")).ok().vms()[0].vmid, 701);
     let theirs = Likeness::of(&bed, 701);
     ours.assert_untouched(&bed);

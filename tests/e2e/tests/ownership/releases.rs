@@ -1,0 +1,116 @@
+//! Today's binaries take over what each release stored. See `releases/README.md`.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use drover_e2e::{Bed, Ran, repository};
+use drover_proto::Credentials;
+use serde_json::Value;
+
+use crate::scene::*;
+
+const AGENT: &str = "pve1/var/lib/drover-agent";
+/// These are made younger, or change as the VMs start again.
+const TIMES: [&str; 2] = ["at", "since"];
+
+/// Puts the release's files in the place of the sandbox's own.
+fn install(bed: &Bed, release: &Path) {
+    let address = Credentials::load(&bed.dir().join("drover.toml")).unwrap().addresses.remove(0);
+    for who in ["pve1", "coordinator"] {
+        bed.sandbox("kill", &[who]).ok();
+    }
+    for folder in ["coordinator", AGENT] {
+        fs::remove_dir_all(bed.dir().join(folder)).unwrap();
+    }
+    let copy = |from: &str, to: &Path| {
+        Ran::of(Command::new("cp").arg("-r").arg(release.join(from)).arg(to)).ok();
+    };
+    ["coordinator", "drover.toml"].iter().for_each(|name| copy(name, &bed.dir()));
+    ["shop.yaml", "late.yaml", "disk.qcow2.xz"].iter().for_each(|name| copy(name, &bed.path("")));
+    copy(AGENT, &bed.dir().join(AGENT));
+    for config in fs::read_dir(release.join("pve1/etc/pve/nodes/pve1/qemu-server")).unwrap() {
+        let path = config.unwrap().path();
+        let vmid = path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
+        bed.place("pve1", vmid, fs::read(path).unwrap());
+    }
+    let credentials = format!("{AGENT}/credentials.toml");
+    for file in ["drover.toml", "coordinator/coordinator.toml", &credentials] {
+        let path = bed.dir().join(file);
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("ADDRESS", &address)).unwrap();
+    }
+
+    let folder = bed.dir().join("coordinator");
+    let store = rusqlite::Connection::open(folder.join("drover.db")).unwrap();
+    store.execute_batch(&fs::read_to_string(folder.join("drover.sql")).unwrap()).unwrap();
+    // Or they would be past their retention one day.
+    let now = drover_proto::now_ms();
+    store.execute("UPDATE events SET at_ms = ?1", [now]).unwrap();
+    store.execute("UPDATE history SET body = json_set(body, '$.at_ms', ?1)", [now]).unwrap();
+    // The stores of later releases have it as a column too.
+    _ = store.execute("UPDATE history SET at_ms = ?1", [now]);
+}
+
+/// All that the release printed is still there, whatever has been added.
+#[track_caller]
+fn assert_kept(then: &Value, now: &Value, path: &str) {
+    match then {
+        Value::Object(fields) => {
+            for (key, value) in fields.iter().filter(|(key, _)| !TIMES.contains(&key.as_str())) {
+                let path = format!("{path}.{key}");
+                assert_kept(value, now.get(key).unwrap_or_else(|| panic!("no {path}")), &path);
+            }
+        }
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                assert_kept(item, &now[index], &format!("{path}[{index}]"));
+            }
+        }
+        _ => assert_eq!(then, now, "{path}"),
+    }
+}
+
+fn take_over(release: &Path) {
+    let bed = Bed::up(&["--nodes", "1"]);
+    install(&bed, release);
+    let store = || fs::read(bed.dir().join("coordinator/drover.db")).unwrap();
+    let before = store();
+    let saved = drover(&bed, "backup saved --json --dir sandbox/coordinator").ok();
+    assert_eq!(saved.json()["counts"]["vms"], 4);
+    assert!(store() == before, "a backup must leave the store to the release that runs it");
+
+    let configs = [700, 701, 702].map(|vmid| bed.guest(vmid).text);
+    bed.sandbox("up", &[]).ok();
+    // The step that the power cut left open is finished, and nothing is cloned again.
+    drover(&bed, "watch late").ok();
+    assert_eq!(bed.guest(750).get("cores"), Some("3"));
+    assert!(calls(&bed, "clone").is_empty());
+    assert_eq!([700, 701, 702].map(|vmid| bed.guest(vmid).text), configs);
+
+    let snippet = bed.guest(702).get("cicustom").unwrap().replace("vendor=", "");
+    drover_e2e::eventually("its snippet", || {
+        bed.volume_path("pve1", &snippet).exists().then_some(())
+    });
+    drover(&bed, "start shop/web --yes").ok();
+    for (name, line) in
+        [("status", "status shop"), ("history", "history"), ("explain", "explain shop/web-1")]
+    {
+        let then = fs::read(release.join(format!("printed/{name}.json"))).unwrap();
+        let now = drover(&bed, &format!("{line} --json")).ok().json();
+        assert_kept(&serde_json::from_slice(&then).unwrap(), &now, name);
+    }
+    drover(&bed, "plan shop.yaml --check").ok();
+    drover(&bed, "plan late.yaml --check").ok();
+    drover(&bed, "doctor").ok().says("0 errors, 0 warnings");
+    drover(&bed, "destroy shop --yes").exits(5).says("delete-data");
+    drover(&bed, "destroy shop/web --yes").ok();
+    assert_eq!(vmids(&bed), [700, 750, 90000]);
+}
+
+#[test]
+fn what_every_release_stored_opens_whole() {
+    let listed = fs::read_dir(repository().join("tests/e2e/releases")).unwrap();
+    let releases: Vec<_> = listed.map(|it| it.unwrap().path()).filter(|it| it.is_dir()).collect();
+    assert!(releases.iter().any(|release| release.ends_with("0.1.0")));
+    releases.iter().for_each(|release| take_over(release));
+}
