@@ -82,7 +82,7 @@ pub async fn init(session: &Session, args: Init) -> Outcome {
         hand_over().await.map_err(unfinished)?;
         for line in joined?.map_err(unfinished)?.lines() {
             match line.strip_prefix("Next").and_then(|step| step.split_once(": ")) {
-                Some((_, step)) => next.push(step.to_owned()),
+                Some((_, step)) => next.push(step.trim_end_matches('.').replace('`', "")),
                 None => text += &format!("{line}\n"),
             }
         }

@@ -79,6 +79,9 @@ impl Target {
                     list(vms().map(|vm| vm.fleet.to_string()))
                 )
             }
+            Self::Part(fleet, _) | Self::Fleet(fleet) if !scope.is_unlimited() => {
+                format!("there is no fleet `{fleet}` among those you are limited to: {scope}")
+            }
             Self::Part(fleet, _) | Self::Fleet(fleet) => {
                 format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one")
             }

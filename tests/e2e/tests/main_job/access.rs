@@ -1,14 +1,17 @@
 //! Operators who are added, limited and revoked, and nodes that are revoked.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use drover_e2e::{Bed, Ran, eventually};
 use drover_proto::pb;
 use drover_proto::pb::agent_message::Body as Up;
 use drover_proto::pb::agents_client::AgentsClient;
+use drover_proto::pb::monitor_client::MonitorClient;
 use drover_proto::pb::operators_client::OperatorsClient;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
+use tonic::Streaming;
 
 use crate::fleet;
 use crate::trust::{agent, config, joins, log, token};
@@ -47,7 +50,7 @@ async fn a_revoked_operator_s_watch_and_upload_end_at_once() {
     as_ann(&["operator", "revoke", "admin"]).ok();
     eventually("the end of the upload", || upload.is_finished().then_some(()));
     assert!(upload.await.unwrap().is_err());
-    while watch.message().await.is_ok_and(|update| update.is_some()) {}
+    assert!(breaks(watch).await);
     Ran::from(command.wait_with_output().unwrap()).exits(1).says("was revoked by ann");
     joins(&bed, "pve1", &kept).exits(1).says("withdrawn");
 
@@ -87,19 +90,32 @@ async fn a_revoked_agent_is_out_at_once_and_its_vms_stay_on_record() {
     bed.await_vm("web-1", |vm| vm.phase == "Ready");
     assert_eq!(bed.process_of(vmid), Some(process));
 
-    // An agent that would not hang up by itself.
+    // An agent that would not hang up by itself, in the middle of more than a connection can buffer.
+    let sum = Ran::of(Command::new("sha256sum").arg(bed.image("b.qcow2", 12 << 10))).ok().stdout;
+    bed.fault(&["pause", "create", "begin"]);
+    let other = "version: 1\nfleet: g\ngroups:\n  b: { image: ./b.qcow2, nodes: [pve2] }\n";
+    bed.apply(other, &["--detach"]).ok();
+    bed.fault(&["wait", "create", "begin"]);
     bed.sandbox("kill", &["pve2"]).ok();
     let hello = pb::AgentMessage { body: Some(Up::Hello(pb::Hello::default())) };
     let mut client = AgentsClient::new(agent(&bed, "pve2").connect().await.unwrap());
     let said = stream::iter([hello]).chain(stream::pending());
-    let mut heard = client.attach(said).await.unwrap().into_inner();
+    let heard = client.attach(said).await.unwrap().into_inner();
+    let request = pb::PullImageRequest { key: sum[..64].to_owned(), ..Default::default() };
+    let mut pulled = client.pull_image(request).await.unwrap().into_inner();
+    pulled.message().await.unwrap().unwrap();
     bed.drover(&["node", "revoke", "pve2"]).ok();
-    let rest = async { while heard.message().await.is_ok_and(|message| message.is_some()) {} };
-    tokio::time::timeout(std::time::Duration::from_secs(60), rest).await.unwrap();
+    assert!(breaks(heard).await && breaks(pulled).await);
 }
 
-#[test]
-fn a_limited_operator_neither_sees_nor_changes_another_fleet() {
+/// Rather than ending as it should, or not at all.
+async fn breaks<T>(stream: Streaming<T>) -> bool {
+    let broken = stream.any(|message| std::future::ready(message.is_err()));
+    tokio::time::timeout(Duration::from_secs(60), broken).await == Ok(true)
+}
+
+#[tokio::test]
+async fn a_limited_operator_neither_sees_nor_changes_another_fleet() {
     let bed = Bed::up(&["--nodes", "1"]);
     bed.image("a.qcow2", 64);
     bed.image("hidden.qcow2", 64);
@@ -159,6 +175,9 @@ fn a_limited_operator_neither_sees_nor_changes_another_fleet() {
     for line in ["plan fleet.yaml", "apply fleet.yaml --yes --count hidden-a=0 --allow delete"] {
         run(line).exits(1).says("is limited to the fleets ci-*, lab");
     }
+    let mut monitor = MonitorClient::new(config(&bed, "ci.toml").connect().await.unwrap());
+    let told = monitor.timelines(pb::TimelinesRequest::default()).await.unwrap().into_inner();
+    assert_eq!(Vec::from_iter(told.timelines.iter().map(|it| it.fleet.as_str())), ["ci-1"]);
     assert_eq!(bed.guests(), before);
     run("destroy ci-1 --yes").ok();
 }
