@@ -58,6 +58,11 @@ pub fn is_near_its_end(left_ms: i64, life_ms: i64) -> bool {
     left_ms < (life_ms / 3).min(SIXTY_DAYS_MS)
 }
 
+/// P-256, whose handshakes cost a fraction of P-384's. A thousand agents may return at once.
+pub fn new_key_pair() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 /// A key that stays where it is made, and the request to certify it.
 pub struct NewKey {
     pub key_pem: String,
@@ -66,7 +71,7 @@ pub struct NewKey {
 
 impl NewKey {
     pub fn generate() -> anyhow::Result<Self> {
-        let key = KeyPair::generate()?;
+        let key = new_key_pair()?;
         let csr_pem = CertificateParams::default().serialize_request(&key)?.pem()?;
         Ok(Self { key_pem: key.serialize_pem(), csr_pem })
     }

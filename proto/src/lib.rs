@@ -19,7 +19,7 @@ pub mod units;
 mod version;
 mod vmid;
 
-pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end};
+pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
 pub use identity::{Identity, NodeId};
 pub use names::{

@@ -22,10 +22,8 @@ impl Driver {
         let mut pulse = Pulse::default();
         loop {
             let vmid = self.order.vmid;
-            let now = Some((
-                changes.borrow_and_update().get(&vmid).cloned(),
-                pulse.is_running(&self.context.node, vmid),
-            ));
+            let listed = changes.borrow_and_update().get(&vmid).cloned();
+            let now = Some((listed, pulse.is_running(&self.context.node, vmid)));
             if !settled && seen != now {
                 let before = self.entry.report.state();
                 if self.look().unwrap_or(false) {
@@ -47,8 +45,17 @@ impl Driver {
                 (seen, tried) = (None, Instant::now());
             }
             let mut orders = self.orders.clone();
+            let at_rest = seen.as_ref().filter(|_| self.entry.open.is_none());
+            let stirred = async {
+                // Nearly every beat finds it as it was, and should cost no more than finding that.
+                while changes.changed().await.is_ok()
+                    && let Some((listed, running)) = at_rest
+                    && changes.borrow().get(&vmid) == listed.as_ref()
+                    && pulse.is_running(&self.context.node, vmid) == *running
+                {}
+            };
             let woken = async {
-                tokio::select! { _ = changes.changed() => false, _ = orders.changed() => true }
+                tokio::select! { () = stirred => false, _ = orders.changed() => true }
             };
             // What is expected of it may be amended without a new revision.
             if self.unless_superseded(woken).await.unwrap_or(true) {

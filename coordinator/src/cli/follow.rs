@@ -150,7 +150,8 @@ pub async fn snapshot(client: &mut Client, target: &str) -> Result<Vec<pb::VmSta
 
 /// The closing table and the next move.
 pub fn ended(session: &Session, vms: &[pb::VmStatus], halts: &[pb::Failure]) -> Reply {
-    let mut document = json::vms(vms);
+    // For a large fleet, the document takes longer than all the rest.
+    let mut document = json::vms(if session.json { vms } else { &[] });
     let listed =
         halts.iter().map(|halt| json::error(&halt.reason().to_string(), &halt.message, &halt.hint));
     json::merge(&mut document, serde_json::json!({"halts": listed.collect::<Vec<_>>()}));

@@ -33,14 +33,14 @@ pub async fn act(
             "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it",
         ));
     }
-    let target = Target::exact(&hub.state().records, scope, &path)?;
+    let target = Target::exact(&hub.look().records, scope, &path)?;
     let inventories = if matches!(verb, Verb::Destroy | Verb::Replace) {
         hub.survey(None).await
     } else {
         Inventories::new()
     };
     let nonce = random().map_err(internal)?;
-    hub.change(|state| {
+    hub.decide(|state| {
         let (mut reply, mut changes) = (pb::ActReply::default(), Vec::new());
         // Each scratch VM has to see the VMIDs and space that those before it have taken.
         let mut records = Cow::Borrowed(&state.records);

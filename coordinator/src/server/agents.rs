@@ -64,7 +64,7 @@ impl Agents for Service {
         let (node, request) = (auth::agent(&self.0, &request)?, request.into_inner());
         let key: ImageKey =
             request.key.parse().map_err(|_| Status::invalid_argument("that is no image key"))?;
-        if !supply::awaiting(&self.0.state().records, &key).any(|base| base.driver_id() == node) {
+        if !supply::awaiting(&self.0.look().records, &key).any(|base| base.driver_id() == node) {
             return Err(Status::permission_denied(format!(
                 "{node} has no import of that image to do"
             )));

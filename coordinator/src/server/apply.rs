@@ -8,7 +8,7 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
-use super::hub::{Hub, State, internal, random};
+use super::hub::{Hub, State, Turn, internal, random};
 use super::lookup::{self, Found};
 use super::{history, status, supply};
 use crate::fleet::{self, Fleet};
@@ -43,7 +43,7 @@ pub async fn plan(hub: &Hub, source: &pb::FleetSource) -> Result<pb::PlanReply, 
     let facts = gather(hub, source).await?;
     Ok(facts.map_or_else(
         |reply| reply,
-        |facts| tokio::task::block_in_place(|| decide(hub, &hub.state(), &facts, source).0),
+        |facts| hub.in_turn(|state| decide(hub, state, &facts, source)).0,
     ))
 }
 
@@ -174,7 +174,7 @@ pub async fn apply(
         Ok(facts) => facts,
         Err(reply) => return Ok(answer(Outcome::Refused, reply)),
     };
-    hub.change(|state| {
+    hub.decide(|state| {
         let (reply, plan) = decide(hub, state, &facts, &source);
         let stale = !request.digest.is_empty() && request.digest != reply.digest;
         let outcome = match () {
@@ -191,7 +191,7 @@ pub async fn apply(
 
 fn store(
     hub: &Hub,
-    state: &mut State,
+    state: &mut Turn,
     facts: &Facts,
     plan: Plan,
     operator: String,

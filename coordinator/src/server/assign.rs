@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use drover_proto::{ClusterName, NodeName, pb};
 
-use super::hub::{Hub, State};
+use super::hub::{Hub, Turn};
 use super::rules::Unready;
 use super::supply;
 use crate::store::{GuestRecord, Role};
@@ -46,7 +46,7 @@ impl Draft<'_> {
 }
 
 /// Sends it to every connected node whose work has changed.
-pub fn send(hub: &Hub, state: &mut State) {
+pub fn send(hub: &Hub, state: &mut Turn) {
     let unready = Unready::of(&state.records);
     let mut drafts: HashMap<(&ClusterName, &NodeName), Vec<Draft>> = HashMap::new();
     let mut snippets: BTreeMap<&ClusterName, BTreeSet<(&str, &str)>> = BTreeMap::new();
@@ -69,6 +69,7 @@ pub fn send(hub: &Hub, state: &mut State) {
         of_node.push(Draft { record, image, start_after });
     }
 
+    let mut generation = state.generation;
     let mut read: HashMap<String, Option<Vec<u8>>> = HashMap::new();
     for (node, link) in &state.links {
         let drafts = drafts.remove(&(&node.cluster, &node.name)).unwrap_or_default();
@@ -99,14 +100,17 @@ pub fn send(hub: &Hub, state: &mut State) {
             storage: storage.into(),
             content: content.into(),
         };
-        state.generation += 1;
+        generation += 1;
         link.assignment.send_replace(Some(pb::Assignment {
             epoch: state.records.epoch,
-            generation: state.generation,
+            generation,
             orders: drafts.into_iter().map(Draft::into_order).collect(),
             snippets: snippets().map(snippet).collect(),
             secrets,
         }));
+    }
+    if generation > state.generation {
+        state.edit(|state| state.generation = generation);
     }
 }
 

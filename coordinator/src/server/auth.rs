@@ -71,14 +71,14 @@ fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller, Status> {
     if !viewer && peer.certificate.lineage.is_none() {
         record_first_operator(&peer.hub, name, &peer.certificate)?;
     }
-    let state = peer.hub.state();
+    let state = peer.hub.look();
     let record = operator_record(&state.records, name, &peer.certificate)?;
     Ok(Caller { name: name.clone(), scope: record.scope.clone(), viewer: viewer || record.viewer })
 }
 
 /// `drover init` writes no record, so its operator gets one with its first call.
 fn record_first_operator(hub: &Hub, name: &str, certificate: &Certificate) -> Result<(), Status> {
-    if !hub.state().records.operators.is_empty() {
+    if !hub.look().records.operators.is_empty() {
         return Ok(());
     }
     let (name, expires_ms) = (name.to_owned(), certificate.expires_ms);
@@ -166,7 +166,7 @@ pub fn joiner<T>(request: &Request<T>) -> Result<String, Status> {
 pub fn agent<T>(hub: &Hub, request: &Request<T>) -> Result<NodeId, Status> {
     let (peer, identity) = peer(request)?;
     let Identity::Agent(node) = identity else { return Err(denied(identity, "a node's agent")) };
-    check_standing(&hub.state().records, &peer.certificate).map(|()| node.clone())
+    check_standing(&hub.look().records, &peer.certificate).map(|()| node.clone())
 }
 
 /// An agent, an operator or a viewer. Gives what its next certificate is to say.

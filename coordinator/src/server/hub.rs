@@ -1,14 +1,17 @@
 //! What all parts of a running coordinator share. One lock guards it, so deciding and storing are one step.
+//! Those who only look are let in while a long decision is made or stored.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use drover_proto::{FleetName, GroupName, ImageKey, NodeId, SecretFiles, pb};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockUpgradableReadGuard, RwLockWriteGuard};
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio::sync::{Notify, watch};
+use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::links::Link;
@@ -34,7 +37,8 @@ pub struct Hub {
     pub http: Http,
     pub secrets: SecretFiles,
     pub secret_key: SecretKey,
-    state: Mutex<State>,
+    /// Records change only by whole commits, so they are sound even if a holder panicked.
+    state: RwLock<State>,
     /// Agents come by the thousand. They queue here before they take `state`, so that only one
     /// at a time ties up a thread and competes with operators.
     pub agents_queue: tokio::sync::Mutex<()>,
@@ -48,7 +52,7 @@ pub struct Hub {
 
 pub struct State {
     pub records: Records,
-    store: Box<dyn Store>,
+    store: Mutex<Box<dyn Store>>,
     /// Applied to `records` already, and stored with the next commit.
     unsaved: Vec<Change>,
     pub links: BTreeMap<NodeId, Link>,
@@ -71,7 +75,7 @@ impl Hub {
         let (unsaved, links, lost, generation, acquisitions, troubled) = Default::default();
         let state = State {
             records,
-            store,
+            store: Mutex::new(store),
             unsaved,
             links,
             lost,
@@ -91,7 +95,7 @@ impl Hub {
             secrets: SecretFiles::open(dir.join("secrets"))?,
             secret_key: SecretKey::new(&key),
             settings,
-            state: Mutex::new(state),
+            state: RwLock::new(state),
             agents_queue: tokio::sync::Mutex::default(),
             work: Notify::new(),
             collisions: Notify::new(),
@@ -99,50 +103,97 @@ impl Hub {
         })
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        // Records change only by whole commits, so they are sound even if a holder panicked.
-        match self.state.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            // Handshakes, keep-alives and image streams go on meanwhile.
-            Err(TryLockError::WouldBlock) => tokio::task::block_in_place(|| {
-                self.state.lock().unwrap_or_else(PoisonError::into_inner)
-            }),
-        }
+    /// If it has to wait, handshakes, keep-alives and image streams go on meanwhile.
+    pub fn state(&self) -> RwLockWriteGuard<'_, State> {
+        self.state.try_write().unwrap_or_else(|| block_in_place(|| self.state.write()))
     }
 
-    /// For work that may write to the store or take a while; wakes everyone afterwards.
+    /// For a short look, which need not wait for a [`Turn`] to end.
+    pub fn look(&self) -> RwLockReadGuard<'_, State> {
+        self.state.try_read().unwrap_or_else(|| block_in_place(|| self.state.read()))
+    }
+
+    /// For work that may write to the store; wakes everyone afterwards.
     pub fn change<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
-        let result = tokio::task::block_in_place(|| work(&mut self.state()));
+        self.decide(|turn| turn.edit(work))
+    }
+
+    /// The same for work that grows with the fleet.
+    pub fn decide<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> T {
+        let result = self.in_turn(work);
         self.work.notify_one();
         self.news.send_replace(());
         result
     }
 
+    /// Wakes nobody.
+    pub fn in_turn<T>(&self, work: impl FnOnce(&mut Turn) -> T) -> T {
+        block_in_place(|| work(&mut Turn(self.state.upgradable_read())))
+    }
+
     /// Waits until `done` holds, looking again at every change and as nodes run out of time to return.
     pub async fn until(&self, mut done: impl FnMut(&State) -> bool) {
         let mut news = self.news.subscribe();
-        while !done(&self.state()) {
+        while !done(&self.look()) {
             tokio::time::sleep(BETWEEN_LOOKS).await;
             _ = tokio::time::timeout(Duration::from_secs(1), news.changed()).await;
         }
     }
 }
 
+/// The sole right to change the state. Others may look at it until it does change.
+pub struct Turn<'a>(RwLockUpgradableReadGuard<'a, State>);
+
+impl Deref for Turn<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.0
+    }
+}
+
+impl Turn<'_> {
+    pub fn edit<T>(&mut self, work: impl FnOnce(&mut State) -> T) -> T {
+        self.0.with_upgraded(work)
+    }
+
+    /// As [`State::commit`], with lookers kept out only once the store has been written.
+    pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
+        if changes.is_empty() && self.unsaved.is_empty() {
+            return Ok(());
+        }
+        let earlier = self.edit(|state| std::mem::take(&mut state.unsaved));
+        let write = self.write(earlier, changes);
+        self.edit(|state| state.believe(write))
+    }
+}
+
+/// What the store has taken, or else why not and what is still unsaved.
+type Written = Result<Vec<Change>, (Status, Vec<Change>)>;
+
 impl State {
     /// Stores the changes, and only then believes them.
     pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
-        let earlier = self.unsaved.len();
-        self.unsaved.extend(changes);
-        let stored =
-            if self.unsaved.is_empty() { Ok(()) } else { self.store.commit(&self.unsaved) };
-        let changes = self.unsaved.split_off(earlier);
-        stored.map_err(|error| {
-            Status::internal(format!(
-                "cannot write to the store, so nothing was changed: {error:#}"
-            ))
+        let earlier = std::mem::take(&mut self.unsaved);
+        self.believe(self.write(earlier, changes))
+    }
+
+    fn write(&self, mut batch: Vec<Change>, changes: Vec<Change>) -> Written {
+        let earlier = batch.len();
+        batch.extend(changes);
+        let stored = if batch.is_empty() { Ok(()) } else { self.store.lock().commit(&batch) };
+        let changes = batch.split_off(earlier);
+        stored.map(|()| changes).map_err(|error| {
+            let message = format!("cannot write to the store, so nothing was changed: {error:#}");
+            (Status::internal(message), batch)
+        })
+    }
+
+    fn believe(&mut self, written: Written) -> Result<(), Status> {
+        let changes = written.map_err(|(status, unsaved)| {
+            self.unsaved = unsaved;
+            status
         })?;
-        self.unsaved.clear();
         changes.into_iter().for_each(|change| self.records.apply(change));
         Ok(())
     }
@@ -155,7 +206,7 @@ impl State {
 
     pub fn events(&mut self, guest: &drover_proto::Uid) -> Result<Vec<pb::Event>, Status> {
         self.commit(Vec::new())?;
-        self.store.events(guest).map_err(internal)
+        self.store.get_mut().events(guest).map_err(internal)
     }
 
     pub fn history(
@@ -163,7 +214,7 @@ impl State {
         fleet: Option<&str>,
         limit: u32,
     ) -> Result<Vec<pb::HistoryEntry>, Status> {
-        self.store.history(fleet, limit).map_err(internal)
+        self.store.get_mut().history(fleet, limit).map_err(internal)
     }
 
     /// Connected, or away so briefly that it is worth waiting for.

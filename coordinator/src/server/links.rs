@@ -100,7 +100,7 @@ impl Hub {
 
     /// A mute agent is waited for in full only once, so that it does not hold up every plan.
     pub async fn ask(&self, node: &NodeId, body: query::Body) -> Result<answer::Body, Unanswered> {
-        let link = self.state().links.get(node).map(|link| (link.serial, link.overdue));
+        let link = self.look().links.get(node).map(|link| (link.serial, link.overdue));
         let (serial, overdue) = link.ok_or(Unanswered::Away)?;
         let full = Duration::from_secs(self.settings.answer_seconds.get().into());
         let limit = if overdue { OVERDUE_LIMIT } else { full };
@@ -118,7 +118,7 @@ impl Hub {
 
     /// Fresh inventories of all connected nodes, or of one cluster's.
     pub async fn survey(&self, only: Option<&ClusterName>) -> Inventories {
-        let mut nodes: Vec<NodeId> = self.state().links.keys().cloned().collect();
+        let mut nodes: Vec<NodeId> = self.look().links.keys().cloned().collect();
         nodes.retain(|node| only.is_none_or(|cluster| node.cluster == *cluster));
         let surveys = nodes.chunk_by(|a, b| a.cluster == b.cluster).flat_map(|cluster| {
             cluster.iter().enumerate().map(move |(position, node)| async move {

@@ -48,7 +48,7 @@ pub async fn images(
     inventories: &Inventories,
 ) -> Found {
     let (known, uses) = {
-        let state = hub.state();
+        let state = hub.look();
         let joined = plan::Joined::of(&state.records);
         let mut uses: BTreeMap<_, Vec<&Image>> = BTreeMap::new();
         for (group, image) in fleet.images() {

@@ -41,13 +41,13 @@ impl Operators for Service {
 
     async fn status(&self, request: Request<pb::Target>) -> Reply<pb::StatusReply> {
         let scope = auth::reader(&request)?.scope;
-        let target = Target::loose(&self.0.state().records, &scope, &request.get_ref().path)?;
+        let target = Target::loose(&self.0.look().records, &scope, &request.get_ref().path)?;
         Ok(Response::new(status::snapshot(&self.0, &target)))
     }
 
     async fn watch(&self, request: Request<pb::Target>) -> Reply<Self::WatchStream> {
         let scope = auth::reader(&request)?.scope;
-        let target = Target::loose(&self.0.state().records, &scope, &request.get_ref().path)?;
+        let target = Target::loose(&self.0.look().records, &scope, &request.get_ref().path)?;
         Ok(Response::new(status::watch(self.0.clone(), target).boxed()))
     }
 

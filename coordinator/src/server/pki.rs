@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use drover_proto::files::write_private;
-use drover_proto::{BACKDATED_MS, Certificate, Credentials, Identity, SERVER_NAME};
+use drover_proto::{BACKDATED_MS, Certificate, Credentials, Identity, SERVER_NAME, new_key_pair};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
@@ -86,7 +86,7 @@ fn client(identity: &Identity, life: Duration) -> anyhow::Result<CertificatePara
 
 impl Authority {
     pub fn create(dir: &Path) -> anyhow::Result<Self> {
-        let (key, mut params) = (KeyPair::generate()?, params("drover CA", CA_LIFE));
+        let (key, mut params) = (new_key_pair()?, params("drover CA", CA_LIFE));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         write_private(&dir.join(KEY_FILE), key.serialize_pem().as_bytes())?;
@@ -112,7 +112,7 @@ impl Authority {
 
     /// With a new key and certificate, which are never stored.
     pub fn server_tls(&self, life: Duration) -> anyhow::Result<(TlsAcceptor, Certificate)> {
-        let (key, mut params) = (KeyPair::generate()?, params("drover coordinator", life));
+        let (key, mut params) = (new_key_pair()?, params("drover coordinator", life));
         params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let own = params.signed_by(&key, &self.issuer)?;
@@ -139,7 +139,7 @@ impl Authority {
         life: Duration,
         addresses: &[String],
     ) -> anyhow::Result<Credentials> {
-        let key = KeyPair::generate()?;
+        let key = new_key_pair()?;
         Ok(Credentials {
             addresses: addresses.to_vec(),
             ca: self.certificate.clone(),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use drover_proto::pb::{self, Goal};
 use tonic::Status;
 
-use super::hub::{Hub, State};
+use super::hub::{Hub, State, Turn};
 use super::rules::{self, MOST_COLLISIONS};
 use super::{assign, rollout, supply};
 use crate::plan;
@@ -16,13 +16,13 @@ use crate::store::{Change, GuestRecord};
 const AFTER_ERROR: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
 const SHORTEST_REST: Duration = Duration::from_millis(5);
-/// Any longer, and the write of all that was reported meanwhile would keep operators waiting.
+/// Any longer, and the write of all that was reported meanwhile would keep other writers waiting.
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
 pub async fn run(hub: Arc<Hub>) {
     loop {
         let began = Instant::now();
-        let passed = tokio::task::block_in_place(|| pass(&hub, &mut hub.state()));
+        let passed = hub.in_turn(|turn| pass(&hub, turn));
         hub.news.send_replace(());
         if let Err(status) = passed {
             tracing::error!("{}", status.message());
@@ -35,9 +35,9 @@ pub async fn run(hub: Arc<Hub>) {
     }
 }
 
-fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
+fn pass(hub: &Arc<Hub>, state: &mut Turn) -> Result<(), Status> {
     // What one rule changes may give another something to do, and no report need follow to say so.
-    let enact = |state: &mut State, changes: Vec<Change>| {
+    let enact = |state: &mut Turn, changes: Vec<Change>| {
         if !changes.is_empty() {
             hub.work.notify_one();
         }
@@ -45,12 +45,12 @@ fn pass(hub: &Arc<Hub>, state: &mut State) -> Result<(), Status> {
     };
     let handovers = handovers(state);
     enact(state, handovers)?;
-    let troubled = std::mem::take(&mut state.troubled);
+    let troubled = state.edit(|state| std::mem::take(&mut state.troubled));
     let consequences = rules::consequences(&state.records, &troubled);
     enact(state, consequences)?;
     let turns = rollout::advance(&state.records, |node| state.links.contains_key(node));
     enact(state, turns)?;
-    supply::acquire(hub, state);
+    state.edit(|state| supply::acquire(hub, state));
     assign::send(hub, state);
     if state.records.guests.values().any(GuestRecord::awaits_vmid) {
         hub.collisions.notify_one();
@@ -92,7 +92,7 @@ pub async fn renumber(hub: Arc<Hub>) {
     loop {
         hub.collisions.notified().await;
         let inventories = hub.survey(None).await;
-        let renumbered = hub.change(|state| {
+        let renumbered = hub.decide(|state| {
             let surveyed = |record: &&GuestRecord| inventories.contains_key(&record.driver_id());
             let waiting: Vec<GuestRecord> = state
                 .records

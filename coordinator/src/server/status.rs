@@ -234,7 +234,7 @@ pub fn phase(state: &State, record: &GuestRecord) -> Phase {
 }
 
 pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
-    let state = hub.state();
+    let state = hub.look();
     let (activity, records) = (Activity::of(&state), target.vms(&state.records));
     let mut vms: Vec<pb::VmStatus> =
         records.iter().map(|record| activity.describe(record)).collect();

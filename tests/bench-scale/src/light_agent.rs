@@ -11,8 +11,7 @@ use drover_proto::pb::agents_client::AgentsClient;
 use drover_proto::pb::coordinator_message::Body as Down;
 use drover_proto::pb::enrolment_client::EnrolmentClient;
 use drover_proto::pb::{answer, query};
-use drover_proto::{Credentials, MAX_MESSAGE_BYTES, pb};
-use rcgen::{CertificateParams, KeyPair};
+use drover_proto::{Credentials, MAX_MESSAGE_BYTES, NewKey, pb};
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::ReceiverStream;
@@ -42,16 +41,16 @@ impl Agent {
         pace: Duration,
         traffic: Arc<Traffic>,
     ) -> Result<Self> {
-        let (token, key) = (Credentials::from_token(token)?, KeyPair::generate()?);
+        let (token, key) = (Credentials::from_token(token)?, NewKey::generate()?);
         let request = pb::JoinRequest {
             cluster: node.id.cluster.to_string(),
             node: node.id.name.to_string(),
-            csr_pem: CertificateParams::default().serialize_request(&key)?.pem()?,
+            csr_pem: key.csr_pem,
             ..Default::default()
         };
         let reply = EnrolmentClient::new(token.connect().await?).join(request).await?;
         let certificate = reply.into_inner().certificate_pem;
-        let credentials = Credentials { certificate, key: key.serialize_pem(), ..token };
+        let credentials = Credentials { certificate, key: key.key_pem, ..token };
         Ok(Self { node, credentials, epoch: 0, pace, traffic })
     }
 
