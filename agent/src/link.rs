@@ -59,7 +59,9 @@ impl Link {
 
     async fn converse(&mut self) -> anyhow::Result<std::convert::Infallible> {
         let context = &self.context;
-        let channel = unexpired(Credentials::load(&self.credentials)?)?.connect().await?;
+        let credentials = unexpired(Credentials::load(&self.credentials)?)?;
+        let mut leader = credentials.find_leader(&self.credentials).await?;
+        let channel = leader.channel.clone();
         let (outbox, outgoing) = mpsc::channel(4);
         let send = async |body| {
             outbox.send(pb::AgentMessage { body: Some(body) }).await.context("lost the coordinator")
@@ -99,6 +101,7 @@ impl Link {
                         None => {}
                     },
                 },
+                () = leader.regrouped() => bail!("the coordinators' addresses have changed"),
                 Some(Ok(answer)) = answers.join_next() => send(Up::Answer(answer)).await?,
                 () = context.board.news.notified() => send(Up::Reports(pb::Reports { list: context.board.take_unsent() })).await?,
                 Ok(()) = sightings.changed() => {

@@ -13,9 +13,9 @@ use super::session::Session;
 use super::terminal;
 use crate::server;
 
-pub async fn serve(dir: &Path) -> Outcome {
+pub async fn serve(dir: &Path, store: Option<&str>) -> Outcome {
     drover_proto::logging::init();
-    server::serve(dir).await?;
+    server::serve(dir, store).await?;
     Ok(Reply::default())
 }
 

@@ -138,7 +138,16 @@ pub enum Command {
         /// The coordinator's state
         #[arg(long, default_value = STATE_DIR)]
         dir: PathBuf,
+        /// A postgres:// URL, or `sqlite` [default: DROVER_STORE, then `store` in coordinator.toml]
+        #[arg(long, value_name = "URL")]
+        store: Option<String>,
     },
+    /// Move the coordinator's store between SQLite and PostgreSQL
+    #[command(subcommand)]
+    Store(super::standby::StoreCommand),
+    /// List standby coordinators, or set one up
+    #[command(subcommand)]
+    Standby(super::standby::StandbyCommand),
     /// Make a token that lets nodes join, and show the line to paste there
     Token(super::admin::Token),
     /// Add, list or revoke operators, and renew or rescue your own access

@@ -25,6 +25,7 @@ mod renewal;
 mod session;
 mod setup;
 mod source;
+mod standby;
 mod terminal;
 mod ui;
 mod upkeep;
@@ -86,7 +87,9 @@ async fn until_interrupted(session: &Session, command: Command) -> Outcome {
 async fn run(session: &Session, command: Command) -> Outcome {
     match command {
         Command::Init(args) => setup::init(session, args).await,
-        Command::Serve { dir } => admin::serve(&dir).await,
+        Command::Serve { dir, store } => admin::serve(&dir, store.as_deref()).await,
+        Command::Store(command) => standby::store(command),
+        Command::Standby(command) => standby::standby(session, command).await,
         Command::Token(args) => admin::token(session, args).await,
         Command::Validate(file) => apply::validate(&file).await,
         Command::Schema => Ok(apply::schema()),

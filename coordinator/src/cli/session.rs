@@ -58,9 +58,10 @@ impl Session {
     pub async fn open(&self) -> Result<(Channel, Credentials), Error> {
         let (credentials, path) = (self.credentials()?, self.config()?);
         refuse_expired(&credentials, &path)?;
-        let channel = credentials.connect().await.map_err(|error| {
+        let leader = credentials.find_leader(&path).await.map_err(|error| {
             Error::unreachable(format!("{error:#}"), "check that `drover serve` runs there")
         })?;
+        let channel = leader.channel;
         super::versions::Versions::exchange(channel.clone(), false).await?;
         self.renewer.attend(&channel, &credentials, &path).await;
         Ok((channel, credentials))

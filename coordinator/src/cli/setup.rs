@@ -129,7 +129,7 @@ async fn with_coordinator(
     };
     tokio::select! {
         joined = enrolment => joined,
-        served = server::serve(dir), if !is_served => {
+        served = server::serve(dir, None), if !is_served => {
             Ok(served.context("it cannot run").and(Err(anyhow!("it was told to stop"))))
         }
     }

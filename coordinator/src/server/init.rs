@@ -139,7 +139,7 @@ fn own_addresses(listen: SocketAddr) -> anyhow::Result<Vec<String>> {
     Ok([name].into_iter().chain(address).collect())
 }
 
-fn with_port(address: &str, port: u16) -> anyhow::Result<String> {
+pub(super) fn with_port(address: &str, port: u16) -> anyhow::Result<String> {
     match address.parse::<tonic::codegen::http::uri::Authority>() {
         Ok(parsed) if parsed.port_u16().is_some() && !address.contains('@') => {
             Ok(address.to_owned())

@@ -40,6 +40,7 @@ mod supply;
 mod sweep;
 mod target;
 mod term;
+mod twin;
 mod upkeep;
 mod versions;
 
@@ -67,6 +68,7 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+pub use twin::{export_standby, join_standby};
 
 use self::hub::Hub;
 use self::leased::Leased;
@@ -113,9 +115,9 @@ fn lock(dir: &Path) -> anyhow::Result<File> {
 }
 
 /// Runs until told to stop. Agents go on with what they have accepted.
-pub async fn serve(dir: &Path) -> anyhow::Result<()> {
+pub async fn serve(dir: &Path, store: Option<&str>) -> anyhow::Result<()> {
     let settings = storage::settings(dir)?;
-    let store = Location::chosen(None, &settings)?;
+    let store = Location::chosen(store, &settings)?;
     let _lock = lock(dir)?;
     let listen = settings.listen;
     let listener = tokio::net::TcpListener::bind(listen)
@@ -159,7 +161,14 @@ async fn terms(post: Arc<Post>, location: Location) -> anyhow::Result<()> {
 /// One term as the leader.
 async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::Result<()> {
     let store = storage::sealing(&post.dir, store)?;
-    let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, post.settings.clone(), store))?);
+    // Join tokens and new operators' configs name the standbys too.
+    let mut settings = post.settings.clone();
+    for address in post.roster.borrow().iter().flat_map(|member| &member.addresses) {
+        if !settings.addresses.contains(address) {
+            settings.addresses.push(address.clone());
+        }
+    }
+    let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, settings, store))?);
     let listen = hub.settings.listen;
     let incoming = listener::accept(hub.clone(), post.incoming()?)?
         .map_ok(|connection| Leased { connection, lease: lease.clone() });

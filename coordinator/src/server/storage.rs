@@ -119,7 +119,8 @@ pub fn shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     if file.exists() {
         ensure!(
             store.contents()? == Contents::Nothing,
-            "both {url} and {} hold a store of this coordinator; if the file is the stale one, remove it",
+            "both {url} and {} hold a store of this coordinator; remove the file if it is the stale one, \
+             or else run `DROP SCHEMA drover CASCADE` in the database and then `drover store move`",
             file.display()
         );
         let records = sqlite(dir)?.load()?;

@@ -75,13 +75,18 @@ impl Lease {
 
     /// Ends it when it lapses, and returns once it has ended.
     pub async fn lost(&self) {
-        loop {
-            if !self.holds() {
-                self.end(LAPSED);
-            }
-            if tokio::time::timeout(Duration::from_millis(200), self.ended()).await.is_ok() {
-                return;
+        let mut changes = self.0.subscribe();
+        while self.holds() {
+            let until = match *changes.borrow_and_update() {
+                Tenure::Open => None,
+                Tenure::Until(steady, _) => Some(steady),
+                Tenure::Ended(_) => return,
+            };
+            match until {
+                Some(until) => _ = tokio::time::timeout_at(until.into(), changes.changed()).await,
+                None => _ = changes.changed().await,
             }
         }
+        self.end(LAPSED);
     }
 }

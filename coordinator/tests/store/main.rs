@@ -12,7 +12,12 @@ use drover::store::{Candidate, Change, Dump, Postgres, Store, TokenRecord};
 use server::Database;
 
 fn token(id: &str) -> Change {
-    Change::PutToken(TokenRecord { id: id.into(), uses_left: 1, expires_ms: 2 })
+    Change::PutToken(TokenRecord {
+        id: id.into(),
+        uses_left: 1,
+        expires_ms: 2,
+        reach: Default::default(),
+    })
 }
 
 fn tokens(store: &mut dyn Store) -> Vec<String> {

@@ -1,6 +1,7 @@
 //! Finding the leader among several coordinators, and remembering where they all are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -20,29 +21,42 @@ const BEFORE_ASKING_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Leader {
     pub channel: Channel,
-    /// None from a release that has no standby.
-    pub roster: Option<pb::Roster>,
-    changes: Option<Streaming<pb::Roster>>,
+    word: Word,
+}
+
+/// What a coordinator said when asked who leads.
+enum Word {
+    /// With the stream of later ones.
+    Roster(pb::Roster, Box<Streaming<pb::Roster>>),
+    /// It is of a release that has no standby.
+    NotUnderstood,
+    /// It hung up after the handshake, which is also how TLS 1.3 rejects a certificate.
+    Nothing,
 }
 
 fn addresses(roster: &pb::Roster) -> BTreeSet<String> {
     roster.coordinators.iter().flat_map(|it| it.addresses.iter().cloned()).collect()
 }
 
-/// Beside the credentials, which may be read-only or edited by hand.
-fn notebook(credentials_file: &Path) -> PathBuf {
-    credentials_file.with_added_extension("addresses")
+/// Beside the credentials, which may be read-only or edited by hand. A pipe has none.
+fn notebook(credentials_file: &Path) -> io::Result<PathBuf> {
+    Ok(credentials_file.canonicalize()?.with_added_extension("addresses"))
 }
 
 impl Credentials {
     /// Also tries the addresses learnt earlier with these credentials' file, and notes those that the leader names.
     pub async fn find_leader(&self, file: &Path) -> anyhow::Result<Leader> {
-        let noted = files::read_text(&notebook(file)).unwrap_or_default();
+        let noted = notebook(file).and_then(|path| files::read_text(&path)).unwrap_or_default();
         let noted: BTreeSet<String> = noted.split_whitespace().map(str::to_owned).collect();
         let leader = among(self, noted.clone()).await?;
-        if let Some(named) = leader.roster.as_ref().map(addresses).filter(|named| *named != noted) {
+        if let Word::Roster(roster, _) = &leader.word
+            && let named = addresses(roster)
+            && named != noted
+        {
             let lines: String = named.iter().map(|address| format!("{address}\n")).collect();
-            if let Err(error) = files::write_private(&notebook(file), lines.as_bytes()) {
+            if let Err(error) =
+                notebook(file).and_then(|path| files::write_private(&path, lines.as_bytes()))
+            {
                 tracing::warn!("cannot note the coordinators' addresses: {error}");
             }
         }
@@ -63,14 +77,18 @@ pub async fn among(
 }
 
 impl Leader {
-    /// Ends when a coordinator has been added or forgotten, and the leader should be found again.
+    /// Ends when a coordinator may have been added or forgotten, and the leader should be found again.
     pub async fn regrouped(&mut self) {
-        if let (Some(roster), Some(changes)) = (&self.roster, &mut self.changes) {
-            while let Ok(Some(now)) = changes.message().await {
-                if addresses(&now) != addresses(roster) {
-                    return;
+        match &mut self.word {
+            Word::Roster(roster, changes) => {
+                while let Ok(Some(now)) = changes.message().await {
+                    if addresses(&now) != addresses(roster) {
+                        return;
+                    }
                 }
             }
+            Word::NotUnderstood => {}
+            Word::Nothing => return,
         }
         std::future::pending().await
     }
@@ -94,31 +112,32 @@ async fn search(
             None => asking.join_next().await,
         };
         let Some(Ok((address, answer))) = next else { break };
-        let mut changes = None;
+        if let Ok(Leader { word: Word::Roster(roster, _), .. }) = &answer {
+            learnt.extend(addresses(roster));
+            if learnt.len() > known {
+                return Ok(None);
+            }
+        }
+        let mut standing_by = None;
         let failure = match answer {
-            Answer::Reached(reached) => {
-                learnt.extend(reached.roster.iter().flat_map(addresses));
-                if learnt.len() > known {
-                    return Ok(None);
-                }
-                if reached.roster.as_ref().is_none_or(|roster| roster.leads) {
-                    return Ok(Some(*reached));
-                }
+            Ok(Leader { word: Word::Roster(roster, changes), .. }) if !roster.leads => {
                 patience.get_or_insert_with(|| Instant::now() + TAKEOVER);
-                changes = reached.changes;
+                standing_by = Some(changes);
                 format!("the coordinator at {address} is standing by, and no leader answers")
             }
-            Answer::Broke(channel) => {
-                last_resort = Some(Leader { channel, roster: None, changes: None });
+            // The caller's own call will show why.
+            Ok(silent @ Leader { word: Word::Nothing, .. }) => {
+                last_resort = Some(silent);
                 format!("the coordinator at {address} hung up")
             }
-            Answer::Unreached(why) => format!("cannot reach the coordinator at {address}: {why}"),
+            Ok(leader) => return Ok(Some(leader)),
+            Err(why) => format!("cannot reach the coordinator at {address}: {why}"),
         };
         failures.insert(address.clone(), failure);
         if patience.is_some() {
             let credentials = credentials.clone();
             asking.spawn(async move {
-                match changes {
+                match standing_by {
                     // A standby's stream breaks when it takes the lead.
                     Some(mut changes) => while let Ok(Some(_)) = changes.message().await {},
                     None => tokio::time::sleep(10 * BEFORE_ASKING_AGAIN).await,
@@ -135,29 +154,37 @@ async fn search(
     }
 }
 
-enum Answer {
-    Reached(Box<Leader>),
-    /// After the handshake, which is how TLS 1.3 rejects a certificate. The caller's own call will tell.
-    Broke(Channel),
-    Unreached(String),
+async fn ask(
+    credentials: Credentials,
+    address: String,
+    has_standby: bool,
+) -> (String, Result<Leader, String>) {
+    let once = || ask_once(&credentials, &address, has_standby);
+    let answer = match once().await {
+        // A coordinator ends all its connections when it takes or loses the lead.
+        Ok(Leader { word: Word::Nothing, .. }) => once().await,
+        answer => answer,
+    };
+    (address, answer)
 }
 
-async fn ask(credentials: Credentials, address: String, has_standby: bool) -> (String, Answer) {
-    let channel = match credentials.connect_to(&address, has_standby).await {
-        Ok(channel) => channel,
-        Err(error) => return (address, Answer::Unreached(error.root_cause().to_string())),
-    };
+async fn ask_once(
+    credentials: &Credentials,
+    address: &str,
+    has_standby: bool,
+) -> Result<Leader, String> {
+    let connected = credentials.connect_to(address, has_standby).await;
+    let channel = connected.map_err(|error| error.root_cause().to_string())?;
     let mut client = LeadershipClient::new(channel.clone());
     let follow = async {
         let mut changes = client.follow(pb::FollowRequest {}).await?.into_inner();
-        Ok::<_, tonic::Status>((changes.message().await?, Some(changes)))
+        Ok::<_, tonic::Status>((changes.message().await?, changes))
     };
-    let answer = match timeout(ANSWER_LIMIT, follow).await {
-        Ok(Ok((roster, changes))) => Answer::Reached(Box::new(Leader { channel, roster, changes })),
-        // A status that the coordinator sent has no cause; one made by the transport does.
-        Ok(Err(status)) if std::error::Error::source(&status).is_some() => Answer::Broke(channel),
-        Ok(Err(_)) => Answer::Reached(Box::new(Leader { channel, roster: None, changes: None })),
-        Err(_) => Answer::Unreached("it does not answer".into()),
+    let word = match timeout(ANSWER_LIMIT, follow).await {
+        Ok(Ok((Some(roster), changes))) => Word::Roster(roster, Box::new(changes)),
+        Ok(Err(status)) if status.code() == tonic::Code::Unimplemented => Word::NotUnderstood,
+        Ok(_) => Word::Nothing,
+        Err(_) => return Err("it does not answer".to_owned()),
     };
-    (address, answer)
+    Ok(Leader { channel, word })
 }
