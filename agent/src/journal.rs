@@ -157,7 +157,8 @@ impl Journal {
             }
             if first { File::open(dir)?.sync_all() } else { Ok(()) }
         };
-        tokio::task::spawn_blocking(append).await?
+        // Handing over to a thread and back takes longer than a write that is not waited for.
+        if synced { tokio::task::spawn_blocking(append).await? } else { append() }
     }
 
     /// Drops the history of a guest that has come to rest.

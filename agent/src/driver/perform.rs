@@ -18,6 +18,9 @@ use crate::settings::spell;
 /// How old a count of a storage's volumes may be, so that VMs built together share one.
 const CENSUS_AGE: Duration = Duration::from_secs(5);
 
+/// A look at the guest that is younger than this is not repeated before acting on it.
+const FRESH: Duration = Duration::from_millis(20);
+
 /// What a look at the guest says a step still needs.
 pub(super) enum Need {
     Nothing,
@@ -123,7 +126,8 @@ impl Driver {
             let awaited = (orders.borrow_and_update().as_ref())
                 .map(|order| (order.start_after.clone(), order.preset.clone()));
             (self.order.start_after, self.order.preset) = awaited.ok_or(Halt::Superseded)?;
-            match (self.inspect(step, &done)?, turn.take()) {
+            let (need, looked) = (self.inspect(step, &done)?, Instant::now());
+            match (need, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
                 (Need::Wait(obstacle), turn) => {
                     drop((turn, self.turn.take()));
@@ -156,9 +160,18 @@ impl Driver {
                         "`drover logs` shows its tasks",
                     ));
                 }
-                // The queue may be long, so look once more when it is our turn.
-                (Need::Run(action), None) => turn = Some(self.queue(step, &action).await?),
-                (Need::Run(mut action), Some((permit, volumes_before))) => {
+                (Need::Run(mut action), held) => {
+                    let (permit, volumes_before) = match held {
+                        Some(held) => held,
+                        None => match self.queue(step, &action).await? {
+                            given if looked.elapsed() < FRESH => given,
+                            // The queue was long, so look once more now that it is our turn.
+                            given => {
+                                turn = Some(given);
+                                continue;
+                            }
+                        },
+                    };
                     // The count may be older than the guest's newest disks.
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();

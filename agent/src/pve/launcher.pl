@@ -14,6 +14,9 @@ use POSIX qw(WNOHANG);
 
 $0 = 'drover-launcher';    ## no critic (RequireLocalizedPunctuationVars)
 
+# That setting is for this process's own heap, not for QEMU's.
+delete $ENV{GLIBC_TUNABLES};
+
 # Held until every command it forked can be found by its output file, so that
 # a restarted agent can wait for that moment.
 open(my $guard, '>>', $ARGV[0]) or die "cannot open $ARGV[0]: $!\n";    ## no critic (RequireBriefOpen)

@@ -16,6 +16,9 @@ use tokio::sync::oneshot;
 
 const LOADING_LIMIT: Duration = Duration::from_secs(60);
 
+/// Each command forks this process several times, which is far cheaper with its heap in huge pages.
+const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216";
+
 /// Whom to tell that a command has started, and that it has ended.
 type Listeners =
     Arc<Mutex<HashMap<u64, (Option<oneshot::Sender<i32>>, oneshot::Sender<ExitStatus>)>>>;
@@ -40,6 +43,7 @@ impl Launcher {
             .args(["-e", include_str!("launcher.pl")])
             .arg(guard)
             .envs(super::call::LOCALE)
+            .env("GLIBC_TUNABLES", HUGE_PAGES)
             .current_dir("/")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
