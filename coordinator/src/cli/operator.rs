@@ -156,7 +156,7 @@ async fn renew(session: &Session) -> Outcome {
 }
 
 async fn rescue(session: &Session, name: String, dir: &Path) -> Outcome {
-    let (path, owner) = (session.config()?, server::Initialised::owner(dir)?);
+    let (path, owner) = (session.config()?, server::owner_credentials(dir)?);
     let is_for_this = |held: Credentials| held.ca_fingerprint().ok() == owner.ca_fingerprint().ok();
     if path.symlink_metadata().is_ok() && !Credentials::load(&path).is_ok_and(is_for_this) {
         return Err(unwritable(&path, "it exists, and is no config for this coordinator"));

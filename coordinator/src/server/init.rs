@@ -150,9 +150,3 @@ pub(super) fn with_port(address: &str, port: u16) -> anyhow::Result<String> {
         ),
     }
 }
-
-impl Initialised {
-    pub fn owner(dir: &Path) -> anyhow::Result<Credentials> {
-        owner_credentials(dir)
-    }
-}

@@ -60,7 +60,7 @@ use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
 use drover_proto::pb::upkeep_server::UpkeepServer;
 use futures_util::TryStreamExt;
-pub use init::{InitOptions, Initialised, init};
+pub use init::{InitOptions, Initialised, init, owner_credentials};
 pub use relocate::{Moved, move_store};
 pub use storage::{Location, open_store};
 use tokio::signal::unix::{SignalKind, signal};
