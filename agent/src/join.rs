@@ -70,13 +70,26 @@ fn identify(
             paths.state.display()
         );
     }
-    // Its VMs are recorded under the `--cluster` it once gave. A name it had by standing alone is not kept.
-    let earlier = held.as_ref().and_then(holder).filter(|node| *node.cluster != *node.name);
-    let cluster = cluster.or(earlier.map(|node| node.cluster));
-    Ok(NodeId {
-        cluster: cluster.map_or_else(|| members.cluster_name(), Ok)?,
-        name: members.nodename,
-    })
+    // Its VMs are recorded under the name that it joined with.
+    let cluster = match (cluster, held.as_ref().and_then(holder)) {
+        (Some(cluster), _) => cluster,
+        (None, None) => members.cluster_name()?,
+        (None, Some(earlier)) => kept_cluster(earlier, members.cluster_name().ok())?,
+    };
+    Ok(NodeId { cluster, name: members.nodename })
+}
+
+/// A node that stood alone went by its own name, which the rest of its new cluster would not take.
+fn kept_cluster(earlier: NodeId, now: Option<ClusterName>) -> anyhow::Result<ClusterName> {
+    let NodeId { cluster, name } = earlier;
+    match now.filter(|now| *cluster == *name && *now != cluster) {
+        Some(now) => bail!(
+            "this node joined as {cluster} when it stood alone, and is now in cluster {now}; \
+             join it and the cluster's other nodes with `--cluster {cluster}` to keep its VMs, \
+             or with `--cluster {now}` if drover has none here"
+        ),
+        None => Ok(cluster),
+    }
 }
 
 /// Whether the coordinator, at the addresses that are on file, still takes this node's certificate.
@@ -84,9 +97,27 @@ async fn has_joined(paths: &Paths, node: &NodeId) -> bool {
     let ask = async {
         let held = Credentials::load(&paths.credentials()).ok();
         let held = held.filter(|held| holder(held).as_ref() == Some(node))?;
-        let mut client = RenewalClient::new(held.connect().await.ok()?);
+        let mut client =
+            RenewalClient::new(held.find_leader(&paths.credentials()).await.ok()?.channel);
         let request = pb::RenewRequest { held_pem: held.certificate, ..Default::default() };
         client.renew(request).await.ok()
     };
     ask.await.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn joining_again_never_changes_the_cluster_unasked() {
+        let again = |earlier: &str, now: &str| {
+            let earlier =
+                NodeId { cluster: earlier.parse().unwrap(), name: "pve1".parse().unwrap() };
+            kept_cluster(earlier, now.parse().ok()).map(|cluster| cluster.to_string())
+        };
+        assert_eq!(again("pve1", "pve1").unwrap(), "pve1");
+        assert_eq!(again("east", "lab").unwrap(), "east");
+        assert!(again("pve1", "lab").unwrap_err().to_string().contains("`--cluster pve1`"));
+    }
 }

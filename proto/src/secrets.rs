@@ -1,6 +1,7 @@
 //! Passwords and snippet bodies. They rest in files of mode 0600, apart from the records that name them.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::path::PathBuf;
 use std::{fs, io};
 
@@ -27,6 +28,29 @@ impl SecretFiles {
     pub fn put(&self, digest: &str, value: &[u8]) -> io::Result<()> {
         let path = self.path(digest)?;
         if path.exists() { Ok(()) } else { write_private(&path, value) }
+    }
+
+    /// As `put`, but with one wait for the disk however many there are.
+    pub fn put_all<'a>(
+        &self,
+        secrets: impl IntoIterator<Item = (&'a String, &'a Vec<u8>)>,
+    ) -> io::Result<()> {
+        let mut drafts = Vec::new();
+        for (digest, value) in secrets {
+            let path = self.path(digest)?;
+            if !path.exists() {
+                let mut draft = tempfile::NamedTempFile::new_in(&self.dir)?;
+                draft.write_all(value)?;
+                drafts.push((draft.into_temp_path(), path));
+            }
+        }
+        if drafts.is_empty() {
+            return Ok(());
+        }
+        let dir = fs::File::open(&self.dir)?;
+        nix::unistd::syncfs(&dir)?;
+        drafts.into_iter().try_for_each(|(draft, path)| draft.persist(path))?;
+        dir.sync_all()
     }
 
     pub fn get(&self, digest: &str) -> io::Result<Vec<u8>> {

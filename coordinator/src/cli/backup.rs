@@ -38,6 +38,9 @@ pub struct Restore {
     /// Fill this store and name it in the settings: `sqlite` or a postgres:// URL
     #[arg(long, value_name = "STORE")]
     store: Option<String>,
+    /// Restore only the keys and settings, for a store that has survived in PostgreSQL
+    #[arg(long, conflicts_with_all = ["empty", "check"])]
+    keep_store: bool,
     /// Only verify FILE and say what it holds
     #[arg(long, conflicts_with = "empty")]
     check: bool,
@@ -76,7 +79,9 @@ pub async fn restore(args: Restore) -> Outcome {
         if args.check {
             backup::check(&path)
         } else {
-            backup::restore(&dir, &path, args.store.as_deref())
+            let survivor =
+                if args.keep_store { backup::Survivor::Keep } else { backup::Survivor::Refuse };
+            backup::restore(&dir, &path, args.store.as_deref(), survivor)
         }
     };
     let summary = blocking(work).await?;
@@ -85,6 +90,10 @@ pub async fn restore(args: Restore) -> Outcome {
     json::merge(&mut json, more);
     if args.check {
         return Ok(Reply::new(format!("{} is whole: {held}.", quoted(&file)), json));
+    }
+    if args.keep_store {
+        let text = format!("Restored the keys and settings of {shown}. The store is as it was.");
+        return Ok(Reply::new(text, json).note(format!("\nNext:\n  {start}")));
     }
     let next = format!(
         "\nNext:\n  {start}\n  2. list VMs made since:    drover doctor\n  \

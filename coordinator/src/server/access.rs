@@ -81,7 +81,7 @@ impl Access for Service {
         Ok(Response::new(pb::AddOperatorReply {
             operator: Some(entry(&record)),
             certificate_pem: issued.pem,
-            addresses: hub.settings.addresses.clone(),
+            addresses: hub.addresses(),
         }))
     }
 

@@ -102,7 +102,7 @@ fn operator_record<'a>(
         None => "is not on record".to_owned(),
     };
     Err(Status::permission_denied(format!(
-        "this certificate of {name} {fate}; another operator can issue one with `drover operator add`"
+        "this certificate of {name} {fate}; another operator can issue one with `drover operator add`, or root on the coordinator's machine with `drover operator rescue`"
     )))
 }
 

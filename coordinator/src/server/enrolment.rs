@@ -24,7 +24,7 @@ pub fn token(hub: &Hub, request: pb::TokenRequest) -> Result<pb::TokenReply, Sta
     let expires_ms = now_ms() + i64::from(lifetime_seconds) * 1000;
     let life = time::Duration::seconds(lifetime_seconds.into());
     let credentials =
-        hub.authority.credentials(&Identity::Joiner(id.clone()), life, &hub.settings.addresses);
+        hub.authority.credentials(&Identity::Joiner(id.clone()), life, &hub.addresses());
     let token = credentials.and_then(|credentials| credentials.to_token()).map_err(internal)?;
     let reach = if one_cluster { TokenReach::FirstCluster } else { TokenReach::Anywhere };
     hub.change(|state| {

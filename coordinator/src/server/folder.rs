@@ -26,7 +26,12 @@ pub fn hand_over(dir: &Path) -> io::Result<()> {
         return Ok(());
     }
     for entry in fs::read_dir(dir)? {
-        lchown(entry?.path(), Some(owner.uid()), Some(owner.gid()))?;
+        let entry = entry?;
+        lchown(entry.path(), Some(owner.uid()), Some(owner.gid()))?;
+        // The type is the entry's own, so a link is not followed.
+        if entry.file_type()?.is_dir() {
+            hand_over(&entry.path())?;
+        }
     }
     Ok(())
 }

@@ -52,7 +52,7 @@ pub fn list(
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MOST_LISTED);
     // Other fleets' entries must not count towards the limit.
-    let read = if scope.is_unlimited() { limit } else { u32::MAX };
+    let read = if scope.is_unlimited() || fleet.is_some() { limit } else { u32::MAX };
     let mut entries = tokio::task::block_in_place(|| hub.state().history(fleet, read))?;
     entries.retain(|entry| scope.covers(&entry.fleet));
     entries.drain(..entries.len().saturating_sub(limit as usize));

@@ -20,7 +20,7 @@ use super::settings::Settings;
 use super::supply::Acquisition;
 use crate::images::{Http, ImageStore};
 use crate::plan::SecretKey;
-use crate::store::{Change, Records, Store};
+use crate::store::{Change, Member, Records, Store};
 
 pub const STORE_FILE: &str = "drover.db";
 pub const SECRET_KEY_FILE: &str = "secrets.key";
@@ -32,6 +32,8 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
 pub struct Hub {
     pub settings: Settings,
+    /// The coordinators that share the store.
+    roster: watch::Receiver<Vec<Member>>,
     pub authority: Authority,
     pub images: ImageStore,
     pub http: Http,
@@ -67,7 +69,12 @@ pub struct State {
 }
 
 impl Hub {
-    pub fn open(dir: &Path, settings: Settings, mut store: Box<dyn Store>) -> anyhow::Result<Self> {
+    pub fn open(
+        dir: &Path,
+        settings: Settings,
+        roster: watch::Receiver<Vec<Member>>,
+        mut store: Box<dyn Store>,
+    ) -> anyhow::Result<Self> {
         super::links::make_room();
         let mut records = store.load()?;
         records.epoch += 1;
@@ -95,12 +102,24 @@ impl Hub {
             secrets: SecretFiles::open(dir.join("secrets"))?,
             secret_key: SecretKey::new(&key),
             settings,
+            roster,
             state: RwLock::new(state),
             agents_queue: tokio::sync::Mutex::default(),
             work: Notify::new(),
             collisions: Notify::new(),
             news: watch::Sender::default(),
         })
+    }
+
+    /// Its own and then the standbys', for join tokens and new operators' configs.
+    pub fn addresses(&self) -> Vec<String> {
+        let mut addresses = self.settings.addresses.clone();
+        for address in self.roster.borrow().iter().flat_map(|member| &member.addresses) {
+            if !addresses.contains(address) {
+                addresses.push(address.clone());
+            }
+        }
+        addresses
     }
 
     /// If it has to wait, handshakes, keep-alives and image streams go on meanwhile.

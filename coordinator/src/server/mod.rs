@@ -161,14 +161,8 @@ async fn terms(post: Arc<Post>, location: Location) -> anyhow::Result<()> {
 /// One term as the leader.
 async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::Result<()> {
     let store = storage::sealing(&post.dir, store)?;
-    // Join tokens and new operators' configs name the standbys too.
-    let mut settings = post.settings.clone();
-    for address in post.roster.borrow().iter().flat_map(|member| &member.addresses) {
-        if !settings.addresses.contains(address) {
-            settings.addresses.push(address.clone());
-        }
-    }
-    let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, settings, store))?);
+    let (settings, roster) = (post.settings.clone(), post.roster.subscribe());
+    let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, settings, roster, store))?);
     let listen = hub.settings.listen;
     let incoming = listener::accept(hub.clone(), post.incoming()?)?
         .map_ok(|connection| Leased { connection, lease: lease.clone() });

@@ -107,19 +107,18 @@ impl Store for Sealing {
 
     /// Writes the files that this machine lacks, and seals those that the store lacks.
     fn load(&mut self) -> anyhow::Result<Records> {
-        let mut records = Records::default();
+        let (mut records, mut values) = (Records::default(), BTreeMap::new());
         for row in self.store.rows()? {
             match row.decode()? {
                 Change::PutSecret(secret) => match self.unseal(&secret) {
-                    Some(value) => {
-                        self.files.put(&secret.digest, &value)?;
-                        self.stored.insert(secret.digest);
-                    }
+                    Some(value) => _ = values.insert(secret.digest, value),
                     None => tracing::error!("the secret key does not open secret {}", row.key),
                 },
                 change => records.apply(change),
             }
         }
+        self.files.put_all(&values)?;
+        self.stored.extend(values.into_keys());
         for record in records.guests.values() {
             self.name(&record.uid, named_by(record));
         }

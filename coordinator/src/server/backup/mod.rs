@@ -13,7 +13,7 @@ use anyhow::Context;
 use rusqlite::{Connection, OpenFlags};
 
 use self::archive::{Archive, Unreadable};
-pub use self::restore::{restore, start_empty};
+pub use self::restore::{Survivor, restore, start_empty};
 use super::hub::{SECRET_KEY_FILE, STORE_FILE};
 use super::pki::{CA_FILE, KEY_FILE};
 use super::settings;

@@ -7,25 +7,38 @@ use std::path::Path;
 use anyhow::Context;
 use drover_proto::files::{read_text, write_private};
 
-use super::{Error, IDENTITY, SECRETS, Summary, expect_access, own_files, read, refuse};
+use super::{Error, IDENTITY, Summary, expect_access, own_files, read, refuse};
 use crate::server::folder::{hand_over, with_setting};
 use crate::server::hub::{SECRET_KEY_FILE, STORE_FILE};
 use crate::server::settings;
 use crate::server::storage::{self, Location};
 use crate::store::{Contents, Dump, Sqlite, Store};
 
+/// What a PostgreSQL database that holds this coordinator's store is to mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Survivor {
+    Refuse,
+    /// Only the folder is restored.
+    Keep,
+}
+
 /// `dir` is empty, absent, or this very coordinator's without its store.
-pub fn restore(dir: &Path, file: &Path, store: Option<&str>) -> Result<Summary, Error> {
+pub fn restore(
+    dir: &Path,
+    file: &Path,
+    store: Option<&str>,
+    survivor: Survivor,
+) -> Result<Summary, Error> {
     let (archive, summary) = read(file)?;
     expect_access(dir)?;
-    fill(dir, archive.files, &archive.store, store).map(|()| summary)
+    fill(dir, archive.files, &archive.store, store, survivor).map(|()| summary)
 }
 
 /// For a coordinator that has kept its CA, but has neither store nor backup.
 pub fn start_empty(dir: &Path, store: Option<&str>) -> Result<(), Error> {
     expect_access(dir)?;
     storage::settings(dir)?;
-    fill(dir, own_files(dir)?, &Dump::default(), store)
+    fill(dir, own_files(dir)?, &Dump::default(), store, Survivor::Refuse)
 }
 
 fn fill(
@@ -33,20 +46,33 @@ fn fill(
     mut files: BTreeMap<String, Vec<u8>>,
     dump: &Dump,
     flag: Option<&str>,
+    survivor: Survivor,
 ) -> Result<(), Error> {
     let _lock = claim(dir, &files)?;
     let (location, settings) = settle(dir, &files, flag)?;
+    let keep = survivor == Survivor::Keep;
+    let nothing_to_keep = || {
+        refuse(
+            "Usage",
+            format!("there is no store at {location} to keep"),
+            "leave out --keep-store",
+        )
+    };
     let database = match &location {
+        Location::Sqlite if keep => return nothing_to_keep(),
         Location::Sqlite => None,
         Location::Postgres(url) => {
             let key = files.get(SECRET_KEY_FILE).map(Vec::as_slice).unwrap_or_default();
             let database = storage::postgres(key, url)?;
-            if database.contents()? != Contents::Nothing {
-                let hint = "if it is to be replaced, stop every coordinator and run \
-                            `DROP SCHEMA drover CASCADE` there; or pass another --store";
-                return refuse("NotEmpty", format!("there is a store at {url}"), hint);
+            match database.contents()? {
+                Contents::Nothing if keep => return nothing_to_keep(),
+                Contents::Store { .. } if !keep => {
+                    let hint = "if it is sound, --keep-store restores only the keys and settings; if it is to be \
+                            replaced, stop every coordinator and run `DROP SCHEMA drover CASCADE` there";
+                    return refuse("NotEmpty", format!("there is a store at {url}"), hint);
+                }
+                _ => Some(database),
             }
-            Some(database)
         }
     };
     files.retain(|name, _| !dir.join(name).exists());
@@ -54,14 +80,11 @@ fn fill(
     let write = || {
         files.iter().try_for_each(|(name, bytes)| write_private(&dir.join(name), bytes))?;
         match database {
+            Some(_) if keep => {}
             Some(mut database) => database.import(dump)?,
             None => fill_sqlite(dir, dump)?,
         }
-        hand_over(dir)?;
-        if dir.join(SECRETS).exists() {
-            hand_over(&dir.join(SECRETS))?;
-        }
-        anyhow::Ok(())
+        anyhow::Ok(hand_over(dir)?)
     };
     Ok(write().with_context(|| format!("cannot restore to {}", dir.display()))?)
 }

@@ -65,6 +65,9 @@ impl Pair {
             });
         }
         pair.await_agents();
+        let token = pair.bed.drover(&["token"]).ok().stdout;
+        let addresses = drover_proto::Credentials::from_token(&token).unwrap().addresses;
+        assert!(addresses.contains(&pair.second_address), "{addresses:?}");
         pair
     }
 
