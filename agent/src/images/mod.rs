@@ -25,7 +25,7 @@ pub struct ImageCache {
     dir: PathBuf,
     turns: Mutex<BTreeMap<ImageKey, Weak<Turn>>>,
     /// What `follow` has written, until a fetch carries on from it.
-    heads: Mutex<BTreeMap<ImageKey, sparse::Writer>>,
+    heads: Mutex<BTreeMap<ImageKey, follow::Head>>,
 }
 
 impl ImageCache {
@@ -64,8 +64,8 @@ impl ImageCache {
                 name.to_str().and_then(|name| name.split_once('-')?.0.parse::<ImageKey>().ok());
             if let Some(key) = key.filter(|key| !keys.contains(key.as_str()))
                 && let Ok(_turn) = self.turn(&key).try_lock_owned()
+                && !self.spares_head(&key)
             {
-                crate::lock(&self.heads).remove(&key);
                 remove_if_present(&entry.path())?;
             }
         }

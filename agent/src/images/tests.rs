@@ -206,10 +206,21 @@ async fn a_fetch_carries_on_from_a_head_start_unless_that_was_of_other_bytes() {
 }
 
 #[tokio::test]
+async fn a_head_start_that_was_begun_again_and_broke_is_not_taken_for_the_first() {
+    let bench = Bench::new().await;
+    bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
+    *bench.coordinator.next.lock().unwrap() = Next::Fails(tonic::Code::Unavailable);
+    bench.cache.follow(bench.channel.clone(), &key()).await.unwrap_err();
+    bench.assert_is_the_disk(&bench.fetch().await.unwrap());
+}
+
+#[tokio::test]
 async fn a_head_start_that_no_order_follows_is_removed() {
     let bench = Bench::new().await;
     bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
+    bench.cache.keep_only(&BTreeSet::new()).unwrap();
     assert_eq!(bench.files().len(), 1);
+    crate::lock(&bench.cache.heads).values_mut().for_each(|head| head.since -= follow::ORDER_TIME);
     bench.cache.keep_only(&BTreeSet::new()).unwrap();
     assert_eq!((bench.files().len(), crate::lock(&bench.cache.heads).len()), (0, 0));
 }

@@ -89,7 +89,7 @@ fn key_if_usable(cluster: &Cluster, record: &GuestRecord) -> Option<Key> {
         .filter(|_| ready || record.is_being_built())
 }
 
-/// Nothing that is one VM's own, is secret, makes a volume or could start a template.
+/// Nothing that is one VM's own, gives access, makes a volume or could start a template.
 fn shared(settings: &pb::Settings) -> pb::Settings {
     let nic = |nic: &pb::Nic| pb::Nic {
         bridge: nic.bridge.clone(),
@@ -109,6 +109,7 @@ fn shared(settings: &pb::Settings) -> pb::Settings {
             .map(|nics| pb::Nics { list: nics.list.iter().map(nic).collect(), ..*nics }),
         cloud_init: settings.cloud_init.clone().map(|init| pb::CloudInit {
             password: None,
+            ssh_keys: Vec::new(),
             vendor_data: None,
             user_data: None,
             ..init

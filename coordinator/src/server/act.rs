@@ -157,9 +157,12 @@ fn retry(vm: &GuestRecord, records: &Records) -> (pb::Action, Vec<GuestRecord>) 
         .source_uid()
         .filter(|_| goal == Goal::Present && !vm.was_made())
         .and_then(|uid| records.guests.get(uid));
-    let stopped = source.filter(|source| {
-        source.goal == Goal::Cancelled || (source.goal == Goal::Present && source.is_lost_cause())
-    });
+    // One that was recovered from its marker has no origin to be made from.
+    let stopped =
+        source.filter(|source| source.errand.kind() != pb::errand::Kind::Adopt).filter(|source| {
+            source.goal == Goal::Cancelled
+                || (source.goal == Goal::Present && source.is_lost_cause())
+        });
     let again = [vm].into_iter().chain(stopped).map(|record| revised(record, goal)).collect();
     (
         action(vm, Kind::Retry, format!("{what}: {}", vm.failure().cloned().unwrap_or_default())),

@@ -250,7 +250,8 @@ pub fn snapshot(hub: &Hub, target: &Target) -> pb::StatusReply {
         .filter_map(|record| pending_source(&state.records, record));
     let mut sources: BTreeMap<_, _> = waiting.map(|source| (&source.uid, source)).collect();
     // A cancelled import is not over until it has been rolled back.
-    let used = records.iter().filter_map(|record| state.records.guests.get(record.source_uid()?));
+    let used = records.iter().flat_map(|record| [record.source_uid(), record.preset_uid()]);
+    let used = used.filter_map(|uid| state.records.guests.get(uid?));
     sources.extend(
         used.filter(|source| source.goal == Goal::Cancelled && activity.is_active(source))
             .map(|source| (&source.uid, source)),

@@ -338,6 +338,16 @@ impl<'a> Search<'a, '_> {
                 "remove drover's line from its notes",
             );
         }
+        // The clone sets the marker, and only the `set` after it adds this drive.
+        let configured =
+            stray.guest.disks.iter().any(|disk| disk.kind() == pb::disk::Kind::CloudInit);
+        if super::recipe::is_from_image(&vm.spec) && !configured && !stray.guest.running {
+            let hint = format!(
+                "if it was never started, run `qm destroy {}` there and apply again; else start it and run this again",
+                find.vmid
+            );
+            return self.leave(&stray, &hint, "it has no cloud-init drive, as if half made", &hint);
+        }
         self.done
             .forgotten
             .extend(held.map(|record| record.uid.clone()).filter(|uid| *uid != find.uid));

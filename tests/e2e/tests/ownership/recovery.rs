@@ -118,6 +118,21 @@ fn without_its_database_a_coordinator_recovers_a_fleet_untouched() {
 }
 
 #[test]
+fn a_vm_that_was_cloned_but_never_configured_is_not_taken_for_finished() {
+    let bed = Bed::up(&["--nodes", "1"]);
+    let fleet = "version: 1\nfleet: f\ngroups:\n  a: {image: ./a.qcow2, vmid: 700}\n";
+    bed.image("a.qcow2", 64);
+    bed.fault(&["fail", "set", "no such option", "--count", "99"]);
+    bed.apply(fleet, &[]).exits(1);
+    stop_for_good(&bed);
+    fs::remove_file(bed.dir().join("coordinator/drover.db")).unwrap();
+    drover(&bed, "restore --empty --dir sandbox/coordinator").ok();
+    bed.sandbox("up", &[]).ok();
+    drover(&bed, "recover fleet.yaml --yes").exits(1).says("`qm destroy 700`");
+    assert_eq!(fleet_now(&bed), []);
+}
+
+#[test]
 fn a_new_coordinator_takes_over_from_a_lost_one_when_told_which() {
     let bed = built_on_two_nodes();
     clone_by_hand(&bed);

@@ -53,7 +53,7 @@ fn a_store_moves_there_and_back_and_outlasts_its_database_going_away() {
     assert_eq!(bed.apply(FLEET, &["--count", "web=2"]).ok().vms().len(), 2);
 
     drover(&["backup", "saved"]).ok();
-    bed.drover(&["restore", "saved", "--dir", "third"]).exits(1).says("--keep-store");
+    bed.drover(&["restore", "saved", "--dir", "third"]).exits(2).says("--keep-store");
     bed.drover(&["restore", "saved", "--dir", "third", "--keep-store"]).ok().says("as it was");
     let key = |dir: &str| std::fs::read(bed.path(dir).join("secrets.key")).unwrap();
     assert_eq!(key("third"), key(FIRST));
