@@ -107,7 +107,7 @@ impl Store for Sealing {
 
     /// Writes the files that this machine lacks, and seals those that the store lacks.
     fn load(&mut self) -> anyhow::Result<Records> {
-        let (mut records, mut values) = (Records::default(), BTreeMap::new());
+        let (mut records, mut values) = (Records::default(), HashMap::new());
         for row in self.store.rows()? {
             match row.decode()? {
                 Change::PutSecret(secret) => match self.unseal(&secret) {

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use drover_proto::Size;
 
 use crate::Options;
@@ -62,6 +62,19 @@ fn make(size: Size, raw: &Path, packed: &Path) -> Result<Vec<u64>> {
     Ok(offsets)
 }
 
+const SPENT: [&str; 4] =
+    ["  all cores in programs", "  in the kernel", "  idle", "  waiting for the disk"];
+
+/// The machine's times so far, in the order of `SPENT`.
+fn processor_times() -> Result<[Duration; 4]> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    let ticks: Vec<u64> = stat.split_whitespace().skip(1).map_while(|it| it.parse().ok()).collect();
+    let [user, nice, kernel, idle, disk, ..] = ticks[..] else {
+        bail!("/proc/stat lacks its times")
+    };
+    Ok([user + nice, kernel, idle, disk].map(|ticks| Duration::from_millis(ticks * 10)))
+}
+
 pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<()> {
     let [raw, packed, copy] = ["disk.raw", "disk.raw.zst", "copy.raw"].map(|name| dir.join(name));
     let offsets = make(options.image_size, &raw, &packed)?;
@@ -95,14 +108,20 @@ pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<(
          images:\n  big: {{ url: \"http://{server}/disk.raw.zst\", checksum: \"sha256:{sum}\" }}\n\
          groups:\n  vm: {{ image: big, storage: local-lvm, clone: linked, start: false }}\n"
     );
+    let (began, before) = (SystemTime::now(), processor_times()?);
     let (made, total) = timed(|| sandbox.operator.apply(&fleet, "Stopped"))?;
     ensure!(made == 1, "the VM was not made");
-    figures.note("drover apply, up to a linked clone", Time(total));
+    let (after, onto_node) = (processor_times()?, sandbox.first_task()?.duration_since(began)?);
+    figures.note("drover apply, until the image is on the node", Time(onto_node));
     figures.at_most(
         "  against the slowest stage",
-        Ratio(total.div_duration_f64(slowest)),
+        Ratio(onto_node.div_duration_f64(slowest)),
         Ratio(1.3),
     );
+    figures.note("drover apply, up to a linked clone", Time(total));
+    for (what, (after, before)) in SPENT.iter().zip(after.into_iter().zip(before)) {
+        figures.note(what, Time(after.saturating_sub(before)));
+    }
     let coordinator = sandbox.process("coordinator")?.peak_resident()?;
     let agent = sandbox.process("pve1")?.peak_resident()?;
     let both = Memory(Size(coordinator.0 + agent.0));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use drover_proto::Size;
@@ -82,6 +82,14 @@ impl Sandbox {
         let mut command = Command::new(binary("drover-sandbox")?);
         command.arg(verb).arg(&self.dir);
         Ok(command)
+    }
+
+    /// When the node's first task began.
+    pub fn first_task(&self) -> Result<SystemTime> {
+        let folders = fs::read_dir(self.dir.join("pve1/var/log/pve/tasks"))?.flatten();
+        let logs = folders.flat_map(|folder| fs::read_dir(folder.path())).flatten().flatten();
+        let births = logs.filter_map(|log| log.metadata().ok()?.created().ok());
+        births.min().context("this file system does not tell when a task log was made")
     }
 
     /// `coordinator` or `pve1`.
