@@ -36,6 +36,8 @@ pub enum Contestant {
     DroverCold,
     /// The same, given the image as a volume of the node (image)
     DroverVolume,
+    /// The same, once an earlier apply has imported the image (image)
+    DroverBase,
     /// The calls that drover made, without drover (clones)
     Replay,
     /// The API, as Terraform's bpg provider drives it
@@ -50,7 +52,7 @@ pub enum Contestant {
 
 impl Contestant {
     pub fn is_drover(self) -> bool {
-        matches!(self, Self::Drover | Self::DroverCold | Self::DroverVolume)
+        matches!(self, Self::Drover | Self::DroverCold | Self::DroverVolume | Self::DroverBase)
     }
 
     /// What it is called in a scenario, if it takes part.
@@ -65,6 +67,7 @@ impl Contestant {
             (Scenario::Clones, Self::Qm1) => "qm, one at a time",
             (Scenario::Image, Self::Drover) => "drover, warm, uploading a file",
             (Scenario::Image, Self::DroverVolume) => "drover, warm, from a volume",
+            (Scenario::Image, Self::DroverBase) => "drover, warm, from its base",
             (Scenario::Image, Self::Api) => "API, one import per VM",
             _ => return None,
         })
@@ -158,9 +161,13 @@ impl Contest<'_> {
     async fn make(&mut self, who: Contestant, vms: &[Vm], folder: &Path) -> Result<Duration> {
         let (site, work) = (self.site, &self.site.work);
         match (who, &self.image) {
-            (Contestant::Drover | Contestant::DroverCold | Contestant::DroverVolume, _) => {
-                self.apply(who, folder).await
-            }
+            (
+                Contestant::Drover
+                | Contestant::DroverCold
+                | Contestant::DroverVolume
+                | Contestant::DroverBase,
+                _,
+            ) => self.apply(who, folder).await,
             (Contestant::Replay, _) => {
                 ensure!(
                     !self.calls.0.is_empty(),
@@ -181,7 +188,7 @@ impl Contest<'_> {
     async fn apply(&mut self, who: Contestant, folder: &Path) -> Result<Duration> {
         let source = match (&self.image, who) {
             (None, _) => Source::Template,
-            (Some(image), Contestant::DroverVolume) => {
+            (Some(image), Contestant::DroverVolume | Contestant::DroverBase) => {
                 Source::Image(json!({"volume": image.volume}))
             }
             (Some(image), _) => Source::Image(json!({"file": image.file.to_string_lossy()})),
@@ -190,6 +197,9 @@ impl Contest<'_> {
         rig.write_fleet(self.site, source)?;
         if who == Contestant::DroverCold {
             rig.cool().await?;
+        }
+        if who == Contestant::DroverBase {
+            rig.leave_base(self.site)?;
         }
         let since_ms = drover_proto::now_ms();
         let took = timed(async { rig.apply() }).await?;

@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "drover,drover-cold,drover-volume,replay,api,ansible,qm4"
+        default_value = "drover,drover-cold,drover-volume,drover-base,replay,api,ansible,qm4"
     )]
     contestants: Vec<Contestant>,
     /// How many VMs each makes

@@ -152,6 +152,13 @@ impl Rig {
         Ok(fs::write(&self.fleet, fleet.to_string())?)
     }
 
+    /// One VM is too few for a preset, so only the base is left when it is destroyed.
+    pub fn leave_base(&self, site: &Site) -> Result<()> {
+        let fleet = self.fleet.to_str().context("--work-dir is not UTF-8")?;
+        self.drover.call(&["apply", fleet, "--yes", "--count", "vm=1"])?;
+        self.drover.call(&["destroy", &site.run, "--yes"]).map(drop)
+    }
+
     pub fn apply(&self) -> Result<()> {
         self.drover.apply(&self.fleet).map(drop)
     }
