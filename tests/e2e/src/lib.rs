@@ -23,8 +23,11 @@ pub use site::{KEPT_DATA, Site};
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// One of the workspace's binaries, which `packaging/test` builds first.
+/// `DROVER_TEST_BINARIES` names another folder, to run the tests against another release.
 pub fn binary(name: &str) -> PathBuf {
-    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    let built = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+    let folder = std::env::var_os("DROVER_TEST_BINARIES").map_or_else(built, PathBuf::from);
+    let path = std::path::absolute(folder.join(name)).unwrap();
     assert!(path.exists(), "{} is missing; run `cargo build --workspace` first", path.display());
     path
 }
