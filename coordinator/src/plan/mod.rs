@@ -44,6 +44,7 @@ mod source;
 mod terrain;
 #[cfg(test)]
 mod tests;
+mod users;
 mod version;
 mod view;
 mod vmids;
@@ -52,11 +53,12 @@ mod words;
 use drover_proto::pb;
 
 pub use capacity::promised_memory;
-pub use delete::{delete_action, users_of};
+pub use delete::delete_action;
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use policy::{NodePolicy, Policy, Ratio};
 pub use recover::{Recovered, Recovery, recover};
 pub use replace::replace_now;
+pub use users::users_of;
 pub use view::Joined;
 pub use vmids::another_vmid;
 

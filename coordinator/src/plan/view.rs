@@ -273,3 +273,14 @@ pub fn target_of(record: &GuestRecord) -> String {
         None => record.name.to_string(),
     }
 }
+
+/// The inventories of the record's cluster.
+pub fn of_cluster<'a>(
+    record: &'a GuestRecord,
+    inventories: &'a Inventories,
+) -> impl Iterator<Item = &'a pb::Inventory> {
+    inventories
+        .iter()
+        .filter(|(id, _)| id.cluster == record.cluster)
+        .map(|(_, inventory)| inventory)
+}
