@@ -13,6 +13,7 @@ macro_rules! warn {
     ($($text:tt)*) => { $crate::files::print_line(std::io::stderr(), format!($($text)*)) };
 }
 
+mod block;
 mod control;
 mod daemon;
 mod faults;
@@ -38,15 +39,20 @@ use crate::node::Node;
 type Program = fn(&Node, &[String]) -> Result<()>;
 
 /// The links on every node, and what each runs.
-const PROGRAMS: [(&str, Program); 7] = [
+const PROGRAMS: [(&str, Program); 9] = [
     ("usr/sbin/qm", qm::main),
     ("usr/sbin/pvesm", pvesm::main),
     ("usr/sbin/pvesh", tools::pvesh),
     ("usr/sbin/ha-manager", tools::ha_manager),
     ("usr/sbin/pveversion", tools::pveversion),
+    ("usr/sbin/lvs", block::lvs),
+    ("usr/sbin/zfs", block::zfs),
     (guest::PROGRAM, guest::main),
     (pve::copier::PROGRAM, pve::copier::main),
 ];
+
+/// The programs that are not Proxmox's own, and stay out of `calls.jsonl`.
+const UNLOGGED: [&str; 2] = ["lvs", "zfs"];
 
 fn main() -> ExitCode {
     let called_as = sys::executed_path();
@@ -71,7 +77,7 @@ fn stand_in(called_as: &Path, link: &str, program: Program) -> Result<()> {
     let argv: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let _registered = process::Registration::of_self(&node)?;
-    if let Some(name) = link.strip_prefix("usr/sbin/") {
+    if let Some(name) = link.strip_prefix("usr/sbin/").filter(|name| !UNLOGGED.contains(name)) {
         node.log_call(name, &argv)?;
     }
     program(&node, &argv)

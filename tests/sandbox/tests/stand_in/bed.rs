@@ -1,6 +1,7 @@
 //! A sandbox of nodes only, stopped and deleted on drop.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -11,6 +12,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_drover-sandbox");
+pub const LVS: &str = r#"lvs --noheadings --separator , --config 'report/time_format="%s"' -o lv_name,lv_uuid,lv_time"#;
+pub const ZFS: &str = "zfs list -Hp -t volume -d 1 -o name,guid,creation";
 
 pub struct Bed {
     pub dir: PathBuf,
@@ -123,6 +126,25 @@ impl Bed {
     pub fn volumes(&self, node: &str, storage: &str) -> Vec<String> {
         let listing = self.on(node, &format!("pvesm list {storage}")).succeeds();
         listing.lines().skip(1).map(|line| line.split(' ').next().unwrap().to_owned()).collect()
+    }
+
+    /// What tells a volume from a later one of its name, found as an agent finds it.
+    #[track_caller]
+    pub fn identity(&self, node: &str, volid: &str) -> String {
+        let (storage, name) = volid.split_once(':').unwrap();
+        let (command, start) = match storage {
+            "local-lvm" => (format!("{LVS} pve"), format!("  {name},")),
+            "thick" => (format!("{LVS} thick"), format!("  {name},")),
+            "local-zfs" => (format!("{ZFS} rpool/data"), format!("rpool/data/{name}\t")),
+            _ => {
+                let path = self.on(node, &format!("pvesm path {volid}")).succeeds();
+                let meta = fs::metadata(path.trim_end()).unwrap();
+                return format!("{} {:?}", meta.ino(), meta.created().unwrap());
+            }
+        };
+        let listing = self.on(node, &command).succeeds();
+        let found = listing.lines().find_map(|line| line.strip_prefix(&start));
+        found.unwrap_or_else(|| panic!("no {volid} in {listing}")).to_owned()
     }
 
     /// A 1 GiB qcow2 image with 8 MiB of data, half at the start and half in the middle.

@@ -6,6 +6,7 @@ mod cluster;
 mod commands;
 mod faults;
 mod guests;
+mod identities;
 mod lifecycle;
 mod recordings;
 mod storages;
