@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::Bed;
@@ -103,6 +104,22 @@ impl Bed {
     #[track_caller]
     pub fn volume_path(&self, node: &str, volume: &str) -> PathBuf {
         self.sandbox("run", &[node, "pvesm", "path", volume]).ok().stdout.trim().into()
+    }
+
+    /// Writes text at the start of a raw volume, by which a test knows the volume again.
+    #[track_caller]
+    pub fn label(&self, node: &str, volume: &str, text: &str) {
+        let file = fs::File::options().write(true).open(self.volume_path(node, volume)).unwrap();
+        file.write_all_at(format!("{text}\0").as_bytes(), 0).unwrap();
+    }
+
+    /// What `label` wrote; empty for a blank volume.
+    #[track_caller]
+    pub fn label_of(&self, node: &str, volume: &str) -> String {
+        let mut start = [0; 128];
+        let file = fs::File::open(self.volume_path(node, volume)).unwrap();
+        file.read_exact_at(&mut start, 0).unwrap();
+        String::from_utf8_lossy(start.split(|byte| *byte == 0).next().unwrap()).into_owned()
     }
 
     /// Each guest's volume with its node; those on shared storage once, under `pve1`.

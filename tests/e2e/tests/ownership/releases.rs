@@ -15,7 +15,7 @@ const AGENT: &str = "pve1/var/lib/drover-agent";
 const TIMES: [&str; 2] = ["at", "since"];
 
 /// Puts the release's files in the place of the sandbox's own.
-fn install(bed: &Bed, release: &Path) {
+pub fn install(bed: &Bed, release: &Path) {
     let address = Credentials::load(&bed.dir().join("drover.toml")).unwrap().addresses.remove(0);
     for who in ["pve1", "coordinator"] {
         bed.sandbox("kill", &[who]).ok();
@@ -27,7 +27,12 @@ fn install(bed: &Bed, release: &Path) {
         Ran::of(Command::new("cp").arg("-r").arg(release.join(from)).arg(to)).ok();
     };
     ["coordinator", "drover.toml"].iter().for_each(|name| copy(name, &bed.dir()));
-    ["shop.yaml", "late.yaml", "disk.qcow2.xz"].iter().for_each(|name| copy(name, &bed.path("")));
+    for file in fs::read_dir(release).unwrap() {
+        let name = file.unwrap().file_name().into_string().unwrap();
+        if name.ends_with(".yaml") || name == "disk.qcow2.xz" {
+            copy(&name, &bed.path(""));
+        }
+    }
     copy(AGENT, &bed.dir().join(AGENT));
     for config in fs::read_dir(release.join("pve1/etc/pve/nodes/pve1/qemu-server")).unwrap() {
         let path = config.unwrap().path();
@@ -70,22 +75,76 @@ fn assert_kept(then: &Value, now: &Value, path: &str) {
     }
 }
 
+/// A config, less the line of its notes in which today's agent says what protects the VM.
+fn config(bed: &Bed, vmid: u32) -> Vec<String> {
+    let is_added = |line: &str| line.starts_with("#drover%3Av1 ") && !line.contains(" id=");
+    bed.guest(vmid).text.lines().filter(|line| !is_added(line)).map(str::to_owned).collect()
+}
+
+/// The `keep` disks of `roll`, whose canary is half replaced while the other VM waits its turn.
+const KEPT: [(u32, &str); 2] = [(850, "local-lvm:vm-850-disk-1"), (851, "local-lvm:vm-851-disk-1")];
+/// The system disks that `roll` is leaving behind, and the data disks that it makes anew.
+const REPLACED: [&str; 4] = ["vm-850-disk-0", "vm-850-disk-2", "vm-851-disk-0", "vm-851-disk-2"];
+/// The new system disks, still with their scratch VMs.
+const INCOMING: [&str; 2] = ["vm-90004-disk-0", "vm-90005-disk-0"];
+
+fn label_disks(bed: &Bed) {
+    KEPT.iter().for_each(|(_, volume)| bed.label("pve1", volume, volume));
+    REPLACED.iter().for_each(|name| bed.label("pve1", &format!("local-lvm:{name}"), "old"));
+    INCOMING.iter().for_each(|name| bed.label("pve1", &format!("local-lvm:{name}"), "new"));
+}
+
+/// What the releases since 0.2.0 stored besides: a rollout, a preset, a failure and a backup.
+fn take_over_the_rest(bed: &Bed, release: &Path) {
+    drover(bed, "watch roll").ok();
+    for (vmid, volume) in KEPT {
+        let guest = bed.guest(vmid);
+        assert_eq!(guest.volume("scsi1"), volume);
+        let labels = ["scsi0", "scsi1", "scsi2"].map(|key| bed.label_of("pve1", guest.volume(key)));
+        assert_eq!(labels, ["new", volume, ""], "{}", guest.text);
+        assert!(!guest.text.contains("unused"), "{}", guest.text);
+    }
+    assert_eq!(bed.leftovers(), [""; 0]);
+    drover(bed, "plan roll.yaml --check").ok();
+    drover(bed, "plan many.yaml --check").ok();
+    drover(bed, "destroy roll --yes").exits(5).says("delete-data");
+    drover(bed, "destroy roll --yes --allow delete-data").ok();
+
+    drover(bed, "apply many.yaml --yes --count spare=32").ok();
+    let clones = calls(bed, "clone");
+    assert_eq!(clones.len(), 16);
+    assert!(clones.iter().all(|call| call["argv"][2] == "90001"), "not the preset: {clones:?}");
+    drover(bed, "destroy many --yes").ok();
+
+    assert_failed(&bed.await_vm("mute-1", |_| true), "GuestTimeout", "127.0.20.20:8081/health");
+    drover(bed, "destroy deaf --yes").ok();
+
+    fs::copy(release.join("backup.tar.gz"), bed.path("backup.tar.gz")).unwrap();
+    drover(bed, "restore backup.tar.gz --dir restored").ok();
+    let saved = drover(bed, "backup again --json --dir restored").ok();
+    assert_eq!(saved.json()["counts"]["vms"], 22);
+}
+
 fn take_over(release: &Path) {
+    let is_first = release.ends_with("0.1.0");
     let bed = Bed::up(&["--nodes", "1"]);
     install(&bed, release);
     let store = || fs::read(bed.dir().join("coordinator/drover.db")).unwrap();
     let before = store();
     let saved = drover(&bed, "backup saved --json --dir sandbox/coordinator").ok();
-    assert_eq!(saved.json()["counts"]["vms"], 4);
+    assert_eq!(saved.json()["counts"]["vms"], if is_first { 4 } else { 23 });
     assert!(store() == before, "a backup must leave the store to the release that runs it");
 
-    let configs = [700, 701, 702].map(|vmid| bed.guest(vmid).text);
+    let configs = [700, 701, 702].map(|vmid| config(&bed, vmid));
+    if !is_first {
+        label_disks(&bed);
+    }
     bed.sandbox("up", &[]).ok();
     // The step that the power cut left open is finished, and nothing is cloned again.
     drover(&bed, "watch late").ok();
     assert_eq!(bed.guest(750).get("cores"), Some("3"));
     assert!(calls(&bed, "clone").is_empty());
-    assert_eq!([700, 701, 702].map(|vmid| bed.guest(vmid).text), configs);
+    assert_eq!([700, 701, 702].map(|vmid| config(&bed, vmid)), configs);
 
     let snippet = bed.guest(702).get("cicustom").unwrap().replace("vendor=", "");
     drover_e2e::eventually("its snippet", || {
@@ -101,16 +160,23 @@ fn take_over(release: &Path) {
     }
     drover(&bed, "plan shop.yaml --check").ok();
     drover(&bed, "plan late.yaml --check").ok();
+    if !is_first {
+        take_over_the_rest(&bed, release);
+    }
     drover(&bed, "doctor").ok().says("0 errors, 0 warnings");
     drover(&bed, "destroy shop --yes").exits(5).says("delete-data");
     drover(&bed, "destroy shop/web --yes").ok();
-    assert_eq!(vmids(&bed), [700, 750, 90000]);
+    let templates = if is_first { 90000..90001 } else { 90000..90004 };
+    assert_eq!(vmids(&bed), Vec::from_iter([700, 750].into_iter().chain(templates)));
+    assert_eq!(bed.leftovers(), [""; 0]);
 }
 
 #[test]
 fn what_every_release_stored_opens_whole() {
     let listed = fs::read_dir(repository().join("tests/e2e/releases")).unwrap();
     let releases: Vec<_> = listed.map(|it| it.unwrap().path()).filter(|it| it.is_dir()).collect();
-    assert!(releases.iter().any(|release| release.ends_with("0.1.0")));
+    for known in ["0.1.0", "0.2.0"] {
+        assert!(releases.iter().any(|release| release.ends_with(known)), "no {known}");
+    }
     releases.iter().for_each(|release| take_over(release));
 }
