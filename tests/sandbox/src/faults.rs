@@ -85,13 +85,14 @@ pub enum Point {
     /// Before the work; inside the worker, if the verb has one
     Begin,
     /// create: stub written, no worker yet. clone: temporary config written. template: flag set.
-    /// migrate: locked. move, resize: volume changed, config not
+    /// migrate, snapshot, delsnapshot, rollback: locked. move, resize: volume changed, config not
     Stub,
     /// A disk is allocated and in no config
     Allocated,
     /// Part of a disk is copied
     Copying,
-    /// destroy: disks freed, config untouched. migrate: moved, still locked. move: in no config
+    /// destroy: disks freed, config untouched. migrate: moved, still locked. move: the disk, or
+    /// with --delete its source, is in no config
     Freed,
     /// destroy: the config is only `lock: destroyed`
     Emptied,

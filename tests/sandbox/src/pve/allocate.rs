@@ -296,6 +296,26 @@ impl<'a> Volume<'a> {
         Ok(())
     }
 
+    pub fn can_snapshot(&self) -> bool {
+        let kept = matches!(self.storage.family, Family::LvmThin | Family::Zfs);
+        !self.is_base() && (kept || self.format == "qcow2")
+    }
+
+    /// Goes back to a snapshot's size. LVM-thin makes a new volume under the same name for it.
+    pub fn roll_back(&self, bytes: Option<u64>) -> Result<()> {
+        let (path, now) = (self.path(), self.existing_size()?);
+        if self.storage.family == Family::LvmThin {
+            let new = path.with_file_name(format!(".rollback.{}", self.name));
+            let mut copy = image::qemu_img("convert");
+            image::run(copy.args(["-f", "raw", "-O", "raw"]).arg(&path).arg(&new))?;
+            fs::rename(new, &path)?;
+            say!("  Logical volume \"{}\" successfully removed.", self.name);
+            say!("  Logical volume \"{}\" created.", self.name);
+        }
+        let then = self.storage.rounded(bytes.unwrap_or(now))?;
+        if then < now { image::resize(&path, self.file_format(), then) } else { Ok(()) }
+    }
+
     pub fn free(&self) -> Result<()> {
         let storage = &self.storage;
         storage.activate()?;
@@ -348,7 +368,8 @@ impl<'a> Volume<'a> {
 /// Makes the disks and ISOs that a hand-written config names. What cannot be made stays missing,
 /// and is reported by the command that needs it.
 pub fn provide_named_volumes(node: &Node, config: &Config) {
-    for (_, drive) in config::drives(&config.main) {
+    let snapshots = config.snapshots().map(|(_, section)| section);
+    for (_, drive) in [&config.main].into_iter().chain(snapshots).flat_map(config::volumes) {
         let bytes = drive.size().unwrap_or(if drive.is_cdrom() { 4 * MIB } else { GIB });
         let _ = Volume::parse(node, &drive.head).and_then(|volume| volume.provide(bytes));
     }

@@ -42,6 +42,8 @@ pub struct Verb {
     pub names: &'static [&'static str],
     pub positional: &'static [Field],
     pub options: &'static [Field],
+    /// An option that may also be given as one more positional argument.
+    pub trailing: Option<&'static str>,
     pub takes_vm_options: bool,
     /// Whether the work happens in a task, which then marks its own beginning and end.
     pub is_task: bool,
@@ -55,7 +57,19 @@ impl Verb {
         options: &'static [Field],
         run: fn(&Node, &Args) -> Result<()>,
     ) -> Self {
-        Self { names, positional, options, takes_vm_options: false, is_task: false, run }
+        Self {
+            names,
+            positional,
+            options,
+            trailing: None,
+            takes_vm_options: false,
+            is_task: false,
+            run,
+        }
+    }
+
+    pub const fn then_maybe(self, option: &'static str) -> Self {
+        Self { trailing: Some(option), ..self }
     }
 
     pub const fn in_task(self) -> Self {
@@ -134,6 +148,9 @@ impl Verb {
                 loose.push(word);
             }
         }
+        if let Some(name) = self.trailing.filter(|_| loose.len() == self.positional.len() + 1) {
+            values.extend(loose.pop().map(|word| (name.to_owned(), word.clone())));
+        }
         if loose.len() != self.positional.len() {
             let few = loose.len() < self.positional.len();
             return Err(bad_usage(if few {
@@ -211,7 +228,8 @@ pub fn dispatch(node: &Node, tool: &str, verbs: &[Verb], words: &[String]) -> Re
         }
         let positional: String =
             verb.positional.iter().map(|(name, _)| format!(" <{name}>")).collect();
-        anyhow!("{error}\n{tool} {name}{positional} [OPTIONS]")
+        let trailing = verb.trailing.map_or(String::new(), |name| format!(" [<{name}>]"));
+        anyhow!("{error}\n{tool} {name}{positional}{trailing} [OPTIONS]")
     })
 }
 

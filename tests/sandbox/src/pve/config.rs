@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use sha1::{Digest, Sha1};
 
@@ -37,6 +37,18 @@ pub fn drives(section: &Section) -> Vec<(String, Props)> {
     let drives =
         section.iter().filter(|(key, _)| options::is_drive(key) || options::is_unused(key));
     drives.map(|(key, value)| (key.clone(), Props::drive(value))).collect()
+}
+
+/// As [`drives`], with the saved memory.
+pub fn volumes(section: &Section) -> Vec<(String, Props)> {
+    let state = section.get_key_value("vmstate");
+    let state = state.map(|(key, volid)| (key.clone(), Props::drive(volid)));
+    drives(section).into_iter().chain(state).collect()
+}
+
+/// Whether a volume is one of a section's attached drives.
+pub fn attaches(section: &Section, volid: &str) -> bool {
+    drives(section).iter().any(|(key, drive)| options::is_drive(key) && drive.head == volid)
 }
 
 impl Config {
@@ -78,14 +90,19 @@ impl Config {
         config
     }
 
-    pub fn print(&self) -> String {
-        // A volume that is attached again stops being unused.
-        let attached = drives(&self.main).into_iter().filter(|(key, _)| options::is_drive(key));
-        let attached: Vec<String> = attached.map(|(_, drive)| drive.head).collect();
-        let mut main = self.main.clone();
-        main.retain(|key, volid| !(options::is_unused(key) && attached.contains(volid)));
+    /// A volume that is attached again, if only in `[PENDING]`, stops being unused.
+    pub fn drop_reattached(&mut self) {
+        let before = self.main.clone();
+        self.main.retain(|key, volid| {
+            !(options::is_unused(key)
+                && (attaches(&before, volid) || attaches(&self.pending, volid)))
+        });
+    }
 
-        let mut text = print_section(&main);
+    pub fn print(&self) -> String {
+        let mut written = self.clone();
+        written.drop_reattached();
+        let mut text = print_section(&written.main);
         let special = [("PENDING", &self.pending), ("special:cloudinit", &self.cloudinit)];
         let others = self.others.iter().map(|(name, section)| (name.as_str(), section));
         for (name, section) in special.into_iter().filter(|(_, s)| !s.is_empty()).chain(others) {
@@ -112,6 +129,26 @@ impl Config {
 
     pub fn snapshots(&self) -> impl Iterator<Item = &(String, Section)> {
         self.others.iter().filter(|(name, _)| !name.starts_with("special:"))
+    }
+
+    pub fn snapshot(&self, name: &str) -> Result<&Section> {
+        let found = self.snapshots().find(|(other, _)| other == name);
+        found.map(|(_, section)| section).with_context(|| no_snapshot(name))
+    }
+
+    pub fn snapshot_mut(&mut self, name: &str) -> Result<&mut Section> {
+        let found = self.others.iter_mut().find(|(other, _)| other == name);
+        found.map(|(_, section)| section).with_context(|| no_snapshot(name))
+    }
+
+    /// Whether a snapshot, or a drive other than `key`, has the volume. `[PENDING]` does not count.
+    pub fn uses_elsewhere(&self, key: &str, volid: &str) -> bool {
+        let mut rest = self.main.clone();
+        rest.remove(key);
+        let sections = self.snapshots().map(|(_, section)| section).chain([&rest]);
+        sections
+            .flat_map(drives)
+            .any(|(key, drive)| options::is_drive(&key) && !drive.is_cdrom() && drive.head == volid)
     }
 
     pub fn is_windows(&self) -> bool {
@@ -171,6 +208,10 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn no_snapshot(name: &str) -> String {
+    format!("snapshot '{name}' does not exist")
 }
 
 pub fn memory_mib(value: &str) -> Option<u64> {

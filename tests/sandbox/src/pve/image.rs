@@ -76,5 +76,6 @@ pub fn resize(path: &Path, format: &str, bytes: u64) -> Result<()> {
     if format == "raw" {
         return Ok(File::options().write(true).open(path)?.set_len(bytes)?);
     }
-    run(qemu_img("resize").args(["-q", "-f", format]).arg(path).arg(bytes.to_string())).map(drop)
+    run(qemu_img("resize").args(["-q", "--shrink", "-f", format]).arg(path).arg(bytes.to_string()))
+        .map(drop)
 }

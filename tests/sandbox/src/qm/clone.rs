@@ -1,6 +1,6 @@
 //! `qm clone`.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 
 use super::drives::{Destination, Maker};
 use crate::faults::{self, Point};
@@ -61,9 +61,7 @@ impl Request<'_> {
         config.check_lock()?;
         let full = args.get("full").map_or(!config.flag("template"), |full| full == "1");
         if let Some(name) = args.get("snapname") {
-            let snapshot = config.snapshots().find(|(snapshot, _)| snapshot == name);
-            config.main =
-                snapshot.ok_or_else(|| anyhow!("snapshot '{name}' does not exist"))?.1.clone();
+            config.main = config.snapshot(name)?.clone();
         }
         if let Some(name) =
             ["storage", "format"].into_iter().find(|name| !full && args.get(name).is_some())

@@ -59,11 +59,14 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
     })
 }
 
+/// Of a snapshot only the saved memory is freed. A disk that only a snapshot names stays.
 fn free_owned(node: &Node, vmid: Vmid, config: &Config) -> Result<()> {
-    let drives = [&config.main, &config.pending].into_iter().flat_map(config::drives);
+    let drives = [&config.main, &config.pending].into_iter().flat_map(config::volumes);
+    let states = config.snapshots().filter_map(|(_, section)| section.get("vmstate").cloned());
     let volids: BTreeSet<String> = drives
         .filter(|(_, drive)| drive.is_volume() && !drive.is_removable())
         .map(|(_, drive)| drive.head)
+        .chain(states)
         .collect();
     let volumes =
         volids.iter().map(|volid| Volume::parse(node, volid)).collect::<Result<Vec<_>>>()?;

@@ -1,4 +1,4 @@
-//! `qm disk resize`, `move`, `import` and `rescan`.
+//! `qm disk resize`, `move` to another VM, `import` and `rescan`.
 
 use std::path::Path;
 
@@ -133,8 +133,7 @@ fn check_reassign(
     if drive.is_cdrom() {
         bail!("CD drive contents can't be moved to another VM");
     }
-    let in_snapshots = source.snapshots().flat_map(|(_, section)| config::drives(section));
-    if Vec::from_iter(in_snapshots).iter().any(|(_, other)| other.head == drive.head) {
+    if source.uses_elsewhere(key, &drive.head) {
         bail!("Can't move disk used by a snapshot to another VM");
     }
     if guest::pid(node, from).is_some() && !options::is_unused(key) {
@@ -184,7 +183,7 @@ pub fn rescan(node: &Node, args: &Args) -> Result<()> {
             .into_iter()
             .chain(config.snapshots().map(|(_, section)| section));
         let named: Vec<String> =
-            sections.flat_map(config::drives).map(|(_, drive)| drive.head).collect();
+            sections.flat_map(config::volumes).map(|(_, drive)| drive.head).collect();
         let found = storages
             .iter()
             .flat_map(|storage| storage.images(Some(vmid)))

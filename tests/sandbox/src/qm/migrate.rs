@@ -1,6 +1,6 @@
 //! `qm migrate`: local volumes are copied, the config moves, then the originals are freed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
@@ -154,7 +154,7 @@ impl<'a> Migration<'a> {
             let snapshots = config.others.iter_mut().map(|(_, section)| section);
             for section in [&mut config.main, &mut config.pending].into_iter().chain(snapshots) {
                 for (key, drive) in
-                    config::drives(section).into_iter().filter(|(_, drive)| drive.head == volid)
+                    config::volumes(section).into_iter().filter(|(_, drive)| drive.head == volid)
                 {
                     section.insert(key, Props { head: copy.id(), ..drive }.to_string());
                 }
@@ -188,7 +188,14 @@ impl<'a> Migration<'a> {
 
     fn scan(&self, config: &Config) -> Result<BTreeMap<String, Local<'a>>> {
         let (mut locals, mut refusals) = (BTreeMap::new(), Vec::new());
-        for (key, drive) in [&config.main, &config.pending].into_iter().flat_map(config::drives) {
+        let sections = [(&config.main, "attached"), (&config.pending, "pending change")];
+        let snapshots =
+            config.snapshots().map(|(_, section)| (section, "referenced by snapshot(s)"));
+        let named = sections.into_iter().chain(snapshots).flat_map(|(section, role)| {
+            config::volumes(section).into_iter().map(move |(key, drive)| (key, drive, role))
+        });
+        let mut seen = BTreeSet::new();
+        for (key, drive, role) in named.filter(|(_, drive, _)| seen.insert(drive.head.clone())) {
             let volid = &drive.head;
             if volid.starts_with('/') && drive.get("shared") != Some("1") {
                 refusals.push((volid.clone(), "local file/device".to_owned()));
@@ -205,9 +212,10 @@ impl<'a> Migration<'a> {
             log(match key {
                 _ if generated => format!("found generated disk '{volid}' (in current VM config)"),
                 _ if options::is_unused(&key) => format!("found local disk '{volid}' (unused)"),
-                _ => format!("found local disk '{volid}' (attached)"),
+                _ => format!("found local disk '{volid}' ({role})"),
             });
-            let mirrored = self.running && !generated && options::is_drive(&key);
+            let mirrored =
+                self.running && !generated && options::is_drive(&key) && role == "attached";
             refusals.extend(
                 self.refusal(config, &drive, &volume, mirrored)
                     .map(|reason| (volid.clone(), reason)),
@@ -239,15 +247,15 @@ impl<'a> Migration<'a> {
         mirrored: bool,
     ) -> Option<String> {
         let keeps_snapshots = volume.storage.family == Family::Zfs || volume.format == "qcow2";
+        let in_snapshot = !drive.is_cloudinit()
+            && config.snapshots().any(|(_, section)| config::attaches(section, &drive.head));
         Some(match volume.owner {
             _ if drive.is_removable() => "local cdrom image".to_owned(),
             Some(owner) if owner != self.vmid => format!("owned by other VM (owner = VM {owner})"),
-            _ if config.snapshots().next().is_some()
-                && !keeps_snapshots
-                && !drive.is_cloudinit() =>
-            {
-                "non-migratable snapshot exists".to_owned()
+            _ if in_snapshot && self.running => {
+                "online storage migration not possible if non-replicated snapshot exists".to_owned()
             }
+            _ if in_snapshot && !keeps_snapshots => "non-migratable snapshot exists".to_owned(),
             _ if volume.has_linked_clones() => "referenced by linked clone(s)".to_owned(),
             _ if mirrored && !self.args.flag("with-local-disks") => {
                 "can't live migrate attached local disks without with-local-disks option".to_owned()

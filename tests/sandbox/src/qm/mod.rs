@@ -6,11 +6,13 @@ mod destroy;
 mod disk;
 mod drives;
 mod migrate;
+mod move_disk;
 mod pending;
 mod power;
 mod query;
 mod set;
 mod settings;
+mod snapshot;
 mod template;
 
 use anyhow::Result;
@@ -30,6 +32,7 @@ const SKIPLOCK: Field = ("skiplock", Bool);
 const TIMEOUT: Field = ("timeout", at_least(0));
 const BWLIMIT: Field = ("bwlimit", at_least(0));
 const DIGEST: Field = ("digest", Text(40));
+const SNAPSHOT: Field = ("snapname", CONFIG_ID);
 const KEYS: Kind = List(is_config_id, "invalid configuration ID '{}'");
 const ANY_DRIVE: Kind = Pattern(|key| options::is_drive(key) || options::is_unused(key));
 const NEW_SIZE: Kind = Pattern(|size| parse_size(size.strip_prefix('+').unwrap_or(size)).is_some());
@@ -45,12 +48,17 @@ pub const VERBS: &[Verb] = &[
         .with_vm_options(),
     Verb::plain(&["disk resize", "resize"], &[VM, ("disk", Pattern(options::is_drive)), ("size", NEW_SIZE)],
         &[DIGEST, SKIPLOCK], disk::resize).in_task(),
-    Verb::plain(&["disk move", "move-disk", "move_disk"], &[VM, ("disk", ANY_DRIVE)], &[DIGEST,
-        ("target-digest", Text(40)), ("target-disk", ANY_DRIVE), ("target-vmid", VMID)], disk::reassign).in_task(),
+    Verb::plain(&["disk move", "move-disk", "move_disk"], &[VM, ("disk", ANY_DRIVE)], &[BWLIMIT, DIGEST,
+        ("delete", Bool), ("format", IMAGE_FORMAT), ("storage", STORAGE), ("target-digest", Text(40)),
+        ("target-disk", ANY_DRIVE), ("target-vmid", VMID)], move_disk::run).in_task().then_maybe("storage"),
     Verb::plain(&["disk import", "importdisk"], &[VM, ("source", TEXT), ("storage", STORAGE)],
         &[("format", IMAGE_FORMAT)], disk::import),
     Verb::plain(&["disk rescan", "rescan"], &[], &[VM], disk::rescan),
     Verb::plain(&["template"], &[VM], &[("disk", Pattern(options::is_drive))], template::run).in_task(),
+    Verb::plain(&["snapshot"], &[VM, SNAPSHOT], &[("description", TEXT), ("vmstate", Bool)], snapshot::create).in_task(),
+    Verb::plain(&["delsnapshot"], &[VM, SNAPSHOT], &[("force", Bool)], snapshot::delete).in_task(),
+    Verb::plain(&["rollback"], &[VM, SNAPSHOT], &[("start", Bool)], snapshot::roll_back).in_task(),
+    Verb::plain(&["listsnapshot"], &[VM], &[], snapshot::list),
     Verb::plain(&["start"], &[VM], &[SKIPLOCK, TIMEOUT], power::start).in_task(),
     Verb::plain(&["stop"], &[VM], &[SKIPLOCK, TIMEOUT, ("keepActive", Bool), ("overrule-shutdown", Bool)],
         power::stop).in_task(),

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use crate::node::{Node, Vmid};
-use crate::pve::args::{self, Args};
+use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
 use crate::pve::props::{Nic, Props, split_list};
 use crate::pve::volume::Volume;
@@ -34,84 +34,136 @@ pub fn set_deletion(config: &mut Config, key: &str, force: Option<bool>) {
     };
 }
 
-/// Deals with the volume of a drive that has left the config, if the VM owns it.
-pub fn detach(
-    node: &Node,
-    vmid: Vmid,
-    config: &mut Config,
-    drive: &Props,
-    erase: bool,
-) -> Result<()> {
-    if !drive.is_volume() || drive.is_removable() {
-        return Ok(());
-    }
-    let volume = Volume::parse(node, &drive.head)?;
-    match volume.owner == Some(vmid) {
-        true if erase || drive.is_cloudinit() => volume.free(),
-        true => config.add_unused(&drive.head).map(drop),
-        false => Ok(()),
-    }
-}
-
-/// Applies the changes that `accept` allows. It is given the key and the new value, if any.
-fn apply(
-    node: &Node,
-    vmid: Vmid,
-    config: &mut Config,
-    accept: impl Fn(&Config, &str, Option<&str>) -> bool,
-) -> Result<()> {
-    for (key, force) in deletions(config) {
-        if accept(config, &key, None) {
-            if let Some(old) =
-                config.get(&key).filter(|_| options::is_drive(&key)).map(Props::drive)
-            {
-                detach(node, vmid, config, &old, force)?;
-            }
-            config.main.remove(&key);
-            set_deletion(config, &key, None);
+/// Lists the volume of a drive that is leaving the config as unused, if the VM owns it.
+pub fn detach(node: &Node, vmid: Vmid, config: &mut Config, drive: &Props) -> Result<()> {
+    match owned(node, vmid, drive)? {
+        Some(volume) if drive.is_cloudinit() => {
+            volume.free_or_warn();
+            config.cloudinit.clear();
         }
-    }
-    for (key, value) in config.pending.clone() {
-        if key != "delete" && accept(config, &key, Some(&value)) {
-            let old = config.get(&key).filter(|_| options::is_drive(&key)).map(Props::drive);
-            if let Some(old) = old.filter(|old| old.head != Props::drive(&value).head) {
-                detach(node, vmid, config, &old, false)?;
-            }
-            config.pending.remove(&key);
-            config.main.insert(key, value);
-        }
+        Some(_) => drop(config.add_unused(&drive.head)?),
+        None => {}
     }
     Ok(())
 }
 
-pub fn apply_all(node: &Node, vmid: Vmid, config: &mut Config) -> Result<()> {
-    let adds_cloudinit =
-        config::drives(&config.pending).iter().any(|(_, drive)| drive.is_cloudinit());
-    apply(node, vmid, config, |_, _, _| true)?;
-    if adds_cloudinit { generate_cloudinit(node, config) } else { Ok(()) }
+/// Frees the volume of drive `key`, if the VM owns it.
+pub fn erase(node: &Node, vmid: Vmid, config: &Config, key: &str, drive: &Props) -> Result<()> {
+    let Some(volume) = owned(node, vmid, drive)? else { return Ok(()) };
+    if config.uses_elsewhere(key, &drive.head) {
+        bail!("unable to delete '{}' - volume is still in use (snapshot?)", drive.head);
+    }
+    volume.free()
 }
 
-pub fn hot_plug(node: &Node, vmid: Vmid, config: &mut Config, touched: &[&str]) -> Result<()> {
+fn owned<'a>(node: &'a Node, vmid: Vmid, drive: &Props) -> Result<Option<Volume<'a>>> {
+    if !drive.is_volume() || drive.is_removable() {
+        return Ok(None);
+    }
+    Ok(Some(Volume::parse(node, &drive.head)?).filter(|volume| volume.owner == Some(vmid)))
+}
+
+/// The keys whose change failed and is still pending, and why.
+pub type Failures = Vec<(String, String)>;
+
+/// Applies the changes that `accept` allows. It is given the key and the new value, if any.
+/// One that fails stays pending, and the rest go on.
+fn apply(
+    node: &Node,
+    vmid: Vmid,
+    config: &mut Config,
+    accept: impl Fn(&Config, &str, Option<&str>) -> Result<bool>,
+) -> Failures {
+    let deleted = deletions(config).into_iter().map(|(key, force)| (key, None, force));
+    let mut changed = config.pending.clone();
+    changed.remove("delete");
+    let changed = changed.into_iter().map(|(key, value)| (key, Some(value), false));
+    let mut failures = Failures::new();
+    for (key, value, force) in deleted.chain(changed) {
+        let outcome = accept(config, &key, value.as_deref()).and_then(|accepted| {
+            if accepted { apply_one(node, vmid, config, &key, value, force) } else { Ok(()) }
+        });
+        failures.extend(outcome.err().map(|error| (key, format!("{error:#}"))));
+    }
+    failures
+}
+
+fn apply_one(
+    node: &Node,
+    vmid: Vmid,
+    config: &mut Config,
+    key: &str,
+    value: Option<String>,
+    force: bool,
+) -> Result<()> {
+    match replaced_drive(config, key, value.as_deref()) {
+        Some(old) if force => erase(node, vmid, config, key, &old)?,
+        Some(old) => detach(node, vmid, config, &old)?,
+        None => {}
+    }
+    if let Some(value) = value {
+        config.pending.remove(key);
+        config.set(key, value);
+    } else {
+        set_deletion(config, key, None);
+        config.main.remove(key);
+    }
+    Ok(())
+}
+
+/// The drive that leaves the config when `key` is deleted or given `new`.
+fn replaced_drive(config: &Config, key: &str, new: Option<&str>) -> Option<Props> {
+    let old = Props::drive(config.get(key).filter(|_| options::is_drive(key))?);
+    new.is_none_or(|new| Props::drive(new).head != old.head).then_some(old)
+}
+
+/// Only `qm set` fails for the changes that are left; a start or stop goes on.
+pub fn apply_all(node: &Node, vmid: Vmid, config: &mut Config) -> Result<Failures> {
+    let adds_cloudinit =
+        config::drives(&config.pending).iter().any(|(_, drive)| drive.is_cloudinit());
+    let mut failures = apply(node, vmid, config, |_, _, _| Ok(true));
+    for (key, message) in &mut failures {
+        *message = format!("unable to apply pending change {key} : {message}");
+        warn!("{message}");
+    }
+    if adds_cloudinit {
+        generate_cloudinit(node, config)?;
+    }
+    Ok(failures)
+}
+
+pub fn hot_plug(node: &Node, vmid: Vmid, config: &mut Config, touched: &[&str]) -> Failures {
     let before = config.main.clone();
-    apply(node, vmid, config, |config, key, value| {
-        IMMEDIATE.split(' ').any(|known| known == key)
-            || touched.contains(&key) && changes_live(config, key, value)
-    })?;
+    let failures = apply(node, vmid, config, |config, key, value| {
+        if IMMEDIATE.split(' ').any(|known| known == key) {
+            return Ok(true);
+        }
+        if !touched.contains(&key) {
+            return Ok(false);
+        }
+        check_hot_plug(config, key, value)
+    });
     if has_cloudinit_drive(config) {
         for key in touched.iter().filter(|key| options::is_cloudinit(key) || **key == "name") {
             remember_unseen(config, key, before.get(*key));
         }
     }
-    if config.pending.contains_key("memory")
-        && touched.contains(&"memory")
-        && is_hot(config, "memory")
-    {
-        return Err(args::invalid(
-            "memory",
-            "hotplug problem - NUMA needs to be enabled for memory hotplug\n",
-        ));
+    let worded = |(key, message)| (key, format!("hotplug problem - {message}"));
+    failures.into_iter().map(worded).collect()
+}
+
+/// Whether a change takes effect at once. An error if Proxmox would try, and fail.
+fn check_hot_plug(config: &Config, key: &str, new: Option<&str>) -> Result<bool> {
+    let live = changes_live(config, key, new);
+    if key == "memory" && new.is_some() && !live && is_hot(config, "memory") {
+        bail!("NUMA needs to be enabled for memory hotplug");
     }
-    Ok(())
+    let changes_medium = new.is_some_and(|new| Props::drive(new).is_cdrom());
+    let unplugs = live && !changes_medium && replaced_drive(config, key, new).is_some();
+    if unplugs && config.boot_order().iter().any(|device| device == key) {
+        bail!("can't unplug bootdisk '{key}'");
+    }
+    Ok(live)
 }
 
 /// Records in `[special:cloudinit]` what the running guest still sees of an option.
@@ -140,7 +192,7 @@ fn is_hot(config: &Config, feature: &str) -> bool {
 fn changes_live(config: &Config, key: &str, new: Option<&str>) -> bool {
     let old = config.get(key);
     match (key, options::family(key)) {
-        ("cpulimit" | "cpuunits", _) | (_, "unused") => true,
+        ("cpulimit" | "cpuunits", _) => true,
         ("balloon", _) => (old == Some("0")) == (new == Some("0")),
         ("memory", _) => is_hot(config, "memory") && config.flag("numa"),
         ("vcpus", _) => is_hot(config, "cpu"),

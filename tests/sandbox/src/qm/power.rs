@@ -49,7 +49,7 @@ pub fn boot(node: &Node, vmid: Vmid, skiplock: bool) -> Result<()> {
         bail!("VM {vmid} already running");
     }
     let prepared = pending::apply_all(node, vmid, &mut config)
-        .and_then(|()| pending::generate_cloudinit(node, &mut config));
+        .and_then(|_left| pending::generate_cloudinit(node, &mut config));
     if config.print() != before {
         cfs::store(node, vmid, &config)?;
     }
@@ -153,7 +153,7 @@ fn halt(node: &Node, vmid: Vmid, args: &Args, ask_guest: bool) -> Result<()> {
     if guest::pid(node, vmid).is_none() {
         return Ok(());
     }
-    let mut config = cfs::load(node, vmid)?;
+    let config = cfs::load(node, vmid)?;
     if !args.flag("skiplock") {
         config.check_lock()?;
     }
@@ -165,10 +165,15 @@ fn halt(node: &Node, vmid: Vmid, args: &Args, ask_guest: bool) -> Result<()> {
         }
         warn!("VM still running - terminating now with SIGTERM");
     }
+    power_off(node, vmid, config)
+}
+
+/// Ends the guest and applies what is pending. The caller holds the lock.
+pub fn power_off(node: &Node, vmid: Vmid, mut config: Config) -> Result<()> {
     guest::end(node, vmid)?;
     if !config.pending.is_empty()
         && let Err(error) = pending::apply_all(node, vmid, &mut config)
-            .and_then(|()| cfs::store(node, vmid, &config))
+            .and_then(|_left| cfs::store(node, vmid, &config))
     {
         warn!("{error:#}");
     }

@@ -40,6 +40,11 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         split_list(args.get(option).unwrap_or_default()).map(check).collect()
     };
     let (delete, revert) = (keys("delete")?, keys("revert")?);
+    if let Some(key) = delete.iter().find(|key| revert.contains(key)) {
+        let complaint =
+            format!("you can't use '-delete {key}' and -revert {key}' at the same time");
+        return Err(args::invalid("revert", complaint));
+    }
     if wanted.is_empty() && delete.is_empty() && revert.is_empty() {
         bail!("no options specified");
     }
@@ -93,7 +98,16 @@ impl Update<'_> {
         if !cfs::is_quorate(node) {
             return cfs::store(node, vmid, &self.config);
         }
-        if let Err(error) = self.stage(wanted, delete, revert) {
+        // To revert a key is to set it to the value that it has, or else to delete it.
+        let (mut wanted, mut delete) = (wanted.clone(), delete.to_vec());
+        for key in revert {
+            match self.config.get(key) {
+                Some(value) => drop(wanted.insert(key.clone(), value.to_owned())),
+                None if self.config.pending.contains_key(key) => delete.push(key.clone()),
+                None => {}
+            }
+        }
+        if let Err(error) = self.stage(&wanted, &delete) {
             if self.config.print() != before {
                 cfs::store(node, vmid, &self.config)?;
             }
@@ -101,23 +115,25 @@ impl Update<'_> {
         }
         let mut config = self.config;
         config.pending.retain(|key, value| config.main.get(key) != Some(value));
+        config.drop_reattached();
         let outcome = match guest::pid(node, vmid) {
             Some(_) => {
-                let touched: Vec<&str> = wanted.keys().chain(delete).map(String::as_str).collect();
-                pending::hot_plug(node, vmid, &mut config, &touched)
+                let touched: Vec<&str> = wanted.keys().chain(&delete).map(String::as_str).collect();
+                Ok(pending::hot_plug(node, vmid, &mut config, &touched))
             }
             None => pending::apply_all(node, vmid, &mut config),
         };
         cfs::store(node, vmid, &config)?;
-        outcome
+        let complaints: Vec<String> =
+            outcome?.iter().map(|(key, message)| format!("{key}: {message}\n")).collect();
+        if complaints.is_empty() { Ok(()) } else { Err(args::invalid_all(complaints)) }
     }
 
-    fn stage(&mut self, wanted: &Section, delete: &[String], revert: &[String]) -> Result<()> {
-        for key in revert {
-            self.unstage(key)?;
-        }
+    fn stage(&mut self, wanted: &Section, delete: &[String]) -> Result<()> {
+        // Each call starts from the current order, whatever order is pending.
+        let mut order = self.config.boot_order();
         for key in delete {
-            self.stage_deletion(key)?;
+            self.stage_deletion(key, &mut order)?;
         }
         // Proxmox takes them in no fixed order. Here existing volumes precede new ones.
         let mut ordered: Vec<_> = wanted.iter().collect();
@@ -126,28 +142,14 @@ impl Update<'_> {
         });
         for (key, value) in ordered {
             if self.config.pending.get(key) != Some(value) {
-                self.stage_option(key, value, wanted)?;
+                self.stage_option(key, value, (wanted, delete), &mut order)?;
             }
         }
         Ok(())
     }
 
-    /// Drops whatever is pending for `key`. A disk that was made for it becomes unused.
-    fn unstage(&mut self, key: &str) -> Result<()> {
-        pending::set_deletion(&mut self.config, key, None);
-        match self.config.pending.remove(key).filter(|_| options::is_drive(key)) {
-            Some(value) => pending::detach(
-                self.node,
-                self.vmid,
-                &mut self.config,
-                &Props::drive(&value),
-                false,
-            ),
-            None => Ok(()),
-        }
-    }
-
-    fn stage_deletion(&mut self, key: &str) -> Result<()> {
+    fn stage_deletion(&mut self, key: &str, order: &mut Vec<String>) -> Result<()> {
+        let Self { node, vmid, .. } = *self;
         let Some(value) = self.config.main.get(key).or(self.config.pending.get(key)).cloned()
         else {
             warn!("cannot delete '{key}' - not set in current configuration!");
@@ -155,18 +157,21 @@ impl Update<'_> {
         };
         if options::is_unused(key) {
             self.config.check_protection(&format!("can't remove unused disk '{value}'"))?;
-            pending::detach(self.node, self.vmid, &mut self.config, &Props::drive(&value), true)?;
+            pending::erase(node, vmid, &self.config, key, &Props::drive(&value))?;
             self.config.main.remove(key);
+            self.config.pending.remove(key);
             return Ok(());
         }
         if options::is_drive(key) {
             self.config.check_protection(&format!("can't remove drive '{key}'"))?;
         }
-        self.unstage(key)?;
-        let mut order = self.boot_order();
+        // If the key has a current drive too, the pending one's volume is left in no config.
+        if self.config.pending.remove(key).is_some() && options::is_drive(key) {
+            pending::detach(node, vmid, &mut self.config, &Props::drive(&value))?;
+        }
         if order.iter().any(|device| device == key) {
             order.retain(|device| device != key);
-            self.config.pending.insert("boot".to_owned(), boot_value(&order));
+            self.config.pending.insert("boot".to_owned(), boot_value(order));
         }
         if self.config.main.contains_key(key) {
             pending::set_deletion(&mut self.config, key, Some(self.force));
@@ -174,21 +179,25 @@ impl Update<'_> {
         Ok(())
     }
 
-    fn boot_order(&self) -> Vec<String> {
-        let staged = Config { main: self.config.pending.clone(), ..Config::default() };
-        if staged.get("boot").is_some() { staged.boot_order() } else { self.config.boot_order() }
-    }
-
-    fn stage_option(&mut self, key: &str, value: &str, wanted: &Section) -> Result<()> {
+    fn stage_option(
+        &mut self,
+        key: &str,
+        value: &str,
+        (wanted, delete): (&Section, &[String]),
+        order: &mut Vec<String>,
+    ) -> Result<()> {
         let staged = match key {
             "tags" => settings::sorted_tags(value),
             "cipassword" if !self.config.is_windows() => hash_unless_hashed(value)?,
             "boot" => {
                 let boot = Props::parse(value, &["legacy"]);
                 let known = [wanted, &self.config.main, &self.config.pending];
-                let mut devices = split_list(boot.get("order").unwrap_or_default());
+                let is_missing = |device: &&str| {
+                    known.iter().all(|keys| !keys.contains_key(*device))
+                        || delete.iter().any(|key| key == device)
+                };
                 if let Some(device) =
-                    devices.find(|device| known.iter().all(|keys| !keys.contains_key(*device)))
+                    split_list(boot.get("order").unwrap_or_default()).find(is_missing)
                 {
                     bail!("invalid bootorder: device '{device}' does not exist'");
                 }
@@ -202,17 +211,21 @@ impl Update<'_> {
                 value.to_owned()
             }
             _ if options::is_drive(key) => {
-                self.unstage(key)?;
+                if key == "tpmstate0" {
+                    check_tpm_version(self.config.get(key), value)?;
+                }
+                if let Some(old) = self.config.pending.remove(key) {
+                    pending::detach(self.node, self.vmid, &mut self.config, &Props::drive(&old))?;
+                }
                 let mut maker = Maker::new(self.node, self.vmid);
                 let stored =
                     maker.realise(&self.config, key, value).inspect_err(|_| maker.roll_back())?;
-                let mut order = self.boot_order();
                 if Props::drive(&stored).is_removable()
                     && !order.is_empty()
                     && order.iter().all(|device| device != key)
                 {
                     order.push(key.to_owned());
-                    self.config.pending.insert("boot".to_owned(), boot_value(&order));
+                    self.config.pending.insert("boot".to_owned(), boot_value(order));
                 }
                 stored
             }
@@ -225,6 +238,15 @@ impl Update<'_> {
         }
         Ok(())
     }
+}
+
+fn check_tpm_version(old: Option<&str>, new: &str) -> Result<()> {
+    let (old, new) = (Props::drive(old.unwrap_or_default()), Props::drive(new));
+    let [from, to] = [&old, &new].map(|drive| drive.get("version").unwrap_or("v1.2"));
+    if old.head == new.head && from != to {
+        bail!("cannot change TPM state version after creation");
+    }
+    Ok(())
 }
 
 fn hash_unless_hashed(password: &str) -> Result<String> {

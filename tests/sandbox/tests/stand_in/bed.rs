@@ -123,6 +123,18 @@ impl Bed {
         self.read(&format!("pve1/etc/pve/qemu-server/{vmid}.conf"))
     }
 
+    /// Checks that the config of VM 100 on pve1 has each of `present` and none of `absent`.
+    #[track_caller]
+    pub fn assert_config(&self, present: &[&str], absent: &[&str]) {
+        let config = self.config(100);
+        for text in present {
+            assert!(config.contains(text), "no `{text}` in\n{config}");
+        }
+        for text in absent {
+            assert!(!config.contains(text), "`{text}` in\n{config}");
+        }
+    }
+
     pub fn volumes(&self, node: &str, storage: &str) -> Vec<String> {
         let listing = self.on(node, &format!("pvesm list {storage}")).succeeds();
         listing.lines().skip(1).map(|line| line.split(' ').next().unwrap().to_owned()).collect()

@@ -8,5 +8,8 @@ mod faults;
 mod guests;
 mod identities;
 mod lifecycle;
+mod moves;
+mod pending;
 mod recordings;
+mod snapshots;
 mod storages;
