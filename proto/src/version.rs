@@ -19,6 +19,9 @@ pub struct Version {
 impl Version {
     /// The one release that does not always say which it is.
     pub const FIRST: Self = Self::new(0, 1, 0);
+    /// The first release that works with every later one.
+    const LASTING: Self = Self::new(0, 2, 0);
+    const AFTER_LASTING: Self = Self::new(0, 3, 0);
 
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
         Self { major, minor, patch }
@@ -42,8 +45,21 @@ impl Version {
         Self::of_peer(headers.get(HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default())
     }
 
+    /// What a coordinator of this version calls itself before `peer`. Release 0.2 hangs up on one
+    /// that is more than a release ahead, so it is told the latest that it accepts.
+    pub fn told_to(self, peer: Self) -> Self {
+        let too_far = self > Self::AFTER_LASTING && !self.is_same_release(Self::AFTER_LASTING);
+        if too_far && peer.is_same_release(Self::LASTING) { Self::AFTER_LASTING } else { self }
+    }
+
     pub fn announce(headers: &mut MetadataMap) {
-        headers.insert(HEADER, MetadataValue::from_static(env!("CARGO_PKG_VERSION")));
+        Self::own().announce_to(Self::own(), headers);
+    }
+
+    pub fn announce_to(self, peer: Self, headers: &mut MetadataMap) {
+        if let Ok(version) = MetadataValue::try_from(self.told_to(peer).to_string()) {
+            headers.insert(HEADER, version);
+        }
     }
 
     /// A patch is no release of its own.
@@ -51,15 +67,9 @@ impl Version {
         (self.major, self.minor) == (other.major, other.minor)
     }
 
-    /// At most one release apart.
+    /// All from 0.2 on do, however far apart. Release 0.1 works only with itself and 0.2.
     pub fn works_with(self, other: Self) -> bool {
-        let (old, new) = (self.min(other), self.max(other));
-        match new.major - old.major {
-            0 => new.minor - old.minor <= 1,
-            // Only the newer end can know which release came last before it.
-            1 => new.minor == 0,
-            _ => false,
-        }
+        self.min(other) >= Self::LASTING || self.max(other) < Self::AFTER_LASTING
     }
 
     /// How `peer`, which runs this version, stands to the coordinator, in the same words on both ends.
@@ -67,9 +77,9 @@ impl Version {
     pub fn remark(self, peer: &str, coordinator: Self) -> Option<String> {
         let older = if self < coordinator { peer } else { "the coordinator" };
         let verdict = if self.works_with(coordinator) {
-            format!("they work together; upgrade {older} before the next release")
+            format!("they work together; upgrade {older} to use all that is new")
         } else {
-            format!("they work only one release apart; upgrade {older}")
+            format!("release 0.1 works with none after 0.2; upgrade {older}")
         };
         (!self.is_same_release(coordinator))
             .then(|| format!("{peer} is {self} and the coordinator is {coordinator}: {verdict}"))
@@ -99,18 +109,54 @@ mod tests {
     use super::*;
 
     #[test]
-    fn releases_work_one_apart_whichever_is_newer() {
+    fn releases_work_together_from_the_second_on_whichever_is_newer() {
         for (a, b, works) in [
             ("0.1.0", "0.2.9", true),
-            ("0.2.0", "0.2.7", true),
             ("0.1.9", "0.3.0", false),
-            ("0.9.0", "0.10.0-rc.1", true),
-            ("0.9.3", "1.0.2", true),
-            ("0.9.3", "1.1.0", false),
-            ("1.0.0", "3.0.0", false),
+            ("0.1.0", "1.0.0", false),
+            ("0.2.0", "0.2.7", true),
+            ("0.2.0", "0.4.0", true),
+            ("0.2.0", "7.1.0", true),
+            ("0.3.0", "0.10.0-rc.1", true),
+            ("1.0.0", "3.0.0", true),
         ] {
             let (a, b) = (Version::of_peer(a), Version::of_peer(b));
             assert_eq!((a.works_with(b), b.works_with(a)), (works, works), "{a} {b}");
+        }
+    }
+
+    /// The check that the binaries of 0.2 make on their own side.
+    fn one_release_apart(a: Version, b: Version) -> bool {
+        let (old, new) = (a.min(b), a.max(b));
+        match new.major - old.major {
+            0 => new.minor - old.minor <= 1,
+            1 => new.minor == 0,
+            _ => false,
+        }
+    }
+
+    #[test]
+    fn every_later_coordinator_tells_release_0_2_a_version_that_it_accepts() {
+        for (coordinator, told) in [
+            ("0.3.0", "0.3.0"),
+            ("0.3.7", "0.3.7"),
+            ("0.4.0", "0.3.0"),
+            ("0.19.2", "0.3.0"),
+            ("1.1.0", "0.3.0"),
+            ("12.0.0", "0.3.0"),
+        ] {
+            let coordinator = Version::of_peer(coordinator);
+            let heard_by = |peer| {
+                let mut headers = MetadataMap::new();
+                coordinator.announce_to(peer, &mut headers);
+                Version::of_header(&headers)
+            };
+            for old in [Version::new(0, 2, 0), Version::new(0, 2, 5)] {
+                assert_eq!(old.check("the agent", coordinator), Ok(()));
+                assert!(one_release_apart(old, heard_by(old)), "{coordinator}");
+                assert_eq!(heard_by(old).to_string(), told);
+            }
+            assert_eq!(heard_by(Version::new(0, 3, 0)), coordinator);
         }
     }
 

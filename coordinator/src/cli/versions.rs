@@ -18,10 +18,10 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// Fails when the coordinator's release is too far from this one.
+    /// Fails when the coordinator's release cannot work with this one.
     pub async fn exchange(channel: Channel, agents: bool) -> Result<Self, Error> {
         let refuse = |why: &str| {
-            let hint = "go one release at a time: coordinator, then agents and commands";
+            let hint = "upgrade the coordinator first, then agents and commands";
             Error::new(Exit::Failed, "VersionMismatch", why, hint)
         };
         let request = pb::VersionsRequest { version: Version::own().to_string(), agents };

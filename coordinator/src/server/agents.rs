@@ -6,7 +6,7 @@ use std::time::Instant;
 use drover_proto::pb::agent_message::Body as Up;
 use drover_proto::pb::agents_server::Agents;
 use drover_proto::pb::coordinator_message::Body as Down;
-use drover_proto::{ImageKey, NodeId, pb};
+use drover_proto::{ImageKey, NodeId, Version, pb};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -31,6 +31,7 @@ impl Agents for Service {
         else {
             return Err(Status::invalid_argument("the stream must begin with Hello"));
         };
+        let version = Version::of_peer(&hello.version);
         let (link, outbox) = Link::new(hello.version);
         let serial = link.serial;
         let _turn = self.0.agents_queue.lock().await;
@@ -52,7 +53,7 @@ impl Agents for Service {
         tracing::info!("{node} is connected");
         tokio::spawn(listen(self.0.clone(), node, serial, incoming));
         let mut response = Response::new(stream::unfold(outbox, next_message).boxed());
-        drover_proto::Version::announce(response.metadata_mut());
+        Version::own().announce_to(version, response.metadata_mut());
         Ok(response)
     }
 

@@ -1,4 +1,4 @@
-//! Turns away agents whose release is too far from this one, and remembers why.
+//! Turns away agents of a release that cannot work with this one, and remembers why.
 
 use std::collections::BTreeMap;
 
@@ -39,11 +39,13 @@ pub fn of_agent(state: &State, node: &NodeId) -> Option<pb::AgentVersion> {
 }
 
 pub fn exchange(hub: &Hub, request: &pb::VersionsRequest) -> Result<pb::VersionsReply, Status> {
-    Version::of_peer(&request.version).check("the command", Version::own()).map_err(|why| {
+    let command = Version::of_peer(&request.version);
+    command.check("the command", Version::own()).map_err(|why| {
         tracing::warn!("an operator is refused: {why}");
         Status::failed_precondition(why)
     })?;
-    let mut reply = pb::VersionsReply { version: Version::own().to_string(), agents: Vec::new() };
+    let version = Version::own().told_to(command).to_string();
+    let mut reply = pb::VersionsReply { version, agents: Vec::new() };
     if request.agents {
         let state = hub.state();
         reply.agents.extend(state.records.nodes.keys().filter_map(|node| of_agent(&state, node)));

@@ -16,7 +16,7 @@ fn later(releases: u32) -> String {
 }
 
 #[test]
-fn a_peer_works_one_release_apart_and_is_told_why_not_at_two() {
+fn a_peer_of_any_release_but_the_first_works_and_that_one_is_told_why_not() {
     let bed = Bed::up(&["--nodes", "1"]);
     assert_eq!(drover(&bed, "nodes").ok().stderr, "");
     bed.sandbox("kill", &["pve1"]).ok();
@@ -37,18 +37,28 @@ fn a_peer_works_one_release_apart_and_is_told_why_not_at_two() {
         runtime.block_on(operator.versions(pb::VersionsRequest { version, agents: true }))
     };
 
-    let (far, own) = (later(2), Version::own());
-    let why = format!("is {far} and the coordinator is {own}: they work only one release apart");
-    for refusal in [attach(later(2)).unwrap_err(), ask(later(2)).unwrap_err()] {
+    let (first, own) = (Version::FIRST.to_string(), Version::own());
+    let why = format!("is 0.1.0 and the coordinator is {own}: release 0.1 works with none after");
+    for (refusal, remedy) in [
+        (attach(first.clone()).unwrap_err(), "upgrade its agent"),
+        (ask(first).unwrap_err(), "upgrade the command"),
+    ] {
         assert_eq!(refusal.code(), Code::FailedPrecondition);
         assert!(refusal.message().contains(&why), "{refusal}");
+        assert!(refusal.message().ends_with(remedy), "{refusal}");
     }
     assert!(!connected());
     drover(&bed, "nodes").ok().says(&format!("error: pve1: its agent {why}"));
-    drover(&bed, "doctor").exits(1).says(&why).says("upgrade the coordinator");
+    drover(&bed, "doctor").exits(1).says(&why).says("upgrade its agent");
 
-    let attached = attach(later(1)).unwrap();
-    assert_eq!(Version::of_header(attached.metadata()), own);
-    let agent = ask(later(1)).unwrap().into_inner().agents.remove(0);
-    assert!(!agent.refused && agent.remark.contains("they work together"), "{agent:?}");
+    for version in ["0.2.0".to_owned(), later(1), later(5)] {
+        let told = own.told_to(Version::of_peer(&version));
+        let attached = attach(version.clone()).unwrap();
+        assert_eq!(Version::of_header(attached.metadata()), told);
+        let reply = ask(version.clone()).unwrap().into_inner();
+        assert_eq!(reply.version, told.to_string());
+        let agent = &reply.agents[0];
+        assert_eq!(agent.version, version);
+        assert!(!agent.refused && agent.remark.contains("they work together"), "{agent:?}");
+    }
 }
