@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Ran, Vm, binary, eventually};
+use crate::{Ran, Vm, eventually};
 
 /// Stops all it started when dropped, and prints the logs if the test has failed.
 pub struct Bed {
@@ -16,9 +16,13 @@ pub struct Bed {
 impl Bed {
     /// `options` are those of `drover-sandbox up`.
     pub fn up(options: &[&str]) -> Self {
-        let bed = Self { home: tempfile::Builder::new().prefix("drover-").tempdir().unwrap() };
+        let bed = Self::unmade();
         bed.sandbox("up", options).ok();
         bed
+    }
+
+    pub(crate) fn unmade() -> Self {
+        Self { home: tempfile::Builder::new().prefix("drover-").tempdir().unwrap() }
     }
 
     /// The sandbox's own folder.
@@ -63,7 +67,7 @@ impl Bed {
     }
 
     pub fn sandbox_command(&self, verb: &str, args: &[&str]) -> Command {
-        let mut command = Command::new(binary("drover-sandbox"));
+        let mut command = Command::new(self.sandbox_program());
         command.arg(verb).arg(self.dir()).args(args);
         command
     }
@@ -83,7 +87,7 @@ impl Bed {
 
     /// Runs in the folder of the test's files.
     pub fn drover_command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(binary("drover"));
+        let mut command = Command::new(self.command_program());
         command
             .args(args)
             .current_dir(self.home.path())

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod bed;
+mod mix;
 mod node;
 mod picture;
 mod postgres;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use bed::Bed;
+pub use mix::{Mix, Release};
 pub use node::Guest;
 pub use picture::Picture;
 pub use postgres::{Database, free_port};

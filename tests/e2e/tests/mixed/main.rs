@@ -1,0 +1,6 @@
+//! The binaries of release 0.2.0 run together with today's. See `releases/README.md`.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod ordinary;
+mod scene;
