@@ -80,8 +80,10 @@ pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<(
             .map_err(anyhow::Error::msg)?;
         names.retain(|name| is_ours(context, name) && !needed.contains(name));
         if !names.is_empty() && !std::mem::replace(&mut read_configs, true) {
+            // The rest of the cluster may have VMs that use a snippet on shared storage.
+            anyhow::ensure!(node.members()?.quorate(), "{} has no quorum", node.name);
             for (vmid, listed) in node.vmlist()? {
-                let config = node.config_on(&listed.node, vmid)?.unwrap_or_default();
+                let Some((_, config)) = node.listed_config(vmid, &listed)? else { continue };
                 let values = std::iter::once(&config.values).chain(config.sections.values());
                 let parts = values
                     .filter_map(|values| values.get("cicustom"))

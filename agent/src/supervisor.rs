@@ -40,7 +40,12 @@ impl Supervisor {
                     path.display()
                 )
             })?,
-            Err(_) => pb::Assignment::default(),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => pb::Assignment::default(),
+            // Without its epoch, the orders of a coordinator that has been superseded would be taken.
+            Err(error) => anyhow::bail!(
+                "cannot read {}: {error}; mend that, or remove it and the coordinator sends it again",
+                path.display()
+            ),
         };
         let unfinished = context.journal.unfinished()?;
         let calls =
@@ -187,16 +192,16 @@ impl Supervisor {
         let here = list
             .iter()
             .filter(|(_, listed)| listed.node == context.node.name && !listed.is_container());
-        let look = |vmid| {
-            Some(
-                Marker::find(&context.node.config(vmid).ok()??.description, &context.ca, vmid)?.uid,
-            )
+        // A config that cannot be read is not noted, and so is tried again.
+        let look = |vmid, version| {
+            let config = context.node.config(vmid).ok()??;
+            Some((version, Marker::find(&config.description, &context.ca, vmid).map(|it| it.uid)))
         };
         self.strangers = here
-            .map(|(vmid, listed)| {
+            .filter_map(|(vmid, listed)| {
                 let known =
                     self.strangers.remove(vmid).filter(|(version, _)| *version == listed.version);
-                (*vmid, known.unwrap_or_else(|| (listed.version, look(*vmid))))
+                Some((*vmid, known.or_else(|| look(*vmid, listed.version))?))
             })
             .collect();
         let marked = self.strangers.values().filter_map(|(_, uid)| uid.clone());

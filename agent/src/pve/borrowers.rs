@@ -25,14 +25,11 @@ impl Borrowers {
         let (list, storages) = (node.vmlist()?, node.storages()?);
         let mut known = crate::lock(&self.0);
         known.retain(|vmid, (read_at, _)| list.get(vmid) == Some(read_at));
-        for (vmid, listed) in list.into_iter().filter(|(vmid, _)| *vmid != lender) {
+        for (vmid, mut listed) in list.into_iter().filter(|(vmid, _)| *vmid != lender) {
             if let Entry::Vacant(unread) = known.entry(vmid) {
-                let config = if listed.is_container() {
-                    node.container_config(&listed.node, vmid)?
-                } else {
-                    node.config_on(&listed.node, vmid)?
-                };
-                let mut borrowed = config.unwrap_or_default().volumes();
+                let Some((home, config)) = node.listed_config(vmid, &listed)? else { continue };
+                listed.node = home;
+                let mut borrowed = config.volumes();
                 borrowed.retain(|volume| owner(volume).is_some_and(|owner| owner != vmid));
                 unread.insert((listed, borrowed));
             }

@@ -8,9 +8,9 @@ use drover_proto::{ClusterName, NodeName, Vmid, pb};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Node;
 use super::config::Config;
 use super::props::{Props, is_true};
+use super::{Node, file_names};
 
 #[derive(Debug, Deserialize)]
 pub struct Members {
@@ -140,6 +140,30 @@ impl Node {
         }
     }
 
+    /// The config of a guest in the list, and the node that holds it now. `None` once it is deleted.
+    pub fn listed_config(
+        &self,
+        vmid: Vmid,
+        listed: &Listed,
+    ) -> io::Result<Option<(NodeName, Config)>> {
+        let read = |node: NodeName| {
+            let config = if listed.is_container() {
+                self.container_config(&node, vmid)?
+            } else {
+                self.config_on(&node, vmid)?
+            };
+            io::Result::Ok(config.map(|config| (node, config)))
+        };
+        if let found @ Some(_) = read(listed.node.clone())? {
+            return Ok(found);
+        }
+        // A migration renames the config. One pass over the nodes could miss that; two cannot.
+        let names = file_names(&self.path("/etc/pve/nodes"))?;
+        let nodes = names.iter().chain(&names).filter_map(|name| name.parse().ok());
+        let mut nodes = nodes.chain([listed.node.clone()]);
+        nodes.find_map(|node| read(node).transpose()).transpose()
+    }
+
     /// Each pool with its members.
     pub fn pools(&self) -> io::Result<BTreeMap<String, Vec<Vmid>>> {
         let pool = |line: &str| {
@@ -211,12 +235,11 @@ impl Node {
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    let explain = |error: &dyn std::error::Error| {
-        io::Error::other(format!(
-            "cannot read {}: {error}; is pve-cluster running?",
-            path.display()
-        ))
-    };
-    serde_json::from_slice(&fs::read(path).map_err(|error| explain(&error))?)
-        .map_err(|error| explain(&error))
+    serde_json::from_slice(&fs::read(path).map_err(|error| unreadable(path, &error))?)
+        .map_err(|error| unreadable(path, &error))
+}
+
+/// Of a file that pmxcfs always has.
+pub(super) fn unreadable(path: &Path, error: &dyn std::error::Error) -> io::Error {
+    io::Error::other(format!("cannot read {}: {error}; is pve-cluster running?", path.display()))
 }

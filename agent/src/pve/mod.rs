@@ -18,6 +18,8 @@ pub mod runner;
 pub mod storage;
 pub mod swap;
 pub mod task;
+#[cfg(test)]
+mod tests;
 pub mod usage;
 pub mod volumes;
 
@@ -48,8 +50,26 @@ impl Node {
 
     /// `None` when there is no such file. Configs are not always valid UTF-8.
     fn read(&self, absolute: impl AsRef<Path>) -> io::Result<Option<String>> {
-        Ok(absent_is_none(fs::read(self.path(absolute)))?
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        Ok(self
+            .read_bytes(&self.path(absolute))?
+            .map(|it| String::from_utf8_lossy(&it).into_owned()))
+    }
+
+    fn read_bytes(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        let read = || absent_is_none(fs::read(path), path);
+        match read()? {
+            // Without pmxcfs, /etc/pve is an empty folder. It may have come back since the first read.
+            None if path.starts_with(self.path("/etc/pve")) => {
+                self.expect_pmxcfs()?;
+                read()
+            }
+            found => Ok(found),
+        }
+    }
+
+    fn expect_pmxcfs(&self) -> io::Result<()> {
+        let path = self.path("/etc/pve/.members");
+        fs::metadata(&path).map(drop).map_err(|error| cluster::unreadable(&path, &error))
     }
 
     pub fn config_path(&self, node: &str, vmid: Vmid) -> PathBuf {
@@ -61,8 +81,7 @@ impl Node {
     }
 
     pub fn config_on(&self, node: &str, vmid: Vmid) -> io::Result<Option<Config>> {
-        Ok(absent_is_none(fs::read(self.config_path(node, vmid)))?
-            .map(|bytes| Config::parse(&bytes)))
+        Ok(self.read_bytes(&self.config_path(node, vmid))?.map(|bytes| Config::parse(&bytes)))
     }
 
     pub fn container_config(&self, node: &str, vmid: Vmid) -> io::Result<Option<Config>> {
@@ -71,7 +90,7 @@ impl Node {
             .map(|text| Config::parse(text.as_bytes())))
     }
 
-    /// The VMs whose configs this node holds.
+    /// The VMs whose configs this node holds, as far as they can be listed. Only `vmlist` proves one absent.
     pub fn own_vmids(&self) -> Vec<Vmid> {
         let dir = self.path(format!("/etc/pve/nodes/{}/qemu-server", self.name));
         file_names(&dir)
@@ -109,20 +128,33 @@ impl Node {
     }
 }
 
-fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// Any other error is given the path.
+fn absent_is_none<T>(result: io::Result<T>, path: &Path) -> io::Result<Option<T>> {
     match result {
+        Ok(found) => Ok(Some(found)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
+        Err(error) => {
+            Err(io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display())))
+        }
     }
 }
 
 /// Sorted; none when the folder is absent.
 pub fn file_names(dir: &Path) -> io::Result<Vec<String>> {
-    let entries = absent_is_none(fs::read_dir(dir))?.into_iter().flatten();
-    let mut names: Vec<String> =
-        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    names.sort();
-    Ok(names)
+    Ok(names_in(dir)?.unwrap_or_default())
+}
+
+/// Sorted, and without those that are not UTF-8. `None` when the folder is absent.
+fn names_in(dir: &Path) -> io::Result<Option<Vec<String>>> {
+    let list = || {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            names.extend(entry?.file_name().into_string());
+        }
+        names.sort();
+        Ok(names)
+    };
+    absent_is_none(list(), dir)
 }
 
 #[cfg(test)]

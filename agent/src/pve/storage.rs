@@ -207,10 +207,10 @@ mod tests {
 
     #[test]
     fn a_volume_cannot_name_a_file_outside_its_folder() {
-        let node = Node { root: "/nonexistent".into(), name: "a".parse().unwrap() };
+        let (root, node) = crate::pve::tests::node();
         assert_eq!(
             node.image_file("local:iso/x.img").unwrap(),
-            Path::new("/nonexistent/var/lib/vz/template/iso/x.img")
+            root.path().join("var/lib/vz/template/iso/x.img")
         );
         for volume in [
             "local:iso/../../../../etc/shadow",

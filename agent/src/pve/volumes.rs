@@ -1,17 +1,17 @@
 //! What is on a storage. Any storage may hang, so every look has a limit and holds up only those who need it.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use drover_proto::{Vmid, pb, unix_ms};
+use drover_proto::{Vmid, is_snapshot_file, pb, unix_ms};
 
 use super::call::Call;
 use super::runner::Runner;
 use super::storage::{IMAGE_CONTENT, Storage};
-use super::{Node, file_names};
+use super::{Node, file_names, names_in};
 
 type Count = Result<Arc<Vec<pb::Volume>>, String>;
 
@@ -67,16 +67,21 @@ impl Census {
             _ => {}
         }
         let began = Instant::now();
-        let result = match storage.folder("images").filter(|_| storage.is_file_based()) {
-            Some(folder) => {
+        let list = async {
+            if let Some(folder) = storage.folder("images").filter(|_| storage.is_file_based()) {
                 let (id, folder) = (storage.id.clone(), node.path(folder));
-                self.visit(&storage.id, limit, move || disk_files(&id, folder)).await
+                let files =
+                    self.visit(&storage.id, limit, move || disk_files(&id, &folder)).await?;
+                if let Some(files) = files {
+                    return Ok(files);
+                }
             }
-            None => runner
-                .query(&Call::list_volumes(&storage.id), limit)
-                .await
-                .map(|text| parse_list(&text)),
+            // A storage that is not mounted has no folder either; `pvesm` mounts it, or fails.
+            let call = Call::list_volumes(&storage.id);
+            let text = runner.query(&call, limit).await?;
+            parse_list(&text).ok_or_else(|| format!("`{call}` printed no whole list"))
         };
+        let result = list.await;
         last.insert((began, result.map(Arc::new))).1.clone()
     }
 
@@ -117,12 +122,18 @@ impl Census {
 }
 
 /// Reading the folders is far quicker than `pvesm list`, which opens every disk.
-fn disk_files(storage: &str, folder: PathBuf) -> io::Result<Vec<pb::Volume>> {
+/// `None` when there is no such folder.
+fn disk_files(storage: &str, folder: &Path) -> io::Result<Option<Vec<pb::Volume>>> {
+    let Some(owners) = names_in(folder)? else { return Ok(None) };
     let mut volumes = Vec::new();
-    for vmid in file_names(&folder)?.iter().filter_map(|name| name.parse::<Vmid>().ok()) {
-        let mut names = file_names(&folder.join(vmid.to_string())).unwrap_or_default();
+    for vmid in owners.iter().filter_map(|name| name.parse::<Vmid>().ok()) {
+        let mut names = match file_names(&folder.join(vmid.to_string())) {
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => continue,
+            names => names?,
+        };
         names.retain(|name| {
             [".raw", ".qcow2", ".vmdk", ".subvol"].iter().any(|suffix| name.ends_with(suffix))
+                && !is_snapshot_file(name)
         });
         volumes.extend(names.iter().map(|name| pb::Volume {
             id: format!("{storage}:{vmid}/{name}"),
@@ -130,10 +141,11 @@ fn disk_files(storage: &str, folder: PathBuf) -> io::Result<Vec<pb::Volume>> {
             bytes: 0,
         }));
     }
-    Ok(volumes)
+    Ok(Some(volumes))
 }
 
-fn parse_list(text: &str) -> Vec<pb::Volume> {
+/// `None` without the heading, which even an empty list has: the output was lost or cut short.
+fn parse_list(text: &str) -> Option<Vec<pb::Volume>> {
     let row = |line: &str| {
         let [id, _, "images" | "rootdir", bytes, vmid] =
             line.split_whitespace().collect::<Vec<_>>()[..]
@@ -146,5 +158,39 @@ fn parse_list(text: &str) -> Vec<pb::Volume> {
             bytes: bytes.parse().unwrap_or_default(),
         })
     };
-    text.lines().filter_map(row).collect()
+    let mut lines = text.lines();
+    lines.find(|line| line.starts_with("Volid "))?;
+    Some(lines.filter_map(row).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_list_with_its_heading_says_what_is_not_there() {
+        let (heading, row) =
+            ("Volid Format Type Size VMID\n", "s:vm-100-disk-0 raw images ~8 100\n");
+        let count = |text: &str| parse_list(text).map(|volumes| volumes.len());
+        assert_eq!([heading, &format!("{heading}{row}")].map(count), [Some(0), Some(1)]);
+        assert_eq!(["", row].map(count), [None, None]);
+    }
+
+    #[test]
+    fn a_folder_that_is_absent_or_unreadable_is_not_an_empty_one() {
+        let root = tempfile::tempdir().unwrap();
+        let images = root.path().join("images");
+        assert_eq!(disk_files("s", &images).unwrap(), None);
+
+        fs::create_dir_all(images.join("100")).unwrap();
+        for file in ["100/vm-100-disk-0.qcow2", "100/snap-a-vm-100-disk-0.qcow2", "101"] {
+            fs::write(images.join(file), "").unwrap();
+        }
+        let ids =
+            Vec::from_iter(disk_files("s", &images).unwrap().unwrap().into_iter().map(|it| it.id));
+        assert_eq!(ids, ["s:100/vm-100-disk-0.qcow2"]);
+
+        std::os::unix::fs::symlink("102", images.join("102")).unwrap();
+        assert!(disk_files("s", &images).unwrap_err().to_string().contains("images/102"));
+    }
 }

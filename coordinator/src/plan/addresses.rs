@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use drover_proto::{GroupName, pb};
+use drover_proto::{ClusterName, GroupName, pb};
 use ipnet::IpNet;
 
 use super::Input;
 use super::diff::Diff;
 use super::problems::Problems;
+use super::unseen_addresses::UnseenHolders;
 use super::view::{Clusters, describe_guest, target_of};
 use super::words::count;
 use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
@@ -63,24 +64,27 @@ struct Book<'a> {
 
 pub fn assign<'a>(
     input: &Input,
-    clusters: &Clusters<'a>,
+    clusters: &'a Clusters<'a>,
     diff: &Diff<'a>,
     problems: &mut Problems,
 ) -> Addresses {
     let mut book = Book::new(clusters, diff);
     let builds = diff.builds.iter().map(|build| Claim {
+        cluster: Some(build.cluster),
         group: build.group,
         vm: build.vm,
         own: Vec::new(),
         macs: Vec::new(),
         previous: build.previous,
     });
-    let kept = diff
-        .kept
-        .iter()
-        .map(|kept| Claim::existing(kept.group, kept.vm, Some(kept.record), kept.guest));
-    let adoptions =
-        diff.adoptions.iter().map(|it| Claim::existing(it.group, it.vm, None, Some(it.guest)));
+    let kept = diff.kept.iter().map(|kept| Claim {
+        cluster: Some(&kept.record.cluster).filter(|_| !kept.is_out_of_reach()),
+        ..Claim::existing(kept.group, kept.vm, Some(kept.record), kept.guest)
+    });
+    let adoptions = diff.adoptions.iter().map(|it| Claim {
+        cluster: Some(it.cluster),
+        ..Claim::existing(it.group, it.vm, None, Some(it.guest))
+    });
     let claims: Vec<_> = kept.chain(adoptions).chain(builds).collect();
 
     let mut slots: Vec<_> = claims.iter().map(|claim| book.pinned(claim, problems)).collect();
@@ -89,11 +93,20 @@ pub fn assign<'a>(
         book.keep_previous(claim, slots);
     }
 
+    let mut unseen = UnseenHolders::new(input, clusters);
+    for claim in &claims {
+        let new = claim.vm.ips.iter().filter(|ip| !claim.own.contains(ip));
+        new.for_each(|ip| unseen.warn_of_fixed(claim.group, claim.vm, ip, problems));
+    }
+
     let mut short: BTreeMap<_, (&AddressPool, usize)> = BTreeMap::new();
     for (claim, slots) in claims.iter().zip(&mut slots) {
         for ((network, pool), slot) in pools(&claim.vm.spec).zip(slots).filter(|(_, s)| s.is_none())
         {
             *slot = book.lowest(network, pool, &claim.vm.name);
+            if let Some(cluster) = claim.cluster.filter(|_| slot.is_some()) {
+                unseen.check_pool(cluster, network, pool, problems);
+            }
             // The `range` or `ip` that it lacks may be the key that had an error.
             if slot.is_none() && !(claim.group.flawed && pool.range.is_none()) {
                 short.entry((&network.name, pool.subnet.value)).or_insert((pool, 0)).1 += 1;
@@ -124,6 +137,8 @@ pub fn assign<'a>(
 
 /// A VM of the file, with what it holds already.
 struct Claim<'a> {
+    /// Unset when the plan leaves the VM alone.
+    cluster: Option<&'a ClusterName>,
     group: &'a Group,
     vm: &'a Vm,
     own: Vec<IpAddr>,
@@ -145,7 +160,8 @@ impl<'a> Claim<'a> {
         let own = record.into_iter().flat_map(addresses_of).chain(configured).collect();
         let macs =
             record.into_iter().flat_map(macs_of).chain(guest.into_iter().flat_map(|g| &g.macs));
-        Self { group, vm, own, macs: macs.map(|mac| mac.to_uppercase()).collect(), previous: None }
+        let macs = macs.map(|mac| mac.to_uppercase()).collect();
+        Self { cluster: None, group, vm, own, macs, previous: None }
     }
 
     /// A VM keeps an address for as long as it lies in the subnet, whatever becomes of `range`.
@@ -168,7 +184,7 @@ fn first_address(spec: &VmSpec, ips: &[IpAddr]) -> Option<IpAddr> {
     ips.iter().take(network.pools.len()).min().copied()
 }
 
-fn addresses_of(record: &GuestRecord) -> impl Iterator<Item = IpAddr> {
+pub fn addresses_of(record: &GuestRecord) -> impl Iterator<Item = IpAddr> {
     record.recipes().flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
 }
 

@@ -44,6 +44,8 @@ mod source;
 mod terrain;
 #[cfg(test)]
 mod tests;
+mod unseen;
+mod unseen_addresses;
 mod users;
 mod version;
 mod view;
@@ -58,6 +60,7 @@ pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, a
 pub use policy::{NodePolicy, Policy, Ratio};
 pub use recover::{Recovered, Recovery, recover};
 pub use replace::replace_now;
+pub use unseen::Unseen;
 pub use users::users_of;
 pub use view::Joined;
 pub use vmids::another_vmid;

@@ -6,10 +6,12 @@ use drover_proto::pb;
 use drover_proto::pb::report::State;
 
 use super::Inventories;
+use super::unseen::Unseen;
 use super::view::{describe_guest, of_cluster, target_of};
 use crate::store::{GuestRecord, Records, Role};
 
 /// What needs a base or replica: VMs yet to be cloned from it, and its linked clones.
+/// What could not be seen is listed too, since it may be either.
 pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventories) -> Vec<String> {
     let mut users = BTreeSet::new();
     let mut known = BTreeSet::from([source.vmid.get()]);
@@ -72,5 +74,31 @@ pub fn users_of(source: &GuestRecord, records: &Records, inventories: &Inventori
             users.insert(format!("volume {}", volume.id));
         }
     }
+    users.extend(doubts(source, inventories));
     users.into_iter().collect()
+}
+
+/// Where linked clones of it may be without showing in the inventories.
+fn doubts(source: &GuestRecord, inventories: &Inventories) -> Vec<String> {
+    let node = &source.driver;
+    let inventory = match inventories.get(&source.driver_id()) {
+        None => return vec![format!("perhaps guests on {node}, which is silent")],
+        Some(it) if !it.quorate => {
+            return vec![format!("perhaps guests that {node} cannot see without quorum")];
+        }
+        Some(it) => it,
+    };
+    let unseen = Unseen::of(&source.cluster, inventories);
+    let holds_it = |storage: &&pb::Storage| {
+        storage.linked_clones && source.promise.disks.contains_key(storage.id.as_str())
+    };
+    let doubt = |storage: &pb::Storage| {
+        if storage.trouble.is_empty() {
+            let who = unseen.with_access_to(storage, source.node())?;
+            Some(format!("perhaps {who}, which no node could describe"))
+        } else {
+            Some(format!("perhaps volumes on {}, which could not be listed", storage.id))
+        }
+    };
+    inventory.storages.iter().filter(holds_it).filter_map(doubt).collect()
 }

@@ -119,6 +119,16 @@ impl<'a> Cluster<'a> {
             }
         }
 
+        // Where the others confirm its config, such a node knows best whether a guest runs or has drifted.
+        for node in nodes.iter().filter(|node| !node.inventory.quorate) {
+            for own in node.inventory.guests.iter().filter(|guest| guest.node == node.name()) {
+                let confirms = |it: &&pb::Guest| (&it.node, &it.digest) == (&own.node, &own.digest);
+                if guests.get(&own.vmid).is_some_and(confirms) {
+                    guests.insert(own.vmid, own);
+                }
+            }
+        }
+
         let mut records: Vec<_> = records.guests.values().filter(|r| r.cluster == *name).collect();
         records.retain(|record| record.state() != State::Gone);
         records.sort_by_key(|record| record.vmid);

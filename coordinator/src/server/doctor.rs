@@ -1,6 +1,6 @@
 //! `doctor`: what is wrong on the nodes, whoever caused it, and the command that would clear it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::pb::finding::Level;
 use drover_proto::pb::{Goal, Reason};
@@ -8,7 +8,8 @@ use drover_proto::{NodeId, Size, Uid, now_ms, pb};
 use tonic::Status;
 
 use super::hub::{Hub, State};
-use crate::plan::Inventories;
+use super::orphans;
+use crate::plan::{Inventories, Unseen};
 use crate::store::GuestRecord;
 
 const CLOCK_SLACK_MS: i64 = 5000;
@@ -52,10 +53,18 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
     let state = hub.state();
     let certificates = super::renewal::findings(hub, &state.records);
     let mut found = Vec::from_iter(certificates.into_iter().map(|finding| (finding, None)));
-    let mut seen_shared = BTreeSet::new();
+    let (mut seen_shared, mut seen_guests) = (BTreeSet::new(), BTreeSet::new());
+    let mut clusters = BTreeMap::new();
     for node in state.records.nodes.values() {
-        let mut checkup =
-            Checkup { state: &state, inventories: &inventories, node: &node.id, found: &mut found };
+        let cluster = &node.id.cluster;
+        let unseen = &*clusters.entry(cluster).or_insert_with(|| Unseen::of(cluster, &inventories));
+        let mut checkup = Checkup {
+            state: &state,
+            inventories: &inventories,
+            unseen,
+            node: &node.id,
+            found: &mut found,
+        };
         if let Some(agent) =
             super::versions::of_agent(&state, &node.id).filter(|it| !it.remark.is_empty())
         {
@@ -78,11 +87,17 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
         for storage in inventory.storages.iter().filter(|storage| {
             !storage.trouble.is_empty()
                 || !storage.shared
-                || seen_shared.insert((&node.id.cluster, &storage.id))
+                || (inventory.quorate && seen_shared.insert((cluster, &storage.id)))
         }) {
             checkup.storage(storage, inventory);
         }
-        inventory.guests.iter().for_each(|guest| checkup.guest(guest));
+        for guest in &inventory.guests {
+            checkup.lock(guest);
+            // Two nodes describe the guests of one that has no quorum.
+            if seen_guests.insert((cluster, guest.vmid)) {
+                checkup.marker(guest);
+            }
+        }
     }
     found
 }
@@ -90,6 +105,7 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
 struct Checkup<'a> {
     state: &'a State,
     inventories: &'a Inventories,
+    unseen: &'a Unseen<'a>,
     node: &'a NodeId,
     found: &'a mut Vec<Diagnosis>,
 }
@@ -151,14 +167,15 @@ impl Checkup<'_> {
         let (level, message) = if inventory.quorate {
             (Level::Ok, "it has quorum")
         } else {
-            (Level::Error, "it has no quorum")
+            (Level::Error, "it has no quorum, so its storages were not checked for orphans")
         };
         self.report(level, "quorum", message, "pvecm status");
     }
 
     fn storage(&mut self, storage: &pb::Storage, inventory: &pb::Inventory) {
         if !storage.trouble.is_empty() {
-            return self.report(Level::Error, "storage", &storage.trouble, "pvesm status");
+            let message = format!("{}; it was not checked for orphans here", storage.trouble);
+            return self.report(Level::Error, "storage", message, "pvesm status");
         }
         let full = u128::from(storage.used_bytes) * 100
             >= u128::from(storage.total_bytes) * u128::from(FULL_PERCENT);
@@ -174,24 +191,37 @@ impl Checkup<'_> {
             message,
             &format!("pvesm list {}", storage.id),
         );
+        if inventory.quorate {
+            self.orphans(storage, inventory);
+        }
+    }
 
-        let inventories =
-            self.inventories.iter().filter(|(node, _)| node.cluster == self.node.cluster);
-        let guests: Vec<&pb::Guest> =
-            inventories.flat_map(|(_, inventory)| &inventory.guests).collect();
-        // Only some volume ids spell out a linked clone's base.
-        let name = |volume: &str| {
-            (
-                volume.split(':').next().map(str::to_owned),
-                volume.rsplit([':', '/']).next().map(str::to_owned),
-            )
+    fn orphans(&mut self, storage: &pb::Storage, inventory: &pb::Inventory) {
+        let mut inventories = Vec::from_iter(self.inventories);
+        inventories.retain(|(node, _)| node.cluster == self.node.cluster);
+        let guests = Vec::from_iter(inventories.iter().flat_map(|(_, it)| &it.guests));
+        // Only a guest's own node can tell that nobody is at work behind its lock.
+        let is_busy = |guest: &&pb::Guest| {
+            let checked = inventories.iter().any(|(node, _)| *node.name == *guest.node);
+            !guest.lock_holder.is_empty() || (!guest.lock.is_empty() && !checked)
         };
-        let named: BTreeSet<_> =
-            guests.iter().flat_map(|guest| &guest.volumes).map(|volume| name(volume)).collect();
-        for volume in storage.volumes.iter().filter(|volume| !named.contains(&name(&volume.id))) {
-            let owner = guests.iter().find(|guest| guest.vmid == volume.vmid);
+        let busy = BTreeSet::from_iter(guests.iter().copied().filter(is_busy).map(|it| it.vmid));
+        let unused = orphans::unused(storage, &guests);
+
+        // A guest on another node may have replicas of its disks here.
+        let doubted = self.unseen.with_access_to(storage, &self.node.name);
+        let owners = || self.unseen.describe(|vmid, _| unused.iter().any(|it| it.vmid == vmid));
+        if let Some(who) = doubted.clone().or_else(owners).filter(|_| !unused.is_empty()) {
+            let message = format!(
+                "storage {} was not fully checked for orphans: no node could describe {who}",
+                storage.id
+            );
+            self.report(Level::Warning, "unseen", message, "systemctl status pve-cluster");
+        }
+        for volume in unused.into_iter().filter(|_| doubted.is_none()) {
             if self.record_at(volume.vmid).is_some_and(GuestRecord::is_underway)
-                || owner.is_some_and(|guest| !guest.lock_holder.is_empty())
+                || busy.contains(&volume.vmid)
+                || self.unseen.includes(volume.vmid)
             {
                 continue;
             }
@@ -210,7 +240,7 @@ impl Checkup<'_> {
         }
     }
 
-    fn guest(&mut self, guest: &pb::Guest) {
+    fn lock(&mut self, guest: &pb::Guest) {
         let (vmid, tool) = (guest.vmid, if guest.container { "pct" } else { "qm" });
         let record = self.record_at(vmid);
         // Only a guest's own node can see whether anyone is at work on it; a hibernated one is meant to be locked.
@@ -238,6 +268,10 @@ impl Checkup<'_> {
                 self.attribute(vmid);
             }
         }
+    }
+
+    fn marker(&mut self, guest: &pb::Guest) {
+        let vmid = guest.vmid;
         if let Some(mark) = guest
             .mark
             .as_ref()

@@ -1,6 +1,6 @@
 //! The coordinator's end of each agent's stream, and asking an agent something over it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -11,12 +11,14 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::hub::Hub;
-use crate::plan::Inventories;
+use crate::plan::{Inventories, Unseen};
 
 /// How long an agent is given once it has let a question go unanswered.
 const OVERDUE_LIMIT: Duration = Duration::from_secs(1);
 /// More questions than this pile up only before an agent that does not read.
 const MOST_UNREAD: usize = 1024;
+/// How often a cluster is asked again for guests that its first answers left out.
+const SECOND_LOOKS: usize = 2;
 
 static SERIAL: AtomicU64 = AtomicU64::new(1);
 
@@ -120,23 +122,58 @@ impl Hub {
     pub async fn survey(&self, only: Option<&ClusterName>) -> Inventories {
         let mut nodes: Vec<NodeId> = self.look().links.keys().cloned().collect();
         nodes.retain(|node| only.is_none_or(|cluster| node.cluster == *cluster));
-        let surveys = nodes.chunk_by(|a, b| a.cluster == b.cluster).flat_map(|cluster| {
-            cluster.iter().enumerate().map(move |(position, node)| async move {
-                // One node of each cluster also speaks for those without an agent.
-                let covered =
-                    cluster.iter().filter(|_| position == 0).map(|node| node.name.to_string());
-                let request =
-                    pb::Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
-                match self.ask(node, query::Body::Survey(request)).await {
-                    Ok(answer::Body::Inventory(inventory)) => {
-                        return Some((node.clone(), inventory));
-                    }
-                    Ok(_) => tracing::warn!("{node} answered a survey with something else"),
-                    Err(error) => tracing::warn!("no inventory from {node}: {error}"),
-                }
-                None
-            })
-        });
-        join_all(surveys.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+        let clusters = nodes.chunk_by(|a, b| a.cluster == b.cluster);
+        join_all(clusters.map(|nodes| self.survey_cluster(nodes)))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
+
+    async fn survey_cluster(&self, nodes: &[NodeId]) -> Inventories {
+        let surveys = nodes.iter().enumerate().map(|(position, node)| async move {
+            // One node of each cluster also speaks for those without an agent.
+            let covered = nodes.iter().filter(|_| position == 0).map(|node| node.name.to_string());
+            let request =
+                pb::Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
+            Some((node.clone(), self.inventory(node, request).await?))
+        });
+        let mut inventories: Inventories = join_all(surveys).await.into_iter().flatten().collect();
+
+        // A node may have given no answer or have no quorum, and a guest may have come or moved
+        // between two answers. Any node with quorum can read every config.
+        let quorate = inventories.iter().filter(|(_, inventory)| inventory.quorate);
+        let witnesses: Vec<NodeId> = quorate.map(|(node, _)| node.clone()).collect();
+        for witness in witnesses.iter().cycle().take(SECOND_LOOKS) {
+            if Unseen::of(&witness.cluster, &inventories).describe(|_, _| true).is_none() {
+                break;
+            }
+            let request = pb::Survey { covered_nodes: Vec::new(), other_nodes: true };
+            if let Some(whole) = self.inventory(witness, request).await.filter(|it| it.quorate) {
+                fill_in(&mut inventories, witness, whole);
+            }
+        }
+        inventories
+    }
+
+    async fn inventory(&self, node: &NodeId, request: pb::Survey) -> Option<pb::Inventory> {
+        match self.ask(node, query::Body::Survey(request)).await {
+            Ok(answer::Body::Inventory(inventory)) => return Some(inventory),
+            Ok(_) => tracing::warn!("{node} answered a survey with something else"),
+            Err(error) => tracing::warn!("no inventory from {node}: {error}"),
+        }
+        None
+    }
+}
+
+/// Takes from a later inventory of the whole cluster its list, and the guests that the others lack.
+fn fill_in(inventories: &mut Inventories, witness: &NodeId, mut whole: pb::Inventory) {
+    inventories.remove(witness);
+    let current = inventories.values().filter(|inventory| inventory.quorate);
+    let described: HashSet<u32> = current.flat_map(|it| &it.guests).map(|it| it.vmid).collect();
+    whole.guests.retain(|guest| guest.node == *witness.name || !described.contains(&guest.vmid));
+    for earlier in inventories.values_mut() {
+        earlier.vmids.retain(|vmid, _| whole.vmids.contains_key(vmid) || described.contains(vmid));
+    }
+    inventories.insert(witness.clone(), whole);
 }

@@ -23,6 +23,7 @@ mod lookup;
 mod monitor;
 mod nodes;
 mod operators;
+mod orphans;
 mod pki;
 mod reconcile;
 mod recover;

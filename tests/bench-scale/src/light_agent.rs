@@ -1,5 +1,6 @@
 //! An agent's side of the real protocol, over real mTLS, at the cost of one task.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -99,7 +100,9 @@ impl Agent {
             };
             if let Some(Down::Query(pb::Query { id, body })) = message.body {
                 let body = match body {
-                    Some(query::Body::Survey(_)) => answer::Body::Inventory(self.node.inventory()),
+                    Some(query::Body::Survey(survey)) => {
+                        answer::Body::Inventory(with_other_nodes(self.node.inventory(), &survey))
+                    }
                     _ => answer::Body::Error("a light agent answers only surveys".into()),
                 };
                 send(Up::Answer(pb::Answer { id, body: Some(body) })).await?;
@@ -119,4 +122,22 @@ impl Agent {
         self.traffic.reports.fetch_add(list.len(), Ordering::Relaxed);
         Up::Reports(pb::Reports { list })
     }
+}
+
+/// A real agent reads the configs of the nodes that a survey leaves to it.
+fn with_other_nodes(mut inventory: pb::Inventory, survey: &pb::Survey) -> pb::Inventory {
+    if survey.other_nodes {
+        let own: HashSet<u32> = inventory.guests.iter().map(|guest| guest.vmid).collect();
+        let covered: HashSet<&String> = survey.covered_nodes.iter().collect();
+        let left = inventory
+            .vmids
+            .iter()
+            .filter(|(vmid, node)| !own.contains(vmid) && !covered.contains(node));
+        inventory.guests.extend(left.map(|(&vmid, node)| pb::Guest {
+            vmid,
+            node: node.clone(),
+            ..Default::default()
+        }));
+    }
+    inventory
 }

@@ -11,3 +11,4 @@ mod lab;
 mod protection;
 mod replaces;
 mod restores;
+mod unseen;
