@@ -151,6 +151,9 @@ impl<'a> Changer<'a, '_> {
             tally.notes.push(replace::losses(old, new));
         }
         self.permit(case, &mut tally)?;
+        if !replacing {
+            super::first_boot::announce(kept, (&case.built.recipe, new), &mut tally, self.problems);
+        }
 
         if tally.reaches_vm() || kept.is_stuck() || drift::is_down(kept) {
             let node = node?;

@@ -24,6 +24,7 @@ mod drift;
 mod errand;
 mod explain;
 mod fields;
+mod first_boot;
 mod loads;
 mod model;
 mod notices;

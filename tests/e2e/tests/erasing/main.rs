@@ -6,6 +6,7 @@
 
 mod added_disks;
 mod cancels;
+mod first_boot;
 mod journals;
 mod lab;
 mod protection;
