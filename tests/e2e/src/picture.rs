@@ -65,9 +65,13 @@ impl Picture {
 }
 
 fn facts(site: &Site, vmid: u32, guest: &Guest) -> Vec<String> {
+    // What drover notes beside its marker differs between two good runs, so it is only counted.
+    let current = guest.text.lines().take_while(|line| !line.starts_with('['));
+    let notes = current.filter(|line| line.starts_with("#drover%3Av1 ") && !line.contains(" id="));
     let mut facts = vec![
         format!("running: {}", site.process_of(vmid).is_some()),
         format!("marked: {}", guest.text.contains(&format!(" vmid={vmid} id="))),
+        format!("lines beside its marker: {}", notes.count()),
         format!("has pending changes: {}", guest.text.contains("[PENDING]")),
     ];
     for (key, value) in guest.values() {

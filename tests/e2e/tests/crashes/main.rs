@@ -27,6 +27,15 @@ fn every_step_is_swept_on_both_sides() {
     assert_eq!(missed, [], "add a story that takes these steps");
 }
 
+#[test]
+fn the_preset_story_makes_a_preset_and_then_clones_it() {
+    let script = SCRIPTS.iter().find(|script| script.story.name == "preset").unwrap();
+    let passes =
+        |act: usize, verb| script.rehearsals()[act].points.iter().any(|at| at.what == verb);
+    assert!(passes(1, "resize") && passes(1, "template"), "its group no longer earns a preset");
+    assert!(passes(2, "clone") && !passes(2, "resize"), "its last VM is no clone of the preset");
+}
+
 /// `DROVER_SWEEP` is `all`, or parts of case names separated by commas.
 #[test]
 fn the_sweep() {

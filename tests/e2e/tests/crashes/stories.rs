@@ -18,6 +18,8 @@ pub struct Act {
     pub command: &'static str,
     /// The steps and verbs to crash in; all if empty. Others are left to another story.
     pub focus: &'static [&'static str],
+    /// Crash only where a point is first passed: many guests pass it, and the first is the one meant.
+    pub first_only: bool,
     /// A worker is killed here first, so that there is a rollback to crash in.
     pub mishap: Option<&'static str>,
     /// A fault of the sandbox that makes the VM end `Failed`.
@@ -39,6 +41,8 @@ const SWAP: &[&str] = &[
     "discard", "destroy",
 ];
 
+const PRESET: &[&str] = &["clone", "configure", "set", "grow", "resize", "template"];
+
 fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
     Act { name, command, focus, ..Act::default() }
 }
@@ -58,6 +62,9 @@ pub fn all() -> Vec<Story> {
         .replace("keep: true}", "keep: true}, {name: logs, size: 1G}")
         .replace("size: 1G, keep", "size: 2G, keep");
     let renewed = |group: &str| group.replace("a.qcow2", "b.qcow2");
+    let alike = |count: u32| {
+        format!("image: ./a.qcow2, storage: local, disk: 2G, start: false, count: {count}")
+    };
     vec![
         Story {
             name: "image",
@@ -120,6 +127,17 @@ pub fn all() -> Vec<Story> {
             acts: vec![
                 run("adopt", "adopt --fleet f --vmid 750", &[]),
                 run("release", "release f", &[]),
+            ],
+        },
+        Story {
+            name: "preset",
+            nodes: 1,
+            prepare: |_| {},
+            acts: vec![
+                apply("base", &alike(1), NO_CRASH),
+                // Sixteen new VMs earn a preset, and wait for it.
+                Act { first_only: true, ..apply("make", &alike(17), PRESET) },
+                apply("clone", &alike(18), &[]),
             ],
         },
         Story {

@@ -39,6 +39,7 @@ impl Script {
                     let what = point.what.as_str();
                     !READERS.contains(&what) && (act.focus.is_empty() || act.focus.contains(&what))
                 });
+                points.retain(|point| !act.first_only || point.nth == 1);
                 let picture = stage.site.picture_at_rest();
                 stage.site.assert_looks_like(&picture);
                 Rehearsal { points, picture }
