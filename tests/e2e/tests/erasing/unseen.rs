@@ -94,6 +94,18 @@ fn no_address_is_handed_out_while_nobody_can_describe_a_guest() {
 }
 
 #[test]
+fn a_silent_cluster_holds_up_only_the_subnets_that_it_is_known_to_use() {
+    let bed = with_images(Bed::up(&["--nodes", "1", "--cluster", "far:1"]));
+    bed.apply(&format!("cluster: far\n{}", ADDRESSED.replace("fleet: f", "fleet: g")), &[]).ok();
+    bed.sandbox("kill", &["far-pve1"]).ok();
+    bed.await_vm("web-1", |vm| vm.phase == "Unknown");
+
+    let near = format!("cluster: main\n{ADDRESSED}");
+    bed.plan(&near, &[]).exits(2).says("the guests of cluster far");
+    bed.plan(&near.replace("192.0.2.", "198.51.100."), &[]).ok().says("only if cluster far uses");
+}
+
+#[test]
 fn a_node_without_quorum_calls_nothing_an_orphan() {
     let bed = with_stranger_on("pve2");
     fault(&bed, "quorum lost --node pve1");
