@@ -71,7 +71,10 @@ impl Config {
                     description.push_str(&decode_text(comment));
                     description.push('\n');
                 } else if let Some((key, value)) = line.split_once(':') {
-                    section.insert(key.to_owned(), value.trim().to_owned());
+                    // An emptied `boot: ` reads as one space.
+                    let value =
+                        if value.trim().is_empty() && key == "boot" { " " } else { value.trim() };
+                    section.insert(key.to_owned(), value.to_owned());
                 }
             }
         }
@@ -91,7 +94,7 @@ impl Config {
     }
 
     /// A volume that is attached again, if only in `[PENDING]`, stops being unused.
-    pub fn drop_reattached(&mut self) {
+    fn drop_reattached(&mut self) {
         let before = self.main.clone();
         self.main.retain(|key, volid| {
             !(options::is_unused(key)

@@ -23,6 +23,9 @@ pub fn unlock(node: &Node, args: &Args) -> Result<()> {
 }
 
 pub fn run(node: &Node, args: &Args) -> Result<()> {
+    if args.get("force").is_some() && args.get("delete").is_none() {
+        return Err(args::invalid("delete", "missing property required by 'force'"));
+    }
     let args = settings::read_key_file(args)?;
     let wanted = settings::from_args(node, &args)?;
     let keys = |option: &str| -> Result<Vec<String>> {
@@ -115,7 +118,8 @@ impl Update<'_> {
         }
         let mut config = self.config;
         config.pending.retain(|key, value| config.main.get(key) != Some(value));
-        config.drop_reattached();
+        // Proxmox reads back what it staged, which trims values and drops re-attached unused disks.
+        let mut config = Config::parse(config.print().as_bytes());
         let outcome = match guest::pid(node, vmid) {
             Some(_) => {
                 let touched: Vec<&str> = wanted.keys().chain(&delete).map(String::as_str).collect();

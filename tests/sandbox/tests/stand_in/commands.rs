@@ -66,7 +66,7 @@ fn a_running_vm_takes_some_changes_and_keeps_the_rest_pending() {
     {
         assert!(main.contains(line), "{line} in {config}");
     }
-    assert_eq!(pending, "boot: \ncores: 2\ndelete: sata0\n");
+    assert_eq!(pending, "boot:  \ncores: 2\ndelete: sata0\n");
 
     bed.ok("qm reboot 100");
     let config = bed.config(100);

@@ -46,6 +46,7 @@ fn a_revert_or_a_plain_delete_disarms_a_forced_one() {
     let before = bed.config(100);
     bed.ok("qm set 100 --delete scsi2 --force");
     bed.run("qm set 100 --delete scsi2 --revert scsi2").fails_with("at the same time");
+    bed.run("qm set 100 --revert scsi2 --force").fails_with("missing property required by 'force'");
     bed.ok("qm set 100 --revert scsi2");
     assert_eq!(bed.config(100), before);
     bed.ok("qm set 100 --delete scsi2 --force");
@@ -89,6 +90,14 @@ fn deleting_a_key_with_a_pending_replacement_strands_the_new_volume() {
     bed.ok("qm set 100 --delete scsi2");
     bed.assert_config(&["delete: scsi2\n"], &["local-zfs", "unused"]);
     assert_eq!(bed.volumes("pve1", "local-zfs").len(), 1);
+}
+
+#[test]
+fn a_description_keeps_all_but_its_trailing_blanks() {
+    let bed = running();
+    bed.ok("qm set 100 --description 'a=b,c:d {\"k\":1} 9%\n\n  [PENDING]\nlast '");
+    let stored = "#a=b,c%3Ad {\"k\"%3A1} 9%25\n#\n#  [PENDING]\n#last\nboot: ";
+    assert!(bed.config(100).starts_with(stored), "{}", bed.config(100));
 }
 
 #[test]
