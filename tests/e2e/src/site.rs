@@ -5,9 +5,6 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-
 use crate::{Bed, Guest, Picture, Ran, Vm, eventually};
 
 /// What a guest has written to its data disk.
@@ -157,14 +154,7 @@ impl Site {
     /// Ends everything on a node, and loses what its agent had not synced. The agent stays down.
     pub fn cut_power(&mut self, node: &str) {
         self.rebooted.insert(node.to_owned());
-        self.fault(&["power-cut", "--node", node]);
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-        for file in self.journals(node) {
-            let kept = without_unsynced_tail(&fs::read(&file).unwrap());
-            // The machine under the sandbox has not restarted, so the journal is made to say that it has.
-            fs::write(&file, String::from_utf8_lossy(&kept).replace(boot.trim(), "earlier"))
-                .unwrap();
-        }
+        self.bed.power_cut(node);
     }
 
     /// Starts the bystanders that ran before a power cut, as `onboot` would.
@@ -180,51 +170,9 @@ impl Site {
         }
     }
 
-    fn journals(&self, node: &str) -> Vec<std::path::PathBuf> {
-        let files = fs::read_dir(self.on(node, "var/lib/drover-agent/journal")).unwrap();
-        let paths = files.map(|file| file.unwrap().path());
-        paths.filter(|path| path.extension().is_some_and(|end| end == "jsonl")).collect()
-    }
-
-    /// The live commands and workers of this sandbox, each with its title.
-    pub fn processes(&self) -> Vec<(u32, String)> {
-        let register = fs::read_dir(self.dir().join("run/processes")).unwrap();
-        let live = |name: String| {
-            let (pid, ticks) = name.split_once('-')?;
-            let title = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
-            let pid = pid.parse().ok()?;
-            (Self::stat(pid, 22)? == ticks).then_some((pid, title))
-        };
-        register.filter_map(|entry| live(entry.ok()?.file_name().into_string().ok()?)).collect()
-    }
-
     /// A field of `/proc/PID/stat`, as proc(5) counts them.
     pub fn stat(pid: u32, field: usize) -> Option<String> {
         let line = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
         line.rsplit_once(") ")?.1.split(' ').nth(field - 3).map(str::to_owned)
     }
-
-    /// Kills the process if it is one of this sandbox's.
-    pub fn kill(&self, pid: u32) -> bool {
-        self.processes().iter().any(|(own, _)| *own == pid)
-            && kill(Pid::from_raw(pid.try_into().unwrap()), Signal::SIGKILL).is_ok()
-    }
-}
-
-/// Up to the last synced line, and half of the line after it.
-fn without_unsynced_tail(journal: &[u8]) -> Vec<u8> {
-    let mut lines: Vec<&[u8]> = journal.split(|byte| *byte == b'\n').collect();
-    let synced = lines.iter().rposition(|line| line.starts_with(br#"{"synced":true"#));
-    let whole = synced.unwrap_or(0) + 1;
-    let torn = lines.get(whole).map(|line| &line[..line.len() / 2]);
-    lines.truncate(whole);
-    lines.extend(torn);
-    lines.join(&b'\n')
-}
-
-#[test]
-fn a_power_cut_keeps_what_was_synced_and_tears_the_next_line() {
-    let (yes, no) = ("\n{\"synced\":true}", "\n{\"synced\":false}");
-    let cut = without_unsynced_tail([no, yes, no, no].concat().as_bytes());
-    assert_eq!(String::from_utf8(cut).unwrap(), [no, yes, "\n{\"synced"].concat());
 }
