@@ -1,5 +1,8 @@
 //! Generates the gRPC code with a compiler written in Rust, so building needs no `protoc`.
 
+/// Text in which releases up to 0.2 stored URLs whole.
+const PROSE: &str = r#"#[serde(deserialize_with = "crate::web_url::read_without_credentials")]"#;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=drover");
     let mut sources = Vec::new();
@@ -14,10 +17,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(".")
         .type_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)]")
         .message_attribute(".", "#[serde(default)]")
+        .field_attribute(".drover.v1.Failure.message", PROSE)
+        .field_attribute(".drover.v1.Report.detail", PROSE)
         .skip_debug(
-            ["drover.v1.Assignment", "drover.v1.LocalValue", "drover.v1.JoinToken"]
-                .map(|name| format!(".{name}")),
+            ["Assignment", "LocalValue", "JoinToken", "Readiness"]
+                .map(|name| format!(".drover.v1.{name}")),
         )
+        .enum_attribute(".drover.v1.Readiness.Kind", "#[derive(Debug)]")
         .compile_fds(files)?;
     Ok(())
 }

@@ -19,6 +19,7 @@ pub mod units;
 mod version;
 mod vmid;
 mod volume_names;
+pub mod web_url;
 
 pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
@@ -31,6 +32,7 @@ pub use size::{BadSize, Size};
 pub use version::Version;
 pub use vmid::{BadVmid, Vmid, VmidRange};
 pub use volume_names::is_snapshot_file;
+pub use web_url::WebUrl;
 
 /// The generated messages and services of package `drover.v1`.
 #[allow(clippy::all, clippy::unwrap_used)]

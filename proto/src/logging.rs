@@ -12,6 +12,9 @@ use tracing_subscriber::{EnvFilter, fmt};
 /// Logs at the level in `DROVER_LOG` or else `info`: to the journal if stderr leads there, else to stderr.
 pub fn init() {
     let filter = EnvFilter::try_from_env("DROVER_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
+    // At `debug`, the HTTP client names where a redirect leads, with any credentials.
+    let quiet = ["reqwest=off", "hyper_util=off"].into_iter().filter_map(|it| it.parse().ok());
+    let filter = quiet.fold(filter, EnvFilter::add_directive);
     let journal = crate::service::stderr_is_journal().then(journal).flatten();
     let text = journal.is_none().then(|| {
         fmt::layer().with_writer(stderr).with_ansi(stderr().is_terminal()).with_target(false)

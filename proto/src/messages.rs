@@ -6,7 +6,10 @@ use crate::pb;
 
 impl pb::Failure {
     pub fn new(reason: pb::Reason, message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into(), hint: hint.into() }
+        // A message often ends in the words of a library or of Proxmox.
+        let mut message = message.into();
+        crate::web_url::hide_credentials(&mut message);
+        Self { reason: reason.into(), message, hint: hint.into() }
     }
 }
 

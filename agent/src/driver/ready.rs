@@ -4,9 +4,9 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use drover_proto::pb;
 use drover_proto::pb::Reason;
 use drover_proto::pb::readiness::Kind;
+use drover_proto::{WebUrl, pb};
 use serde_json::Value;
 
 use super::ownership::Presence;
@@ -131,15 +131,15 @@ impl Probe {
                 })
             }
             Kind::Http => {
-                let mut url = self.ready.url.clone();
-                if url.contains("{ip}") {
+                let mut url = WebUrl::from(&self.ready.url);
+                if url.expose().contains("{ip}") {
                     let host = match self.address(guest, config, fixed).await? {
                         IpAddr::V4(address) => address.to_string(),
                         IpAddr::V6(address) => format!("[{address}]"),
                     };
-                    url = url.replace("[{ip}]", "{ip}").replace("{ip}", &host);
+                    url = url.expose().replace("[{ip}]", "{ip}").replace("{ip}", &host).into();
                 }
-                get(&url).await.map_err(|seen| not_yet(&url, format!("{url} {seen}")))
+                get(&url).await.map_err(|seen| not_yet(url.to_string(), format!("{url} {seen}")))
             }
         }
     }
@@ -244,16 +244,17 @@ impl Probe {
 }
 
 /// Any answer below 400 counts. A new guest's certificate is self-signed, and nothing is sent or believed.
-async fn get(url: &str) -> Result<(), String> {
+async fn get(url: &WebUrl) -> Result<(), String> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is our one provider")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client = reqwest::Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .timeout(PROBE_LIMIT);
-    let answer =
-        async { client.tls_danger_accept_invalid_certs(true).build()?.get(url).send().await }.await;
+    let client = client.tls_danger_accept_invalid_certs(true);
+    let answer = async { client.build()?.get(url.expose()).send().await }.await;
     let status = answer
+        .map_err(reqwest::Error::without_url)
         .map_err(|error| {
             format!("cannot be reached from the node: {}", anyhow::Error::from(error).root_cause())
         })?

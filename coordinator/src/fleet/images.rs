@@ -6,7 +6,7 @@ use std::sync::Arc;
 use drover_proto::{StorageId, VmName};
 
 use super::reader::{Field, Reader};
-use super::text::{nearest, suggest};
+use super::text::{has_credentials, has_login, nearest, suggest};
 use super::values::{self, Checked, bad, is_digits};
 use super::{At, ChecksumSpec, Image, ImageOrigin, Source, TemplateRef, keys};
 
@@ -40,11 +40,18 @@ fn image(r: &mut Reader<'_>, name: &str, field: &Field<'_>) -> Option<Arc<Image>
 }
 
 fn url(text: &str) -> Checked<ImageOrigin> {
-    values::url(text).map(|_| ImageOrigin::Url(text.to_owned()))
+    values::url(text).map(|_| ImageOrigin::Url(text.into()))
+}
+
+/// A URL whose `http://` is missing or mistyped counts too, or its password would be shown as a name.
+fn is_meant_as_url(text: &str) -> bool {
+    let lower = text.to_ascii_lowercase();
+    let is_mistyped = ["http:", "https:", "http/", "https/"].iter().any(|it| lower.starts_with(it));
+    text.contains("://") || has_login(text) || (is_mistyped && has_credentials(text))
 }
 
 fn file(text: &str) -> Checked<ImageOrigin> {
-    if text.contains("://") {
+    if is_meant_as_url(text) {
         Err(bad("is a URL", "write it as `url`"))
     } else if text.is_empty() || text.len() > 4096 || text.contains(char::is_control) {
         Err(bad(
@@ -67,7 +74,7 @@ fn volume(text: &str) -> Checked<ImageOrigin> {
         name.split('/').all(|part| !matches!(part, "" | "." | ".."))
             && !name.contains(|c: char| c == ',' || c.is_control())
     };
-    if volume_name(text).is_some_and(is_sound) {
+    if volume_name(text).is_some_and(is_sound) && !is_meant_as_url(text) {
         return Ok(ImageOrigin::Volume(text.to_owned()));
     }
     Err(bad(
@@ -77,7 +84,7 @@ fn volume(text: &str) -> Checked<ImageOrigin> {
 }
 
 fn origin(text: &str) -> Checked<ImageOrigin> {
-    if text.contains("://") {
+    if is_meant_as_url(text) {
         url(text)
     } else if volume_name(text).is_some() {
         volume(text)
@@ -120,12 +127,9 @@ pub fn used(r: &mut Reader<'_>, field: &Field<'_>, images: Option<&Images>) -> O
         return r.value(field, |_| Err(bad("is no key of `images`, URL, volume or path", hint)));
     }
     let origin = r.value(field, origin)?;
-    let path = match &origin.value {
-        ImageOrigin::Url(url) => url.split(['?', '#']).next().unwrap_or(url),
-        _ => text,
-    };
+    let path = origin.to_string();
     let name =
-        path.rsplit(['/', ':', '@']).find(|part| !part.is_empty()).unwrap_or(path).to_owned();
+        path.rsplit(['/', ':', '@']).find(|part| !part.is_empty()).unwrap_or(&path).to_owned();
     Some(r.at(field, Source::Image(Arc::new(Image { name, origin, checksum: None }))))
 }
 

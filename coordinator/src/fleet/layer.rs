@@ -327,7 +327,7 @@ fn http_probe(text: &str) -> Checked<Probe> {
             "only `{ip}` is filled in, with single braces",
         ));
     }
-    values::url(&example).map(|_| Probe::Http(text.to_owned()))
+    values::url(&example).map(|_| Probe::Http(text.into()))
 }
 
 fn replace_on(r: &mut Reader<'_>, field: &Field<'_>) -> Option<ReplaceOn> {

@@ -33,3 +33,4 @@ pub use parse::{Parsed, parse};
 pub use place::{At, Place};
 pub use schema::schema;
 pub use spec::*;
+pub(crate) use text::has_credentials;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_proto::{
-    ClusterName, FleetName, GroupName, NodeName, Size, StorageId, VmName, Vmid, VmidRange, pb,
+    ClusterName, FleetName, GroupName, NodeName, Size, StorageId, VmName, Vmid, VmidRange, WebUrl,
+    pb,
 };
 use ipnet::IpNet;
 
@@ -148,7 +149,7 @@ pub struct Image {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ImageOrigin {
-    Url(String),
+    Url(WebUrl),
     /// As written; a key of `FleetSource.images`.
     File(String),
     Volume(String),
@@ -156,18 +157,30 @@ pub enum ImageOrigin {
 
 impl fmt::Display for ImageOrigin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Url(text) | Self::File(text) | Self::Volume(text)) = self;
-        f.write_str(text)
+        match self {
+            Self::Url(url) => url.fmt(f),
+            Self::File(text) | Self::Volume(text) => f.write_str(text),
+        }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub enum ChecksumSpec {
     /// In lower-case hex.
     Sha256(String),
     Sha512(String),
     /// The URL of a list of checksums.
     List(String),
+}
+
+impl fmt::Debug for ChecksumSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sha256(hex) => write!(f, "Sha256({hex:?})"),
+            Self::Sha512(hex) => write!(f, "Sha512({hex:?})"),
+            Self::List(url) => write!(f, "List({:?})", WebUrl::from(url)),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -234,7 +247,7 @@ pub enum Probe {
     CloudInit,
     Tcp(u16),
     /// `{ip}` stands for the guest's address.
-    Http(String),
+    Http(WebUrl),
 }
 
 /// Text that never shows in a plan, a record or a log.

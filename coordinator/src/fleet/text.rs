@@ -57,11 +57,21 @@ pub fn has_private_key(text: &str) -> bool {
         || text.contains("PuTTY-User-Key")
 }
 
-/// Whether it holds a URL with a user name or password in it.
+/// Whether it may hold a URL with a user, password, query or fragment. The URL may be malformed, as
+/// when it lacks its scheme or its password holds a space or a slash.
 pub fn has_credentials(text: &str) -> bool {
-    let authority =
-        |rest: &str| rest.split(['/', ' ', '\n']).next().is_some_and(|it| it.contains('@'));
-    text.split("://").skip(1).any(authority)
+    let in_url = |rest: &str| {
+        rest.contains(['@', '?']) || rest.split(' ').next().is_some_and(|url| url.contains('#'))
+    };
+    let has_query = |word: &str| word.split_once('?').is_some_and(|(_, query)| query.contains('='));
+    text.lines().filter_map(|line| line.split_once(":/")).any(|(_, rest)| in_url(rest))
+        || text.split_whitespace().any(|word| has_login(word) || has_query(word))
+}
+
+/// Whether it begins as `USER:PASSWORD@HOST` does.
+pub fn has_login(text: &str) -> bool {
+    let authority = text.split(['/', '\\']).next().unwrap_or_default();
+    authority.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
 }
 
 /// Whether a slip such as `password:x` has made a password part of some other text.

@@ -7,17 +7,29 @@ use super::view::Cluster;
 use super::words::join;
 use super::{Input, source};
 use crate::fleet::{At, CloneMode, CloudInit, Group, Network, Place, Probe, Secret};
-use crate::fleet::{Source, Spread, TemplateRef, Vm, VmSpec};
+use crate::fleet::{ImageOrigin, Source, Spread, TemplateRef, Vm, VmSpec};
+use crate::store::UrlKey;
 
 pub type Asked = BTreeMap<String, String>;
 
+pub const IMAGE_CREDENTIALS: &str = UrlKey::IMAGE.digest_key;
+/// Stands for a URL that differs from the one before only in what is not shown.
+pub const OTHER_CREDENTIALS: &str = "(other credentials or query)";
 pub const IMAGE_CONTENT: &str = "image content";
 /// In a record, the template it was cloned from. From the file, every one that the name fits.
 pub const TEMPLATE_CONTENT: &str = "template content";
 
 /// What goes into a VM's system disks as it is built; see `origin`.
-pub const ORIGIN: [&str; 7] =
-    ["image", IMAGE_CONTENT, "template", TEMPLATE_CONTENT, "cloud_init", "storage", "clone"];
+pub const ORIGIN: [&str; 8] = [
+    "image",
+    IMAGE_CREDENTIALS,
+    IMAGE_CONTENT,
+    "template",
+    TEMPLATE_CONTENT,
+    "cloud_init",
+    "storage",
+    "clone",
+];
 
 #[derive(Clone, Copy)]
 pub struct Change<'a> {
@@ -126,6 +138,14 @@ pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -
     put("ready.timeout", Some(format!("{}s", spec.ready_timeout.as_secs())));
     put("stop_timeout", Some(format!("{}s", spec.stop_timeout.as_secs())));
     put("group", Some(group.name.to_string()));
+    if let Source::Image(image) = &spec.source.value
+        && let ImageOrigin::Url(url) = &image.origin.value
+    {
+        UrlKey::IMAGE.put(&mut asked, url);
+    }
+    if let Some(Probe::Http(url)) = spec.ready.as_deref() {
+        UrlKey::PROBE.put(&mut asked, url);
+    }
     asked
 }
 
@@ -201,7 +221,13 @@ pub fn changes<'a>(old: &'a Asked, new: &'a Asked) -> Vec<Change<'a>> {
     }
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
     let change = |key: &'a str| {
-        let (old, new) = (old.get(key).map(String::as_str), new.get(key).map(String::as_str));
+        let values = |key| (old.get(key).map(String::as_str), new.get(key).map(String::as_str));
+        let (old, new) = values(key);
+        if key == UrlKey::PROBE.digest_key {
+            let (key, (was, is)) = (UrlKey::PROBE.key, values(UrlKey::PROBE.key));
+            let change = Change { key, old: was, new: Some(OTHER_CREDENTIALS) };
+            return (old != new && was == is).then_some(change);
+        }
         // The order of an option's properties means nothing.
         let parts = |value: Option<&'a str>| value.map(|v| v.split(',').collect::<BTreeSet<_>>());
         let same = old == new || (key.starts_with("options.") && parts(old) == parts(new));

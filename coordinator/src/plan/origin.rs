@@ -2,7 +2,9 @@
 
 use drover_proto::pb;
 
-use super::asked::{Asked, IMAGE_CONTENT, ORIGIN, TEMPLATE_CONTENT};
+use super::asked::{
+    Asked, IMAGE_CONTENT, IMAGE_CREDENTIALS, ORIGIN, OTHER_CREDENTIALS, TEMPLATE_CONTENT,
+};
 use super::diff::Kept;
 use super::view::boot_disk;
 
@@ -31,7 +33,7 @@ impl Shift {
             "cloud_init" => &["cloud_init"],
             "storage" => &["storage"],
             "clone" => &["clone"],
-            _ => &["image", "template"],
+            _ => &["image", IMAGE_CREDENTIALS, "template"],
         }
     }
 }
@@ -87,7 +89,7 @@ fn source(kept: &Kept, old: &Asked) -> Option<Shift> {
     let on = kept.vm.spec.replace_on;
     let listed =
         was.iter().chain(&is).any(|(key, _)| if *key == "image" { on.image } else { on.template });
-    let moved_on = was == is;
+    let moved_on = was == is && old.get(IMAGE_CREDENTIALS) == kept.asked.get(IMAGE_CREDENTIALS);
     let verdict = match (was, is) {
         // A source that is gone, or cannot be looked up now, is no reason to touch its VMs.
         _ if moved_on && same_content != Some(false) => return None,
@@ -103,7 +105,8 @@ fn source(kept: &Kept, old: &Asked) -> Option<Shift> {
         }
         (source, _) => source.map(|(_, name)| name.to_owned()).unwrap_or_default(),
     };
-    Some(Shift { field: is.or(was)?.0, old: show(was, had), new: show(is, has), verdict, moved_on })
+    let new = if was == is && !moved_on { OTHER_CREDENTIALS.to_owned() } else { show(is, has) };
+    Some(Shift { field: is.or(was)?.0, old: show(was, had), new, verdict, moved_on })
 }
 
 /// Whether the file has turned from the version that a replace was after, back to the one before.

@@ -70,7 +70,7 @@ pub fn has_guest_agent(spec: &VmSpec, template: Option<&pb::Guest>) -> bool {
 pub fn probes_unknown_address(spec: &VmSpec, template: Option<&pb::Guest>) -> bool {
     let dials = match spec.ready.as_deref() {
         Some(Probe::Tcp(_)) => true,
-        Some(Probe::Http(url)) => url.contains("{ip}"),
+        Some(Probe::Http(url)) => url.expose().contains("{ip}"),
         _ => false,
     };
     let inherited = spec.networks.is_none() && template.is_some_and(|t| !t.addresses.is_empty());
@@ -91,7 +91,7 @@ pub fn readiness(spec: &VmSpec, template: Option<&pb::Guest>) -> (pb::Readiness,
             Kind::Tcp
         }
         Some(Probe::Http(url)) => {
-            ready.url.clone_from(url);
+            url.expose().clone_into(&mut ready.url);
             Kind::Http
         }
     };

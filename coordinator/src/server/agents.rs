@@ -127,7 +127,7 @@ async fn listen(
             }
             Some(Up::Reports(batch)) => {
                 for report in batch.list {
-                    if reports::take(&mut state, &node, report) {
+                    if reports::take(&mut state, &node, report.without_credentials()) {
                         hub.work.notify_one();
                     }
                 }

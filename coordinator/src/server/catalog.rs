@@ -9,13 +9,12 @@ use tonic::Status;
 
 use super::hub::{Hub, State};
 use super::status::phase;
-use crate::images::shown_url;
 use crate::plan::{self, Inventories};
 use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Role};
 
 fn origin(image: &ImageRecord) -> String {
     match &image.source {
-        ImageSource::Url { url, .. } => shown_url(url),
+        ImageSource::Url { url, .. } => url.to_string(),
         ImageSource::File { path } => path.clone(),
         ImageSource::Volume { file, .. } => file.volume.clone(),
     }
@@ -230,15 +229,18 @@ pub fn update(
         let (mut changes, mut urls, mut unknown) = (Vec::new(), Vec::new(), request.only.clone());
         for mut image in state.records.images.values().cloned() {
             let ImageSource::Url { url, pinned, .. } = &mut image.source else { continue };
-            let named = |only: &String| [&image.name, &*url, &shown_url(url)].contains(&only);
+            let named = |only: &String| {
+                [&image.name, url.expose(), &url.to_string()].contains(&only.as_str())
+            };
             unknown.retain(|only| !named(only));
             if (request.only.is_empty() || request.only.iter().any(named)) && std::mem::take(pinned)
             {
-                urls.push(shown_url(url));
+                urls.push(url.to_string());
                 changes.push(Change::PutImage(image));
             }
         }
         if let Some(name) = unknown.first() {
+            let name = drover_proto::web_url::without_credentials(name);
             return Err(Status::not_found(format!(
                 "no image `{name}` has come from a URL; `drover image list` shows those that have"
             )));

@@ -225,7 +225,10 @@ impl State {
 
     pub fn events(&mut self, guest: &drover_proto::Uid) -> Result<Vec<pb::Event>, Status> {
         self.commit(Vec::new())?;
-        self.store.get_mut().events(guest).map_err(internal)
+        let mut events = self.store.get_mut().events(guest).map_err(internal)?;
+        // Releases up to 0.2 logged URLs whole.
+        events.iter_mut().for_each(|it| drover_proto::web_url::hide_credentials(&mut it.text));
+        Ok(events)
     }
 
     pub fn history(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use drover_proto::pb::{Failure, Reason, answer, query};
-use drover_proto::{ClusterName, ImageKey, NodeId, Size, pb};
+use drover_proto::{ClusterName, ImageKey, NodeId, Size, WebUrl, pb};
 use futures_util::future::join_all;
 use sha2::{Digest, Sha256};
 
@@ -140,7 +140,7 @@ async fn checksum_of(hub: &Hub, image: &Image, at: &str) -> Result<Option<String
     Ok(Some(resolve_checksum(&hub.http, spec, at).await?.to_string()))
 }
 
-pub fn pinned<'a>(records: &'a Records, address: &str) -> Option<&'a ImageRecord> {
+pub fn pinned<'a>(records: &'a Records, address: &WebUrl) -> Option<&'a ImageRecord> {
     records.images.values().find(|image| matches!(&image.source, ImageSource::Url { url, pinned: true, .. } if url == address))
 }
 
@@ -148,7 +148,7 @@ async fn url(
     hub: &Hub,
     known: &Records,
     image: &Image,
-    address: &str,
+    address: &WebUrl,
 ) -> Result<ImageRecord, Failure> {
     let stated = matches!(
         image.checksum.as_deref(),
@@ -157,24 +157,25 @@ async fn url(
     if let Some(pinned) = pinned(known, address).filter(|_| !stated) {
         return Ok(pinned.clone());
     }
-    let checksum = checksum_of(hub, image, address).await?;
+    let checksum = checksum_of(hub, image, address.expose()).await?;
     // Without a checksum, only the downloads before it tell this one from them.
     let earlier = known.images.values().filter(|image| matches!(&image.source, ImageSource::Url { url, checksum: Some(_), .. } if url == address));
     let version =
         checksum.clone().unwrap_or_else(|| earlier.map(|image| image.key.as_str()).collect());
     // Writing down the checksum of bytes already downloaded makes no other image of them.
     let same = known.images.values().find(|image| matches!(&image.source, ImageSource::Url { url, checksum: held @ Some(_), .. } if url == address && *held == checksum));
-    let key = same.map_or_else(|| key_of(&["url", address, &version]), |same| same.key.clone());
+    let key =
+        same.map_or_else(|| key_of(&["url", address.expose(), &version]), |same| same.key.clone());
     let virtual_size = match known.images.get(&key) {
         Some(record) if hub.images.get(&key).is_some() => return Ok(record.clone()),
-        _ => probe_url(&hub.http, address).await?.virtual_size,
+        _ => probe_url(&hub.http, address.expose()).await?.virtual_size,
     };
     let pinned = pinned(known, address).is_some_and(|pinned| pinned.key == key);
     Ok(ImageRecord {
         blob: None,
         key,
         name: image.name.clone(),
-        source: ImageSource::Url { url: address.to_owned(), checksum, pinned },
+        source: ImageSource::Url { url: address.clone(), checksum, pinned },
         virtual_size,
     })
 }

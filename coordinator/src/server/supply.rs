@@ -156,7 +156,7 @@ async fn fetch(
     let outcome = match image.map(|image| image.source) {
         Some(ImageSource::Url { url, checksum, pinned }) => {
             let checksum = checksum.and_then(|checksum| checksum.parse::<Checksum>().ok());
-            hub.images.download(&hub.http, &key, &url, checksum.as_ref(), &progress).await.map(drop).map_err(|mut failure| {
+            hub.images.download(&hub.http, &key, url.expose(), checksum.as_ref(), &progress).await.map(drop).map_err(|mut failure| {
                 if pinned && failure.reason() == Reason::InvalidConfiguration {
                     failure.hint = "the URL is pinned to the bytes first seen; `drover image update` lets it move on".into();
                 }

@@ -1,5 +1,6 @@
 //! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
+mod asked;
 mod lease;
 mod operators;
 mod postgres;
@@ -8,6 +9,7 @@ mod rows;
 mod sealed;
 mod sqlite;
 
+pub use asked::UrlKey;
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
 pub use lease::Lease;
 pub use operators::{OperatorRecord, Scope};

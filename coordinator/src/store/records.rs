@@ -28,6 +28,7 @@ pub struct GuestRecord {
     /// Why the planner chose its node.
     pub placement: String,
     /// What it is made from and how, in words.
+    #[serde(deserialize_with = "drover_proto::web_url::read_without_credentials")]
     pub source: String,
     /// The last word of its driver, which may be about an earlier revision.
     pub report: Option<pb::Report>,
@@ -58,6 +59,7 @@ pub struct Version {
     pub role: VmRole,
     pub recipe: pb::Recipe,
     pub promise: Promise,
+    #[serde(deserialize_with = "drover_proto::web_url::read_without_credentials")]
     pub source: String,
 }
 
@@ -104,6 +106,7 @@ pub struct VmRole {
     pub protect: bool,
     pub after: Vec<GroupName>,
     /// What the file asked for, by key, so that a later plan can name what differs.
+    #[serde(deserialize_with = "super::asked::read")]
     pub asked: BTreeMap<String, String>,
 }
 
@@ -232,6 +235,7 @@ pub struct FleetRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageRecord {
     pub key: ImageKey,
+    #[serde(deserialize_with = "drover_proto::web_url::read_without_credentials")]
     pub name: String,
     pub source: ImageSource,
     pub virtual_size: Option<Size>,
@@ -244,7 +248,7 @@ pub struct ImageRecord {
 #[serde(rename_all = "snake_case")]
 pub enum ImageSource {
     Url {
-        url: String,
+        url: drover_proto::WebUrl,
         /// `sha256:HEX` or `sha512:HEX`: stated, read from a list, or of the first download.
         checksum: Option<String>,
         /// The URL means these bytes until `image update`.

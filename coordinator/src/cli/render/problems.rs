@@ -73,10 +73,9 @@ fn quotable<'a>(text: &'a str, problem: &pb::Problem) -> Option<(&'a str, Range<
 /// Errs on the side of silence: the file and line are still named.
 fn may_be_secret(before: &str, line: &str, problem: &pb::Problem) -> bool {
     let lower = line.to_lowercase();
-    let authority = lower.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     let in_pem = before.rfind("-----BEGIN") > before.rfind("-----END");
     SECRET_WORDS.iter().any(|word| lower.contains(word))
-        || authority.is_some_and(|authority| authority.contains('@'))
+        || crate::fleet::has_credentials(line)
         || in_pem
         || problem.hint.contains("`password`")
         || problem.path.split(['.', '[']).any(|key| key != "ssh_keys" && SECRET_KEYS.contains(&key))

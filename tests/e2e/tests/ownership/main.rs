@@ -4,6 +4,7 @@
 
 mod amnesia;
 mod backups;
+mod credentials;
 mod disks;
 mod hands;
 mod recovery;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
 use drover_e2e::{Bed, Ran, repository};
 use drover_proto::Credentials;
@@ -13,6 +14,9 @@ use crate::scene::*;
 const AGENT: &str = "pve1/var/lib/drover-agent";
 /// These are made younger, or change as the VMs start again.
 const TIMES: [&str; 2] = ["at", "since"];
+
+/// Held while a release's guests run, since they listen on the loopback addresses they were recorded with.
+pub static ADDRESSES: Mutex<()> = Mutex::new(());
 
 /// Puts the release's files in the place of the sandbox's own.
 pub fn install(bed: &Bed, release: &Path) {
@@ -126,6 +130,7 @@ fn take_over_the_rest(bed: &Bed, release: &Path) {
 }
 
 fn take_over(release: &Path) {
+    let _addresses = ADDRESSES.lock();
     let is_first = release.ends_with("0.1.0");
     let bed = Bed::up(&["--nodes", "1"]);
     install(&bed, release);
