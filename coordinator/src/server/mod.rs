@@ -160,7 +160,8 @@ async fn terms(post: Arc<Post>, location: Location) -> anyhow::Result<()> {
 }
 
 /// One term as the leader.
-async fn lead(post: Arc<Post>, store: Box<dyn Store>, lease: Lease) -> anyhow::Result<()> {
+async fn lead(post: Arc<Post>, mut store: Box<dyn Store>, lease: Lease) -> anyhow::Result<()> {
+    block_in_place(|| storage::begin_serving(&post.dir, store.as_mut()))?;
     let store = storage::sealing(&post.dir, store)?;
     let (settings, roster) = (post.settings.clone(), post.roster.subscribe());
     let hub = Arc::new(block_in_place(|| Hub::open(&post.dir, settings, roster, store))?);

@@ -5,14 +5,16 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use drover_proto::SecretFiles;
-use drover_proto::files::read_settings;
+use drover_proto::files::{read_settings, write_private};
 use ring::hmac;
 
 use super::hub::{SECRET_KEY_FILE, STORE_FILE};
 use super::settings::{self, Settings};
-use crate::store::{Contents, Postgres, PostgresUrl, Sealing, Sqlite, Store};
+use crate::store::{Change, Contents, Damage, Postgres, PostgresUrl, Sealing, Sqlite, Store};
 
 pub const STORE_VARIABLE: &str = "DROVER_STORE";
+/// An empty file, which says that the store has had records.
+const SERVED_FILE: &str = "store.served";
 const WAYS_BACK: &str = "`drover restore FILE` brings back a backup. Without one, run \
     `drover restore --empty`, join the nodes again, and `drover recover FLEET_FILE` for each fleet";
 
@@ -80,9 +82,12 @@ pub fn open_store(dir: &Path) -> anyhow::Result<Box<dyn Store>> {
 
 pub fn sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
     let path = dir.join(STORE_FILE);
-    // A new, empty store would hand out VMIDs and addresses that are in use.
+    // A new, empty store would hand out VMIDs and addresses that are in use, and let in the revoked.
     if path.exists() {
-        Sqlite::open(&path)
+        expect_whole(&path)?;
+        let mut store = Sqlite::open(&path)?;
+        expect_records(dir, &mut store, path.display())?;
+        Ok(store)
     } else if dir.join(super::relocate::RETIRED_FILE).exists() {
         bail!(
             "the store {} was moved to PostgreSQL; name that with --store, {STORE_VARIABLE} or `store` in {}",
@@ -94,6 +99,44 @@ pub fn sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
     }
 }
 
+pub fn expect_whole(file: &Path) -> anyhow::Result<()> {
+    match Damage::of(file)? {
+        Some(damage) => bail!("the store {} {damage}; {WAYS_BACK}", file.display()),
+        None => Ok(()),
+    }
+}
+
+/// Whether a store with all its tables has lost the records that this folder has seen in it.
+pub fn is_emptied(dir: &Path, store: &mut dyn Store) -> anyhow::Result<bool> {
+    Ok(dir.join(SERVED_FILE).exists() && !store.has_records()?)
+}
+
+pub fn expect_records(
+    dir: &Path,
+    store: &mut dyn Store,
+    name: impl fmt::Display,
+) -> anyhow::Result<()> {
+    ensure!(!is_emptied(dir, store)?, "the store {name} has lost all its records; {WAYS_BACK}");
+    Ok(())
+}
+
+/// Gives a new store a record, so that from here on one without any is known to have been emptied.
+pub fn begin_serving(dir: &Path, store: &mut dyn Store) -> anyhow::Result<()> {
+    expect_records(dir, store, "of this coordinator")?;
+    if !store.has_records()? {
+        store.commit(&[Change::SetEpoch(0)])?;
+    }
+    note_served(dir)
+}
+
+fn note_served(dir: &Path) -> anyhow::Result<()> {
+    let file = dir.join(SERVED_FILE);
+    if !file.exists() {
+        write_private(&file, b"").with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(())
+}
+
 pub fn postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres> {
     let owner = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret_key), b"\0owner of the store");
     Postgres::connect(url, &hex::encode(owner))
@@ -101,7 +144,7 @@ pub fn postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres
 
 pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     ensure!(
-        store.contents()? != Contents::Nothing,
+        matches!(store.contents()?, Contents::Store { .. }),
         "{url} holds no store; fill it with `drover store move`, run where the records are. \
          If they are lost, {WAYS_BACK}"
     );
@@ -110,7 +153,9 @@ pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgr
 
 /// A database that has this coordinator's store.
 pub fn filled(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
-    expect_store(postgres(&secret_key(dir)?, url)?, url)
+    let mut store = expect_store(postgres(&secret_key(dir)?, url)?, url)?;
+    expect_records(dir, &mut store, url)?;
+    Ok(store)
 }
 
 /// The store to lead or stand by for. What `drover init` has just made moves there unasked.
@@ -128,7 +173,13 @@ pub fn shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
             super::relocate::relocate(dir, &Location::Sqlite, &Location::Postgres(url.clone()))?;
         }
     }
-    expect_store(store, url)
+    let mut store = expect_store(store, url)?;
+    expect_records(dir, &mut store, url)?;
+    // A standby must know as much, should it be the first to start after a loss.
+    if store.has_records()? {
+        note_served(dir)?;
+    }
+    Ok(store)
 }
 
 pub fn secret_key(dir: &Path) -> anyhow::Result<Vec<u8>> {

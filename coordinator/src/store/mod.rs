@@ -1,6 +1,7 @@
 //! What the coordinator remembers: whole records and an event log, behind one narrow interface.
 
 mod asked;
+mod damage;
 mod lease;
 mod operators;
 mod postgres;
@@ -10,6 +11,7 @@ mod sealed;
 mod sqlite;
 
 pub use asked::UrlKey;
+pub use damage::Damage;
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
 pub use lease::Lease;
 pub use operators::{OperatorRecord, Scope};
@@ -58,6 +60,10 @@ pub trait Store: Send {
 
     fn load(&mut self) -> anyhow::Result<Records> {
         Records::from_rows(&self.rows()?)
+    }
+
+    fn has_records(&mut self) -> anyhow::Result<bool> {
+        Ok(!self.rows()?.is_empty())
     }
 
     /// All or nothing, and durable once it returns.

@@ -56,6 +56,17 @@ pub struct Dump {
     pub history: Vec<pb::HistoryEntry>,
 }
 
+impl Dump {
+    /// With at least one record, so that a store filled with it is not taken for one that has lost all.
+    pub fn never_blank(&self) -> Self {
+        let mut dump = self.clone();
+        if dump.rows.is_empty() {
+            dump.rows.push(Row { kind: "epoch".into(), key: String::new(), body: "0".into() });
+        }
+        dump
+    }
+}
+
 /// What some changes come to. A store carries out the fields in this order.
 #[derive(Default)]
 pub struct Batch<'a> {

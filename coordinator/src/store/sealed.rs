@@ -105,6 +105,10 @@ impl Store for Sealing {
         self.store.rows()
     }
 
+    fn has_records(&mut self) -> anyhow::Result<bool> {
+        self.store.has_records()
+    }
+
     /// Writes the files that this machine lacks, and seals those that the store lacks.
     fn load(&mut self) -> anyhow::Result<Records> {
         let (mut records, mut values) = (Records::default(), HashMap::new());

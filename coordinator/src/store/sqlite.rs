@@ -31,6 +31,10 @@ const MIGRATIONS: &[M] = &[
 
 pub struct Sqlite(Connection);
 
+pub(super) fn is_newer(format: u32) -> bool {
+    format as usize > MIGRATIONS.len()
+}
+
 impl Sqlite {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let open = || {
@@ -115,6 +119,10 @@ fn event(row: &rusqlite::Row) -> rusqlite::Result<pb::Event> {
 impl Store for Sqlite {
     fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
         rows(&self.0)
+    }
+
+    fn has_records(&mut self) -> anyhow::Result<bool> {
+        Ok(self.0.query_row("SELECT EXISTS (SELECT 1 FROM records)", [], |row| row.get(0))?)
     }
 
     fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {

@@ -165,16 +165,19 @@ fn export_sqlite(dir: &Path) -> anyhow::Result<Dump> {
     if !path.exists() {
         return storage::sqlite(dir)?.export();
     }
+    storage::expect_whole(&path)?;
     // Opening it would migrate it, perhaps under a coordinator of the release before.
     let scratch = tempfile::tempdir_in(dir).context("cannot make a temporary folder")?;
     let copy = scratch.path().join(STORE_FILE);
     Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_WRITE)
         .and_then(|store| store.execute("VACUUM INTO ?1", [copy.to_string_lossy()]))
         .with_context(|| format!("cannot read the store {}", path.display()))?;
-    let dump = Sqlite::open(&copy).and_then(|mut store| store.export());
-    dump.map_err(|error| {
+    let unreadable = |error: anyhow::Error| {
         anyhow::anyhow!("cannot read the store {}: {}", path.display(), error.root_cause())
-    })
+    };
+    let mut store = Sqlite::open(&copy).map_err(unreadable)?;
+    storage::expect_records(dir, &mut store, path.display())?;
+    store.export().map_err(unreadable)
 }
 
 fn own_files(dir: &Path) -> anyhow::Result<BTreeMap<String, Vec<u8>>> {

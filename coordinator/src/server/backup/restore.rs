@@ -1,4 +1,4 @@
-//! Fills a folder that has no store. A restore that was cut short can be run again.
+//! Fills a folder whose store is lost. A restore that was cut short can be run again.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use crate::server::folder::{hand_over, with_setting};
 use crate::server::hub::{SECRET_KEY_FILE, STORE_FILE};
 use crate::server::settings;
 use crate::server::storage::{self, Location};
-use crate::store::{Contents, Dump, Sqlite, Store};
+use crate::store::{Contents, Damage, Dump, Sqlite, Store};
 
 /// What a PostgreSQL database that holds this coordinator's store is to mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,9 +63,19 @@ fn fill(
         Location::Sqlite => None,
         Location::Postgres(url) => {
             let key = files.get(SECRET_KEY_FILE).map(Vec::as_slice).unwrap_or_default();
-            let database = storage::postgres(key, url)?;
-            match database.contents()? {
-                Contents::Nothing if keep => return nothing_to_keep(),
+            let mut database = storage::postgres(key, url)?;
+            let contents = match database.contents()? {
+                Contents::Store { .. } if storage::is_emptied(dir, &mut database)? => {
+                    Contents::Remains
+                }
+                contents => contents,
+            };
+            match contents {
+                Contents::Nothing | Contents::Remains if keep => return nothing_to_keep(),
+                Contents::Remains if !database.try_lock()? => {
+                    let message = format!("a coordinator leads on {url}");
+                    return refuse("Running", message, "stop every coordinator first");
+                }
                 Contents::Store { .. } if !keep => {
                     let hint = "if it is sound, --keep-store restores only the keys and settings; if it is to be \
                             replaced, stop every coordinator and run `DROP SCHEMA drover CASCADE` there";
@@ -77,11 +87,18 @@ fn fill(
     };
     files.retain(|name, _| !dir.join(name).exists());
     files.insert(settings::FILE.to_owned(), settings.into_bytes());
+    let dump = &dump.never_blank();
     let write = || {
+        set_aside(dir)?;
         files.iter().try_for_each(|(name, bytes)| write_private(&dir.join(name), bytes))?;
         match database {
             Some(_) if keep => {}
-            Some(mut database) => database.import(dump)?,
+            Some(mut database) => {
+                if database.contents()? != Contents::Nothing {
+                    database.clear_remains()?;
+                }
+                database.import(dump)?;
+            }
             None => fill_sqlite(dir, dump)?,
         }
         anyhow::Ok(hand_over(dir)?)
@@ -103,11 +120,42 @@ fn claim(dir: &Path, files: &BTreeMap<String, Vec<u8>>) -> Result<Option<File>, 
         return refuse("NotEmpty", message, "move that folder away, or pass another --dir");
     }
     let store = dir.join(STORE_FILE);
-    if store.symlink_metadata().is_ok() {
+    if store.symlink_metadata().is_ok() && !is_lost(dir) {
         let hint = format!("if it is to be replaced, first move {STORE_FILE}* out of that folder");
         return refuse("NotEmpty", format!("there is a store at {}", store.display()), hint);
     }
     Ok(lock)
+}
+
+/// Whether `serve` refuses the folder's SQLite file for holding no store. One that cannot be judged may be sound.
+fn is_lost(dir: &Path) -> bool {
+    let judge = || {
+        // On a copy, since even reading a store rewrites the files beside it.
+        let scratch = tempfile::tempdir()?;
+        for name in [STORE_FILE.to_owned(), format!("{STORE_FILE}-wal")] {
+            if dir.join(&name).exists() {
+                fs::copy(dir.join(&name), scratch.path().join(&name))?;
+            }
+        }
+        let copy = scratch.path().join(STORE_FILE);
+        anyhow::Ok(
+            Damage::of(&copy)?.is_some() || storage::is_emptied(dir, &mut Sqlite::open(&copy)?)?,
+        )
+    };
+    judge().unwrap_or(false)
+}
+
+/// Keeps what is left of a lost store under another name. SQLite would replay its log into the new one.
+fn set_aside(dir: &Path) -> std::io::Result<()> {
+    let parts = ["-wal", ""].map(|ending| dir.join(format!("{STORE_FILE}{ending}")));
+    let renamed = |part: &Path, number: u32| match number {
+        1 => part.with_added_extension("lost"),
+        _ => part.with_added_extension(format!("lost{number}")),
+    };
+    let is_free = |number: &u32| parts.iter().all(|part| !renamed(part, *number).exists());
+    let number = (1..u32::MAX).find(is_free).unwrap_or(u32::MAX);
+    let mut left = parts.iter().filter(|part| part.exists());
+    left.try_for_each(|part| fs::rename(part, renamed(part, number)))
 }
 
 /// Where the store goes, and the settings that say so. The folder's own may be newer than the backup's.
@@ -136,11 +184,6 @@ fn settle(
 fn fill_sqlite(dir: &Path, dump: &Dump) -> anyhow::Result<()> {
     let draft = tempfile::NamedTempFile::new_in(dir)?.into_temp_path();
     Sqlite::open(&draft)?.import(dump)?;
-    // SQLite would replay the lost store's log into the new one.
-    let log = dir.join(format!("{STORE_FILE}-wal"));
-    if log.exists() {
-        fs::rename(&log, log.with_added_extension("lost"))?;
-    }
     draft.persist_noclobber(dir.join(STORE_FILE))?;
     Ok(File::open(dir)?.sync_all()?)
 }

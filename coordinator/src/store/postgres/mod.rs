@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 use tokio_postgres::{Client, GenericClient, IsolationLevel};
 pub use url::PostgresUrl;
 
-use self::tables::{MIGRATIONS, Writer};
+use self::tables::{MIGRATIONS, TABLES, Writer};
 use super::rows::Batch;
 use super::{Change, Dump, Lease, Row, Store, refuse_newer};
 
@@ -45,7 +45,11 @@ pub struct Postgres {
 #[derive(Debug, PartialEq)]
 pub enum Contents {
     Nothing,
-    Store { format: usize },
+    /// Some of the tables, with no record in them.
+    Remains,
+    Store {
+        format: usize,
+    },
 }
 
 /// The driver keeps what matters in the error's causes.
@@ -142,6 +146,15 @@ impl Postgres {
             .with_context(|| format!("cannot use the store {}", self.url))
     }
 
+    /// Drops the tables of a store that has lost its records, so that it can be filled again.
+    pub fn clear_remains(&self) -> anyhow::Result<()> {
+        self.wait(BRIEF, async {
+            let client = self.client.lock().await;
+            ensure!(!has_records(&*client).await?, "it has records again");
+            Ok(client.batch_execute(&format!("DROP TABLE IF EXISTS {}", TABLES.join(", "))).await?)
+        })
+    }
+
     /// Marks the store as one that no coordinator may serve again.
     pub fn retire(&self) -> anyhow::Result<()> {
         self.wait(BRIEF, async {
@@ -156,11 +169,39 @@ async fn has_tables(client: &impl GenericClient) -> anyhow::Result<bool> {
     Ok(client.query_one(found, &[]).await?.try_get(0)?)
 }
 
+/// How many of these exist.
+async fn count_tables(client: &impl GenericClient, names: &[&str]) -> anyhow::Result<usize> {
+    let count = "SELECT count(to_regclass(name)) FROM unnest($1::text[]) name";
+    Ok(client.query_one(count, &[&names]).await?.try_get::<_, i64>(0)?.try_into()?)
+}
+
+async fn has_records(client: &impl GenericClient) -> anyhow::Result<bool> {
+    let any = "SELECT EXISTS (SELECT 1 FROM drover.records)";
+    Ok(count_tables(client, &["drover.records"]).await? == 1
+        && client.query_one(any, &[]).await?.try_get(0)?)
+}
+
+/// For a store that is not whole.
+async fn remains(client: &impl GenericClient) -> anyhow::Result<Contents> {
+    ensure!(
+        !has_records(client).await?,
+        "it has records, but has lost other tables or their rows; restore the database, or run \
+         `DROP SCHEMA drover CASCADE` there and then `drover restore`"
+    );
+    Ok(Contents::Remains)
+}
+
 async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Contents> {
-    if !has_tables(client).await? {
+    let tables = count_tables(client, &TABLES).await?;
+    if tables == 0 {
         return Ok(Contents::Nothing);
     }
-    let state = client.query_one("SELECT * FROM drover.state", &[]).await?;
+    if !has_tables(client).await? {
+        return remains(client).await;
+    }
+    let Some(state) = client.query_opt("SELECT * FROM drover.state", &[]).await? else {
+        return remains(client).await;
+    };
     let format = usize::try_from(state.try_get::<_, i32>("format")?)?;
     refuse_newer(format, MIGRATIONS.len())?;
     ensure!(
@@ -173,7 +214,7 @@ async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Co
         "its records were moved to another store, and what is left is stale; \
          `DROP SCHEMA drover CASCADE` empties the database"
     );
-    Ok(Contents::Store { format })
+    if tables < TABLES.len() { remains(client).await } else { Ok(Contents::Store { format }) }
 }
 
 impl Drop for Postgres {
@@ -187,6 +228,10 @@ impl Store for Postgres {
     fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
         let rows = self.wait(LONG, async { tables::rows(&*self.client.lock().await).await });
         rows.inspect_err(|error| self.lease.end(format!("a read failed: {error:#}")))
+    }
+
+    fn has_records(&mut self) -> anyhow::Result<bool> {
+        self.wait(BRIEF, async { has_records(&*self.client.lock().await).await })
     }
 
     /// A failure ends the lead, since the changes may have been stored all the same.

@@ -25,6 +25,10 @@ pub const MIGRATIONS: &[&str] = &[r#"
     CREATE INDEX ON drover.history (fleet, id);
 "#];
 
+/// Those that every format has.
+pub const TABLES: [&str; 5] =
+    ["drover.state", "drover.coordinators", "drover.records", "drover.events", "drover.history"];
+
 const ROWS_PER_STATEMENT: usize = 2000;
 
 const PUT: &str =

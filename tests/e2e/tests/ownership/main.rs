@@ -7,6 +7,7 @@ mod backups;
 mod credentials;
 mod disks;
 mod hands;
+mod lost_store;
 mod recovery;
 mod releases;
 mod scene;
