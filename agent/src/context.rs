@@ -11,12 +11,15 @@ use tonic::transport::Channel;
 use crate::admission::Admission;
 use crate::board::Board;
 use crate::changes::Changes;
+use crate::disks::Histories;
 use crate::expectation::Expectations;
+use crate::freshness::Freshness;
 use crate::images::ImageCache;
 use crate::journal::Journal;
 use crate::pve::Node;
 use crate::pve::borrowers::Borrowers;
 use crate::pve::runner::Runner;
+use crate::pve::stamps::Listings;
 use crate::pve::storage::Storage;
 use crate::pve::volumes::Census;
 use crate::settings::{Paths, Settings};
@@ -29,6 +32,7 @@ pub struct Context {
     pub cluster: drover_proto::ClusterName,
     pub runner: Runner,
     pub census: Census,
+    pub listings: Listings,
     pub borrowers: Borrowers,
     pub admission: Admission,
     pub journal: Journal,
@@ -36,6 +40,8 @@ pub struct Context {
     pub images: ImageCache,
     pub board: Board,
     pub expectations: Expectations,
+    pub histories: Histories,
+    pub freshness: Freshness,
     pub changes: Changes,
     /// Set while the coordinator is reachable.
     pub channel: watch::Sender<Option<Channel>>,
@@ -53,6 +59,7 @@ impl Context {
             cluster: node.members()?.cluster_name()?,
             runner: Runner::open(&node, paths.state.join("calls"), settings.preload)?,
             census: Census::default(),
+            listings: Listings::default(),
             borrowers: Borrowers::default(),
             admission: Admission::new(settings.copies_per_storage.get().into()),
             journal: Journal::open(paths.state.join("journal"))?,
@@ -60,6 +67,8 @@ impl Context {
             images: ImageCache::open(&paths.state.join("images"))?,
             board: Board::default(),
             expectations: Expectations::default(),
+            histories: Histories::default(),
+            freshness: Freshness::default(),
             changes: Changes::default(),
             channel: watch::Sender::default(),
             sightings: watch::Sender::default(),

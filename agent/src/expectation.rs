@@ -9,6 +9,7 @@ use drover_proto::{Uid, Vmid, pb};
 use crate::lock;
 use crate::pve::config::Config;
 use crate::pve::configure::Extras;
+use crate::pve::drive::Slots;
 use crate::pve::process::ProcessId;
 use crate::pve::{Node, drift};
 
@@ -25,9 +26,16 @@ impl Expectation {
         format!("{}/{}/{}", process.boot, process.pid, process.start_ticks)
     }
 
-    pub fn drift(&self, node: &Node, config: &Config) -> io::Result<Vec<pb::Difference>> {
+    /// `slots` are unset while its storage cannot be asked.
+    pub fn drift(
+        &self,
+        node: &Node,
+        config: &Config,
+        slots: Option<Slots>,
+    ) -> io::Result<Vec<pb::Difference>> {
         let process = node.process_of(self.vmid);
-        let mut found = drift::differences(config, &self.settings, &self.extras, process.is_some());
+        let extras = Extras { slots: slots.unwrap_or_default(), ..self.extras.clone() };
+        let mut found = drift::differences(config, &self.settings, &extras, process.is_some());
         let differs = |key: &str, held: &str, wanted: &str| pb::Difference {
             key: key.into(),
             held: held.into(),

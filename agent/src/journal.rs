@@ -3,6 +3,7 @@
 //! Each line is the guest's whole entry, and the last one that parses counts, so a line torn by a power
 //! cut costs only itself. Whatever a recovery cannot do without is on disk before its effect begins.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use drover_proto::files::{create_private_dir, write_private};
 use drover_proto::{Uid, Vmid, pb};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::Step;
@@ -61,6 +63,8 @@ pub struct Footprint {
     pub volumes_before: Vec<String>,
     /// Volumes it is to erase.
     pub erases: Vec<String>,
+    /// Their stamps, so that a later volume of the same name is not taken for one that was left behind.
+    pub stamps: BTreeMap<String, pb::Stamp>,
     /// Config keys it sets.
     pub keys: Vec<String>,
 }
@@ -102,12 +106,34 @@ impl Journal {
         self.dir.join(format!("{uid}.jsonl"))
     }
 
+    /// `None` also for a file that cannot be read; `load` tells the two apart.
     pub fn read(&self, uid: &Uid) -> Option<Entry> {
-        let bytes = fs::read(self.path(uid)).ok()?;
-        bytes
-            .rsplit(|byte| *byte == b'\n')
-            .find_map(|line| serde_json::from_slice::<Line<Entry>>(line).ok())
-            .map(|line| line.entry)
+        self.load(uid).ok().flatten()
+    }
+
+    /// `None` when nothing was written, or a power cut has left no more than the start of a line.
+    pub fn load(&self, uid: &Uid) -> io::Result<Option<Entry>> {
+        let path = self.path(uid);
+        let unreadable = |why: &dyn std::error::Error| {
+            io::Error::other(format!("the agent cannot read its journal {}: {why}", path.display()))
+        };
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.map_err(|error| unreadable(&error))?,
+        };
+        let mut damage = None;
+        for line in bytes.rsplit(|byte| matches!(byte, b'\n' | 0)) {
+            match serde_json::from_slice::<Line<Entry>>(line) {
+                Ok(line) => return Ok(Some(line.entry)),
+                Err(error) if error.is_eof() => {}
+                // A whole line, as from a later release: the one before it is out of date.
+                Err(error) if serde_json::from_slice::<IgnoredAny>(line).is_ok() => {
+                    return Err(unreadable(&error));
+                }
+                Err(error) => damage = Some(error),
+            }
+        }
+        damage.map_or(Ok(None), |error| Err(unreadable(&error)))
     }
 
     /// Guests with an open step. Tombstones past their time are removed on the way.
@@ -136,7 +162,8 @@ impl Journal {
             let Some(Ok(uid)) = name.strip_suffix(".jsonl").map(str::parse) else { continue };
             let written = fs::metadata(self.path(&uid)).and_then(|file| file.modified());
             let old = written.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > TOMBSTONE_LIFE));
-            if old && !is_driven(&uid) && self.read(&uid).is_none_or(|it| it.open.is_none()) {
+            let is_closed = |entry: Option<Entry>| entry.is_none_or(|it| it.open.is_none());
+            if old && !is_driven(&uid) && self.load(&uid).is_ok_and(is_closed) {
                 self.forget(&uid);
             }
         }
@@ -198,6 +225,23 @@ mod tests {
         journal.expire(|uid| *uid == driven).unwrap();
         let kept = [gone, driven, recent].map(|uid| journal.read(&uid) == Some(entry.clone()));
         assert_eq!(kept, [false, true, true]);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_not_taken_for_none() {
+        let dir = tempfile::tempdir().unwrap();
+        let (journal, uid) = (Journal::open(dir.path().into()).unwrap(), Uid::from([7; 16]));
+        let load = |bytes: &[u8]| {
+            fs::write(journal.path(&uid), bytes).unwrap();
+            journal.load(&uid).map_err(drop)
+        };
+        let whole = line(&Entry::default(), true).unwrap();
+        for lost in [&[][..], &[0; 9], &whole[..whole.len() / 2]] {
+            assert_eq!(load(lost), Ok(None));
+        }
+        assert_eq!(load(b"garbage"), Err(()));
+        let unknown = br#"{"synced":true,"entry":{"open":{"step":"teleport"}}}"#;
+        assert_eq!(load(&[&whole[..], b"\n", unknown].concat()), Err(()));
     }
 
     #[tokio::test]

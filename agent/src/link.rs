@@ -46,6 +46,7 @@ impl Link {
         loop {
             let began = Instant::now();
             let Err(error) = self.converse().await;
+            self.context.freshness.disconnected();
             if self.context.channel.send_replace(None).is_some() && began.elapsed() > STEADY {
                 (pause, said) = (pauses.build(), String::new());
             }
@@ -95,6 +96,7 @@ impl Link {
                     Some(message) => match message.body {
                         Some(Down::Assignment(assignment)) => {
                             self.held_epoch = self.held_epoch.max(assignment.epoch);
+                            context.freshness.offered(&assignment);
                             self.assignments.send_replace(Some(assignment));
                         }
                         Some(Down::Query(query)) => _ = answers.spawn(answer(context.clone(), channel.clone(), query)),

@@ -7,7 +7,7 @@ use drover_proto::{Vmid, pb};
 const PREFIX: &str = "drover:v1 ";
 
 /// Proxmox's limit on a description, in characters.
-const LONGEST_DESCRIPTION: usize = 8192;
+pub const LONGEST_DESCRIPTION: usize = 8192;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Marker {

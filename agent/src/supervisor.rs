@@ -111,6 +111,7 @@ impl Supervisor {
         };
         self.held = tokio::task::spawn_blocking(keep).await??;
         self.deal();
+        self.context.freshness.dealt(&self.held);
         self.snippets.send_if_modified(|held| {
             held.replace(self.held.snippets.clone()).as_ref() != Some(&self.held.snippets)
         });

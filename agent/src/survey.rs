@@ -9,8 +9,10 @@ use futures_util::future::join_all;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::context::Context;
+use crate::disks::Ledger;
 use crate::marker::Marker;
 use crate::pve::call::Call;
+use crate::pve::config::Config;
 use crate::pve::facts;
 use crate::pve::storage::{IMAGE_CONTENT, Storage};
 use crate::pve::usage::{Space, Usage, parse_status};
@@ -31,7 +33,7 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         .map(|(vmid, listed)| (*vmid, (listed.node.as_str(), listed.is_container())))
         .collect();
     places.extend(node.own_vmids().into_iter().map(|vmid| (vmid, (node.name.as_str(), false))));
-    let mut guests = Vec::new();
+    let (mut guests, began) = (Vec::new(), Instant::now());
     for (&vmid, &(at, container)) in &places {
         let here = at == node.name.as_str();
         if !here
@@ -50,13 +52,14 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         let other = Marker::of_other(&config.description, &context.ca, vmid);
         let (other_ca, other_mark) =
             other.filter(|_| mark.is_none()).map(|it| (it.ca, it.mark)).unzip();
-        let expectation =
-            mark.as_ref().filter(|_| here).and_then(|mark| context.expectations.get(&mark.uid));
+        let ours = match mark.as_ref().filter(|_| here) {
+            Some(mark) => describe_ours(context, (&mark.uid, vmid, &config), began).await?,
+            None => pb::Guest::default(),
+        };
         guests.push(pb::Guest {
-            drift: expectation
-                .map(|expectation| expectation.drift(node, &config))
-                .transpose()?
-                .unwrap_or_default(),
+            drift: ours.drift,
+            holdings: ours.holdings,
+            protection: ours.protection,
             pool: pools
                 .iter()
                 .find(|(_, members)| members.contains(&vmid))
@@ -107,6 +110,36 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         preloaded: context.runner.is_preloaded(),
         agent_version: drover_proto::Version::own().to_string(),
         live_cas: crate::peers::live_cas(node),
+    })
+}
+
+/// Its drift, holdings and protection.
+async fn describe_ours(
+    context: &Context,
+    (uid, vmid, config): (&str, Vmid, &Config),
+    since: Instant,
+) -> io::Result<pb::Guest> {
+    let mut history = context.histories.get(uid).as_deref().cloned().unwrap_or_default();
+    if let Some(ledger) = Ledger::find(&config.description, uid) {
+        history.protection = history.protection.latest(&ledger.protection);
+    }
+    let look = async |since| {
+        let stamps = context.stamps_of(vmid, config, since).await?;
+        context.disks((uid, vmid, config), &stamps, &history).map_err(|error| error.to_string())
+    };
+    // The listing that all guests share may be older than this one's newest disk.
+    let disks = match look(since).await {
+        Ok(disks) if disks.misses_any() => look(Instant::now()).await,
+        looked => looked,
+    };
+    let slots = disks.as_ref().ok().map(|disks| disks.slots(config));
+    let drift = context.expectations.get(uid).map(|it| it.drift(&context.node, config, slots));
+    let unknown = |trouble| pb::Holdings { trouble, ..Default::default() };
+    Ok(pb::Guest {
+        drift: drift.transpose()?.unwrap_or_default(),
+        holdings: Some(disks.map_or_else(unknown, |disks| disks.holdings(config))),
+        protection: Some(history.protection),
+        ..Default::default()
     })
 }
 

@@ -67,6 +67,11 @@ impl Driver {
 
     pub(super) fn inspect_release(&self, config: &Config) -> Result<Need, Halt> {
         let vmid = self.order.vmid;
+        if self.is_half_swapped() {
+            let message = "it was not released: its disks are in the middle of being replaced";
+            let hint = "apply the new file again to finish that, or the old one to go back";
+            return Err(Halt::failed(Reason::Locked, message, hint));
+        }
         if !self.context.node.is_running(vmid) {
             self.refuse_others_pending(config, &[])?;
         }

@@ -10,6 +10,7 @@ use drover_proto::pb::{Failure, Reason};
 use drover_proto::{Vmid, unix_ms};
 
 use super::follow::{Ending, Outcome};
+use super::gate::Cleared;
 use super::ownership::Presence;
 use super::{Driver, Halt, Step};
 use crate::journal::{CallRecord, Footprint, OpenStep};
@@ -175,6 +176,9 @@ impl Driver {
                 let originals = self.strays(open, &Config::default()).await?;
                 self.free(originals).await
             }
+            (Presence::Ours(config), Step::DeleteSnapshots) => {
+                self.unlock_snapshots(open, &config).await
+            }
             (Presence::Ours(config), Step::Move) => self.finish_move(open, &config).await,
             (Presence::Ours(config), step) => {
                 let half_made = match step {
@@ -271,12 +275,13 @@ impl Driver {
         if open.step == Step::Destroy {
             destroy = destroy.option("purge", 1);
         }
+        let destroy = self.clear_undo(&destroy)?;
         // `destroy` only warns of a disk that it cannot free.
         let mut open = OpenStep { scrapping: true, ..open.clone() };
         let own = config.volumes().into_iter().filter(|volume| owner(volume) == Some(vmid));
         open.footprint.erases.extend(own);
         self.entry.open = Some(open.clone());
-        self.undo(&destroy).await?;
+        self.run_undo(&destroy).await?;
         self.finish_scrap(&open).await
     }
 
@@ -331,6 +336,15 @@ impl Driver {
         volumes.retain(|volume| {
             (open.has_made(volume) || among(&footprint.erases, volume)) && !among(&named, volume)
         });
+        for (volume, stamp) in &footprint.stamps {
+            let Some(storage) = storage_of(volume).filter(|_| among(&volumes, volume)) else {
+                continue;
+            };
+            let now = self.context.stamps(storage, [volume.clone()].into(), Instant::now()).await;
+            if !now.map_err(Halt::storage_away)?.get(volume).is_some_and(|now| now.matches(stamp)) {
+                volumes.retain(|stray| !same_volume(stray, volume));
+            }
+        }
         // Whatever its name, a volume that another guest has attached is that guest's.
         while let Some((lent, _)) =
             self.context.borrowers.of(&self.context.node, open.vmid, &volumes)?
@@ -360,7 +374,12 @@ impl Driver {
 
     /// Journalled like the step itself, since it can be cut short too.
     pub(super) async fn undo(&mut self, call: &Call) -> Result<(), Halt> {
-        let record = self.new_call(call);
+        let call = self.clear_undo(call)?;
+        self.run_undo(&call).await
+    }
+
+    async fn run_undo(&mut self, call: &Cleared) -> Result<(), Halt> {
+        let record = self.new_call(call.call());
         self.entry.open.iter_mut().for_each(|open| open.undo = Some(record.clone()));
         self.record(true).await?;
         let ending = self.launch(call, None, 0).await;

@@ -1,6 +1,6 @@
 //! What each step of deleting a guest still needs.
 
-use drover_proto::pb::Reason;
+use drover_proto::pb::{Goal, Reason};
 
 use super::perform::{Action, Need};
 use super::{Driver, Halt, Step};
@@ -35,12 +35,16 @@ impl Driver {
         self.refuse_if_lent(&Vec::from_iter(own))
     }
 
-    pub(super) fn inspect_delete(
-        &self,
+    pub(super) async fn inspect_delete(
+        &mut self,
         step: Step,
         config: &Config,
         acted: bool,
     ) -> Result<Need, Halt> {
+        if self.order.goal == Goal::Absent {
+            let disks = self.disks(config).await?;
+            self.check_erasable(&disks.all)?;
+        }
         let (node, vmid) = (&self.context.node, self.order.vmid);
         let (own, foreign): (Vec<String>, Vec<String>) =
             config.volumes().into_iter().partition(|volume| owner(volume) == Some(vmid));
@@ -81,6 +85,10 @@ impl Driver {
 
     /// Proxmox erases every volume named for the VMID, even one that another guest has since been given.
     pub(super) fn refuse_if_lent(&self, own: &[String]) -> Result<(), Halt> {
+        self.refuse_to_touch_lent(own, "erased")
+    }
+
+    pub(super) fn refuse_to_touch_lent(&self, own: &[String], fate: &str) -> Result<(), Halt> {
         if own.is_empty() {
             return Ok(());
         }
@@ -94,7 +102,7 @@ impl Driver {
         );
         Err(Halt::failed(
             Reason::NotOurs,
-            format!("guest {user} uses {volume}, which would be erased"),
+            format!("guest {user} uses {volume}, which would be {fate}"),
             hint,
         ))
     }

@@ -11,9 +11,9 @@ use drover_proto::pb::{Failure, Goal, Reason};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 
+use super::gate::Cleared;
 use super::{Driver, Halt};
 use crate::journal::CallRecord;
-use crate::pve::call::Call;
 use crate::pve::failures::{Remedy, classify};
 use crate::pve::process::{self, ProcessId};
 use crate::pve::runner::{Output, Running};
@@ -122,12 +122,12 @@ impl Driver {
     /// Starts the command that the journal has just been told of.
     pub(super) async fn launch(
         &mut self,
-        call: &Call,
+        call: &Cleared,
         storage: Option<String>,
         total_bytes: u64,
     ) -> Ending {
         let id = self.current_call().map(|record| record.id.clone()).unwrap_or_default();
-        match self.context.runner.spawn(call, &self.context.runner.output(&id)).await {
+        match self.context.runner.spawn(call.call(), &self.context.runner.output(&id)).await {
             Ok(running) => self.follow(running, storage, total_bytes).await,
             Err(error) => {
                 let failure = Failure::new(

@@ -49,6 +49,25 @@ impl Driver {
         self.free(strays).await
     }
 
+    /// A `delsnapshot` that was cut short leaves its lock, and can be run again once that is lifted.
+    pub(super) async fn unlock_snapshots(
+        &mut self,
+        open: &OpenStep,
+        config: &Config,
+    ) -> Result<(), Halt> {
+        if config.lock() != Some("snapshot-delete")
+            || self.context.node.lock_holder(open.vmid).is_some()
+        {
+            return Ok(());
+        }
+        self.unlock(open, config).await
+    }
+
+    async fn unlock(&mut self, open: &OpenStep, config: &Config) -> Result<(), Halt> {
+        let unlock = Call::set(open.vmid, &config.digest).option("delete", "lock");
+        self.undo(&unlock.option("skiplock", 1)).await
+    }
+
     /// The step is that of a migration to this node, which another node ran.
     pub(super) fn has_arrived(&self, open: &OpenStep) -> bool {
         open.step == Step::Migrate && self.order.recipe.node == *self.context.node.name
@@ -100,8 +119,7 @@ impl Driver {
             self.free(halves).await?;
         }
         if config.lock() == Some("migrate") {
-            let unlock = Call::set(open.vmid, &config.digest).option("delete", "lock");
-            self.undo(&unlock.option("skiplock", 1)).await?;
+            self.unlock(open, config).await?;
         }
         Ok(())
     }

@@ -7,8 +7,10 @@ mod adopt;
 mod build;
 mod clear_up;
 mod delete;
+mod discard;
 mod find_task;
 mod follow;
+mod gate;
 mod mend;
 mod observe;
 mod order;
@@ -16,7 +18,9 @@ mod ownership;
 mod perform;
 mod power;
 mod ready;
+mod record;
 mod replace;
+mod revert;
 mod settings;
 mod step;
 
@@ -33,6 +37,7 @@ use tokio::sync::watch;
 use tracing::Level;
 
 pub use self::order::Order;
+use self::record::SeenStamps;
 pub use self::step::Step;
 use crate::admission::Permit;
 use crate::context::Context;
@@ -97,6 +102,9 @@ pub struct Driver {
     reopened: String,
     /// The last command's turn, kept for the next unless something must be waited for first.
     turn: Option<Permit>,
+    stamps: Option<SeenStamps>,
+    /// The entry is the coordinator's last report, and the VM's notes may know better.
+    without_journal: bool,
 }
 
 impl Driver {
@@ -105,32 +113,72 @@ impl Driver {
         order: Order,
         orders: watch::Receiver<Option<Order>>,
     ) -> Self {
-        let entry = context.journal.read(&order.uid).unwrap_or_else(|| {
-            // The guest was handed over, or the journal was lost.
-            let report = pb::Report { uid: order.uid.to_string(), ..order.known.clone() };
-            let failure =
-                report.failure.clone().filter(|_| report.settled_revision < report.revision);
-            Entry { may_build: report.smbios_uuid.is_empty(), report, failure, ..Entry::default() }
-        });
         Self {
             context,
             orders,
             order,
-            entry,
+            entry: Entry::default(),
             image: None,
             unsettled_at: Instant::now(),
             advanced: false,
             reopened: String::new(),
             turn: None,
+            stamps: None,
+            without_journal: false,
         }
     }
 
+    /// False if the order is withdrawn before the journal can be read. Until then nothing is done to the guest.
+    async fn read_journal(&mut self) -> bool {
+        let mut beats = self.context.changes.cluster.subscribe();
+        loop {
+            let error = match self.context.journal.load(&self.order.uid) {
+                Ok(entry) => {
+                    self.without_journal = entry.is_none();
+                    self.entry = entry.unwrap_or_else(|| self.entry_as_known());
+                    return true;
+                }
+                Err(error) => error,
+            };
+            let Some(order) = self.latest_order() else { return false };
+            self.order = order;
+            let hint = "fix that file, or remove it to go on from what the VM's notes and the coordinator know";
+            let report = pb::Report {
+                uid: self.order.uid.to_string(),
+                revision: self.order.revision,
+                state: State::Failed.into(),
+                failure: Some(Failure::new(Reason::AgentError, error.to_string(), hint)),
+                protection: None,
+                ..self.order.known.clone()
+            };
+            self.context.board.post(self.order.vmid.get(), &report);
+            tokio::select! { _ = beats.changed() => {}, _ = self.orders.changed() => {} }
+        }
+    }
+
+    /// For a guest that was handed over, or whose journal was lost.
+    fn entry_as_known(&self) -> Entry {
+        let report = pb::Report { uid: self.order.uid.to_string(), ..self.order.known.clone() };
+        let failure = report.failure.clone().filter(|_| report.settled_revision < report.revision);
+        Entry { may_build: report.smbios_uuid.is_empty(), report, failure, ..Entry::default() }
+    }
+
     pub async fn run(mut self) -> Uid {
+        if !self.read_journal().await {
+            self.context.board.remove(&self.order.uid);
+            return self.order.uid;
+        }
         while let Some(order) = self.latest_order() {
             self.order = order;
+            if self.take_protection()
+                && let Err(error) = self.record(true).await
+            {
+                self.log(Level::ERROR, error);
+            }
             if self.order.revision > self.entry.report.revision {
                 self.begin_revision();
             }
+            self.share_history();
             if self.has_work() {
                 self.entry.report.set_state(State::Working);
                 self.entry.report.drift.clear();
@@ -172,6 +220,7 @@ impl Driver {
         (report.failure, *failure) = (None, None);
         *may_build = self.order.recipe.template || self.order.known.smbios_uuid.is_empty();
         report.warnings.clear();
+        self.stamps = None;
     }
 
     async fn pursue_with_retries(&mut self) -> Result<(), Halt> {
@@ -265,6 +314,7 @@ impl Driver {
             self.context.journal.forget(&self.order.uid);
         }
         self.context.board.remove(&self.order.uid);
+        self.context.histories.set(&self.order.uid, None);
         self.context.expectations.set(&self.order.uid, None);
     }
 
@@ -280,7 +330,12 @@ impl Driver {
         self.publish();
     }
 
+    fn share_history(&self) {
+        self.context.histories.set(&self.order.uid, Some(self.history()));
+    }
+
     fn publish(&self) {
+        self.share_history();
         self.context.board.post(self.order.vmid.get(), &self.entry.report);
     }
 

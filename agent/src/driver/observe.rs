@@ -1,17 +1,29 @@
-//! A guest at rest is only looked at. One stopped or deleted by hand stays so until an operator says otherwise.
+//! A guest at rest is only looked at, and has the ledger in its notes kept up to date.
+//! One stopped or deleted by hand stays so until an operator says otherwise.
 
 use std::time::{Duration, Instant};
 
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Goal, Reason};
 
-use super::Driver;
 use super::ownership::Presence;
+use super::perform::Need;
+use super::{Driver, Halt, Step};
 use crate::changes::Pulse;
 use crate::pve::config::Config;
+use crate::pve::drive::Slots;
 
 /// How often a rollback that could not be finished is tried again.
 const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
+
+/// The last that could be told of a guest's disks.
+#[derive(Default)]
+struct DisksAtRest {
+    slots: Option<Slots>,
+    lack: Option<String>,
+    /// When writing its ledger last failed.
+    unwritten: Option<Instant>,
+}
 
 impl Driver {
     /// Returns when there is a new order, or work on this one again.
@@ -19,14 +31,18 @@ impl Driver {
         let mut changes = self.context.changes.cluster.subscribe();
         let (mut seen, mut tried) = (None, Instant::now());
         let settled = self.entry.report.state() == State::Gone;
-        let mut pulse = Pulse::default();
+        let (mut pulse, mut disks) = (Pulse::default(), DisksAtRest::default());
         loop {
             let vmid = self.order.vmid;
             let listed = changes.borrow_and_update().get(&vmid).cloned();
             let now = Some((listed, pulse.is_running(&self.context.node, vmid)));
             if !settled && seen != now {
                 let before = self.entry.report.state();
-                if self.look().unwrap_or(false) {
+                let told = match self.look_at_disks(&mut disks).await {
+                    Err(Halt::Superseded) => return,
+                    told => told.unwrap_or(true),
+                };
+                if self.look(&disks).unwrap_or(false) && told {
                     seen = now;
                 }
                 if self.entry.report.state() == State::Working && self.has_work() {
@@ -64,17 +80,58 @@ impl Driver {
         }
     }
 
-    fn note_drift(&mut self, config: &Config) -> std::io::Result<()> {
+    /// False when it is worth another look soon, although nothing may change.
+    async fn look_at_disks(&mut self, seen: &mut DisksAtRest) -> Result<bool, Halt> {
+        let Presence::Ours(config) = self.presence()? else {
+            *seen = DisksAtRest::default();
+            return Ok(true);
+        };
+        self.recall(&config)?;
+        let vmid = self.order.vmid;
+        if self.order.is_disposable() || config.lock().is_some() {
+            return Ok(true);
+        }
+        let disks = self.disks(&config).await?;
+        // Someone's command may have freed a disk and not yet written the config.
+        if self.expect_unchanged(vmid, &config).is_err() {
+            return Ok(false);
+        }
+        (seen.slots, seen.lack) = (Some(disks.slots(&config)), disks.lacks_boot_disk(&config));
+        if self.entry.open.is_some()
+            || matches!(self.inspect_record(&config, false).await?, Need::Nothing)
+        {
+            return Ok(true);
+        }
+        let paused = seen.unwritten.is_some_and(|at| at.elapsed() < CLEAR_UP_PAUSE);
+        if paused || !self.context.node.members()?.quorate() {
+            return Ok(false);
+        }
+        let written = self.take(Step::Record).await;
+        (self.turn, self.entry.report.step) = Default::default();
+        if let Err(Halt::Failed(failure) | Halt::Setback(failure)) = &written {
+            self.log(
+                tracing::Level::WARN,
+                format_args!("cannot list its disks in its notes: {failure}"),
+            );
+            // A config that changed meanwhile is worth another try at once.
+            let unchanged = self.context.node.config(vmid)?.as_ref() == Some(&config);
+            seen.unwritten = unchanged.then(Instant::now);
+            return Ok(false);
+        }
+        written.map(|()| true)
+    }
+
+    fn note_drift(&mut self, config: &Config, slots: Option<Slots>) -> std::io::Result<()> {
         if !self.order.is_disposable() {
             let expectation = self.expectation(config, false)?;
-            self.entry.report.drift = expectation.drift(&self.context.node, config)?;
+            self.entry.report.drift = expectation.drift(&self.context.node, config, slots)?;
             self.context.expectations.set(&self.order.uid, Some(expectation));
         }
         Ok(())
     }
 
     /// False when nothing can be told for now.
-    fn look(&mut self) -> std::io::Result<bool> {
+    fn look(&mut self, disks: &DisksAtRest) -> std::io::Result<bool> {
         let (presence, made) = (self.presence()?, !self.entry.report.smbios_uuid.is_empty());
         // Putting the marker back is the whole remedy, but an edit of its notes must not erase a VM.
         let mended = self.entry.failure.take_if(|failure| {
@@ -92,6 +149,16 @@ impl Driver {
         }
         let mut failure = self.entry.failure.clone();
         let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
+        match (&mut failure, disks.lack.clone()) {
+            (Some(failure), Some(lack)) if failure.message != lack => {
+                failure.message += &format!("; {lack}");
+                if failure.reason() == Reason::Cancelled && self.open_swap().is_none() {
+                    failure.hint = self.without_boot_disk(lack).hint;
+                }
+            }
+            (None, Some(lack)) if !unfinished => failure = Some(self.without_boot_disk(lack)),
+            _ => {}
+        }
         self.entry.report.node.clear();
         self.entry.report.drift.clear();
         self.entry.report.detail.clear();
@@ -117,7 +184,7 @@ impl Driver {
             }
             _ if failure.is_some() => State::Failed,
             Presence::Ours(config) if !unfinished => {
-                self.note_drift(&config)?;
+                self.note_drift(&config, disks.slots.clone())?;
                 let running = self.context.node.is_running(self.order.vmid);
                 if !self.order.recipe.template {
                     self.set_condition("Started", running);

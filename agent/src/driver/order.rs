@@ -24,6 +24,9 @@ pub struct Order {
     pub preset: Option<String>,
     pub known: pb::Report,
     pub errand: pb::Errand,
+    /// Unset where release 0.2 made the plan.
+    pub consent: Option<pb::Consent>,
+    pub protection: Option<pb::Protection>,
     /// Why it cannot be built. It can still be deleted.
     pub objection: Option<Failure>,
 }
@@ -37,6 +40,15 @@ impl Order {
                 "run the same release on coordinator and agent",
             )
         };
+        // The accessors would take an unknown value for the first, and so build a VM that is to be moved.
+        let errand = wire.errand.clone().unwrap_or_default();
+        let unknown = (pb::Goal::try_from(wire.goal).err())
+            .or(pb::errand::Kind::try_from(errand.kind).err())
+            .or(pb::errand::Power::try_from(errand.power).err());
+        if unknown.is_some() {
+            let message = "this agent does not know what its order asks for";
+            return Err(Failure::new(Reason::NotSupported, message, "upgrade the agent"));
+        }
         let (goal, recipe) = (wire.goal(), wire.recipe.unwrap_or_default());
         let mut settings = recipe.settings.clone().unwrap_or_default();
         if recipe.scratch {
@@ -60,7 +72,9 @@ impl Order {
             start_after: wire.start_after,
             preset: None,
             known: wire.known.unwrap_or_default(),
-            errand: wire.errand.unwrap_or_default(),
+            errand,
+            consent: wire.consent,
+            protection: wire.protection,
         })
     }
 
@@ -94,6 +108,8 @@ impl Order {
             preset: None,
             known,
             errand,
+            consent: Some(pb::Consent::default()),
+            protection: Some(pb::Protection::default()),
             objection,
         }
     }
@@ -191,6 +207,14 @@ mod tests {
             "option args reaches into the node, which does not allow that"
         );
         assert_eq!(objection(settings, true), None);
+    }
+
+    #[test]
+    fn an_errand_from_a_later_release_is_not_taken_for_a_build() {
+        let errand = Some(pb::Errand { kind: 99, ..Default::default() });
+        let wire = pb::Order { uid: "0".repeat(32), vmid: 100, errand, ..Default::default() };
+        let refusal = Order::check(wire, &Settings::default()).unwrap_err();
+        assert_eq!(refusal.reason(), Reason::NotSupported);
     }
 
     #[test]

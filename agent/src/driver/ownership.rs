@@ -109,6 +109,7 @@ impl Driver {
     pub(super) fn note_if_made(&mut self) -> Result<(), Halt> {
         if let Presence::Ours(config) = self.presence()? {
             self.note_made(&config);
+            self.recall(&config)?;
         }
         Ok(())
     }
@@ -118,6 +119,8 @@ impl Driver {
         let report = &mut self.entry.report;
         (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) =
             Default::default();
-        (report.swap, report.system_disks) = Default::default();
+        (report.swap, report.system_disks, report.holdings, report.protection) = Default::default();
+        self.stamps = None;
+        self.take_protection();
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Vmid, now_ms};
 
+use super::gate::Cleared;
 use super::ownership::Presence;
 use super::{Driver, Halt, Step};
 use crate::admission::{Permit, Weight};
@@ -123,10 +124,10 @@ impl Driver {
         loop {
             let mut states = self.context.board.states.subscribe();
             let mut orders = self.orders.clone();
-            let awaited = (orders.borrow_and_update().as_ref())
-                .map(|order| (order.start_after.clone(), order.preset.clone()));
-            (self.order.start_after, self.order.preset) = awaited.ok_or(Halt::Superseded)?;
-            let (need, looked) = (self.inspect(step, &done)?, Instant::now());
+            orders.mark_unchanged();
+            self.follow_order()?;
+            let need = self.inspect(step, &done).await?;
+            let (need, looked) = (self.once_confirmed(need)?, Instant::now());
             match (need, turn.take()) {
                 (Need::Nothing, _) => return Ok(()),
                 (Need::Wait(obstacle), turn) => {
@@ -177,15 +178,29 @@ impl Driver {
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     done.push(action.part.clone());
                     self.log(tracing::Level::INFO, &action.detail);
-                    self.act(step, *action).await?;
+                    let call = self.clear(&mut action, &config).await?;
+                    self.act(step, &call, *action).await?;
                     (blocked_since, self.advanced, self.turn) = (None, true, Some(permit));
                 }
             }
         }
     }
 
+    /// Takes in what may change without a new revision.
+    pub(super) fn follow_order(&mut self) -> Result<(), Halt> {
+        {
+            let latest = self.orders.borrow();
+            let latest = latest.as_ref().filter(|it| it.revision <= self.order.revision);
+            let (latest, order) = (latest.ok_or(Halt::Superseded)?, &mut self.order);
+            (order.start_after, order.preset) = (latest.start_after.clone(), latest.preset.clone());
+            (order.consent, order.protection) = (latest.consent.clone(), latest.protection.clone());
+        }
+        self.take_protection();
+        Ok(())
+    }
+
     /// `done` are the parts of the step that have just been run.
-    fn inspect(&mut self, step: Step, done: &[String]) -> Result<Need, Halt> {
+    async fn inspect(&mut self, step: Step, done: &[String]) -> Result<Need, Halt> {
         let (acted, presence) = (!done.is_empty(), self.presence()?);
         if matches!(presence, Presence::Foreign(_)) {
             self.reopen_if_cut_short()?;
@@ -201,6 +216,7 @@ impl Driver {
             }
             (Presence::Ours(config), deleting) => {
                 self.note_made(&config);
+                self.recall(&config)?;
                 self.reopen_if_abandoned(&config)?;
                 if deleting {
                     self.refuse_if_kept(&config)?;
@@ -212,15 +228,19 @@ impl Driver {
                 }
                 let need = match step {
                     Step::LeaveHa | Step::Stop | Step::Destroy => {
-                        self.inspect_delete(step, &config, acted)?
+                        self.inspect_delete(step, &config, acted).await?
                     }
-                    Step::Configure => self.inspect_settings(&config, acted)?,
-                    Step::Grow => self.inspect_sizes(&config, done)?,
-                    Step::Start => self.inspect_start(&config, acted)?,
-                    Step::Shutdown => self.inspect_shutdown(&config, acted)?,
-                    Step::Restore | Step::Detach | Step::Move | Step::Fit | Step::Discard => {
-                        self.inspect_swap(step, &config)?
-                    }
+                    Step::Configure => self.inspect_settings(&config, acted).await?,
+                    Step::Grow => self.inspect_sizes(&config, done).await?,
+                    Step::Start => self.inspect_start(&config, acted).await?,
+                    Step::Shutdown => self.inspect_shutdown(&config, acted).await?,
+                    Step::DeleteSnapshots
+                    | Step::Restore
+                    | Step::Detach
+                    | Step::Move
+                    | Step::Fit => self.inspect_swap(step, &config).await?,
+                    Step::Discard => self.inspect_discard(&config).await?,
+                    Step::Record => self.inspect_record(&config, acted).await?,
                     Step::Unmark => self.inspect_release(&config)?,
                     _ => self.inspect_build(step, &config)?,
                 };
@@ -366,9 +386,9 @@ impl Driver {
         Ok(found)
     }
 
-    async fn act(&mut self, step: Step, action: Action) -> Result<(), Halt> {
-        let Action { call, detail, storage, footprint, total_bytes, .. } = action;
-        let record = self.new_call(&call);
+    async fn act(&mut self, step: Step, call: &Cleared, action: Action) -> Result<(), Halt> {
+        let Action { detail, storage, footprint, total_bytes, .. } = action;
+        let record = self.new_call(call.call());
         self.entry.open = Some(OpenStep {
             step,
             vmid: self.order.vmid,
@@ -383,7 +403,7 @@ impl Driver {
         }
         self.say(detail);
         step.boundary("before");
-        let ending = self.launch(&call, storage, total_bytes).await;
+        let ending = self.launch(call, storage, total_bytes).await;
         step.boundary("after");
         self.close(&ending).await?;
         ending.into_result()

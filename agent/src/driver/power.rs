@@ -1,6 +1,6 @@
 //! Starting and shutting down. A running VM is shut down only with the operator's consent in the order.
 
-use drover_proto::pb::errand::Power;
+use drover_proto::pb::errand::{Kind, Power};
 use drover_proto::pb::{Failure, Reason};
 
 use super::perform::{Action, Need, Obstacle};
@@ -26,8 +26,12 @@ impl Driver {
         self.is_building() || ((running || self.should_start()) && unknown)
     }
 
-    pub(super) fn inspect_start(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
-        let (node, vmid) = (&self.context.node, self.order.vmid);
+    pub(super) async fn inspect_start(
+        &mut self,
+        config: &Config,
+        acted: bool,
+    ) -> Result<Need, Halt> {
+        let (node, vmid) = (self.context.node.clone(), self.order.vmid);
         Ok(match () {
             () if node.is_running(vmid) => {
                 self.set_condition("Started", true);
@@ -49,6 +53,9 @@ impl Driver {
                 verdict: None,
             }),
             () => {
+                if let Some(lack) = self.disks(config).await?.lacks_boot_disk(config) {
+                    return Err(Halt::Failed(self.without_boot_disk(lack)));
+                }
                 self.set_condition("Ready", false);
                 if !self.is_building() {
                     self.entry.report.ips = self.static_addresses(&config.with_pending());
@@ -58,34 +65,56 @@ impl Driver {
         })
     }
 
-    pub(super) fn inspect_shutdown(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
+    pub(super) fn without_boot_disk(&self, lack: String) -> Failure {
+        let target = format!("{}/{}", self.order.fleet, self.order.name);
+        let hint = format!(
+            "attach one with `qm set {}`; or `drover replace {target}` gives it a new one, and `drover destroy {target}` removes it",
+            self.order.vmid
+        );
+        Failure::new(Reason::GuestFailed, lack, hint)
+    }
+
+    pub(super) async fn inspect_shutdown(
+        &mut self,
+        config: &Config,
+        acted: bool,
+    ) -> Result<Need, Halt> {
         let (node, vmid) = (self.context.node.clone(), self.order.vmid);
         // Asked first, so that a replace which cannot work costs no downtime.
-        let swaps = self.check_swap(config)?;
+        let swaps = self.check_swap(config).await?.is_some();
         // One that HA is about to start, as after a power cut, is as good as running.
         if !node.is_running(vmid) && !node.ha_keeps_running(vmid)? {
             self.set_condition("Started", false);
             self.set_condition("Ready", false);
             return Ok(Need::Nothing);
         }
-        let errand = &self.order.errand;
-        let owed = || {
-            Ok::<_, Halt>(
-                self.expectation(config, false)?
-                    .drift(&node, config)?
-                    .iter()
-                    .any(|found| found.pending)
-                    || self.removal_is_pending(config),
-            )
-        };
-        if errand.power() != Power::Off && !(errand.may_restart && (swaps || owed()?)) {
+        let (stops, may_restart) =
+            (self.order.errand.power() == Power::Off, self.order.errand.may_restart);
+        if !stops && !(may_restart && (swaps || self.owes_restart(config).await?)) {
             return Ok(Need::Nothing);
+        }
+        // A store that was restored from a backup may not know of it yet.
+        let is_protected = self.entry.report.protection.as_ref().is_some_and(|it| it.protect);
+        if is_protected && self.order.errand.kind() != Kind::Revert {
+            let hint = "first apply `protect: false` on its own";
+            return Err(Halt::failed(
+                Reason::Protected,
+                "it has `protect: true`, and was not shut down",
+                hint,
+            ));
         }
         if acted && node.is_ha_resource(vmid)? {
             return Ok(self.await_ha("stop"));
         }
         self.entry.resume = true;
         Ok(self.shutdown(config).into())
+    }
+
+    async fn owes_restart(&mut self, config: &Config) -> Result<bool, Halt> {
+        let slots = self.disks(config).await?.slots(config);
+        let drift =
+            self.expectation(config, false)?.drift(&self.context.node, config, Some(slots))?;
+        Ok(drift.iter().any(|found| found.pending) || self.removal_is_pending(config))
     }
 
     /// What the file no longer names is no drift, so its removal is looked for apart.
@@ -96,7 +125,8 @@ impl Driver {
             .remove
             .as_ref()
             .is_some_and(|remove| !remove.disks.is_empty() || !remove.pci_mappings.is_empty());
-        removes && config.with_pending().values.len() < config.values.len()
+        let after = config.with_pending();
+        removes && config.values.keys().any(|key| after.get(key).is_none())
     }
 
     /// Clean, and by force only when the guest has had its time.

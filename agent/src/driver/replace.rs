@@ -1,28 +1,34 @@
-//! New system disks under the same VMID, and the way back.
+//! New system disks under the same VMID.
 //!
 //! The old disks are only detached, and stay in the VM as unused until it is ready on the new ones.
-//! Disks that are kept never move. `Report.swap` holds every line that is exchanged, from before the first is.
+//! Disks that are kept, or that drover did not make, never move.
+//! `Report.swap` holds every line that is exchanged, from before the first is.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
 
 use drover_proto::pb::Reason;
 use drover_proto::pb::errand::Kind;
+use drover_proto::pb::owned_volume::Side;
 use drover_proto::{Vmid, pb};
 
 use super::perform::{Action, Need};
 use super::{Driver, Halt, Step};
+use crate::disks::{Disk, Disks};
 use crate::journal::{Footprint, OpenStep};
 use crate::marker::Marker;
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::drive::{Drive, owner, same_volume};
-use crate::pve::swap;
+use crate::pve::drive::{Drive, same_volume};
+use crate::pve::{stamps, swap};
 
 impl Driver {
     /// Of a replace whose old disks are still there.
-    fn open_swap(&self) -> Option<&pb::Swap> {
+    pub(super) fn open_swap(&self) -> Option<&pb::Swap> {
         self.entry.report.swap.as_ref().filter(|swap| !swap.finished)
     }
 
-    fn own_swap(&self) -> Option<&pb::Swap> {
+    pub(super) fn own_swap(&self) -> Option<&pb::Swap> {
         self.entry.report.swap.as_ref().filter(|swap| {
             self.order.errand.kind() == Kind::Replace
                 && swap.donor_uid == self.order.errand.donor_uid
@@ -58,42 +64,26 @@ impl Driver {
         self.open_swap().is_some_and(|swap| !swap.installed)
     }
 
-    /// Whether disks are still to be exchanged, and an error if they cannot be.
-    pub(super) fn check_swap(&self, config: &Config) -> Result<bool, Halt> {
+    fn exchanges_disks(&self) -> bool {
         let installs = self.order.errand.kind() == Kind::Replace
             && !self.own_swap().is_some_and(|swap| swap.installed);
-        if !installs && self.swap_to_undo().is_none() {
-            return Ok(false);
+        installs || self.swap_to_undo().is_some()
+    }
+
+    /// Its disks if they are still to be exchanged, and an error if they cannot be.
+    pub(super) async fn check_swap(&mut self, config: &Config) -> Result<Option<Disks>, Halt> {
+        if !self.exchanges_disks() {
+            return Ok(None);
         }
         self.refuse_if_kept(config)?;
-        if config.snapshots() > 0 {
-            let hint = "delete them in Proxmox, then `drover retry`";
-            return Err(Halt::failed(
-                Reason::Protected,
-                "it has snapshots, which hold on to its disks",
-                hint,
-            ));
-        }
+        config.snapshot_list().iter().try_for_each(|snapshot| self.check_deletable(snapshot))?;
+        let disks = self.disks(config).await?;
         if let Some(swap) = self.swap_to_undo() {
-            // Proxmox gives a freed volume's name to the next disk, so the name alone proves nothing.
-            let is_there = |old: &&Drive| {
-                let in_place = swap::disks(config).filter(|disk| disk.key == old.key);
-                swap::unused(config)
-                    .chain(in_place)
-                    .any(|disk| same_volume(disk.file(), old.file()))
-            };
-            if let Some(lost) = swap::disks_in(&swap.old).iter().find(|old| !is_there(old)) {
-                let hint = "apply the new file again to go on with its new disks";
-                return Err(Halt::failed(
-                    Reason::TaskFailed,
-                    format!("its old disk {} is no longer in the VM", lost.file()),
-                    hint,
-                ));
-            }
+            self.check_revert(swap, config, &disks)?;
         } else if self.own_swap().is_none() {
-            self.prepare(config)?;
+            self.prepare(config, &disks)?;
         }
-        Ok(true)
+        Ok(Some(disks))
     }
 
     fn donor(&self) -> Result<(Vmid, Config), Halt> {
@@ -116,31 +106,37 @@ impl Driver {
         Ok((vmid, context.node.config(vmid)?.filter(ours).ok_or_else(gone)?))
     }
 
-    fn prepare(&self, config: &Config) -> Result<pb::Swap, Halt> {
-        let swap = swap::prepare(
-            self.order.vmid,
-            config,
-            &self.donor()?.1,
-            &self.entry.report.system_disks,
-            &self.order.settings,
-        );
-        let swap = pb::Swap {
+    fn prepare(&self, config: &Config, disks: &Disks) -> Result<pb::Swap, Halt> {
+        let (going, staying): (Vec<&Disk>, Vec<&Disk>) = (disks.all.iter())
+            .partition(|it| it.named.goes_in_a_replace() && config.get(&it.named.key).is_some());
+        self.check_erasable(going.iter().copied())?;
+        let old_ids: BTreeMap<String, String> =
+            going.iter().map(|it| (it.named.key.clone(), it.named.id.clone())).collect();
+        let (keys, donor) = (Vec::from_iter(old_ids.keys().cloned()), self.donor()?.1);
+        let swap = swap::prepare(self.order.vmid, config, &donor, &keys, &self.order.settings);
+        Ok(pb::Swap {
             donor_uid: self.order.errand.donor_uid.clone(),
+            old_ids,
+            staying_ids: staying.iter().map(|disk| disk.named.id.clone()).collect(),
             ..swap.map_err(Halt::invalid)?
-        };
-        self.refuse_if_lent(&Vec::from_iter(
-            swap::disks_in(&swap.old).iter().map(|disk| disk.file().to_owned()),
-        ))?;
-        Ok(swap)
+        })
     }
 
-    pub(super) fn inspect_swap(&mut self, step: Step, config: &Config) -> Result<Need, Halt> {
-        if step == Step::Discard {
-            return self.inspect_discard(config);
-        }
-        if !self.check_swap(config)? {
-            return Ok(Need::Nothing);
-        }
+    /// By the donor's config key. Where a storage knows a volume only by name, a move changes that.
+    async fn donor_stamps(&self) -> Result<BTreeMap<String, pb::Stamp>, Halt> {
+        let (donor, config) = self.donor()?;
+        let look = self.context.stamps_of(donor, &config, Instant::now());
+        let stamps = self.unless_superseded(look).await?.map_err(Halt::storage_away)?;
+        let stamped = |disk: Drive| {
+            let stamp =
+                stamps.get(disk.file()).filter(|it| **it != stamps::by_name(disk.file()))?;
+            Some((disk.key, stamp.clone()))
+        };
+        Ok(swap::disks(&config).filter_map(stamped).collect())
+    }
+
+    pub(super) async fn inspect_swap(&mut self, step: Step, config: &Config) -> Result<Need, Halt> {
+        let Some(disks) = self.check_swap(config).await? else { return Ok(Need::Nothing) };
         if self.context.node.is_running(self.order.vmid) {
             return Err(Halt::Setback(pb::Failure::new(
                 Reason::TaskFailed,
@@ -148,40 +144,50 @@ impl Driver {
                 "`drover retry`",
             )));
         }
-        if step == Step::Restore {
-            return self
-                .swap_to_undo()
-                .cloned()
-                .map_or(Ok(Need::Nothing), |swap| self.inspect_restore(&swap, config));
+        if step == Step::DeleteSnapshots {
+            let deletion = |pb::Snapshot { name, .. }| {
+                let call = Call::delete_snapshot(self.order.vmid, &name);
+                Action::on(config, call, format!("deleting snapshot {name}")).part(&name).into()
+            };
+            return Ok(config.snapshot_list().pop().map_or(Need::Nothing, deletion));
         }
-        let swap = self.own_swap().cloned().map_or_else(|| self.prepare(config), Ok)?;
-        self.entry.report.swap = Some(swap.clone());
+        if step == Step::Restore {
+            let swap = self.swap_to_undo().cloned();
+            return swap.map_or(Ok(Need::Nothing), |it| self.inspect_restore(&it, config, &disks));
+        }
+        let (swap, disks) = match self.own_swap() {
+            Some(swap) => (swap.clone(), disks),
+            None => {
+                let new_stamps = self.donor_stamps().await?;
+                let swap = pb::Swap { new_stamps, ..self.prepare(config, &disks)? };
+                self.entry.report.swap = Some(swap.clone());
+                (swap, self.disks(config).await?)
+            }
+        };
         let set = Call::set(self.order.vmid, &config.digest);
         Ok(match step {
             Step::Detach => {
-                let attached: Vec<String> = swap::disks(config)
-                    .filter(|disk| {
-                        swap::is_old(&swap, disk.file()) && !swap.moved.contains(&disk.key)
-                    })
-                    .map(|disk| disk.key)
-                    .collect();
-                if attached.is_empty() {
-                    Need::Nothing
-                } else {
-                    Action::on(config, set.deleting(&attached), "detaching its old disks").into()
+                let attached = disks.on_side(Side::Old).filter(|disk| disk.owned.is_attached());
+                let keys = Vec::from_iter(attached.map(|disk| disk.named.key.clone()));
+                if keys.is_empty() {
+                    return Ok(Need::Nothing);
                 }
+                let call = self.with_ledger(set.deleting(&keys), config, &disks);
+                Action::on(config, call, "detaching its old disks").into()
             }
             Step::Move => {
                 let new = swap::disks_in(&swap.new);
-                let taken = |disk: &&Drive| config.get(&disk.key).is_some();
-                if let Some(disk) =
-                    new.iter().filter(taken).find(|disk| !swap.moved.contains(&disk.key))
-                {
-                    return Err(in_the_way(&disk.key, "its new disk"));
+                let is_new = |it: &Drive| {
+                    disks.find(it.file()).is_some_and(|it| it.named.side() == Side::New)
+                };
+                let mut taken = new.iter().filter_map(|disk| config.drive(&disk.key));
+                if let Some(other) = taken.find(|it| !is_new(it)) {
+                    return Err(in_the_way(&other.key, "its new disk"));
                 }
-                new.iter()
-                    .find(|disk| !taken(disk))
-                    .map_or(Ok(Need::Nothing), |disk| self.inspect_move(disk, config))?
+                match new.iter().find(|disk| config.get(&disk.key).is_none()) {
+                    Some(disk) => self.inspect_move(&swap, disk, config).await?,
+                    None => Need::Nothing,
+                }
             }
             _ => {
                 let disks: Vec<String> =
@@ -198,10 +204,34 @@ impl Driver {
         })
     }
 
-    fn inspect_move(&mut self, disk: &Drive, config: &Config) -> Result<Need, Halt> {
+    /// A new disk that is named for the VM already, as when its move was cut short and the journal lost.
+    async fn find_arrived(&self, swap: &pb::Swap, disk: &Drive) -> Result<Option<String>, Halt> {
+        let Some((stamp, storage)) = swap.new_stamps.get(&disk.key).zip(disk.storage()) else {
+            return Ok(None);
+        };
+        if self.donor_stamps().await?.contains_key(&disk.key) {
+            return Ok(None);
+        }
+        let volumes = self.volumes(self.order.vmid, &[storage.to_owned()], Instant::now()).await?;
+        let stamps = self.context.stamps(storage, volumes.into_iter().collect(), Instant::now());
+        let mut stamps = stamps.await.map_err(Halt::storage_away)?.into_iter();
+        Ok(stamps.find(|(_, its)| its.matches(stamp)).map(|(volume, _)| volume))
+    }
+
+    async fn inspect_move(
+        &mut self,
+        swap: &pb::Swap,
+        disk: &Drive,
+        config: &Config,
+    ) -> Result<Need, Halt> {
         let (donor, held) = self.donor()?;
         if let Some(obstacle) = self.obstacle(donor, &held, true) {
             return Ok(obstacle);
+        }
+        if let Some(volume) = self.find_arrived(swap, disk).await? {
+            let call = attach(self.order.vmid, config, disk, &volume);
+            let detail = format!("attaching its new {}", disk.key);
+            return Ok(Action::on(config, call, detail).part(&disk.key).into());
         }
         if !swap::disks(&held)
             .any(|held| held.key == disk.key && same_volume(held.file(), disk.file()))
@@ -239,7 +269,7 @@ impl Driver {
         config: &Config,
     ) -> Result<(), Halt> {
         let new = self.open_swap().map(|swap| swap::disks_in(&swap.new)).unwrap_or_default();
-        let Some(mut disk) = new.into_iter().find(|disk| {
+        let Some(disk) = new.into_iter().find(|disk| {
             open.footprint.keys.contains(&disk.key) && config.get(&disk.key).is_none()
         }) else {
             return Ok(());
@@ -250,112 +280,23 @@ impl Driver {
                 .await;
         }
         let [renamed] = &self.strays(open, config).await?[..] else { return Ok(()) };
-        // A folder's listing does not say which base a linked clone is of, but its id must.
-        let (parts, name) = (
-            disk.file().split('/').collect::<Vec<_>>(),
-            renamed.split_once(':').map_or("", |(_, name)| name),
-        );
-        disk.props.head = Some(if let [folder, base, _, _] = parts[..] {
-            format!("{folder}/{base}/{name}")
-        } else {
-            renamed.clone()
-        });
-        self.undo(&Call::set(open.vmid, &config.digest).option(&disk.key, &disk.props)).await
-    }
-
-    fn inspect_restore(&mut self, swap: &pb::Swap, config: &Config) -> Result<Need, Halt> {
-        let (vmid, slots) = (self.order.vmid, swap::vacated(swap));
-        let set = Call::set(vmid, &config.digest);
-        let has_its_place = |disk: &Drive| {
-            (swap.new.contains_key(&disk.key) || swap.old.contains_key(&disk.key))
-                && !swap::is_old(swap, disk.file())
-        };
-        let newer: Vec<Drive> = swap::disks(config).filter(has_its_place).collect();
-        // Only what the replace itself put there may go, and not even that once the file keeps it.
-        let may_go = |disk: &Drive| {
-            let remade = disk.serial().is_some() && slots.get(&disk.key) == Some(&disk.serial());
-            let kept = self
-                .order
-                .settings
-                .data_disks
-                .iter()
-                .any(|data| data.keep && disk.serial().as_ref() == Some(&data.name));
-            owner(disk.file()) == Some(vmid)
-                && !kept
-                && (remade || disk.key == "efidisk0" || swap.moved.contains(&disk.key))
-        };
-        if let Some(disk) = newer.iter().find(|disk| !may_go(disk)) {
-            return Err(in_the_way(&disk.key, "going back to its old disks"));
-        }
-        self.entry
-            .report
-            .swap
-            .iter_mut()
-            .for_each(|swap| (swap.installed, swap.proven) = (false, false));
-        if !newer.is_empty() {
-            let (keys, erases): (Vec<String>, Vec<String>) =
-                newer.iter().map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
-            self.refuse_if_lent(&erases)?;
-            return Ok(Action::on(
-                config,
-                set.deleting(&keys).option("force", 1),
-                "erasing the disks it did not get ready on",
-            )
-            .part("erase")
-            .into());
-        }
-        if let Some(call) = with_lines(set, swap::still_to_set(config, &swap.old)) {
-            return Ok(Action::on(config, call, "putting its old disks back")
-                .part("attach")
-                .into());
-        }
-        let is_data = |disk: &Drive| {
-            self.order
-                .settings
-                .data_disks
-                .iter()
-                .any(|data| disk.serial().as_ref() == Some(&data.name))
-        };
-        self.entry.report.system_disks = swap::disks_in(&swap.old)
-            .into_iter()
-            .filter(|disk| !is_data(disk))
-            .map(|disk| disk.key)
-            .collect();
-        self.entry.report.swap = None;
-        Ok(Need::Nothing)
-    }
-
-    fn inspect_discard(&mut self, config: &Config) -> Result<Need, Halt> {
-        // One that is to stay off cannot be asked whether it is ready.
-        let stays_off = self.own_swap().is_some() && !self.context.node.is_running(self.order.vmid);
-        let Some(swap) =
-            self.open_swap().filter(|swap| swap.installed && (swap.proven || stays_off))
-        else {
-            return Ok(Need::Nothing);
-        };
-        let old = swap::unused(config).filter(|disk| swap::is_old(swap, disk.file()));
-        let (keys, erases): (Vec<String>, Vec<String>) =
-            old.map(|disk| (disk.key.clone(), disk.file().to_owned())).unzip();
-        if keys.is_empty() {
-            self.entry.report.swap = Some(pb::Swap {
-                donor_uid: swap.donor_uid.clone(),
-                installed: true,
-                finished: true,
-                ..Default::default()
-            });
-            return Ok(Need::Nothing);
-        }
-        self.refuse_if_lent(&erases)?;
-        Ok(Action::on(
-            config,
-            Call::set(self.order.vmid, &config.digest).deleting(&keys),
-            "erasing its old disks",
-        )
-        .into())
+        self.undo(&attach(open.vmid, config, &disk, renamed)).await
     }
 }
 
-fn in_the_way(key: &str, of: &str) -> Halt {
+/// Attaches `renamed` as the donor had `disk`.
+fn attach(vmid: Vmid, config: &Config, disk: &Drive, renamed: &str) -> Call {
+    let mut props = disk.props.clone();
+    // A folder's listing does not say which base a linked clone is of, but its id must.
+    let name = renamed.split_once(':').map_or("", |(_, name)| name);
+    props.head = Some(match disk.file().split('/').collect::<Vec<_>>()[..] {
+        [folder, base, _, _] => format!("{folder}/{base}/{name}"),
+        _ => renamed.to_owned(),
+    });
+    Call::set(vmid, &config.digest).option(&disk.key, props)
+}
+
+pub(super) fn in_the_way(key: &str, of: &str) -> Halt {
     let message = format!("the disk at {key} is not drover's to erase, and is in the way of {of}");
     Halt::failed(
         Reason::NotOurs,
@@ -364,7 +305,10 @@ fn in_the_way(key: &str, of: &str) -> Halt {
     )
 }
 
-fn with_lines(call: Call, (set, delete): (Vec<(String, String)>, Vec<String>)) -> Option<Call> {
+pub(super) fn with_lines(
+    call: Call,
+    (set, delete): (Vec<(String, String)>, Vec<String>),
+) -> Option<Call> {
     let needed = !set.is_empty() || !delete.is_empty();
     needed.then(|| {
         set.iter().fold(call, |call, (key, line)| call.option(key, line)).deleting(&delete)

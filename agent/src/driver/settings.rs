@@ -12,13 +12,17 @@ use crate::password::hash_password;
 use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::configure::{Extras, changes};
-use crate::pve::drift::{is_read_at_boot, too_small};
+use crate::pve::drift::{is_read_at_boot, too_small_in};
 use crate::pve::swap;
 use crate::snippets::{self, Trouble};
 
 impl Driver {
     pub(super) fn is_building(&self) -> bool {
         self.order.errand.kind() == Errand::Build
+    }
+
+    pub(super) fn is_unbuilt(&self) -> bool {
+        self.is_building() && self.entry.report.settled_revision == 0
     }
 
     /// What the config should be. `fresh` adds what only a new VM is given.
@@ -56,13 +60,18 @@ impl Driver {
         })
     }
 
-    pub(super) fn inspect_settings(&mut self, config: &Config, acted: bool) -> Result<Need, Halt> {
+    pub(super) async fn inspect_settings(
+        &mut self,
+        config: &Config,
+        acted: bool,
+    ) -> Result<Need, Halt> {
         // Once is enough for a build: a later retry must not undo what its owner has changed since.
         let building = self.is_building();
         if building && self.has_condition("Configured") {
             return Ok(Need::Nothing);
         }
-        let (node, vmid) = (&self.context.node, self.order.vmid);
+        let (disks, context) = (self.disks(config).await?, self.context.clone());
+        let (node, vmid) = (&context.node, self.order.vmid);
         let Expectation { settings, mut extras, .. } = self.expectation(config, building)?;
         // Proxmox would take a missing bridge now and fail only at the start.
         let bridges = node.bridges();
@@ -79,13 +88,13 @@ impl Driver {
                 bridges.join(", ")
             )));
         }
-        extras.options_sent = acted;
+        (extras.options_sent, extras.slots) = (acted, disks.slots(config));
         extras.remove = self.order.errand.remove.clone().unwrap_or_default();
         extras.vacated = self.entry.report.swap.as_ref().map(swap::vacated).unwrap_or_default();
         // A running VM keeps some changes pending, and those are as done as `set` can make them.
         let process = node.process_of(vmid);
         let basis = if process.is_some() { config.with_pending() } else { config.clone() };
-        let changes = changes(&basis, &settings, &extras).map_err(Halt::invalid)?;
+        let mut changes = changes(&basis, &settings, &extras).map_err(Halt::invalid)?;
         let keys = changes.keys();
         if keys.is_empty() {
             self.set_condition("Configured", true);
@@ -98,7 +107,15 @@ impl Driver {
         if process.is_none() && !acted {
             self.refuse_others_pending(config, &keys)?;
         }
+        if let Some(key) = changes.trespasses.first() {
+            return Err(not_drover_s(key, "change its options", "set them with `qm set`"));
+        }
+        self.check_erasable(changes.erases.iter().filter_map(|volume| disks.find(volume)))?;
         self.refuse_if_lent(&changes.erases)?;
+        self.refuse_to_touch_lent(&changes.reattaches, "attached to both")?;
+        if !self.order.is_disposable() {
+            self.add_ledger(&mut changes, config, &disks);
+        }
         if let Some(process) = process.filter(|_| keys.iter().any(|key| is_read_at_boot(key))) {
             self.entry.report.stale_process = Expectation::name_of(&process);
         }
@@ -108,8 +125,7 @@ impl Driver {
             format!("setting {}", keys.join(", "))
         };
         let storages = Vec::from_iter(changes.allocates_on());
-        let footprint =
-            Footprint { storages, keys, erases: changes.erases.clone(), ..Footprint::default() };
+        let footprint = Footprint { storages, keys, ..Footprint::default() };
         Ok(Action { footprint, ..Action::on(config, changes.into_call(vmid, config), detail) }
             .into())
     }
@@ -138,19 +154,28 @@ impl Driver {
         ))
     }
 
-    pub(super) fn inspect_sizes(&self, config: &Config, done: &[String]) -> Result<Need, Halt> {
+    pub(super) async fn inspect_sizes(
+        &mut self,
+        config: &Config,
+        done: &[String],
+    ) -> Result<Need, Halt> {
+        let slots = self.disks(config).await?.slots(config);
         let settings = &self.order.settings;
-        if settings.disk_bytes.is_some() && config.boot_disk().is_none() {
+        if settings.disk_bytes.is_some() && config.boot_disk().is_none() && self.is_unbuilt() {
             return Err(Halt::invalid("`disk` is set, but its source has no disk to grow"));
         }
         // Without a size in the config, only `qm` can tell; it does nothing if the size is right.
-        let mut short = too_small(config, settings).into_iter();
+        let mut short = too_small_in(&slots, config, settings).into_iter();
         let Some((disk, size)) =
             short.find(|(disk, _)| disk.size().is_some() || !done.contains(&disk.key))
         else {
             return Ok(Need::Nothing);
         };
         let (vmid, key) = (self.order.vmid, disk.key.clone());
+        if !slots.holds(&key) {
+            return Err(not_drover_s(&key, &format!("grow it to {size}"), "use `qm disk resize`"));
+        }
+        self.refuse_to_touch_lent(&[disk.file().to_owned()], "grown")?;
         let (detail, storage) =
             (format!("growing {key} to {size}"), disk.storage().map(str::to_owned));
         if !done.contains(&key) {
@@ -187,4 +212,10 @@ impl Driver {
         }
         Ok(())
     }
+}
+
+fn not_drover_s(key: &str, what: &str, by_hand: &str) -> Halt {
+    let message = format!("drover did not make the disk at {key}, and so does not {what}");
+    let hint = format!("{by_hand} if that is wanted, or detach it; then `drover retry`");
+    Halt::failed(Reason::NotOurs, message, hint)
 }

@@ -4,14 +4,14 @@
 //! base     Fetch ─ Import ─────────── Template
 //! replica  Clone ─ Migrate ┄┄┄┄┄┄┄┄┄┄ Template                      ┄ another node may take over
 //! preset   Clone ─ Configure ─ Grow ─ Template
-//! VM       Clone ┄ Snippets ─ Configure ─ Grow ─ Start ─ Ready ─ Pool ─ Ha
+//! VM       Clone ┄ Snippets ─ Configure ─ Record ─ Grow ─ Start ─ Ready ─ Pool ─ Ha
 //! scratch  Clone ┄ Configure
 //!
-//! update   Snippets ─ Configure ─ Grow ─ Shutdown ─ Start ─ Ready ─ Discard ─ Pool ─ Ha
-//! replace  Shutdown ─ Restore ─ Detach ─ Move ─ Fit ─ as update
-//! revert   Shutdown ─ Restore ─ as update
-//! power    Shutdown ─ Start ─ Ready ─ Discard
-//! adopt    Mark
+//! update   Snippets ─ Configure ─ Record ─ Grow ─ Shutdown ─ Start ─ Ready ─ Discard ─ Record ─ Pool ─ Ha
+//! replace  Shutdown ─ DeleteSnapshots ─ Restore ─ Detach ─ Move ─ Fit ─ as update
+//! revert   Shutdown ─ DeleteSnapshots ─ Restore ─ as update
+//! power    Shutdown ─ Start ─ Ready ─ Discard ─ Record
+//! adopt    Mark ─ Record
 //! release  Unmark
 //! delete   LeaveHa ─ Stop ─ Destroy
 //! ```
@@ -50,6 +50,8 @@ pub enum Step {
     LeaveHa,
     Stop,
     Destroy,
+    Record,
+    DeleteSnapshots,
 }
 
 impl Step {
@@ -71,12 +73,14 @@ impl Step {
             (Self::Clone, builds && !imports),
             (Self::Migrate, builds && recipe.from_template().is_some_and(|origin| origin.migrate)),
             (Self::Shutdown, swaps),
+            (Self::DeleteSnapshots, swaps),
             (Self::Restore, swaps),
             (Self::Detach, replaces),
             (Self::Move, replaces),
             (Self::Fit, replaces),
             (Self::Snippets, configures && recipe.snippets().next().is_some()),
             (Self::Configure, configures),
+            (Self::Record, configures),
             (
                 Self::Grow,
                 configures && (settings.disk_bytes.is_some() || !settings.data_disks.is_empty()),
@@ -87,6 +91,7 @@ impl Step {
             (Self::Start, runs),
             (Self::Ready, runs),
             (Self::Discard, runs && !builds),
+            (Self::Record, !builds),
             (Self::Pool, configures && settings.pool.is_some()),
             (Self::LeaveHa, configures && errand.remove.as_ref().is_some_and(|remove| remove.ha)),
             (Self::Ha, configures && settings.ha),

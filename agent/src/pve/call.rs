@@ -160,6 +160,24 @@ impl Call {
         Self::new("pvesm", &[&"free", &volume])
     }
 
+    pub fn delete_snapshot(vmid: Vmid, name: &str) -> Self {
+        Self::new("qm", &[&"delsnapshot", &vmid, &name]).task("qmdelsnapshot", vmid)
+    }
+
+    pub fn list_logical_volumes(group: &str) -> Self {
+        let time = r#"report/time_format="%s""#;
+        let format: [&dyn fmt::Display; 5] =
+            [&"--noheadings", &"--separator", &",", &"--config", &time];
+        Self::new("lvs", &[&format[..], &[&"-o", &"lv_name,lv_uuid,lv_time", &group]].concat())
+    }
+
+    pub fn list_zvols(pool: &str) -> Self {
+        Self::new(
+            "zfs",
+            &[&"list", &"-Hp", &"-t", &"volume", &"-d", &1, &"-o", &"name,guid,creation", &pool],
+        )
+    }
+
     pub fn list_volumes(storage: &str) -> Self {
         Self::new("pvesm", &[&"list", &storage])
     }

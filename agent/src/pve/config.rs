@@ -2,10 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use drover_proto::pb;
 use percent_encoding::percent_decode_str;
 use sha1::{Digest, Sha1};
 
 use super::props::{Props, is_true};
+
+/// Begins the line of a VM's notes that lists its disks. It begins as the marker does, so that both go together.
+pub const LEDGER_PREFIX: &str = "drover:v1 disks ";
 
 pub type Values = BTreeMap<String, String>;
 
@@ -119,10 +123,16 @@ impl Config {
     }
 
     pub fn snapshots(&self) -> usize {
-        self.sections
-            .keys()
-            .filter(|name| *name != "PENDING" && !name.starts_with("special:"))
-            .count()
+        self.snapshot_list().len()
+    }
+
+    pub fn snapshot_list(&self) -> Vec<pb::Snapshot> {
+        let is_snapshot = |name: &str| name != "PENDING" && !name.starts_with("special:");
+        let snapshot = |(name, values): (&String, &Values)| pb::Snapshot {
+            name: name.clone(),
+            taken: values.get("snaptime").cloned().unwrap_or_default(),
+        };
+        self.sections.iter().filter(|(name, _)| is_snapshot(name)).map(snapshot).collect()
     }
 
     pub fn memory_mib(&self) -> u64 {
@@ -157,6 +167,13 @@ impl Config {
             }
         }
         keys
+    }
+
+    /// The keys whose pending deletion also erases their volume.
+    pub fn forced_deletes(&self) -> Vec<&str> {
+        let list = self.sections.get("PENDING").and_then(|pending| pending.get("delete"));
+        let keys = list.into_iter().flat_map(|list| list.split([',', ';', ' ']));
+        keys.filter_map(|key| key.strip_prefix('!')).collect()
     }
 
     /// One per NIC, in upper case.

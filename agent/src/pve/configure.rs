@@ -1,14 +1,16 @@
 //! The one `qm set` that takes a fresh clone to its settings. What the settings do not name stays as inherited.
 
+mod disks;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::options::is_new_disk;
 use drover_proto::pb::disk::Kind;
-use drover_proto::{Size, Vmid, pb};
+use drover_proto::{Vmid, pb};
 
 use super::call::{Call, TAG};
-use super::config::{Config, decode, mac_of};
-use super::drive::{BUSES, Drive, storage_of};
+use super::config::{Config, LEDGER_PREFIX, decode, mac_of};
+use super::drive::{BUSES, Drive, Slots, storage_of};
 use super::props::{Props, is_true};
 use super::storage::Storage;
 
@@ -33,6 +35,7 @@ pub struct Extras {
     pub remove: pb::Removals,
     /// Slots that a replace has emptied and may need back, each with the data disk that was there.
     pub vacated: BTreeMap<String, Option<String>>,
+    pub slots: Slots,
 }
 
 #[derive(Default)]
@@ -41,14 +44,28 @@ pub struct Changes {
     delete: BTreeSet<String>,
     ssh_keys: Option<String>,
     password: Option<String>,
-    /// The volumes of the data disks in `delete`.
+    /// Data disks whose pending detachment is called off.
+    revert: BTreeSet<String>,
+    /// The volumes of the data disks that it detaches, to be erased in a step of their own.
     pub erases: Vec<String>,
+    /// The volumes of the data disks that it attaches again.
+    pub reattaches: Vec<String>,
+    /// The drives whose options it would change, although drover did not make them.
+    pub trespasses: Vec<String>,
 }
 
 impl Changes {
     /// What a key is to become: `None` when it is to go, or is a secret.
     pub fn value(&self, key: &str) -> Option<&str> {
         self.set.get(key).map(String::as_str)
+    }
+
+    pub fn reverts(&self, key: &str) -> bool {
+        self.revert.contains(key)
+    }
+
+    pub fn set_description(&mut self, text: String) {
+        self.set.insert("description".to_owned(), text);
     }
 
     /// Empty when the config is as the settings want it.
@@ -60,19 +77,27 @@ impl Changes {
         self.set
             .keys()
             .chain(&self.delete)
+            .chain(&self.revert)
             .cloned()
             .chain(apart.into_iter().flatten().map(str::to_owned))
             .collect()
     }
 
+    /// The drives for which it makes a volume.
+    pub fn new_drives(&self) -> impl Iterator<Item = Drive> {
+        let drives = self
+            .set
+            .iter()
+            .map(|(key, line)| Drive { key: key.clone(), props: Props::parse(line) });
+        drives.filter(|drive| {
+            let file = drive.props.head.as_ref().and_then(|file| file.split_once(':'));
+            file.is_some_and(|(_, name)| is_new_disk(name) || name == "cloudinit")
+        })
+    }
+
     /// The storages on which it makes new volumes.
     pub fn allocates_on(&self) -> BTreeSet<String> {
-        let new_volume = |value: &String| {
-            let file = Props::parse(value).head?;
-            let (storage, name) = file.split_once(':')?;
-            (is_new_disk(name) || name == "cloudinit").then(|| storage.to_owned())
-        };
-        self.set.values().filter_map(new_volume).collect()
+        self.new_drives().filter_map(|drive| Some(drive.storage()?.to_owned())).collect()
     }
 
     pub fn into_call(self, vmid: Vmid, config: &Config) -> Call {
@@ -81,8 +106,8 @@ impl Changes {
             .iter()
             .fold(Call::set(vmid, &config.digest), |call, (key, value)| call.option(key, value));
         call = call.deleting(&Vec::from_iter(self.delete));
-        if !self.erases.is_empty() {
-            call = call.option("force", 1);
+        if !self.revert.is_empty() {
+            call = call.option("revert", Vec::from_iter(self.revert).join(","));
         }
         if let Some(password) = self.password {
             // Without a value it reads the password from stdin, twice.
@@ -207,7 +232,8 @@ impl Diff<'_> {
     fn labels(&mut self, settings: &pb::Settings) {
         self.want_some("name", self.extras.name.as_ref());
         let lines = |text: &str| {
-            text.trim().lines().map(|line| line.trim_end().to_owned()).collect::<Vec<_>>()
+            let lines = text.trim().lines().filter(|line| !line.starts_with(LEDGER_PREFIX));
+            lines.map(|line| line.trim_end().to_owned()).collect::<Vec<_>>()
         };
         if let Some(text) = self
             .extras
@@ -215,7 +241,7 @@ impl Diff<'_> {
             .as_ref()
             .filter(|text| lines(text) != lines(&self.config.description))
         {
-            self.changes.set.insert("description".to_owned(), text.clone());
+            self.changes.set_description(text.clone());
         }
         let mut tags = self.config.tags();
         tags.retain(|tag| {
@@ -263,19 +289,6 @@ impl Diff<'_> {
             .find(|key| self.after(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
-    /// `STORAGE:GiB`, in qcow2 where disks are files so that the VM can take snapshots.
-    fn new_disk(&self, storage: &str, size: Size) -> Props {
-        // A MiB is 0.0009765625 GiB, so ten decimals lose nothing.
-        let decimals = format!("{:010}", size.mib() % 1024 * 9_765_625);
-        let gib = format!("{}.{decimals}", size.mib() / 1024);
-        let mut props =
-            Props::parse(&format!("{storage}:{}", gib.trim_end_matches('0').trim_end_matches('.')));
-        if self.extras.storages.iter().any(|known| known.id == storage && known.is_file_based()) {
-            props.set("format", "qcow2");
-        }
-        props
-    }
-
     /// Where the small disks go that belong with the system.
     fn home_storage(&self, purpose: &str) -> Result<String, String> {
         let boot = self.config.boot_disk();
@@ -283,51 +296,6 @@ impl Diff<'_> {
         storage
             .map(str::to_owned)
             .ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
-    }
-
-    fn disks(&mut self, settings: &pb::Settings) -> Result<(), String> {
-        let boot = self.config.boot_disk();
-        let options = settings.disk_options.unwrap_or_default();
-        if let Some(boot) = &boot {
-            let mut props = boot.props.clone();
-            apply_disk_options(&mut props, boot.bus(), options);
-            self.want(&boot.key, props);
-        }
-        if settings.bios.as_deref() == Some("ovmf") && self.after("efidisk0").is_none() {
-            let disk = self.new_disk(&self.home_storage("an EFI disk")?, Size::GIB);
-            // With keys enrolled, Secure Boot would turn away every image that is not signed.
-            self.want("efidisk0", format!("{disk},efitype=4m,pre-enrolled-keys=0"));
-        }
-        // The guest surely has a driver for the bus it boots from.
-        let bus = boot.as_ref().map_or("scsi", Drive::bus);
-        for name in &self.extras.remove.disks {
-            if let Some(drive) = self.config.data_disk(name) {
-                self.changes.erases.push(drive.file().to_owned());
-                self.changes.delete.insert(drive.key);
-            }
-        }
-        for disk in &settings.data_disks {
-            if let Some(mut drive) = self.config.data_disk(&disk.name) {
-                let bus = drive.bus().to_owned();
-                apply_disk_options(&mut drive.props, &bus, options);
-                self.want(&drive.key, drive.props);
-                continue;
-            }
-            let bus = if bus == "ide" { "sata" } else { bus };
-            let was_at = |(key, held): (&String, &Option<String>)| {
-                (held.as_ref() == Some(&disk.name) && self.after(key).is_none())
-                    .then(|| key.clone())
-            };
-            let key = self.extras.vacated.iter().find_map(was_at).or_else(|| self.free_slot(bus));
-            let key =
-                key.ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
-            let bus = key.trim_end_matches(|c: char| c.is_ascii_digit());
-            let mut props = self.new_disk(&disk.storage, Size(disk.bytes));
-            props.set("serial", &disk.name);
-            apply_disk_options(&mut props, bus, options);
-            self.want(&key, props);
-        }
-        Ok(())
     }
 
     /// The listed NICs replace the source's in order, each keeping its model, MAC and other options.
@@ -463,23 +431,6 @@ fn agrees(held: &str, wanted: &str) -> bool {
         wanted.contains(part) || !(part.starts_with("size=") || part == "media=cdrom")
     });
     held == wanted
-}
-
-fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
-    if let Some(on) = options.discard.filter(|on| *on != props.get("discard").is_some_and(is_true))
-    {
-        props.set("discard", if on { "on" } else { "ignore" });
-    }
-    // Proxmox refuses these on buses that cannot have them.
-    let ssd = options.ssd.filter(|_| bus != "virtio");
-    let iothread = options.iothread.filter(|_| matches!(bus, "scsi" | "virtio"));
-    for (key, value, default) in
-        [("ssd", ssd, false), ("iothread", iothread, false), ("backup", options.backup, true)]
-    {
-        if let Some(on) = value.filter(|on| *on != props.get(key).map_or(default, is_true)) {
-            props.set(key, u8::from(on));
-        }
-    }
 }
 
 fn ip_config(nic: &pb::Nic) -> Props {

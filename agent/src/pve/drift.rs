@@ -4,7 +4,7 @@ use drover_proto::{Size, pb};
 
 use super::config::Config;
 use super::configure::{Changes, Extras, changes};
-use super::drive::Drive;
+use super::drive::{Drive, Slots};
 
 /// Proxmox applies these at once. Of the cloud-init ones, only a later boot makes any use.
 const IMMEDIATE: &[&str] = &[
@@ -39,11 +39,15 @@ pub fn is_read_at_boot(key: &str) -> bool {
 
 /// The disks that are not known to be as large as wanted. One grown further by hand is fine: disks cannot shrink.
 pub fn too_small(config: &Config, settings: &pb::Settings) -> Vec<(Drive, Size)> {
-    let boot = config.boot_disk().zip(settings.disk_bytes);
+    too_small_in(&Slots::default(), config, settings)
+}
+
+pub fn too_small_in(slots: &Slots, config: &Config, settings: &pb::Settings) -> Vec<(Drive, Size)> {
+    let boot = slots.boot_disk(config).zip(settings.disk_bytes);
     let data = settings
         .data_disks
         .iter()
-        .filter_map(|disk| Some((config.data_disk(&disk.name)?, disk.bytes)));
+        .filter_map(|disk| Some((slots.data_disk(config, &disk.name)?, disk.bytes)));
     let wanted = boot.into_iter().chain(data).map(|(drive, bytes)| (drive, Size(bytes)));
     wanted.filter(|(drive, size)| drive.size().is_none_or(|held| held < *size)).collect()
 }
@@ -62,8 +66,8 @@ pub fn differences(
     let mut found = Vec::new();
     for key in &unwritten {
         // A pending hand edit is undone without the guest ever noticing.
-        let needs_restart =
-            running && unseen.contains(key) && !goes_live(config, key, later.value(key));
+        let is_live = later.reverts(key) || goes_live(config, key, later.value(key));
+        let needs_restart = running && unseen.contains(key) && !is_live;
         found.push(pb::Difference { needs_restart, ..difference(&written, &later, key) });
     }
     for key in unseen.iter().filter(|key| running && !unwritten.contains(key)) {
@@ -73,7 +77,7 @@ pub fn differences(
             ..difference(config, &now, key)
         });
     }
-    for (drive, size) in too_small(config, settings) {
+    for (drive, size) in too_small_in(&extras.slots, config, settings) {
         let sized = |size: Size| format!("size={}", size.exact());
         found.extend(drive.size().map(|held| pb::Difference {
             key: drive.key,
@@ -90,6 +94,7 @@ fn difference(config: &Config, changes: &Changes, key: &str) -> pb::Difference {
         "cipassword" => (config.get(key).map(|_| "(secret)"), Some("(secret)")),
         "sshkeys" => (config.get(key).map(|_| "(other keys)"), Some("(the file's keys)")),
         "description" => (Some("(other text)"), Some("(the file's text)")),
+        _ if changes.reverts(key) => (Some("(about to be detached)"), Some("(attached)")),
         _ => (config.get(key), changes.value(key)),
     };
     let shown =

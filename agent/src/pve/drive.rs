@@ -1,5 +1,7 @@
 //! The drives of a VM and the volumes behind them.
 
+use std::collections::BTreeMap;
+
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Size, Vmid};
 
@@ -73,6 +75,54 @@ impl Drive {
     }
 }
 
+/// Where the disks are that drover made. It writes to no others.
+#[derive(Clone, Debug, Default)]
+pub struct Slots {
+    pub boot: Option<String>,
+    /// By name.
+    pub data: BTreeMap<String, DataSlot>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DataSlot {
+    Attached(String),
+    /// Its detachment is pending.
+    Leaving(String),
+    Detached {
+        volume: String,
+        was_at: String,
+    },
+}
+
+impl DataSlot {
+    pub fn key(&self) -> Option<&str> {
+        match self {
+            Self::Attached(key) | Self::Leaving(key) => Some(key),
+            Self::Detached { .. } => None,
+        }
+    }
+}
+
+impl Slots {
+    pub fn holds(&self, key: &str) -> bool {
+        self.boot.as_deref() == Some(key) || self.data.values().any(|it| it.key() == Some(key))
+    }
+
+    /// drover's own, or else the one that has taken its place.
+    pub fn boot_disk(&self, config: &Config) -> Option<Drive> {
+        let own = self.boot.as_ref().and_then(|key| config.drive(key));
+        own.or_else(|| config.boot_disk().filter(|disk| !self.holds(&disk.key)))
+    }
+
+    /// drover's own, or else one that has its name for a serial.
+    pub fn data_disk(&self, config: &Config, name: &str) -> Option<Drive> {
+        match self.data.get(name) {
+            Some(slot) => config.drive(slot.key()?),
+            None => config.data_disk(name),
+        }
+    }
+}
+
 pub fn storage_of(volume: &str) -> Option<&str> {
     volume.split_once(':').map(|(storage, _)| storage).filter(|_| !volume.starts_with('/'))
 }
@@ -111,6 +161,10 @@ fn drives_in(values: &Values) -> impl Iterator<Item = Drive> {
 impl Config {
     pub fn drives(&self) -> Vec<Drive> {
         drives_in(&self.values).collect()
+    }
+
+    pub fn drive(&self, key: &str) -> Option<Drive> {
+        Some(Drive { key: key.to_owned(), props: Props::parse(self.get(key)?) })
     }
 
     pub fn data_disk(&self, name: &str) -> Option<Drive> {

@@ -21,7 +21,7 @@ pub struct Storage {
 }
 
 impl Storage {
-    fn get(&self, key: &str) -> Option<&str> {
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
         self.settings.get(key).map(String::as_str)
     }
 
@@ -71,6 +71,11 @@ impl Storage {
                     && !matches!(self.get("preallocation"), Some("falloc" | "full"))
             }
         }
+    }
+
+    /// A snapshot renames the volume, and a new one takes its name.
+    pub fn has_volume_chains(&self) -> bool {
+        self.flag("snapshot-as-volume-chain")
     }
 
     pub fn has_linked_clones(&self) -> bool {

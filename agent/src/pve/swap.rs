@@ -28,33 +28,32 @@ pub fn unused(config: &Config) -> impl Iterator<Item = Drive> + use<> {
         .map(|(index, props)| Drive { key: format!("unused{index}"), props })
 }
 
-/// The disks among a swap's lines.
-pub fn disks_in(lines: &BTreeMap<String, String>) -> Vec<Drive> {
+fn config_of(lines: &BTreeMap<String, String>) -> Config {
     let values = lines
         .iter()
         .filter(|(_, line)| !line.is_empty())
         .map(|(key, line)| (key.clone(), line.clone()));
-    disks(&Config { values: values.collect(), ..Config::default() }).collect()
+    Config { values: values.collect(), ..Config::default() }
 }
 
-/// The error says why the donor's disks cannot go into this VM.
+/// The disks among a swap's lines.
+pub fn disks_in(lines: &BTreeMap<String, String>) -> Vec<Drive> {
+    disks(&config_of(lines)).collect()
+}
+
+pub fn boot_key(lines: &BTreeMap<String, String>) -> Option<String> {
+    config_of(lines).boot_disk().map(|disk| disk.key)
+}
+
+/// `going` are the slots of the disks to take away. The error says why the donor's cannot go into this VM.
 pub fn prepare(
     vmid: Vmid,
     config: &Config,
     donor: &Config,
-    system_disks: &[String],
+    going: &[String],
     settings: &pb::Settings,
 ) -> Result<pb::Swap, String> {
-    let data = |drive: &Drive| {
-        settings.data_disks.iter().find(|disk| drive.serial().as_ref() == Some(&disk.name))
-    };
-    let boot = config.boot_disk().map(|disk| disk.key);
-    let goes = |drive: &Drive| {
-        let system = system_disks.contains(&drive.key)
-            || drive.kind() != Some(Kind::Data)
-            || (system_disks.is_empty() && Some(&drive.key) == boot.as_ref());
-        owner(drive.file()) == Some(vmid) && data(drive).map_or(system, |disk| !disk.keep)
-    };
+    let goes = |drive: &Drive| owner(drive.file()) == Some(vmid) && going.contains(&drive.key);
     let line = |config: &Config, key: &str| {
         (key.to_owned(), config.get(key).unwrap_or_default().to_owned())
     };
@@ -85,16 +84,18 @@ pub fn prepare(
             swap.new.extend([line(donor, key)]);
         }
     }
-    // The settings may add one, which going back must then take away.
-    if config.get("efidisk0").is_none() {
-        swap.old.insert("efidisk0".to_owned(), String::new());
-    }
     Ok(swap)
 }
 
 /// Whether this is one of the disks from before.
 pub fn is_old(swap: &pb::Swap, volume: &str) -> bool {
     disks_in(&swap.old).iter().any(|old| same_volume(old.file(), volume))
+}
+
+/// Whether a drive is this old disk, in a swap from release 0.2, which noted no identities.
+pub fn is_old_by_name(swap: &pb::Swap, old: &Drive, drive: &Drive) -> bool {
+    let took_its_name = swap.moved.contains(&drive.key) && swap.installed;
+    same_volume(old.file(), drive.file()) && !took_its_name
 }
 
 /// The slots of the old disks, each with the name of the data disk that was there.
@@ -142,18 +143,12 @@ mod tests {
                       scsi4: s:vm-100-disk-3\nscsi5: s:vm-9999-pvc-1\n";
 
     fn prepared(donor: &str) -> Result<pb::Swap, String> {
-        let disk =
-            |name: &str, keep| pb::DataDisk { name: name.into(), keep, ..Default::default() };
-        let settings = pb::Settings {
-            data_disks: vec![disk("db", true), disk("tmp", false)],
-            ..Default::default()
-        };
         prepare(
             Vmid::MIN,
             &Config::parse(VM.as_bytes()),
             &Config::parse(donor.as_bytes()),
-            &["scsi0".into()],
-            &settings,
+            &["scsi0", "scsi3", "scsi5"].map(String::from),
+            &pb::Settings::default(),
         )
     }
 
@@ -162,7 +157,7 @@ mod tests {
         let swap = prepared("virtio0: s:vm-900-disk-0\nboot: order=virtio0;net3").unwrap();
         assert_eq!(
             disks_in(&swap.old).iter().map(|disk| disk.key.as_str()).collect::<Vec<_>>(),
-            ["scsi0", "scsi3", "efidisk0"]
+            ["scsi0", "scsi3"]
         );
         let mut hardware = swap.new.clone();
         hardware.remove("virtio0");

@@ -34,7 +34,7 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
         Verb::Release => follow::snapshot(&mut client, &args.target).await?,
         _ => Vec::new(),
     };
-    let actions = order(session, &mut client, verb, args).await?;
+    let pb::ActReply { actions, refusals, .. } = order(session, &mut client, verb, args).await?;
     let mut reply = if actions.is_empty() {
         let vms = follow::snapshot(&mut client, &args.target).await?;
         Reply::new(format!("Nothing to {infinitive} in {}.", args.target), json::vms(&vms))
@@ -52,19 +52,21 @@ pub async fn act(session: &Session, verb: Verb, args: &Act) -> Outcome {
     };
     let more = json!({"changed": !actions.is_empty(), "actions": json::actions(&actions)});
     json::merge(&mut reply.json, more);
-    Ok(reply)
+    Ok(follow::with_skipped(reply, &refusals))
 }
 
-/// Gives the actions that the coordinator took on.
+/// Gives what the coordinator took on.
 async fn order(
     session: &Session,
     client: &mut Client,
     verb: Verb,
     args: &Act,
-) -> Result<Vec<pb::Action>, Error> {
+) -> Result<pb::ActReply, Error> {
     let base = pb::ActRequest {
         verb: verb.into(),
         target: Some(pb::Target { path: args.target.clone() }),
+        allow: args.consent.allow.clone(),
+        takes_skipped: true,
         ..Default::default()
     };
     for _ in 0..ATTEMPTS {
@@ -73,9 +75,10 @@ async fn order(
             return Err(Error::refusals(&dry.refusals));
         }
         if dry.actions.is_empty() {
-            return Ok(Vec::new());
+            return Ok(dry);
         }
         session.show(&(render::plan::actions(&dry.actions, session.all) + "\n"));
+        session.show(&render::plan::skipped(&dry.refusals));
         let implied = match verb {
             Verb::Destroy => Some("delete"),
             Verb::Replace => Some("replace"),
@@ -86,7 +89,7 @@ async fn order(
         let request = pb::ActRequest { allow, digest: dry.digest, ..base.clone() };
         let real = client.act(request).await?.into_inner();
         match real.outcome() {
-            Answer::Applied => return Ok(real.actions),
+            Answer::Applied => return Ok(real),
             Answer::Stale if args.consent.yes => {}
             Answer::Stale => break,
             Answer::Refused => return Err(Error::refusals(&real.refusals)),

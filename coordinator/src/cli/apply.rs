@@ -44,8 +44,14 @@ pub async fn validate(args: &FleetFile) -> Outcome {
     Ok(Reply::new(text, json).note(format!("Next: {}", command("plan", args))))
 }
 
-pub async fn plan(session: &Session, args: &FleetFile, check: bool, out: Option<&Path>) -> Outcome {
-    let (_, _, plan) = planned(session, args).await?;
+pub async fn plan(
+    session: &Session,
+    args: &FleetFile,
+    allow: &[String],
+    check: bool,
+    out: Option<&Path>,
+) -> Outcome {
+    let (_, _, plan) = planned(session, args, allow).await?;
     let mut next = command("apply", args);
     if let Some(out) = out {
         PlanFile::of(args, &plan).save(out)?;
@@ -53,7 +59,11 @@ pub async fn plan(session: &Session, args: &FleetFile, check: bool, out: Option<
     }
     let reply = Reply::new(render::plan::plan(&plan, session.all), json::plan(&plan));
     if plan.actions.is_empty() {
-        return Ok(reply);
+        return Ok(reply.exit(if check && !plan.skipped.is_empty() {
+            Exit::Changes
+        } else {
+            Exit::Done
+        }));
     }
     let needs = consent::needs(&plan.actions);
     if !needs.is_empty() {
@@ -79,17 +89,21 @@ pub async fn apply(
     saved: Option<&PlanFile>,
     consent: &Consent,
 ) -> Outcome {
-    let (mut client, source, mut plan) = planned(session, args).await?;
+    let allow = saved.map_or(&consent.allow[..], PlanFile::needs);
+    let (mut client, source, mut plan) = planned(session, args, allow).await?;
     if let Some(saved) = saved {
         saved.confirm(&plan)?;
     }
     session.show(&(render::plan::plan(&plan, session.all) + "\n"));
     if !plan.actions.is_empty() {
         let allow = consent::obtain(&consent::needs(&plan.actions), None, consent).await?;
-        // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file.
+        // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file,
+        // and to erasing what has just been printed.
         let digest =
             if consent.yes && saved.is_none() { String::new() } else { plan.digest.clone() };
-        let request = pb::ApplyRequest { source: Some(source), digest, allow };
+        let erases = plan.actions.iter().flat_map(|action| action.erases.clone()).collect();
+        let shown = Some(pb::Shown { erases });
+        let request = pb::ApplyRequest { source: Some(source), digest, allow, shown };
         plan = submit(session, &mut client, &args.file, &request, plan).await?;
     } else if plan.halted {
         // The digest is that of an empty plan, so all this can do is end the halt.
@@ -97,7 +111,7 @@ pub async fn apply(
             .apply(pb::ApplyRequest {
                 source: Some(source),
                 digest: plan.digest.clone(),
-                allow: Vec::new(),
+                ..Default::default()
             })
             .await?;
     }
@@ -131,13 +145,14 @@ pub async fn apply(
         "warnings": json::problems(&plan.warnings),
     });
     json::merge(&mut reply.json, more);
-    Ok(reply)
+    Ok(follow::with_skipped(reply, &plan.skipped))
 }
 
 /// A plan without errors, whose warnings have been shown.
 async fn planned(
     session: &Session,
     args: &FleetFile,
+    allow: &[String],
 ) -> Result<(Client, pb::FleetSource, pb::PlanReply), Error> {
     let (mut source, parsed) = source::read(args).await?;
     let Some(fleet) = &parsed.fleet else {
@@ -150,6 +165,7 @@ async fn planned(
         Err(_) => return Err(Error::refused(&source, &parsed.errors, &parsed.warnings)),
     };
     source.images = source::probe_images(&args.file, fleet).await?;
+    source.delete_snapshots = consent::deletes_snapshots(allow);
     let plan = client.plan(source.clone()).await?.into_inner();
     if !plan.errors.is_empty() {
         return Err(Error::refused(&source, &plan.errors, &plan.warnings));

@@ -44,6 +44,9 @@ pub enum Command {
         /// Save the plan for review and `apply --plan`; it holds no secret
         #[arg(long, value_name = "PLAN")]
         out: Option<PathBuf>,
+        /// Plan as `apply` would with these consents; only `delete-snapshots` changes the plan
+        #[arg(long, value_name = "ACTIONS", value_delimiter = ',', value_parser = CONSENTS)]
+        allow: Vec<String>,
     },
     /// Bring the clusters to what a fleet file says, with live progress
     Apply {
@@ -170,6 +173,8 @@ pub struct FleetFile {
     pub counts: Vec<(String, u32)>,
 }
 
+const CONSENTS: [&str; 5] = ["restart", "replace", "delete", "delete-data", "delete-snapshots"];
+
 #[derive(Args, Default)]
 pub struct Consent {
     /// Do not ask
@@ -183,7 +188,7 @@ pub struct Consent {
         long,
         value_name = "ACTIONS",
         value_delimiter = ',',
-        value_parser = ["restart", "replace", "delete", "delete-data"]
+        value_parser = CONSENTS
     )]
     pub allow: Vec<String>,
 }

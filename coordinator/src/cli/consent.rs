@@ -9,10 +9,14 @@ use super::outcome::{Error, Exit};
 use super::terminal;
 
 /// Never given by an answer at a prompt.
-const BY_FLAG_ONLY: &str = "delete-data";
+const BY_FLAG_ONLY: [&str; 2] = ["delete-data", "delete-snapshots"];
 
 pub fn needs(actions: &[pb::Action]) -> BTreeSet<&str> {
     actions.iter().flat_map(|action| &action.needs).map(String::as_str).collect()
+}
+
+pub fn deletes_snapshots(consents: &[String]) -> bool {
+    consents.iter().any(|consent| consent == "delete-snapshots")
 }
 
 pub fn allow_flag(needs: &BTreeSet<&str>) -> String {
@@ -40,7 +44,9 @@ fn decide(missing: &BTreeSet<&str>, yes: bool, can_ask: bool) -> Verdict {
         (true, true, _) => Verdict::Go,
         (true, false, true) => Verdict::Ask,
         (true, false, false) => Verdict::NeedsYes,
-        (false, false, true) if !missing.contains(BY_FLAG_ONLY) => Verdict::AskInFull,
+        (false, false, true) if !BY_FLAG_ONLY.iter().any(|it| missing.contains(it)) => {
+            Verdict::AskInFull
+        }
         (false, ..) => Verdict::NeedsAllow,
     }
 }

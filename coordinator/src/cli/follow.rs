@@ -162,6 +162,17 @@ pub fn ended(session: &Session, vms: &[pb::VmStatus], halts: &[pb::Failure]) -> 
         .exit(Exit::failed_if(!halts.is_empty() || !vms.iter().all(render::is_well)))
 }
 
+/// A VM that was refused alone makes the command fail, although the others went ahead.
+pub fn with_skipped(mut reply: Reply, skipped: &[pb::Failure]) -> Reply {
+    json::merge(&mut reply.json, serde_json::json!({"refused": json::skipped(skipped)}));
+    if skipped.is_empty() {
+        return reply;
+    }
+    let errors: String = skipped.iter().map(|it| render::error(&it.message, &it.hint)).collect();
+    let note = errors + &reply.note;
+    reply.note(note).exit(Exit::Failed)
+}
+
 pub fn detached(target: &str, vms: &[pb::VmStatus]) -> Reply {
     Reply::new("", json::vms(vms)).note(render::goes_on(target))
 }

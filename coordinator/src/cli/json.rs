@@ -55,6 +55,14 @@ pub fn problems(problems: &[pb::Problem]) -> Value {
     })
 }
 
+fn erases(volumes: &[pb::OwnedVolume]) -> Value {
+    each(volumes, |it| json!({"volume": it.volume, "bytes": it.bytes, "role": it.role().word()}))
+}
+
+pub fn skipped(refusals: &[pb::Failure]) -> Value {
+    each(refusals, |it| error(&it.reason().to_string(), &it.message, &it.hint))
+}
+
 pub fn actions(actions: &[pb::Action]) -> Value {
     let change = |it: &pb::FieldChange| {
         json!({
@@ -67,6 +75,7 @@ pub fn actions(actions: &[pb::Action]) -> Value {
             "kind": lower(it.kind()), "name": it.name, "group": given(&it.group),
             "cluster": it.cluster, "node": it.node, "vmid": nonzero(it.vmid), "ips": it.ips,
             "why": it.why, "needs": it.needs, "changes": each(&it.changes, change),
+            "erases": erases(&it.erases),
         })
     })
 }
@@ -87,7 +96,7 @@ pub fn plan(plan: &pb::PlanReply) -> Value {
         "fleet": plan.fleet, "actions": actions(&plan.actions), "unchanged": plan.unchanged,
         "needs": consent::needs(&plan.actions), "loads": loads, "busy": busy, "digest": plan.digest,
         "uploads": Vec::from_iter(plan.uploads.keys()), "errors": [],
-        "removed_groups": plan.removed_groups,
+        "removed_groups": plan.removed_groups, "refused": skipped(&plan.skipped),
         "warnings": problems(&plan.warnings),
     })
 }
@@ -227,7 +236,7 @@ pub fn images(entries: &[pb::ImageEntry]) -> Value {
             "id": it.id, "kind": lower(it.kind()), "name": it.name, "source": it.source,
             "cluster": given(&it.cluster), "node": given(&it.node), "storage": given(&it.storage),
             "vmid": nonzero(it.vmid), "bytes": it.bytes, "used_by": it.used_by,
-            "phase": phase.map(|phase| phase.to_string()),
+            "phase": phase.map(|phase| phase.to_string()), "erases": erases(&it.erases),
         });
         with_failure(document, it.failure.as_ref())
     });
@@ -239,7 +248,7 @@ pub fn findings(findings: &[pb::Finding]) -> Value {
         json!({
             "level": lower(it.level()), "check": it.check, "cluster": given(&it.cluster),
             "node": given(&it.node), "message": it.message, "command": given(&it.command),
-            "ours": it.ours, "fixed": it.fixed,
+            "ours": it.ours, "fixed": it.fixed, "erases": erases(&it.erases),
         })
     });
     json!({"findings": findings})

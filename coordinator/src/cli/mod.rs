@@ -93,8 +93,8 @@ async fn run(session: &Session, command: Command) -> Outcome {
         Command::Token(args) => admin::token(session, args).await,
         Command::Validate(file) => apply::validate(&file).await,
         Command::Schema => Ok(apply::schema()),
-        Command::Plan { file, check, out } => {
-            apply::plan(session, &file, check, out.as_deref()).await
+        Command::Plan { file, check, out, allow } => {
+            apply::plan(session, &file, &allow, check, out.as_deref()).await
         }
         Command::Apply { file, plan: Some(plan), consent, .. } => {
             apply::apply_saved(session, &plan, file, &consent).await

@@ -91,6 +91,10 @@ impl PlanFile {
         }
     }
 
+    pub fn needs(&self) -> &[String] {
+        &self.needs
+    }
+
     /// `path` is the plan's own.
     pub fn fleet_file(&self, path: &Path, moved: Option<PathBuf>) -> Result<FleetFile, Error> {
         let file = path.parent().unwrap_or(Path::new("")).join(&self.file);
@@ -124,6 +128,8 @@ impl PlanFile {
 fn without_reasons(mut actions: Value) -> Value {
     for action in actions.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
         action.remove("why");
+        // Release 0.2 saved no such list.
+        action.entry("erases").or_insert(Value::Array(Vec::new()));
     }
     actions
 }

@@ -77,7 +77,7 @@ async fn prune(
     yes: bool,
     dry_run: bool,
 ) -> Outcome {
-    let request = pb::PruneRequest { only, dry_run: true };
+    let request = pb::PruneRequest { only, dry_run: true, shown: None };
     let unused = client.prune_images(request).await?.into_inner().entries;
     if unused.is_empty() {
         return Ok(Reply::new("Nothing to prune.", json::images(&[])));
@@ -89,8 +89,10 @@ async fn prune(
     session.show(&(table + "\n"));
     consent::obtain(&BTreeSet::new(), None, &Consent { yes, ..Consent::default() }).await?;
     // By id, so that nothing goes that fell out of use while the prompt waited.
-    let only = unused.into_iter().map(|entry| entry.id).collect();
-    let pruned = client.prune_images(pb::PruneRequest { only, dry_run: false }).await?.into_inner();
+    let only = unused.iter().map(|entry| entry.id.clone()).collect();
+    let shown = Some(pb::Shown { erases: unused.into_iter().flat_map(|it| it.erases).collect() });
+    let request = pb::PruneRequest { only, dry_run: false, shown };
+    let pruned = client.prune_images(request).await?.into_inner();
     let failed = pruned.entries.iter().any(|entry| entry.failure.is_some());
     Ok(Reply::new(render::cluster::pruned(&pruned.entries), json::images(&pruned.entries))
         .exit(Exit::failed_if(failed)))

@@ -144,6 +144,8 @@ pub fn plan(
         previous: None,
         held_running: None,
         stints: Vec::new(),
+        consent: Some(pb::Consent::default()),
+        applied_protection: None,
     };
     if let Some(previous) = previous {
         succeed(&mut record, previous);

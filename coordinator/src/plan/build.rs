@@ -20,13 +20,13 @@ use super::site::Site;
 use super::view::{Cluster, describe_guest};
 use super::vmids::Vmids;
 use super::words::list;
-use super::{Input, Plan, adopt, asked, checks, recipe};
+use super::{Input, Plan, Snapshots, adopt, asked, checks, recipe};
 use crate::fleet::Place;
 use crate::fleet::cloud_init::Documents;
 use crate::store::{GuestRecord, Promise, Role};
 
 pub fn on_cluster<'a>(
-    input: &Input<'a>,
+    (input, snapshots): (&Input<'a>, Snapshots),
     cluster: &'a Cluster<'a>,
     diff: &Diff<'a>,
     addresses: &Addresses,
@@ -56,6 +56,7 @@ pub fn on_cluster<'a>(
     }
     let mut changer = Changer {
         input,
+        snapshots,
         cluster,
         addresses,
         ledger: &mut ledger,
@@ -206,6 +207,8 @@ impl Writer<'_> {
             previous: None,
             held_running: None,
             stints: Vec::new(),
+            consent: Some(pb::Consent::default()),
+            applied_protection: None,
             uid: input.mint().uid(
                 self.cluster.name,
                 vmid,

@@ -10,8 +10,10 @@ use super::asked::{self, Change};
 use super::capacity::{Ledger, Load, Need, template_of};
 use super::copies::Copies;
 use super::diff::Kept;
+use super::erasure::{Erasure, Prospect, Refusal, Snapshots};
 use super::errand::{self, Course};
 use super::fields::{Judge, Tally};
+use super::holdings::Sight;
 use super::model::action;
 use super::obstacle::Obstacle;
 use super::origin::{self, Shift, Verdict};
@@ -20,12 +22,14 @@ use super::recipe::{self, Parts};
 use super::site::{self, Site};
 use super::view::{Cluster, Node, is_settled, target_of};
 use super::vmids::Vmids;
+use super::words::join;
 use super::{Input, Plan, checks, drift, notices, replace, source, version};
 use crate::fleet::Source;
 use crate::store::{GuestRecord, Version};
 
 pub struct Changer<'a, 'b> {
     pub input: &'b Input<'a>,
+    pub snapshots: Snapshots,
     pub cluster: &'a Cluster<'a>,
     pub addresses: &'b Addresses,
     pub ledger: &'b mut Ledger<'a>,
@@ -86,8 +90,12 @@ impl<'a> Changer<'a, '_> {
                 _ => tally.add(shift.field, &shift.old, &shift.new, Kind::Replace),
             }
         }
-        let changes = asked::changes(&kept.role.asked, &kept.asked);
+        let mut changes = asked::changes(&kept.role.asked, &kept.asked);
+        kept.add_protection_changes(&mut changes);
         drift::add(kept, &changes, &mut tally);
+        if course == Course::Keep && drift::has_spent_disks(kept) {
+            tally.add("old system disks", "detached", "", Kind::Delete);
+        }
         let idle = !kept.is_stuck() && !drift::is_down(kept) && kept.record.queued.is_none();
         if changes.is_empty() && tally.fields.is_empty() && idle {
             self.plan.unchanged += 1;
@@ -96,17 +104,25 @@ impl<'a> Changer<'a, '_> {
         if self.change(&Case { kept, ips, course, built, shifts, changes }, tally).is_some() {
             return;
         }
-        if kept.record.queued.is_some() {
-            // It cannot be changed now, but must not have the change that the file has taken back either.
-            let why = "the change that waited for its turn is called off".to_owned();
-            let group = kept.group.name.to_string();
-            self.plan.add(
-                pb::Action { group, ..action(Kind::Amend, kept.record, why) },
-                GuestRecord { queued: None, ..kept.record.clone() },
-            );
-        } else {
+        // It cannot be changed now, but must not have the change that the file has taken back either.
+        let called_off = kept
+            .record
+            .queued
+            .as_ref()
+            .map(|_| "the change that waited for its turn is called off");
+        let (held, wanted) = (kept.protection(), kept.wanted_protection());
+        let raised = held.updated_by(&pb::Protection { serial: held.serial, ..wanted });
+        let protects = (raised != held).then_some("`protect` and `keep` hold from now on");
+        let why = join(called_off.into_iter().chain(protects), "; ");
+        if why.is_empty() {
             self.plan.unchanged += 1;
+            return;
         }
+        let group = kept.group.name.to_string();
+        self.plan.add(
+            pb::Action { group, ..action(Kind::Amend, kept.record, why) },
+            GuestRecord { queued: None, applied_protection: Some(raised), ..kept.record.clone() },
+        );
     }
 
     /// The change that waits for its turn is the one that the file asks for.
@@ -143,7 +159,7 @@ impl<'a> Changer<'a, '_> {
         let mut version = self.version(case, node, site.as_ref())?;
 
         let none = pb::Settings::default();
-        let old = kept.record.recipe.settings.as_ref().unwrap_or(&none);
+        let old = &*kept.settings_as_held();
         let new = version.recipe.settings.as_ref().unwrap_or(&none);
         let (replacing, reverting) = (course == Course::Replace, course == Course::Revert);
         Judge { kept, home, old, new, replacing, reverting }.tally(&case.changes, &mut tally);
@@ -154,6 +170,7 @@ impl<'a> Changer<'a, '_> {
         if !replacing {
             super::first_boot::announce(kept, (&case.built.recipe, new), &mut tally, self.problems);
         }
+        let erasure = self.erasure(case, node, site.as_ref(), &tally)?;
 
         if tally.reaches_vm() || kept.is_stuck() || drift::is_down(kept) {
             let node = node?;
@@ -172,7 +189,7 @@ impl<'a> Changer<'a, '_> {
             donor = Some(scratch.uid.to_string());
             self.plan.guests.push(scratch);
         }
-        let (action, record) = errand::conclude(kept, course, tally, version, donor);
+        let (action, record) = errand::conclude(kept, course, (tally, erasure), version, donor);
         self.plan.add(action, record);
         Some(())
     }
@@ -283,8 +300,12 @@ impl<'a> Changer<'a, '_> {
         });
         let key = worst.map(|field| field.field.clone()).unwrap_or_default();
         let takes_disks = course == Course::Replace || !tally.remove.disks.is_empty();
-        let hindrance =
-            kept.guest.filter(|_| takes_disks).and_then(|it| replace::hindrance(kept.record, it));
+        let hindrance = kept.guest.filter(|_| takes_disks).and_then(|guest| {
+            let held_back = || {
+                replace::held_by_snapshots(kept.record, guest).filter(|_| course == Course::Keep)
+            };
+            replace::hindrance(kept.record, guest).or_else(held_back)
+        });
         let forbidden = errand::forbidden(kept, course, tally).or(hindrance);
         if !kept.is_out_of_reach() {
             failures.extend(forbidden.or_else(|| unseen(case, tally)).map(|it| (key, it)));
@@ -296,6 +317,41 @@ impl<'a> Changer<'a, '_> {
             self.refuse::<()>(kept, &key, failure);
         }
         permitted.then_some(())
+    }
+
+    /// `None` when its disks keep the VM from being changed.
+    fn erasure(
+        &mut self,
+        case: &Case<'a, '_>,
+        node: Option<&'a Node<'a>>,
+        site: Option<&Site>,
+        tally: &Tally,
+    ) -> Option<Erasure> {
+        let Case { kept, course, .. } = *case;
+        let Some((errand, node)) = errand::next(kept, course, tally).zip(node) else {
+            return Some(Erasure::default());
+        };
+        let (record, template) = (kept.record, template_of(self.cluster, kept.record));
+        let sight = Sight { record, guest: kept.guest, inventory: Some(node.inventory), template };
+        let (protection, snapshots) = (&kept.wanted_protection(), self.snapshots);
+        let erasure = Prospect { sight, errand: &errand, protection, snapshots }.erasure();
+        let erasure = erasure.and_then(|erasure| match kept.guest.zip(site) {
+            Some((guest, site)) => Ok(replace::check_slots(record, guest, site, erasure)?),
+            None => Ok(erasure),
+        });
+        match erasure {
+            Ok(erasure) => return Some(erasure),
+            Err(Refusal::All(failure)) => {
+                let key = if site.is_some() { "image" } else { "data_disks" };
+                return self.refuse(kept, key, failure);
+            }
+            Err(Refusal::Alone(failure)) => {
+                let problem = kept.group.name.place.problem(&failure.message);
+                self.problems.warnings.add(problem.because(failure.reason()).hint(&failure.hint));
+                self.plan.skipped.push(failure);
+            }
+        }
+        None
     }
 
     fn check_node(

@@ -252,6 +252,8 @@ impl<'a> Copies<'a> {
             previous: None,
             held_running: None,
             stints: Vec::new(),
+            consent: Some(pb::Consent::default()),
+            applied_protection: None,
             uid: mint.uid(self.cluster.name, vmid, &name),
             cluster: self.cluster.name.clone(),
             vmid,

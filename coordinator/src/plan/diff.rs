@@ -9,6 +9,7 @@ use drover_proto::{ClusterName, Uid, pb};
 
 use super::adopt::{self, Adoption};
 use super::asked::{self, Asked};
+use super::holdings::Sight;
 use super::problems::Problems;
 use super::recover::strays::{self, Stray};
 use super::view::{self, Cluster, Clusters, lost_its_marker, setback};
@@ -312,14 +313,11 @@ impl<'a> Differ<'a, '_> {
         }
         let why = self.resize(&role.group, group, "no longer in the file");
         let guest = cluster.guest_of(record).filter(|guest| view::is_marked_as(record, guest));
-        let driver = cluster.node(&record.driver).map(|node| node.inventory);
-        match delete::deletion(record, &why, guest, driver) {
-            Ok(action) => {
+        let inventory = cluster.node(&record.driver).map(|node| node.inventory);
+        match delete::ordered(Sight { record, guest, inventory, template: None }, &why) {
+            Ok((action, ordered)) => {
                 self.diff.deleted.push(record);
-                let mut record = record.clone();
-                record.queued = None;
-                record.revise(pb::Goal::Absent);
-                self.plan.add(action, record);
+                self.plan.add(action, ordered);
             }
             Err(failure) if failure.reason() == pb::Reason::NoQuorum && !cluster.quorate => {
                 self.problems.errors.add(checks::no_quorum(&format!("cluster {}", cluster.name)));

@@ -36,6 +36,12 @@ pub fn add(kept: &Kept, changes: &[Change], tally: &mut Tally) {
     }
 }
 
+/// It has proved itself on the disks of a replace whose consent had ended, so the old ones are still there.
+pub fn has_spent_disks(kept: &Kept) -> bool {
+    let proven = kept.record.open_swap().is_some_and(|swap| swap.proven);
+    proven && at_rest(kept).is_some() && !kept.is_protected()
+}
+
 /// It should run, and does not.
 pub fn is_down(kept: &Kept) -> bool {
     kept.should_run() && at_rest(kept).is_some_and(|guest| !guest.running)

@@ -6,6 +6,7 @@ use drover_proto::pb::errand::{Kind as Task, Power};
 
 use super::diff::{Kept, Standing};
 use super::drift;
+use super::erasure::Erasure;
 use super::fields::Tally;
 use super::model::action;
 use super::view::{is_settled, target_of};
@@ -23,7 +24,7 @@ pub enum Course {
 impl Kept<'_> {
     /// Lifting protection takes an apply of its own.
     pub fn is_protected(&self) -> bool {
-        self.role.protect || self.vm.spec.protect
+        self.protection().protect || self.vm.spec.protect
     }
 
     pub fn is_running(&self) -> bool {
@@ -94,7 +95,13 @@ fn removals(kept: &Kept, tally: &Tally) -> pb::Removals {
         return all;
     };
     let has_tag = |tag: &String| spec.tags.iter().any(|it| it.eq_ignore_ascii_case(tag));
-    let has_disk = |name: &String| spec.data_disks.iter().any(|disk| disk.name == *name);
+    // Where the VM's volumes are seen, `tally` has every disk that is still to go.
+    let is_seen = kept.guest.is_some_and(|guest| guest.holdings.is_some());
+    let has_disk = |name: &String| {
+        (is_seen && kept.is_stuck())
+            || tally.remove.disks.contains(name)
+            || spec.data_disks.iter().any(|disk| disk.name == *name)
+    };
     let has_device = |id: &String| spec.pci.iter().any(|device| device.mapping == *id);
     all.tags.extend(owed.tags.iter().filter(|tag| !has_tag(tag)).cloned());
     all.disks.extend(owed.disks.iter().filter(|name| !has_disk(name)).cloned());
@@ -147,11 +154,17 @@ fn errand(kept: &Kept, kind: Kind, tally: &Tally) -> pb::Errand {
     errand
 }
 
+/// Unset for a change of the record alone.
+pub fn next(kept: &Kept, course: Course, tally: &Tally) -> Option<pb::Errand> {
+    let kind = kind(kept, course, tally);
+    (kind != Kind::Amend).then(|| errand(kept, kind, tally))
+}
+
 /// `donor` is the uid of a replace's scratch VM.
 pub fn conclude(
     kept: &Kept,
     course: Course,
-    mut tally: Tally,
+    (mut tally, erasure): (Tally, Erasure),
     version: Version,
     donor: Option<String>,
 ) -> (pb::Action, GuestRecord) {
@@ -160,6 +173,10 @@ pub fn conclude(
     let mut errand = errand(kept, kind, &tally);
     if record.queued.take().is_some() {
         tally.notes.push("takes the place of the change that waited for its turn".to_owned());
+    }
+    let protection = kept.wanted_protection();
+    if protection != kept.record.protection() || record.consent.is_none() {
+        record.applied_protection = Some(protection);
     }
     if kept.vm.vmid.is_some() {
         record.vmids = None;
@@ -173,32 +190,29 @@ pub fn conclude(
         Some(&errand).filter(|_| kept.record.goal == pb::Goal::Cancelled && kind != Kind::Amend);
     let swaps = resumed.is_some_and(|errand| matches!(errand.kind(), Task::Replace | Task::Revert));
     let restarts = !swaps && resumed.is_some_and(|errand| errand.may_restart);
-    let owed = resumed.and_then(|errand| errand.remove.as_ref());
-    let erases =
-        owed.is_some_and(|owed| owed.disks.iter().any(|name| !tally.remove.disks.contains(name)));
-    for (resumes, what) in
-        [(swaps, "replace"), (restarts, "restart"), (erases, "erasing of data disks")]
-    {
+    for (resumes, what) in [(swaps, "replace"), (restarts, "restart")] {
         tally.notes.extend(resumes.then(|| format!("goes on with the cancelled {what}")));
     }
     let ips = version.recipe.addresses().map(str::to_owned).collect();
     if kind == Kind::Replace || in_turn {
         errand.donor_uid = donor.unwrap_or_default();
         let Rollout { canary, max_unavailable } = kept.vm.spec.rollout;
-        record.queued = Some(Box::new(Queued { version, errand, canary, max_unavailable }));
+        let consent = Some(erasure.consent.clone());
+        record.queued =
+            Some(Box::new(Queued { version, errand, canary, max_unavailable, consent }));
     } else {
         record.install(version);
         if kind != Kind::Amend {
             record.errand = errand;
-            record.revise(pb::Goal::Present);
+            record.revise_with(pb::Goal::Present, erasure.consent.clone());
         }
     }
 
     let needs = [
         ("restart", restarts || matches!(kind, Kind::Restart | Kind::Stop)),
         ("replace", swaps || matches!(kind, Kind::Replace | Kind::Revert)),
-        ("delete", erases || !tally.remove.disks.is_empty()),
-        ("delete-data", erases || tally.risks_data),
+        ("delete", !tally.remove.disks.is_empty()),
+        ("delete-data", tally.risks_data),
     ];
     let needs = needs.into_iter().filter(|(_, needed)| *needed).map(|(it, _)| it.to_owned());
     let why = why(kept, &tally);
@@ -208,10 +222,10 @@ pub fn conclude(
         changes.push(pb::FieldChange { field, old, new, takes: Kind::Change.into(), drift: true });
     }
     let group = kept.group.name.to_string();
-    (
-        pb::Action { needs: needs.collect(), changes, ips, group, ..action(kind, &record, why) },
-        record,
-    )
+    let mut action =
+        pb::Action { needs: needs.collect(), changes, ips, group, ..action(kind, &record, why) };
+    erasure.announce(&mut action);
+    (action, record)
 }
 
 fn why(kept: &Kept, tally: &Tally) -> String {

@@ -298,8 +298,6 @@ impl Judge<'_> {
             tally.restart |= self.live_if(self.plugs_disks()) == Kind::Restart;
             tally.remove.disks.push(old.name.clone());
             tally.risks_data |= old.keep;
-            let keep = if old.keep { ", marked `keep`" } else { "" };
-            tally.notes.push(format!("erases data disk {} ({}){keep}", old.name, Size(old.bytes)));
         }
         if tally.fields.len() == fields_before {
             tally.add("data_disks", "as written before", "the same disks", Kind::Amend);

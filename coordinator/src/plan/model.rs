@@ -88,6 +88,8 @@ pub struct Plan {
     pub actions: Vec<pb::Action>,
     pub unchanged: u32,
     pub warnings: Vec<pb::Problem>,
+    /// VMs that are refused alone.
+    pub skipped: Vec<pb::Failure>,
     pub loads: Vec<pb::NodeLoad>,
     /// New and changed records, to be stored together.
     pub guests: Vec<GuestRecord>,
@@ -114,6 +116,7 @@ pub fn action(kind: pb::action::Kind, record: &GuestRecord, why: String) -> pb::
         ips: record.recipe.addresses().map(str::to_owned).collect(),
         why,
         needs: Vec::new(),
+        erases: Vec::new(),
     }
 }
 
@@ -125,6 +128,8 @@ pub(super) fn succeed(record: &mut GuestRecord, previous: &GuestRecord) {
     record.report = previous.report.clone().map(|report| pb::Report {
         smbios_uuid: String::new(),
         settled_revision: 0,
+        holdings: None,
+        protection: None,
         ..report
     });
 }

@@ -11,13 +11,15 @@ use drover_proto::{Size, pb};
 use super::asked::{self, Asked, IMAGE_CONTENT};
 use super::capacity::{self, Ledger, Need};
 use super::copies::{self, Copies, Key, Lineage};
+use super::erasure::{Erasure, Prospect, Refusal, Snapshots};
+use super::holdings::Sight;
 use super::model::{Mint, action};
 use super::site::{self, Site};
 use super::source::{self, KnownImage, Origin};
 use super::view::{Cluster, is_marked_as, target_of};
 use super::vmids::Vmids;
 use super::words::{count, join};
-use super::{ImageFacts, Inventories, Plan, Policy, errand, recipe, version};
+use super::{ImageFacts, Inventories, Plan, Policy, errand, protection, recipe, version};
 use crate::fleet::{
     At, CloneMode, Image, ImageOrigin, Place, Rollout, Source, TemplateRef, VmSpec,
 };
@@ -26,13 +28,18 @@ use crate::store::{GuestRecord, Promise, Queued, Records, Role, VmRole};
 /// Why Proxmox would not let go of its disks.
 pub fn hindrance(record: &GuestRecord, guest: &pb::Guest) -> Option<pb::Failure> {
     let (target, vmid, node) = (target_of(record), record.vmid, &guest.node);
-    if guest.protected {
-        return Some(pb::Failure::new(
+    guest.protected.then(|| {
+        pb::Failure::new(
             pb::Reason::Protected,
             format!("{target} has Proxmox's protection flag, so its disks cannot be taken from it"),
             format!("run `qm set {vmid} --protection 0` on {node}"),
-        ));
-    }
+        )
+    })
+}
+
+/// Why a data disk cannot be taken from a VM that keeps its other disks.
+pub fn held_by_snapshots(record: &GuestRecord, guest: &pb::Guest) -> Option<pb::Failure> {
+    let (target, vmid, node) = (target_of(record), record.vmid, &guest.node);
     (guest.snapshots > 0).then(|| {
         let snapshots = count(guest.snapshots as usize, "snapshot");
         pb::Failure::new(
@@ -43,6 +50,38 @@ pub fn hindrance(record: &GuestRecord, guest: &pb::Guest) -> Option<pb::Failure>
             ),
         )
     })
+}
+
+/// Refuses a replace whose new disks would need the place of one that stays.
+pub fn check_slots(
+    record: &GuestRecord,
+    guest: &pb::Guest,
+    site: &Site,
+    erasure: Erasure,
+) -> Result<Erasure, pb::Failure> {
+    let is_needed = |key: &str| match site.route.template() {
+        Some(template) => (template.guest.disks.iter())
+            .any(|disk| disk.key == key && disk.kind() != pb::disk::Kind::CloudInit),
+        // Where an import puts the image.
+        None => key == "scsi0",
+    };
+    let stays =
+        |disk: &&pb::Disk| !erasure.consent.volumes.iter().any(|it| it.volume == disk.volume);
+    let Some(disk) = guest.disks.iter().filter(stays).find(|disk| is_needed(&disk.key)) else {
+        return Ok(erasure);
+    };
+    let (target, key) = (target_of(record), &disk.key);
+    Err(pb::Failure::new(
+        pb::Reason::NotOurs,
+        format!(
+            "{target} cannot be replaced: its new source has a disk at {key}, where {} must stay",
+            disk.volume
+        ),
+        format!(
+            "move that disk to another slot, or detach it with `qm set {} --delete {key}` on {}",
+            guest.vmid, guest.node
+        ),
+    ))
 }
 
 /// What a replace erases.
@@ -120,12 +159,12 @@ pub fn scratch<'a>(
         previous: None,
         held_running: None,
         stints: Vec::new(),
+        consent: Some(pb::Consent::default()),
+        applied_protection: None,
     })
 }
 
-/// Gives a VM fresh disks from the source it has, without waiting for others.
-///
-/// The records are the base or replica if its node has none, the scratch VM, and last the VM.
+/// A `replacement` that deletes no snapshot.
 pub fn replace_now(
     record: &GuestRecord,
     records: &Records,
@@ -133,12 +172,27 @@ pub fn replace_now(
     policy: &Policy,
     nonce: [u8; 16],
 ) -> Result<(pb::Action, Vec<GuestRecord>), pb::Failure> {
+    replacement(record, records, inventories, policy, nonce, Snapshots::SkipVm)
+        .map_err(|(Refusal::All(failure) | Refusal::Alone(failure))| failure)
+}
+
+/// Gives a VM fresh disks from the source it has, without waiting for others.
+///
+/// The records are the base or replica if its node has none, the scratch VM, and last the VM.
+pub fn replacement(
+    record: &GuestRecord,
+    records: &Records,
+    inventories: &Inventories,
+    policy: &Policy,
+    nonce: [u8; 16],
+    snapshots: Snapshots,
+) -> Result<(pb::Action, Vec<GuestRecord>), Refusal> {
     let cluster = Cluster::new(&record.cluster, records, inventories);
     let (role, guest) = replaceable(record, &cluster)?;
     let target = target_of(record);
     let node = cluster.node(&guest.node).ok_or_else(|| silent(&target, &guest.node))?;
     if !node.inventory.quorate {
-        return Err(failure(super::checks::no_quorum(node.name())));
+        return Err(failure(super::checks::no_quorum(node.name())).into());
     }
 
     let mut spec = spec_of(&role.asked, &target)?;
@@ -159,7 +213,7 @@ pub fn replace_now(
             facts,
             size: known.and_then(|known| known.virtual_size),
         }),
-        _ => return Err(image_gone(&target)),
+        _ => return Err(image_gone(&target).into()),
     };
     let site = site::survey(&cluster, &spec, Some(&origin), node).map_err(|obstacles| {
         let first = obstacles.first().map(|obstacle| obstacle.problem(&[node.name()]));
@@ -178,13 +232,20 @@ pub fn replace_now(
     let scratch =
         scratch(record, &site, &mint, (&mut copies, &mut vmids), &mut plan).map_err(failure)?;
     if facts.is_some() && known.is_none() && !plan.guests.is_empty() {
-        return Err(image_gone(&target));
+        return Err(image_gone(&target).into());
     }
 
     let mut version = record.version(role);
     asked::note_template(&mut version.role.asked, &site);
     version.recipe.origin.clone_from(&scratch.recipe.origin);
     version.source.clone_from(&scratch.source);
+    let template = capacity::template_of(&cluster, record);
+    let sight = Sight { record, guest: Some(guest), inventory: Some(node.inventory), template };
+    let protection = &sight.protection();
+    // A halted rollout leaves `keep` out of the recipe, and that is where an agent of release 0.2 reads it.
+    for disk in version.recipe.settings.iter_mut().flat_map(|it| &mut it.data_disks) {
+        disk.keep = protection.keeps(&disk.name);
+    }
     let settings = version.recipe.settings.clone().unwrap_or_default();
     let runs = record.held_running.unwrap_or(record.recipe.start);
     let errand = pb::Errand {
@@ -194,12 +255,16 @@ pub fn replace_now(
         donor_uid: scratch.uid.to_string(),
         ..Default::default()
     };
-    let Rollout { canary, max_unavailable } = Rollout::ALL;
-    let queued = Some(Box::new(Queued { version, errand, canary, max_unavailable }));
+    let erasure = Prospect { sight, errand: &errand, protection, snapshots }.erasure()?;
+    let erasure = check_slots(record, guest, &site, erasure)?;
     let why = format!("from the same source again; {}", losses(&settings, &settings));
-    let needs = vec!["replace".to_owned()];
+    let mut action =
+        pb::Action { needs: vec!["replace".into()], ..action(Kind::Replace, record, why) };
+    erasure.announce(&mut action);
+    let (Rollout { canary, max_unavailable }, consent) = (Rollout::ALL, Some(erasure.consent));
+    let queued = Some(Box::new(Queued { version, errand, canary, max_unavailable, consent }));
     plan.guests.extend([scratch, GuestRecord { queued, ..record.clone() }]);
-    Ok((pb::Action { needs, ..action(Kind::Replace, record, why) }, plan.guests))
+    Ok((action, plan.guests))
 }
 
 fn replaceable<'a>(
@@ -213,7 +278,7 @@ fn replaceable<'a>(
     let Some(role) = record.vm() else {
         return refuse(pb::Reason::NotSupported, "is not a VM of a fleet", "name a VM");
     };
-    if role.protect {
+    if protection::held(record, cluster.guest_of(record)).protect {
         return Err(errand::protected(record, "be replaced"));
     }
     if matches!(record.goal, pb::Goal::Absent | pb::Goal::Released) {

@@ -15,11 +15,11 @@ use tonic::Status;
 use super::apply::{digest, has_consent};
 use super::hub::{Hub, internal, random};
 use super::target::Target;
-use crate::plan::{self, Inventories};
+use crate::plan::{self, Inventories, Refusal, Snapshots};
 use crate::store::{Change, FleetRecord, GuestRecord, Records, Scope};
 
 /// What is to be done about one VM, and the records that say so.
-type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Failure>;
+type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Refusal>;
 
 pub async fn act(
     hub: &Hub,
@@ -34,25 +34,32 @@ pub async fn act(
         ));
     }
     let target = Target::exact(&hub.look().records, scope, &path)?;
-    let inventories = if matches!(verb, Verb::Destroy | Verb::Replace) {
-        hub.survey(None).await
-    } else {
-        Inventories::new()
+    let may_erase = match verb {
+        Verb::Destroy | Verb::Replace => true,
+        Verb::Retry => target.vms(&hub.look().records).into_iter().any(plan::retry_may_erase),
+        _ => false,
     };
+    let inventories = if may_erase { hub.survey(None).await } else { Inventories::new() };
+    let snapshots = Snapshots::deleted_if(request.allow.iter().any(|it| it == "delete-snapshots"));
     let nonce = random().map_err(internal)?;
     hub.decide(|state| {
         let (mut reply, mut changes) = (pb::ActReply::default(), Vec::new());
         // Each scratch VM has to see the VMIDs and space that those before it have taken.
         let mut records = Cow::Borrowed(&state.records);
         // Another VM may have taken a name and VMID since the operator looked.
-        let mut uids = String::new();
+        let (mut uids, mut skipped) = (String::new(), Vec::new());
         for vm in target.vms(&state.records) {
             let decision = match verb {
-                Verb::Replace => expect_at_rest(vm).and_then(|()| {
-                    plan::replace_now(vm, &records, &inventories, &hub.settings.placement, nonce)
+                Verb::Replace => expect_at_rest(vm).map_err(Refusal::All).and_then(|()| {
+                    let policy = &hub.settings.placement;
+                    plan::replacement(vm, &records, &inventories, policy, nonce, snapshots)
                         .map(Some)
                 }),
-                _ => decide(verb, vm, &records, &inventories),
+                Verb::Retry if vm.state() == Said::Failed && !vm.awaits_vmid() => {
+                    plan::retry_erasure(vm, &records, &inventories, snapshots)
+                        .map(|erasure| Some(retry(vm, &records, erasure)))
+                }
+                _ => decide(verb, vm, &inventories),
             };
             match decision {
                 Ok(Some((action, revised))) => {
@@ -67,12 +74,16 @@ pub async fn act(
                     }
                 }
                 Ok(None) => {}
-                Err(refusal) => reply.refusals.push(refusal),
+                Err(Refusal::All(refusal)) => reply.refusals.push(refusal),
+                Err(Refusal::Alone(refusal)) => skipped.push(refusal),
             }
         }
+        let others_go_ahead = request.takes_skipped && !reply.actions.is_empty();
+        let refused = !reply.refusals.is_empty() || !(skipped.is_empty() || others_go_ahead);
+        reply.refusals.append(&mut skipped);
         reply.digest = digest(&uids, &reply.actions);
         reply.set_outcome(match () {
-            () if !reply.refusals.is_empty() => Outcome::Refused,
+            () if refused => Outcome::Refused,
             () if request.dry_run => Outcome::Applied,
             () if !request.digest.is_empty() && request.digest != reply.digest => Outcome::Stale,
             () if !has_consent(&reply.actions, &request.allow) => Outcome::NeedsConsent,
@@ -112,13 +123,12 @@ fn revised(record: &GuestRecord, goal: Goal) -> GuestRecord {
     record
 }
 
-fn decide(verb: Verb, vm: &GuestRecord, records: &Records, inventories: &Inventories) -> Decision {
+fn decide(verb: Verb, vm: &GuestRecord, inventories: &Inventories) -> Decision {
     Ok(match verb {
-        Verb::Destroy => Some((
-            plan::delete_action(vm, "destroyed", inventories)?,
-            vec![revised(vm, Goal::Absent)],
-        )),
-        Verb::Retry if vm.state() == Said::Failed && !vm.awaits_vmid() => Some(retry(vm, records)),
+        Verb::Destroy => {
+            let (action, record) = plan::delete_now(vm, "destroyed", inventories)?;
+            Some((action, vec![record]))
+        }
         Verb::Cancel if vm.is_underway() && vm.goal != Goal::Cancelled => {
             let what = match vm.goal {
                 Goal::Absent => "deleted",
@@ -137,6 +147,9 @@ fn decide(verb: Verb, vm: &GuestRecord, records: &Records, inventories: &Invento
         Verb::Start | Verb::Stop => return power(vm, verb == Verb::Start),
         Verb::Release => {
             expect_at_rest(vm)?;
+            if vm.open_swap().is_some() && vm.state() != Said::Missing {
+                return Err(mid_replace(vm).into());
+            }
             Some((
                 action(vm, Kind::Release, "left as it is, and no longer managed"),
                 vec![revised(vm, Goal::Released)],
@@ -147,7 +160,11 @@ fn decide(verb: Verb, vm: &GuestRecord, records: &Records, inventories: &Invento
 }
 
 /// With the base or replica it waits for, if that has failed too.
-fn retry(vm: &GuestRecord, records: &Records) -> (pb::Action, Vec<GuestRecord>) {
+fn retry(
+    vm: &GuestRecord,
+    records: &Records,
+    erasure: plan::Erasure,
+) -> (pb::Action, Vec<GuestRecord>) {
     let (goal, what) = match vm.goal {
         Goal::Absent => (Goal::Absent, "deleting it failed"),
         Goal::Released => (Goal::Released, "releasing it failed"),
@@ -163,11 +180,17 @@ fn retry(vm: &GuestRecord, records: &Records) -> (pb::Action, Vec<GuestRecord>) 
             source.goal == Goal::Cancelled
                 || (source.goal == Goal::Present && source.is_lost_cause())
         });
-    let again = [vm].into_iter().chain(stopped).map(|record| revised(record, goal)).collect();
-    (
-        action(vm, Kind::Retry, format!("{what}: {}", vm.failure().cloned().unwrap_or_default())),
-        again,
-    )
+    let why = format!("{what}: {}", vm.failure().cloned().unwrap_or_default());
+    let (mut action, mut again) = (action(vm, Kind::Retry, why), revised(vm, goal));
+    erasure.announce(&mut action);
+    again.consent = Some(erasure.consent);
+    (action, [again].into_iter().chain(stopped.map(|source| revised(source, goal))).collect())
+}
+
+fn mid_replace(vm: &GuestRecord) -> Failure {
+    let message = format!("the disks of {} are in the middle of being replaced", vm.name);
+    let hint = "`drover retry` or the new file finishes that; applying the old file goes back";
+    Failure::new(Reason::Locked, message, hint)
 }
 
 /// A new errand would take the place of the one under way.
@@ -203,12 +226,14 @@ fn power(vm: &GuestRecord, on: bool) -> Decision {
     }
     let mut record = revised(vm, Goal::Present);
     if !record.abandon_replace() && record.is_mid_swap() {
-        let message = format!("the disks of {} are in the middle of being replaced", vm.name);
-        return Err(Failure::new(
-            Reason::Locked,
-            message,
-            "`drover retry` finishes that; applying the old file goes back",
-        ));
+        return Err(mid_replace(vm).into());
+    }
+    if !on && plan::protection_of(vm, None).protect {
+        return Err(plan::protected(vm, "be stopped").into());
+    }
+    let is_old_agent = vm.report.as_ref().is_some_and(|report| report.protection.is_none());
+    if is_old_agent && vm.open_swap().is_some_and(|swap| on || swap.proven) {
+        return Err(plan::needs_upgrade(vm, "keep the old disks of its unfinished replace").into());
     }
     // Back in line with the file, it follows the file again.
     record.held_running = Some(on).filter(|on| *on != vm.recipe.start);

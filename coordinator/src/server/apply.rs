@@ -12,7 +12,7 @@ use super::hub::{Hub, State, Turn, internal, random};
 use super::lookup::{self, Found};
 use super::{history, status, supply};
 use crate::fleet::{self, Fleet};
-use crate::plan::{self, Input, Inventories, Plan};
+use crate::plan::{self, Input, Inventories, Plan, Snapshots};
 use crate::store::{Change, FleetRecord, ImageSource, Role};
 
 struct Facts {
@@ -63,7 +63,8 @@ fn decide(
         secrets: &hub.secret_key,
         nonce: facts.nonce,
     };
-    let mut plan = plan::plan(&input).unwrap_or_else(|errors| {
+    let snapshots = Snapshots::deleted_if(source.delete_snapshots);
+    let mut plan = plan::plan_with(&input, snapshots).unwrap_or_else(|errors| {
         reply.errors.extend(errors);
         Plan::default()
     });
@@ -81,6 +82,7 @@ fn decide(
         }
     }
     reply.warnings.append(&mut plan.warnings);
+    reply.skipped.append(&mut plan.skipped);
     (reply.actions, reply.loads, reply.unchanged) =
         (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
     reply.digest = digest(&inputs(hub, state, facts, source, &plan), &reply.actions);
@@ -176,7 +178,9 @@ pub async fn apply(
     };
     hub.decide(|state| {
         let (reply, plan) = decide(hub, state, &facts, &source);
-        let stale = !request.digest.is_empty() && request.digest != reply.digest;
+        let erases = reply.actions.iter().flat_map(|action| &action.erases);
+        let stale = (!request.digest.is_empty() && request.digest != reply.digest)
+            || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
         let outcome = match () {
             () if !reply.errors.is_empty() => Outcome::Refused,
             () if reply.busy.is_some() && (stale || !reply.actions.is_empty()) => Outcome::Busy,

@@ -25,6 +25,8 @@ impl Draft<'_> {
             && sent.image == self.image
             && sent.start_after == self.start_after
             && sent.recipe.as_ref() == Some(&record.recipe)
+            && sent.consent == record.consent
+            && sent.protection == Some(record.protection())
     }
 
     fn into_order(self) -> pb::Order {
@@ -41,6 +43,8 @@ impl Draft<'_> {
             start_after: start_after.into_iter().map(str::to_owned).collect(),
             known: record.report.clone(),
             errand: Some(record.errand.clone()),
+            consent: record.consent.clone(),
+            protection: Some(record.protection()),
         }
     }
 }

@@ -73,6 +73,7 @@ fn template_entry(
         used_by: plan::users_of(record, &state.records, inventories),
         phase: phase(state, record).into(),
         failure: record.failure().cloned(),
+        erases: Vec::new(),
     })
 }
 
@@ -143,7 +144,24 @@ fn unused_templates(
             (with_base || ids.contains(&entry.id)) && inventories.contains_key(&record.driver_id())
         })
     });
+    for entry in &mut entries {
+        let record = state.records.guests.get(entry.id.as_str());
+        match record.map(|record| plan::volumes_of(record, inventories)) {
+            Some(Ok(volumes)) => entry.erases = volumes,
+            Some(Err(failure)) => entry.failure = Some(failure),
+            None => {}
+        }
+    }
     entries
+}
+
+/// The order to remove a template. A disk that someone added goes only if the operator has seen it listed.
+fn removal(record: &GuestRecord, entry: &pb::ImageEntry, request: &pb::PruneRequest) -> Change {
+    let was_shown = request.shown.as_ref().is_some_and(|shown| shown.covers(&entry.erases));
+    let volumes = if was_shown { entry.erases.clone() } else { Vec::new() };
+    let mut record = record.clone();
+    record.revise_with(Goal::Absent, pb::Consent { volumes, ..Default::default() });
+    record.into()
 }
 
 pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesReply, Status> {
@@ -153,8 +171,8 @@ pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesRe
                 || request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only)))
     };
     let mut inventories = hub.survey(None).await;
-    let mut entries = unused_templates(&hub.state(), &inventories, chosen);
     if request.dry_run {
+        let mut entries = unused_templates(&hub.state(), &inventories, chosen);
         let stored = stored_entries(hub, &hub.state(), &entries);
         entries.extend(stored.into_iter().filter(chosen));
         return Ok(pb::ImagesReply { entries });
@@ -167,14 +185,14 @@ pub async fn prune(hub: &Hub, request: &pb::PruneRequest) -> Result<pb::ImagesRe
             })
         };
     // Proxmox keeps a base while a preset is linked to it.
-    entries.clear();
+    let mut entries = Vec::new();
     for presets in [true, false] {
         let round = hub.change(|state| {
             let mut round = unused_templates(state, &inventories, chosen);
             let record = |entry: &pb::ImageEntry| state.records.guests.get(entry.id.as_str());
             round.retain(|entry| record(entry).is_some_and(|it| is_preset(it) == presets));
             let changes =
-                round.iter().filter_map(record).map(|it| it.revised(Goal::Absent)).collect();
+                round.iter().filter_map(|it| Some(removal(record(it)?, it, request))).collect();
             state.commit(changes).map(|()| round)
         })?;
         hub.until(|state| !round.iter().any(|entry| going(state, entry))).await;

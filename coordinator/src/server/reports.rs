@@ -37,6 +37,9 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
         let event = "kept, because its node has had newer orders than this store knows of";
         state.note(Change::log(&record.uid, event.to_owned()));
     }
+    if report.revision > record.revision {
+        record.void_consent();
+    }
     record.revision = report.revision;
     let event = match report.state() {
         Said::Gone => {

@@ -17,10 +17,6 @@ impl GuestRecord {
             && self.is_underway()
     }
 
-    fn swap(&self) -> Option<&pb::Swap> {
-        self.report.as_ref()?.swap.as_ref()
-    }
-
     /// Its disks are not yet those that its record names, so no other errand may take this one's place.
     pub fn is_mid_swap(&self) -> bool {
         let own = self.swap().filter(|swap| swap.donor_uid == self.errand.donor_uid);
@@ -197,6 +193,7 @@ fn take_turn(records: &Records, record: &GuestRecord) -> GuestRecord {
         record.previous.get_or_insert(Box::new(before));
     }
     record.revise(Goal::Present);
+    record.consent = queued.consent;
     record
 }
 

@@ -74,7 +74,7 @@ impl<'a> Activity<'a> {
             return self.state.is_expected(&record.driver_id())
                 && self.moving.get(&vm.fleet, &vm.group, moving);
         }
-        record.is_underway()
+        (record.is_underway() || record.awaits_protection())
             && self.silent_node(record).is_none()
             && self.held_by_silence(record).is_none()
     }

@@ -51,6 +51,12 @@ pub struct GuestRecord {
     /// Where the time of its first and latest commands went.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stints: Vec<pb::Stint>,
+    /// All that the current revision may erase. Unset only for one that release 0.2 planned.
+    #[serde(default)]
+    pub consent: Option<pb::Consent>,
+    /// As last applied, whichever version the VM is in. Unset until a change; see `protection`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub applied_protection: Option<pb::Protection>,
 }
 
 /// The parts of a VM's record that a change replaces.
@@ -71,6 +77,9 @@ pub struct Queued {
     /// So many of its group go first, and the rest only once those are ready.
     pub canary: u32,
     pub max_unavailable: u32,
+    /// Becomes the record's when its turn comes.
+    #[serde(default)]
+    pub consent: Option<pb::Consent>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -192,11 +201,69 @@ impl GuestRecord {
         (self.promise, self.source) = (promise, source);
     }
 
-    /// Gives its driver something new to do.
+    pub fn swap(&self) -> Option<&pb::Swap> {
+        self.report.as_ref()?.swap.as_ref()
+    }
+
+    /// Of a replace whose old disks are still there.
+    pub fn open_swap(&self) -> Option<&pb::Swap> {
+        self.swap().filter(|swap| !swap.finished)
+    }
+
+    /// The store's copy of `protect` and `keep`.
+    pub fn protection(&self) -> pb::Protection {
+        self.applied_protection.clone().unwrap_or_else(|| {
+            let queued = self.queued.iter().map(|queued| &queued.version);
+            let protect =
+                self.vm().into_iter().chain(queued.clone().map(|it| &it.role)).any(|vm| vm.protect);
+            let recipes = queued.map(|it| &it.recipe).chain([&self.recipe]);
+            let keep = recipes.flat_map(|it| &it.settings).flat_map(pb::Settings::kept_disks);
+            // Release 0.2 did not note whether a disk that it was removing had been marked `keep`.
+            let unfinished =
+                self.report.as_ref().is_none_or(|it| it.settled_revision < self.revision);
+            let removed =
+                self.errand.remove.iter().filter(|_| unfinished && self.consent.is_none());
+            pb::Protection::new(protect, keep.chain(removed.flat_map(|it| it.disks.clone())), 0)
+        })
+    }
+
+    /// A record of release 0.2 has some of it only in its errand and queue, which are about to change.
+    fn pin_protection(&mut self) {
+        if self.consent.is_none() && self.vm().is_some() {
+            self.applied_protection = Some(self.protection());
+        }
+    }
+
+    /// Its node has yet to say that it holds the `protect` and `keep` last applied.
+    pub fn awaits_protection(&self) -> bool {
+        let held = self.report.as_ref().and_then(|report| report.protection.as_ref());
+        held.zip(self.applied_protection.as_ref())
+            .is_some_and(|(held, it)| held.updated_by(it) != *held)
+    }
+
+    /// Gives its driver something new to do, which may erase nothing.
     pub fn revise(&mut self, goal: pb::Goal) {
+        self.revise_with(goal, pb::Consent::default());
+    }
+
+    pub fn revise_with(&mut self, goal: pb::Goal, consent: pb::Consent) {
+        self.pin_protection();
         self.revision += 1;
         self.goal = goal;
         self.verdict = None;
+        self.consent = Some(consent);
+    }
+
+    /// For a record from a backup, whose consents may since have been taken back or used up.
+    pub fn void_consent(&mut self) {
+        self.pin_protection();
+        self.consent = Some(pb::Consent::default());
+        self.errand.remove.iter_mut().for_each(|remove| remove.disks.clear());
+        self.queued.take_if(|queued| {
+            let removes = queued.errand.remove.as_ref().is_some_and(|it| !it.disks.is_empty());
+            removes || queued.errand.kind() == pb::errand::Kind::Replace
+        });
+        self.queued.iter_mut().for_each(|queued| queued.consent = Some(pb::Consent::default()));
     }
 }
 

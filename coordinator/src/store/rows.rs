@@ -65,6 +65,17 @@ impl Dump {
         }
         dump
     }
+
+    /// A restore ends every consent: it may have been taken back, or its disks made anew, since the backup.
+    pub fn without_consents(mut self) -> anyhow::Result<Self> {
+        for row in &mut self.rows {
+            if let Change::PutGuest(mut record) = row.decode()? {
+                record.void_consent();
+                row.body = to_string(&record)?;
+            }
+        }
+        Ok(self)
+    }
 }
 
 /// What some changes come to. A store carries out the fields in this order.

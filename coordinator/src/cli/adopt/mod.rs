@@ -55,7 +55,7 @@ pub async fn adopt(session: &Session, args: &Adopt) -> Outcome {
         save(args.out.as_deref(), &text)?;
         // Always this very plan, and no consent to anything disruptive.
         let (digest, allow) = (plan.digest.clone(), Vec::new());
-        let request = pb::ApplyRequest { source: Some(source), digest, allow };
+        let request = pb::ApplyRequest { source: Some(source), digest, allow, shown: None };
         if let Err(error) = submit(session, &mut client, Path::new(""), &request, plan).await {
             if matches!(error.exit, Exit::Held | Exit::Usage) {
                 args.out.iter().for_each(|out| _ = fs::remove_file(out));

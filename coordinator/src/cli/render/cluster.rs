@@ -96,7 +96,11 @@ pub fn images(entries: &[pb::ImageEntry]) -> String {
         ])
     });
     let header = ["NAME", "KIND", "WHERE", "VMID", "SIZE", "PHASE", "USED BY", "SOURCE"];
-    table("", &header, rows.collect()) + &failures(entries)
+    let erases = entries.iter().flat_map(|entry| &entry.erases);
+    let erases = Vec::from_iter(erases.map(|volume| row([&format!("erases {volume}")])));
+    let erases =
+        if erases.is_empty() { String::new() } else { format!("\n{}", table("  ", &[], erases)) };
+    table("", &header, rows.collect()) + &erases + &failures(entries)
 }
 
 fn failures(entries: &[pb::ImageEntry]) -> String {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
+use drover_proto::pb::owned_volume::Role;
 use drover_proto::{Size, pb};
 
 use super::FOLD_ABOVE;
@@ -32,6 +33,11 @@ pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
 
 pub fn actions(actions: &[pb::Action], all: bool) -> String {
     format!("{}{}{}.\n", list(actions, all), alarms(actions, &[]), summary(actions))
+}
+
+pub fn skipped(refusals: &[pb::Failure]) -> String {
+    let lines = refusals.iter().flat_map(|it| [row([&"skipped:", it]), row([&"hint:", &it.hint])]);
+    if refusals.is_empty() { String::new() } else { table("", &[], lines.collect()) + "\n" }
 }
 
 pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
@@ -88,7 +94,7 @@ fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
             Kind::Stop => alarm("STOP", &all, "shut down"),
             Kind::Restart => alarm("RESTART", &all, "shut down and started again"),
             Kind::Revert => alarm("REVERT", &all, "back on the old system disks"),
-            Kind::Replace => alarm("REPLACE", &all, "all on the system disks is lost"),
+            Kind::Replace => alarm("REPLACE", &all, "the system disks are erased"),
             Kind::Delete => alarm("DELETE", &all, "gone for good, disks included"),
             _ => {}
         }
@@ -101,10 +107,28 @@ fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
     let needing = |need: &'static str| {
         actions.iter().filter(move |it| it.needs.iter().any(|needed| needed == need))
     };
+    let is_plain =
+        |it: &&pb::Action| ![Kind::Delete, Kind::Replace, Kind::Revert].contains(&it.kind());
+    let erasing =
+        |role| actions.iter().filter(move |it| it.erases.iter().any(|it| it.role() == role));
     let shrunk = needing("delete").filter(|it| it.kind() != Kind::Delete);
-    alarm("ERASE DISK", &Vec::from_iter(shrunk), "a data disk is erased");
-    let effect = "a data disk marked `keep` is erased, or loses that mark";
-    alarm("KEPT DATA", &Vec::from_iter(needing("delete-data")), effect);
+    let others = actions
+        .iter()
+        .filter(is_plain)
+        .filter(|it| !it.erases.is_empty() && !it.needs.contains(&"delete".into()));
+    alarm("ERASES DISK", &Vec::from_iter(shrunk.chain(others)), "the disks named above are erased");
+    let (erased, exposed): (Vec<_>, Vec<_>) = needing("delete-data").partition(|it| {
+        it.kind() == Kind::Delete || it.erases.iter().any(|it| it.role() == Role::Kept)
+    });
+    alarm("ERASES KEPT DISK", &erased, "a data disk marked `keep` is erased");
+    alarm("LIFTS KEEP", &exposed, "a data disk is no longer marked `keep`");
+    let effect = "a volume that drover did not make is erased";
+    alarm("ERASES ADDED DISK", &Vec::from_iter(erasing(Role::Added)), effect);
+    alarm(
+        "DELETES SNAPSHOTS",
+        &Vec::from_iter(needing("delete-snapshots")),
+        "all snapshots are deleted",
+    );
     if rows.is_empty() { String::new() } else { table("", &[], rows) + "\n" }
 }
 
@@ -122,6 +146,8 @@ fn list(actions: &[pb::Action], all: bool) -> String {
                 it.group.clone(),
                 it.needs.clone(),
                 Vec::from_iter(fields),
+                // A disk that drover did not make is never folded away.
+                it.erases.iter().any(|it| it.role() == Role::Added).then(|| it.name.clone()),
             )
         };
         for (_, alike) in grouped(actions, likeness) {
@@ -183,9 +209,9 @@ fn reasons(action: &pb::Action) -> impl Iterator<Item = &str> {
 }
 
 /// `head` is the cells before the clauses.
-fn rows(head: Vec<String>, clauses: Vec<String>, has_changes: bool) -> Vec<Vec<String>> {
+fn rows(head: Vec<String>, clauses: Vec<String>, may_wrap: bool) -> Vec<Vec<String>> {
     let line = clauses.join("; ");
-    let lines = if has_changes && line.len() > CLAUSES_WIDTH { clauses } else { vec![line] };
+    let lines = if may_wrap && line.len() > CLAUSES_WIDTH { clauses } else { vec![line] };
     let blank = vec![String::new(); head.len()];
     let heads = std::iter::once(head).chain(std::iter::repeat(blank));
     heads.zip(lines).map(|(head, line)| [head, vec![line]].concat()).collect()
@@ -206,7 +232,7 @@ fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
     };
     let cluster = if name_cluster { action.cluster.as_str() } else { "" };
     let head = row([&verb(action), &name, &action.vmid, &cluster, &action.node]);
-    rows(head, clauses, !action.changes.is_empty())
+    rows(head, clauses, !action.changes.is_empty() || !action.erases.is_empty())
 }
 
 fn folded(
@@ -223,7 +249,12 @@ fn folded(
         .map(|it| change(first, it, alike.iter().all(|other| other.changes.contains(it))));
     // Only the reasons that hold for all of them.
     let shared = |clause: &&str| alike.iter().all(|it| it.why.split("; ").any(|c| c == *clause));
-    let clauses = changes.chain(reasons(first).filter(shared).map(str::to_owned)).collect();
+    let erases = Vec::from_iter(alike.iter().flat_map(|action| &action.erases));
+    let bytes = Size(erases.iter().fold(0, |sum, volume| sum.saturating_add(volume.bytes)));
+    let erases = (!erases.is_empty())
+        .then(|| format!("erases {} ({bytes})", counted(erases.len(), "volume")));
+    let clauses =
+        changes.chain(reasons(first).filter(shared).map(str::to_owned)).chain(erases).collect();
     rows(row([&verb(first), &names, &vmids, &cluster, &nodes]), clauses, !first.changes.is_empty())
 }
 

@@ -80,6 +80,8 @@ pub fn record<'r>(
         queued: None,
         previous: None,
         held_running: None,
+        consent: Some(pb::Consent::default()),
+        applied_protection: None,
         stints: Default::default(),
     };
     identify_base(&mut record, input, cluster);

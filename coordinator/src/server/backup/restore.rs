@@ -31,7 +31,7 @@ pub fn restore(
 ) -> Result<Summary, Error> {
     let (archive, summary) = read(file)?;
     expect_access(dir)?;
-    fill(dir, archive.files, &archive.store, store, survivor).map(|()| summary)
+    fill(dir, archive.files, &archive.store.without_consents()?, store, survivor).map(|()| summary)
 }
 
 /// For a coordinator that has kept its CA, but has neither store nor backup.

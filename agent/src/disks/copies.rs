@@ -1,0 +1,64 @@
+//! Evidence that Proxmox has copied a disk. The copy has another stamp, as a stranger's disk in that slot would.
+
+use std::fs;
+
+use drover_proto::{Vmid, unix_ms};
+
+use super::ledger::MadeDisk;
+use super::owned::Owned;
+use crate::pve::Node;
+use crate::pve::drive::storage_of;
+use crate::pve::runner::read_tail;
+use crate::pve::storage::Storage;
+use crate::pve::task::Upid;
+
+/// Tasks and LVM count whole seconds.
+const SLACK_MS: i64 = 1000;
+
+pub struct Copies<'a> {
+    pub node: &'a Node,
+    pub storages: &'a [Storage],
+    pub vmid: Vmid,
+    /// The ledger was written on another node.
+    pub migrated: bool,
+}
+
+impl Copies<'_> {
+    pub fn explain(&self, original: &MadeDisk, copy: &Owned) -> bool {
+        let home = storage_of(&original.volume);
+        let storage = self.storages.iter().find(|storage| Some(storage.id.as_str()) == home);
+        let is_local = !storage.is_some_and(Storage::is_shared);
+        let suffix = |volume: &str| volume.rsplit_once('.').map(|(_, it)| it.to_owned());
+        let elsewhere =
+            home != copy.drive.storage() || suffix(&original.volume) != suffix(copy.volume());
+        let made_it = |task: &Upid| match task.kind.as_str() {
+            // It left this node, so it has come back.
+            "qmigrate" => (is_local || elsewhere) && self.succeeded(task),
+            "qmmove" => elsewhere && self.ran_at(task, copy),
+            // LVM-thin rolls back by making the volume anew.
+            "qmrestore" | "qmrollback" => self.ran_at(task, copy),
+            "qmsnapshot" | "qmdelsnapshot" => {
+                storage.is_some_and(Storage::has_volume_chains) && self.ran_at(task, copy)
+            }
+            _ => false,
+        };
+        let since = original.stamp.as_ref().map_or(0, |stamp| stamp.born_ms / 1000);
+        (self.migrated && (is_local || elsewhere))
+            || (self.node.tasks_since(since).iter())
+                .any(|task| task.id == self.vmid.to_string() && made_it(task))
+    }
+
+    fn succeeded(&self, task: &Upid) -> bool {
+        read_tail(&self.node.task_log(task), 256)
+            .is_ok_and(|end| end.contains("TASK OK") || end.contains("TASK WARNINGS"))
+    }
+
+    /// The volume was made while the task ran, or nothing says when it was.
+    fn ran_at(&self, task: &Upid, copy: &Owned) -> bool {
+        let ended = fs::metadata(self.node.task_log(task)).and_then(|log| log.modified());
+        ended.is_ok_and(|ended| {
+            let span = task.started * 1000 - SLACK_MS..=unix_ms(ended) + SLACK_MS;
+            task.worker().is_alive() || copy.born_ms().is_none_or(|born| span.contains(&born))
+        })
+    }
+}
