@@ -244,8 +244,10 @@ impl Driver {
         let makes = |task: &Upid| match task.kind.as_str() {
             "qmcreate" | "qmrestore" | "vzcreate" | "vzrestore" => task.id == open.vmid.to_string(),
             // A clone's id is its source's, so only its log can tell.
-            "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20)
-                .is_ok_and(|log| log.contains(&format!("vm-{}-", open.vmid))),
+            "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20).map_or_else(
+                |error| error.kind() != std::io::ErrorKind::NotFound,
+                |log| log.contains(&format!("vm-{}-", open.vmid)),
+            ),
             _ => false,
         };
         node.tasks_since(open.call.since_ms / 1000).iter().any(|task| !ours(task) && makes(task))

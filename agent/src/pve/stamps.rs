@@ -78,7 +78,7 @@ pub fn of_files(images: &Path, volumes: BTreeSet<String>) -> io::Result<Stamps> 
     for volume in volumes {
         let Some(vmid) = owner(&volume) else { continue };
         let path = images.join(vmid.to_string()).join(file_name(&volume));
-        if let Some(file) = super::absent_is_none(fs::metadata(path))? {
+        if let Some(file) = super::absent_is_none(fs::metadata(&path), &path)? {
             let born_ms = file.created().map_or(0, unix_ms);
             stamps.insert(volume, pb::Stamp { token: file.ino().to_string(), born_ms });
         }

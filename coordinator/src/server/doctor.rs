@@ -96,6 +96,7 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
             // Two nodes describe the guests of one that has no quorum.
             if seen_guests.insert((cluster, guest.vmid)) {
                 checkup.marker(guest);
+                checkup.scratch(guest);
             }
         }
     }
@@ -237,6 +238,12 @@ impl Checkup<'_> {
             );
             self.report(Level::Warning, "orphan", message, &format!("pvesm free {quoted}"));
             self.attribute(volume.vmid);
+            if let Some((finding, _)) = self.found.last_mut().filter(|(it, _)| it.ours) {
+                let (volume, bytes) = (volume.id.clone(), volume.bytes);
+                let role = pb::owned_volume::Role::System.into();
+                finding.erases =
+                    vec![pb::OwnedVolume { volume, bytes, role, ..Default::default() }];
+            }
         }
     }
 
@@ -267,6 +274,21 @@ impl Checkup<'_> {
             if half_made {
                 self.attribute(vmid);
             }
+        }
+    }
+
+    /// No `status` lists a scratch VM, so one that could not be removed would go unnoticed.
+    fn scratch(&mut self, guest: &pb::Guest) {
+        let record =
+            guest.mark.as_ref().and_then(|it| self.state.records.guests.get(it.uid.as_str()));
+        let stuck = record.filter(|it| it.recipe.scratch && it.goal == Goal::Absent);
+        if let Some(failure) = stuck.and_then(GuestRecord::failure) {
+            let message = format!(
+                "scratch VM {} could not be removed: {failure}; {}",
+                guest.vmid, failure.hint
+            );
+            self.report(Level::Warning, "orphan", message, "drover doctor --fix");
+            self.attribute(guest.vmid);
         }
     }
 

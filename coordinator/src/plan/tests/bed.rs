@@ -288,7 +288,7 @@ impl Bed {
             }
             record.install(queued.version);
             record.errand = queued.errand;
-            record.revise(pb::Goal::Present);
+            record.revise_with(pb::Goal::Present, queued.consent.unwrap_or_default());
         }
     }
 
@@ -307,7 +307,10 @@ impl Bed {
                 if record.goal == pb::Goal::Absent {
                     continue;
                 }
-                self.add(&node, after_errand(&record, before));
+                let guest = after_errand(&record, before);
+                let (holdings, protection) =
+                    (Some(holdings(&record, &guest)), Some(record.protection()));
+                self.add(&node, pb::Guest { holdings, protection, ..guest });
                 record.driver = id(&node).name;
                 record.previous = None;
                 record.report = Some(pb::Report {
@@ -338,6 +341,29 @@ fn after_errand(record: &GuestRecord, before: Option<pb::Guest>) -> pb::Guest {
         disk.bytes = bytes;
     }
     pb::Guest { running, hotplug: before.hotplug, ..guest }
+}
+
+/// Its data disks are the last of its disks.
+fn holdings(record: &GuestRecord, guest: &pb::Guest) -> pb::Holdings {
+    use pb::owned_volume::{Attachment, Role};
+    let mut data = record.recipe.settings.iter().flat_map(|it| &it.data_disks).rev();
+    let named = |disk: &pb::Disk| {
+        let data = data.next();
+        let role = data.map_or(Role::System, |it| if it.keep { Role::Kept } else { Role::Data });
+        pb::OwnedVolume {
+            id: disk.key.clone(),
+            volume: disk.volume.clone(),
+            bytes: disk.bytes,
+            role: role.into(),
+            attachment: Attachment::Drive.into(),
+            key: disk.key.clone(),
+            name: data.map(|it| it.name.clone()).unwrap_or_default(),
+            ..Default::default()
+        }
+    };
+    let mut volumes = Vec::from_iter(guest.disks.iter().rev().map(named));
+    volumes.reverse();
+    pb::Holdings { volumes, ..Default::default() }
 }
 
 fn guest_of(record: &GuestRecord) -> pb::Guest {

@@ -37,13 +37,14 @@ fn a_removed_vm_is_deleted_and_the_plan_lists_its_disks() {
     let disks = "disk: 20G, data_disks: [{ name: pg, size: 5G, keep: true }]";
     let mut bed = built(1, &format!("count: 2, {disks}"));
     let volumes = ["local-lvm:vm-101-disk-7", "nfs:9999/vm-9999-pvc-1.raw", "local:iso/x.iso"];
-    bed.guest(101).volumes = volumes.map(String::from).into();
+    (bed.guest(101).volumes, bed.guest(101).holdings) = (volumes.map(String::from).into(), None);
     let plan = bed.plan(&cloud(&format!("count: 1, {disks}")));
     assert_eq!(
         plan.actions[0].why,
-        "count 2 -> 1; erases local-lvm:vm-101-disk-0 (20G), local-lvm:vm-101-disk-1 (5G), \
-         local-lvm:vm-101-disk-7; \
-         spares nfs:9999/vm-9999-pvc-1.raw (of VMID 9999); loses data disk pg, marked `keep`"
+        "count 2 -> 1; spares nfs:9999/vm-9999-pvc-1.raw (of VMID 9999); loses data disk pg, marked `keep`; \
+         erases local-lvm:vm-101-disk-0 (20G), system disk; \
+         erases local-lvm:vm-101-disk-1 (5G), data disk pg, marked `keep`; \
+         erases local-lvm:vm-101-disk-7, not made by drover"
     );
     assert_eq!(plan.actions[0].needs, ["delete", "delete-data"]);
     assert_eq!((plan.vm("web-2").goal, plan.vm("web-2").revision), (pb::Goal::Absent, 2));

@@ -150,7 +150,7 @@ fn what_the_file_drops_is_removed_only_where_leaving_it_would_be_wrong() {
     let remove = plan.vm("web-1").errand.remove.clone().unwrap();
     assert_eq!((remove.tags, remove.disks), (vec!["a".into()], vec!["tmp".into()]));
     assert_eq!(plan.action().needs, ["delete"]);
-    says(&plan.action().why, "erases data disk tmp (1G)");
+    says(&plan.action().why, "erases local-lvm:vm-100-disk-1 (1G), data disk tmp");
 
     let plan = bed.plan(&file(&format!("tags: [a, b], {}", disks.replace(", keep: true", ""))));
     assert_eq!(

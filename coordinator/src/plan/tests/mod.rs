@@ -1,6 +1,7 @@
 mod adopting;
 mod bed;
 mod changes;
+mod erasing;
 mod in_place;
 mod lifetimes;
 mod many;

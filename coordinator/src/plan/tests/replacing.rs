@@ -49,7 +49,11 @@ fn replace_on_says_what_replaces_and_the_rest_is_outdated() {
     says(&plan.warning().message, "web-1 is outdated: `cloud_init` has changed");
 
     let plan = bed.plan(&cloud("replace_on: cloud_init, cloud_init: { password: second-one }"));
-    assert_eq!(plan.action().why, "cloud_init (secret) -> (changed); its system disks are erased");
+    assert_eq!(
+        plan.action().why,
+        "cloud_init (secret) -> (changed); its system disks are erased; \
+         erases local-lvm:vm-100-disk-0 (3G), system disk"
+    );
     let digest = plan.queued().version.recipe.secrets().next().unwrap();
     assert_eq!(plan.secrets[digest].expose(), "second-one");
 
@@ -87,10 +91,8 @@ fn another_storage_replaces_and_a_kept_disk_stays_where_it_is() {
 }
 
 #[test]
-fn snapshots_and_protection_refuse_a_replace() {
+fn proxmox_s_protection_refuses_a_replace() {
     let mut bed = built(1, "count: 1");
-    bed.guest(100).snapshots = 2;
-    says(&bed.error(&image("new.img", "")).message, "has 2 snapshots");
     bed.guest(100).protected = true;
     says(&bed.error(&image("new.img", "")).hint, "--protection 0");
     assert_eq!(bed.error(&image("absent.img", "")).reason(), pb::Reason::ImageUnavailable);

@@ -105,6 +105,9 @@ impl Stage {
 
     /// Nobody retries anything: the work has to end by itself.
     pub fn play(&mut self, act: &Act, crash: Option<&(Point, Blow)>) {
+        if !act.by_hand.is_empty() {
+            self.site.qm("pve1", act.by_hand).ok();
+        }
         let mishap = act.mishap.map(|point| (Point::parse(point), Blow::Worker));
         let crashes = || mishap.iter().chain(crash);
         crashes().for_each(|(point, _)| self.arm(point));

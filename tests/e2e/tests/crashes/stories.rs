@@ -24,6 +24,8 @@ pub struct Act {
     pub mishap: Option<&'static str>,
     /// A fault of the sandbox that makes the VM end `Failed`.
     pub doom: &'static [&'static str],
+    /// What an administrator has `qm` do on `pve1` beforehand.
+    pub by_hand: &'static [&'static str],
 }
 
 /// An act that only sets the scene.
@@ -41,6 +43,8 @@ const SWAP: &[&str] = &[
     "discard", "destroy",
 ];
 
+const APPLY: &str = "apply fleet.yaml --allow restart,replace,delete,delete-snapshots";
+
 const PRESET: &[&str] = &["clone", "configure", "set", "grow", "resize", "template"];
 
 fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
@@ -48,7 +52,7 @@ fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]
 }
 
 fn apply(name: &'static str, group: &str, focus: &'static [&'static str]) -> Act {
-    Act { group: group.into(), ..run(name, "apply fleet.yaml --allow restart,replace", focus) }
+    Act { group: group.into(), ..run(name, APPLY, focus) }
 }
 
 fn destroy(focus: &'static [&'static str]) -> Act {
@@ -61,6 +65,7 @@ pub fn all() -> Vec<Story> {
         .replace("cores: 2", "cores: 4")
         .replace("keep: true}", "keep: true}, {name: logs, size: 1G}")
         .replace("size: 1G, keep", "size: 2G, keep");
+    let smaller = larger.replace(", {name: logs, size: 1G}", "");
     let renewed = |group: &str| group.replace("a.qcow2", "b.qcow2");
     let alike = |count: u32| {
         format!("image: ./a.qcow2, storage: local, disk: 2G, start: false, count: {count}")
@@ -89,6 +94,19 @@ pub fn all() -> Vec<Story> {
                 },
                 apply("revert", FILES, &["restore", "set", "start"]),
                 apply("replace", &renewed(FILES), &["move"]),
+            ],
+        },
+        Story {
+            name: "erase",
+            nodes: 1,
+            prepare: |_| {},
+            acts: vec![
+                apply("build", &larger, NO_CRASH),
+                apply("remove", &smaller, &["configure", "set", "discard", "record"]),
+                Act {
+                    by_hand: &["snapshot", "701", "before"],
+                    ..apply("replace", &renewed(&smaller), &["delete-snapshots", "delsnapshot"])
+                },
             ],
         },
         Story {
