@@ -19,8 +19,8 @@ pub mod units;
 mod version;
 mod vmid;
 mod volume_names;
-pub mod web_url;
 mod volumes;
+pub mod web_url;
 
 pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
