@@ -65,6 +65,8 @@ pub struct Footprint {
     pub erases: Vec<String>,
     /// Their stamps, so that a later volume of the same name is not taken for one that was left behind.
     pub stamps: BTreeMap<String, pb::Stamp>,
+    /// Proxmox leaves some of them behind even when it succeeds.
+    pub leaves_some: bool,
     /// Config keys it sets.
     pub keys: Vec<String>,
 }

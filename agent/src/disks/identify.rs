@@ -68,7 +68,6 @@ impl MadeDisk {
             id: if self.stamp.is_some() { self.id.clone() } else { id_of(owned, "made") },
             slot: if attached { owned.drive.key.clone() } else { self.slot.clone() },
             volume: owned.volume().to_owned(),
-            bytes: if attached { owned.bytes() } else { self.bytes },
             stamp: owned.stamp.clone().or(self.stamp.clone()),
             ..self.clone()
         }
@@ -173,7 +172,7 @@ fn describe(owned: Owned, made: Option<MadeDisk>, history: &History) -> Disk {
     let named = pb::OwnedVolume {
         id,
         volume: owned.volume().to_owned(),
-        bytes: made.as_ref().map_or(owned.bytes(), |made| made.bytes),
+        bytes: made.as_ref().filter(|_| !owned.is_attached()).map_or(owned.bytes(), |it| it.bytes),
         role: role.into(),
         side: Side::None.into(),
         attachment: owned.attachment.into(),
@@ -187,6 +186,10 @@ fn describe(owned: Owned, made: Option<MadeDisk>, history: &History) -> Disk {
 fn take_sides(swap: &pb::Swap, disks: &mut [Disk]) {
     for disk in disks.iter_mut().filter(|it| is_old(swap, &it.named.id, &it.owned)) {
         disk.named.set_side(Side::Old);
+        // An unused disk's line has no size, and the ledger's is from when it was made.
+        let slot = disk.made.as_ref().map(|made| &made.slot);
+        let line = swap::disks_in(&swap.old).into_iter().find(|old| Some(&old.key) == slot);
+        disk.named.bytes = line.and_then(|old| old.size()).map_or(disk.named.bytes, |size| size.0);
     }
     let remade: Vec<String> =
         swap::disks_in(&swap.old).iter().filter_map(|it| it.serial()).collect();

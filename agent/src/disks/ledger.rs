@@ -30,7 +30,7 @@ pub struct MadeDisk {
     /// Where it is, or was last, attached.
     pub slot: String,
     pub volume: String,
-    /// It is at least this large.
+    /// As it was first seen; disks only grow.
     pub bytes: u64,
     /// Unset while the call that writes this is making the disk.
     pub stamp: Option<pb::Stamp>,
@@ -58,15 +58,6 @@ impl Ledger {
         let others = description.lines().filter(|line| !line.trim().starts_with(LEDGER_PREFIX));
         let text = others.chain([line.as_str()]).collect::<Vec<_>>().join("\n");
         (text.chars().count() <= LONGEST_DESCRIPTION).then_some(text)
-    }
-
-    /// A disk that has only grown is not worth a call.
-    pub fn says_the_same_as(&self, other: &Self) -> bool {
-        let sizeless = |ledger: &Self| {
-            let disks = ledger.disks.iter().map(|disk| MadeDisk { bytes: 0, ..disk.clone() });
-            Self { disks: disks.collect(), ..ledger.clone() }
-        };
-        sizeless(self) == sizeless(other)
     }
 }
 

@@ -133,8 +133,9 @@ impl Driver {
     pub(super) async fn close(&mut self, ending: &Ending) -> Result<(), Halt> {
         let Some(open) = self.entry.open.clone() else { return Ok(()) };
         // A migration, too, may succeed without having freed the originals.
-        let disks_left =
-            ending.complaints.contains("Could not remove disk") || open.step == Step::Migrate;
+        let disks_left = ending.complaints.contains("Could not remove disk")
+            || open.step == Step::Migrate
+            || open.footprint.leaves_some;
         if !ending.succeeded() || disks_left || open.scrapping {
             self.entry.report.progress = None;
             let cleared = self.clear_up(&open, ending).await;

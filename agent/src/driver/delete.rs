@@ -76,8 +76,10 @@ impl Driver {
             Step::Destroy => {
                 let action =
                     Action::on(config, Call::destroy(vmid).option("purge", 1), "erasing it");
-                Action { footprint: Footprint { erases: own, ..Footprint::default() }, ..action }
-                    .into()
+                // A disk that only a snapshot names is not freed.
+                let leaves_some = config.snapshots() > 0;
+                let footprint = Footprint { erases: own, leaves_some, ..Footprint::default() };
+                Action { footprint, ..action }.into()
             }
             _ => Need::Nothing,
         })

@@ -163,7 +163,7 @@ impl Driver {
         }
         let description = changes.value("description").unwrap_or(&config.description).to_owned();
         let held = Ledger::find(&description, &self.order.uid);
-        if !held.is_some_and(|held| held.says_the_same_as(&ledger))
+        if held.as_ref() != Some(&ledger)
             && let Some(notes) = self.notes_with(&ledger, &description)
         {
             changes.set_description(notes);
@@ -199,7 +199,7 @@ impl Driver {
             Vec::from_iter(config.forced_deletes().into_iter().filter(is_ours).map(String::from));
         let would_apply_others = !self.context.node.is_running(self.order.vmid)
             && self.refuse_others_pending(config, &armed).is_err();
-        if would_apply_others || held.as_ref().is_some_and(|held| held.says_the_same_as(&ledger)) {
+        if would_apply_others || held.as_ref() == Some(&ledger) {
             return Ok(Need::Nothing);
         }
         let Some(notes) = self.notes_with(&ledger, &config.description) else {

@@ -134,7 +134,9 @@ impl Prospect<'_> {
             let was_to_stay_off = record.errand.power() != Power::On;
             runs || swap.proven || !swap.installed || was_to_stay_off || is_old_agent
         } else {
-            swap.installed && (runs || swap.proven) && (!protection.protect || is_old_agent)
+            // Other work need not wait for that consent, unless its agent would erase them unasked.
+            (swap.proven && !protection.protect)
+                || (is_old_agent && swap.installed && (runs || swap.proven))
         }
     }
 

@@ -72,11 +72,13 @@ impl Sight<'_> {
             if volume.role() == Role::Data && held.keeps(&volume.name) {
                 volume.set_role(Role::Kept);
             }
-            if volume.bytes == 0 {
+            // Only an attached disk has its size in the config.
+            if volume.bytes == 0 || volume.attachment() == Attachment::Unused {
                 let listed = self.inventory.iter().flat_map(|it| &it.storages);
                 let storages = listed.filter(|it| volume.volume.split(':').next() == Some(&it.id));
                 let mut listed = storages.flat_map(|storage| &storage.volumes);
-                volume.bytes = listed.find(|it| it.id == volume.volume).map_or(0, |it| it.bytes);
+                let listed = listed.find(|it| it.id == volume.volume).map_or(0, |it| it.bytes);
+                volume.bytes = volume.bytes.max(listed);
             }
         }
         Ok(Some(holdings))

@@ -23,13 +23,14 @@ fn bed(nodes: &str) -> Bed {
     bed
 }
 
-/// All of a config but its system and scratch disks.
+/// All of a config but its system and scratch disks, and the line that lists them.
 fn identity(bed: &Bed, vmid: u32) -> (String, Vec<String>) {
     let guest = bed.guest(vmid);
     let lines = guest
         .text
         .lines()
-        .filter(|line| !line.starts_with("scsi0") && !line.contains("serial=tmp"));
+        .filter(|line| !line.starts_with("scsi0") && !line.contains("serial=tmp"))
+        .filter(|line| !line.starts_with("#drover%3Av1 disks "));
     (guest.node.clone(), lines.map(str::to_owned).collect())
 }
 
