@@ -9,7 +9,7 @@ use drover_proto::{Vmid, pb};
 use super::perform::{Action, Need};
 use super::{Driver, Halt};
 use crate::disks::{Disks, History, Ledger, MadeDisk};
-use crate::pve::call::Call;
+use crate::pve::call::{Call, IMPORTED_DISK};
 use crate::pve::config::Config;
 use crate::pve::configure::Changes;
 use crate::pve::stamps::Stamps;
@@ -40,7 +40,10 @@ impl Driver {
         History {
             data_disks: settings.data_disks.iter().map(|disk| disk.name.clone()).collect(),
             removed: removed.map(|it| it.disks.clone()).unwrap_or_default(),
-            system_disks: report.system_disks.clone(),
+            system_disks: match order.recipe.from_image() {
+                Some(_) => vec![IMPORTED_DISK.to_owned()],
+                None => report.system_disks.clone(),
+            },
             made_by_settings: ["efidisk0", "tpmstate0"]
                 .into_iter()
                 .filter(is_made)

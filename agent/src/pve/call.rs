@@ -10,6 +10,9 @@ use super::storage::Storage;
 /// The tag on everything drover makes. It is for people; ownership rests on the marker.
 pub const TAG: &str = "drover";
 
+/// The slot of a base's one disk.
+pub const IMPORTED_DISK: &str = "scsi0";
+
 /// `qm` decodes its arguments by the locale, and a service may have been given none.
 pub const LOCALE: [(&str, &str); 1] = [("LC_ALL", "C.UTF-8")];
 
@@ -87,8 +90,8 @@ impl Call {
             .option("cores", 2)
             .option("memory", 2048)
             .option("scsihw", "virtio-scsi-single")
-            .option("scsi0", disk)
-            .option("boot", "order=scsi0")
+            .option(IMPORTED_DISK, disk)
+            .option("boot", format!("order={IMPORTED_DISK}"))
             // Debian's images panic after growing their disk if they find no serial port.
             .option("serial0", "socket")
             .task("qmcreate", vmid)

@@ -1,5 +1,7 @@
 //! The one `qm set` that takes a fresh clone to its settings. What the settings do not name stays as inherited.
 
+// The fuzzer takes this file in by its path, which would change where the module is looked for.
+#[path = "configure/disks.rs"]
 mod disks;
 
 use std::collections::{BTreeMap, BTreeSet};
