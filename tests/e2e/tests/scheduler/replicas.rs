@@ -43,7 +43,7 @@ fn thirty_clones_land_ten_per_node_and_the_disk_is_sent_twice() {
         let guest = &guests[&vm.vmid];
         assert_eq!(guest.node, vm.node);
         assert!(guest.text.starts_with("#Kept by the platform team\n"), "{}", guest.text);
-        assert_eq!(guest.text.matches("drover%3Av1").count(), 1, "{}", guest.text);
+        assert_eq!(guest.text.matches("drover%3Av1 ca=").count(), 1, "{}", guest.text);
     }
     vms.iter().take(3).for_each(|vm| assert_filled(&bed, &vm.node, vm.vmid, "scsi0"));
     bed.plan(&file, &["--check"]).ok();
