@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
-use drover_proto::pb::owned_volume::Role;
+use drover_proto::pb::owned_volume::{Attachment, Role};
 use drover_proto::{Size, pb};
 
 use super::FOLD_ABOVE;
@@ -81,6 +81,11 @@ fn summary(actions: &[pb::Action]) -> String {
     joined(by_kind(actions).iter().map(|(kind, all)| format!("{} to {}", all.len(), lower(kind))))
 }
 
+fn erases_added_disk(action: &pb::Action) -> bool {
+    let mut disks = action.erases.iter().filter(|it| it.attachment() != Attachment::SavedMemory);
+    disks.any(|disk| disk.role() == Role::Added)
+}
+
 /// What must not be missed, next to the summary, where no long list scrolls it away.
 fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
     let mut rows = Vec::new();
@@ -107,23 +112,25 @@ fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
     let needing = |need: &'static str| {
         actions.iter().filter(move |it| it.needs.iter().any(|needed| needed == need))
     };
-    let is_plain =
-        |it: &&pb::Action| ![Kind::Delete, Kind::Replace, Kind::Revert].contains(&it.kind());
-    let erasing =
-        |role| actions.iter().filter(move |it| it.erases.iter().any(|it| it.role() == role));
     let shrunk = needing("delete").filter(|it| it.kind() != Kind::Delete);
-    let others = actions
-        .iter()
-        .filter(is_plain)
-        .filter(|it| !it.erases.is_empty() && !it.needs.contains(&"delete".into()));
-    alarm("ERASES DISK", &Vec::from_iter(shrunk.chain(others)), "the disks named above are erased");
+    // The lines above say it for these three.
+    let unsaid = actions.iter().filter(|it| {
+        ![Kind::Delete, Kind::Replace, Kind::Revert].contains(&it.kind())
+            && !it.erases.is_empty()
+            && !it.needs.iter().any(|need| need == "delete")
+    });
+    alarm("ERASES DISK", &Vec::from_iter(shrunk.chain(unsaid)), "the disks named above are erased");
     let (erased, exposed): (Vec<_>, Vec<_>) = needing("delete-data").partition(|it| {
         it.kind() == Kind::Delete || it.erases.iter().any(|it| it.role() == Role::Kept)
     });
     alarm("ERASES KEPT DISK", &erased, "a data disk marked `keep` is erased");
     alarm("LIFTS KEEP", &exposed, "a data disk is no longer marked `keep`");
     let effect = "a volume that drover did not make is erased";
-    alarm("ERASES ADDED DISK", &Vec::from_iter(erasing(Role::Added)), effect);
+    alarm(
+        "ERASES ADDED DISK",
+        &Vec::from_iter(actions.iter().filter(|it| erases_added_disk(it))),
+        effect,
+    );
     alarm(
         "DELETES SNAPSHOTS",
         &Vec::from_iter(needing("delete-snapshots")),
@@ -147,7 +154,7 @@ fn list(actions: &[pb::Action], all: bool) -> String {
                 it.needs.clone(),
                 Vec::from_iter(fields),
                 // A disk that drover did not make is never folded away.
-                it.erases.iter().any(|it| it.role() == Role::Added).then(|| it.name.clone()),
+                erases_added_disk(it).then(|| it.name.clone()),
             )
         };
         for (_, alike) in grouped(actions, likeness) {
