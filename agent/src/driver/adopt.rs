@@ -5,6 +5,7 @@ use drover_proto::pb::{Goal, Reason};
 
 use super::perform::{Action, Need};
 use super::{Driver, Halt};
+use crate::disks::Ledger;
 use crate::marker::Marker;
 use crate::pve::call::{Call, TAG};
 use crate::pve::config::Config;
@@ -42,6 +43,9 @@ impl Driver {
         if !node.is_running(vmid) {
             self.refuse_others_pending(&config, &[])?;
         }
+        // What the lost coordinator's agent knew of its disks still holds.
+        let ledger = Ledger::find(&config.description, &self.order.uid);
+        let description = ledger.and_then(|it| it.added_to(&description)).unwrap_or(description);
         let call = Call::set(vmid, &config.digest).option("description", description);
         Ok(self
             .obstacle(vmid, &config, true)
