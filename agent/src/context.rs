@@ -1,18 +1,19 @@
 //! What all parts of a running agent share.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use drover_proto::files::read_settings;
-use drover_proto::{Credentials, SecretFiles, pb};
+use drover_proto::{Credentials, SecretFiles, Uid, pb};
 use tokio::sync::{OnceCell, watch};
 use tonic::transport::Channel;
 
 use crate::admission::Admission;
 use crate::board::Board;
 use crate::changes::Changes;
-use crate::disks::Histories;
-use crate::expectation::Expectations;
+use crate::disks::History;
+use crate::expectation::Expectation;
 use crate::freshness::Freshness;
 use crate::images::ImageCache;
 use crate::journal::Journal;
@@ -23,6 +24,28 @@ use crate::pve::stamps::Listings;
 use crate::pve::storage::Storage;
 use crate::pve::volumes::Census;
 use crate::settings::{Paths, Settings};
+
+/// What each driver has worked out, so that a survey sees a guest as its driver does.
+pub struct ByUid<T>(Mutex<HashMap<Uid, Arc<T>>>);
+
+impl<T> Default for ByUid<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> ByUid<T> {
+    pub fn set(&self, uid: &Uid, value: Option<T>) {
+        match value {
+            Some(value) => crate::lock(&self.0).insert(uid.clone(), Arc::new(value)),
+            None => crate::lock(&self.0).remove(uid),
+        };
+    }
+
+    pub fn get(&self, uid: &str) -> Option<Arc<T>> {
+        crate::lock(&self.0).get(uid).cloned()
+    }
+}
 
 pub struct Context {
     pub node: Node,
@@ -39,8 +62,8 @@ pub struct Context {
     pub secrets: SecretFiles,
     pub images: ImageCache,
     pub board: Board,
-    pub expectations: Expectations,
-    pub histories: Histories,
+    pub expectations: ByUid<Expectation>,
+    pub histories: ByUid<History>,
     pub freshness: Freshness,
     pub changes: Changes,
     /// Set while the coordinator is reachable.
@@ -66,8 +89,8 @@ impl Context {
             secrets: SecretFiles::open(paths.state.join("secrets"))?,
             images: ImageCache::open(&paths.state.join("images"))?,
             board: Board::default(),
-            expectations: Expectations::default(),
-            histories: Histories::default(),
+            expectations: ByUid::default(),
+            histories: ByUid::default(),
             freshness: Freshness::default(),
             changes: Changes::default(),
             channel: watch::Sender::default(),

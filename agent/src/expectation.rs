@@ -1,12 +1,9 @@
 //! What each settled VM's config should be, so that its driver and a survey see the same drift.
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex};
 
-use drover_proto::{Uid, Vmid, pb};
+use drover_proto::{Vmid, pb};
 
-use crate::lock;
 use crate::pve::config::Config;
 use crate::pve::configure::Extras;
 use crate::pve::drive::Slots;
@@ -62,22 +59,5 @@ impl Expectation {
             found.push(differs("ha", "false", "true"));
         }
         Ok(found)
-    }
-}
-
-/// By uid.
-#[derive(Default)]
-pub struct Expectations(Mutex<HashMap<Uid, Arc<Expectation>>>);
-
-impl Expectations {
-    pub fn set(&self, uid: &Uid, expectation: Option<Expectation>) {
-        match expectation {
-            Some(expectation) => lock(&self.0).insert(uid.clone(), Arc::new(expectation)),
-            None => lock(&self.0).remove(uid),
-        };
-    }
-
-    pub fn get(&self, uid: &str) -> Option<Arc<Expectation>> {
-        lock(&self.0).get(uid).cloned()
     }
 }

@@ -2,15 +2,11 @@
 //!
 //! Each needs evidence. Without it a disk counts as added by hand, and stays.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-
 use drover_proto::pb::disk::Kind;
-use drover_proto::{Uid, Vmid, pb};
+use drover_proto::{Vmid, pb};
 
 use super::ledger::MadeDisk;
 use super::owned::Owned;
-use crate::lock;
 use crate::pve::config::Config;
 use crate::pve::drive::{Drive, same_volume};
 use crate::pve::swap;
@@ -117,22 +113,5 @@ impl History {
             })
         })
         .collect()
-    }
-}
-
-/// What each driver knows, so that a survey sees a guest's disks as its driver does.
-#[derive(Default)]
-pub struct Histories(Mutex<HashMap<Uid, Arc<History>>>);
-
-impl Histories {
-    pub fn set(&self, uid: &Uid, history: Option<History>) {
-        match history {
-            Some(history) => lock(&self.0).insert(uid.clone(), Arc::new(history)),
-            None => lock(&self.0).remove(uid),
-        };
-    }
-
-    pub fn get(&self, uid: &str) -> Option<Arc<History>> {
-        lock(&self.0).get(uid).cloned()
     }
 }

@@ -22,7 +22,7 @@ use drover_proto::pb::owned_volume::{Attachment, Side};
 use drover_proto::{Vmid, pb};
 
 use self::copies::Copies;
-pub use self::history::{Histories, History};
+pub use self::history::History;
 pub use self::identify::Disk;
 use self::identify::identify;
 pub use self::ledger::{Ledger, MadeDisk};
