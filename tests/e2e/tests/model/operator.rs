@@ -89,13 +89,8 @@ impl World {
         self.note(&reply);
         let ordered = self.grant(order, &reply);
         if order.verb == Verb::Apply && reply.get("actions").is_some() {
-            let undisturbed = was_at_rest && until.is_none() && failing.is_none();
-            self.note_applied(
-                order,
-                &reply,
-                was_at_rest,
-                if undisturbed { Reach::Node } else { Reach::Store },
-            );
+            let reach = if failing.is_some() { Reach::Store } else { Reach::Node };
+            self.note_applied(order, &reply, was_at_rest, reach);
         } else if order.verb == Verb::Apply && ran.code == Some(2) {
             self.desk.note_refused();
         }
