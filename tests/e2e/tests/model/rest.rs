@@ -49,7 +49,9 @@ fn has_open_step(bed: &Bed) -> bool {
         let last = text.lines().rev().find_map(|line| serde_json::from_str::<Value>(line).ok());
         last.is_some_and(|line| {
             let (open, step) = (&line["entry"]["open"], &line["entry"]["report"]["step"]);
-            !open.is_null() || step.as_str().is_some_and(|step| !step.is_empty())
+            // The notes of a guest at rest are written in a step whose name stays in the journal.
+            let works = |step: &str| !step.is_empty() && !step.eq_ignore_ascii_case("record");
+            !open.is_null() || step.as_str().is_some_and(works)
         })
     })
 }
