@@ -74,6 +74,9 @@ impl MadeDisk {
     }
 }
 
+/// Whether a volume is an entry's disk.
+type Rule<'a> = &'a dyn Fn(&MadeDisk, &Owned) -> bool;
+
 /// `was_copied` says whether Proxmox has copied an entry's disk, as a migration does, in time to have made a volume.
 pub fn identify(
     entries: &[MadeDisk],
@@ -84,7 +87,7 @@ pub fn identify(
     let mut made: Vec<Option<MadeDisk>> = vec![None; owned.len()];
     let mut lost: Vec<&MadeDisk> = entries.iter().collect();
     let is_recorded = |it: &Owned| entries.iter().any(|entry| entry.is(it));
-    let rules: [&dyn Fn(&MadeDisk, &Owned) -> bool; 3] = [
+    let rules: [Rule; 3] = [
         // First, since a move to another storage may leave the original behind as unused.
         &|entry, it| entry.could_be_copied_to(it) && !is_recorded(it) && was_copied(entry, it),
         &MadeDisk::is,

@@ -138,7 +138,9 @@ impl Stage {
         // What drover builds or shuts down for a change, it has to start. What the cut stopped, it leaves.
         let felled = std::mem::take(&mut self.felled);
         for vm in vms.iter().filter(|vm| felled.contains(&vm.vmid)) {
-            if matches!(act.name, "update" | "replace") && self.site.process_of(vm.vmid).is_none() {
+            if matches!(act.name, "update" | "replace" | "remove")
+                && self.site.process_of(vm.vmid).is_none()
+            {
                 self.site.qm(&vm.node, &["start", &vm.vmid.to_string()]).ok();
             }
         }
