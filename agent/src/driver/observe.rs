@@ -13,7 +13,7 @@ use crate::changes::Pulse;
 use crate::pve::config::Config;
 use crate::pve::drive::Slots;
 
-/// How often a rollback that could not be finished is tried again.
+/// How often a rollback, or a look at the disks, that could not be finished is tried again.
 const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
 
 /// The last that could be told of a guest's disks.
@@ -21,8 +21,8 @@ const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
 struct DisksAtRest {
     slots: Option<Slots>,
     lack: Option<String>,
-    /// When writing its ledger last failed.
-    unwritten: Option<Instant>,
+    /// When asking its storage, or writing its ledger, last failed.
+    failed_at: Option<Instant>,
 }
 
 impl Driver {
@@ -40,7 +40,11 @@ impl Driver {
                 let before = self.entry.report.state();
                 let told = match self.look_at_disks(&mut disks).await {
                     Err(Halt::Superseded) => return,
-                    told => told.unwrap_or(true),
+                    Err(_) => {
+                        disks.failed_at = Some(Instant::now());
+                        false
+                    }
+                    Ok(told) => told,
                 };
                 if self.look(&disks).unwrap_or(false) && told {
                     seen = now;
@@ -82,7 +86,9 @@ impl Driver {
 
     /// False when it is worth another look soon, although nothing may change.
     async fn look_at_disks(&mut self, seen: &mut DisksAtRest) -> Result<bool, Halt> {
-        let Presence::Ours(config) = self.presence()? else {
+        // A config that is just being moved cannot be read, which is no reason to pause.
+        let Ok(presence) = self.presence() else { return Ok(false) };
+        let Presence::Ours(config) = presence else {
             *seen = DisksAtRest::default();
             return Ok(true);
         };
@@ -90,6 +96,9 @@ impl Driver {
         let vmid = self.order.vmid;
         if self.order.is_disposable() || config.lock().is_some() {
             return Ok(true);
+        }
+        if seen.failed_at.is_some_and(|at| at.elapsed() < CLEAR_UP_PAUSE) {
+            return Ok(false);
         }
         let disks = self.disks(&config).await?;
         // Someone's command may have freed a disk and not yet written the config.
@@ -102,8 +111,7 @@ impl Driver {
         {
             return Ok(true);
         }
-        let paused = seen.unwritten.is_some_and(|at| at.elapsed() < CLEAR_UP_PAUSE);
-        if paused || !self.context.node.members()?.quorate() {
+        if !self.context.node.members()?.quorate() {
             return Ok(false);
         }
         let written = self.take(Step::Record).await;
@@ -115,7 +123,7 @@ impl Driver {
             );
             // A config that changed meanwhile is worth another try at once.
             let unchanged = self.context.node.config(vmid)?.as_ref() == Some(&config);
-            seen.unwritten = unchanged.then(Instant::now);
+            seen.failed_at = unchanged.then(Instant::now);
             return Ok(false);
         }
         written.map(|()| true)

@@ -77,8 +77,11 @@ pub fn may_erase(record: &GuestRecord, errand: &pb::Errand) -> bool {
 impl Prospect<'_> {
     pub fn erasure(&self) -> Result<Erasure, Refusal> {
         let Self { sight: Sight { record, guest, .. }, errand, protection, .. } = *self;
-        let is_old_agent = guest.is_some_and(|it| it.holdings.is_none() && !it.pending.is_empty());
-        if !may_erase(record, errand) && !is_old_agent {
+        // An old agent has no gate to keep it from carrying out a forced delete that is pending.
+        let carries_out_pending = guest.is_some_and(|it| {
+            it.holdings.is_none() && !it.pending.is_empty() && (errand.may_restart || !it.running)
+        });
+        if !may_erase(record, errand) && !carries_out_pending {
             return Ok(Erasure::default());
         }
         let holdings = self.sight.holdings()?.unwrap_or_default();
