@@ -2,6 +2,7 @@
 //! with Proxmox's own tools.
 
 mod clones;
+mod erasing;
 mod image;
 mod site;
 mod teardown;
@@ -76,6 +77,7 @@ fn main() -> ExitCode {
     {
         image::run(&site, &mut tally, &mut made);
         clones::run(&site, &mut tally, &mut made);
+        erasing::run(&site, &mut tally, &mut made);
     }
     teardown::run(&site, &mut tally, &made);
     tally.close()

@@ -23,6 +23,7 @@ pub struct Vmids {
     pub bystander: u32,
     pub from_image: RangeInclusive<u32>,
     pub clones: RangeInclusive<u32>,
+    pub erasing: u32,
     pub bases: RangeInclusive<u32>,
     pub all: RangeInclusive<u32>,
 }
@@ -84,7 +85,8 @@ impl Site {
                 bystander: first + 1,
                 from_image: first + 2..=first + 4,
                 clones: first + 5..=first + 8,
-                bases: first + 9..=last,
+                erasing: first + 9,
+                bases: first + 10..=last,
                 all: first..=last,
             },
             older_images: drover.images()?.into_iter().map(|image| image.id).collect(),

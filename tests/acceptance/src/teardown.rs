@@ -52,7 +52,7 @@ pub fn run(site: &Site, tally: &mut Tally, made: &Made) {
 
 fn destroy(site: &Site, fleet: &str) -> Result<()> {
     if site.drover.has_fleet(fleet)? {
-        site.drover.call(&["destroy", "--yes", fleet])?;
+        site.drover.call(&["destroy", "--yes", "--allow", "delete-data", fleet])?;
     }
     ensure!(!site.drover.has_fleet(fleet)?, "drover still lists it");
     Ok(())

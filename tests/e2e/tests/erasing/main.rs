@@ -6,7 +6,9 @@
 
 mod added_disks;
 mod cancels;
+mod consent;
 mod first_boot;
+mod identity;
 mod journals;
 mod lab;
 mod protection;

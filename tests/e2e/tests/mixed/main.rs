@@ -4,4 +4,5 @@
 
 mod credentials;
 mod ordinary;
+mod refusals;
 mod scene;
