@@ -16,7 +16,7 @@ fn upgrade(bed: &Bed, vmid: u32) {
 }
 
 #[test]
-#[ignore = "needs the binaries of 0.2.0 in DROVER_TEST_OLD_BINARIES"]
+#[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
 fn a_data_disk_is_removed_only_by_a_new_agent() {
     let bed = built(OLD_AGENT);
     let (cache, without) =
@@ -29,7 +29,7 @@ fn a_data_disk_is_removed_only_by_a_new_agent() {
 }
 
 #[test]
-#[ignore = "needs the binaries of 0.2.0 in DROVER_TEST_OLD_BINARIES"]
+#[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
 fn a_tpm_added_under_an_old_agent_outlasts_a_replace() {
     let bed = built(OLD_AGENT);
     drover(&bed, "stop f/db --yes").ok();
@@ -43,7 +43,7 @@ fn a_tpm_added_under_an_old_agent_outlasts_a_replace() {
 }
 
 #[test]
-#[ignore = "needs the binaries of 0.2.0 in DROVER_TEST_OLD_BINARIES"]
+#[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
 fn a_plan_names_exactly_what_an_old_agent_then_erases() {
     let bed = built(OLD_AGENT);
     for verb in ["replace f/uefi", "destroy f/uefi --allow delete-data"] {
