@@ -15,6 +15,13 @@ use crate::pve::task::Upid;
 /// Tasks and LVM count whole seconds.
 const SLACK_MS: i64 = 1000;
 
+/// Whether the VM still has the disk that a volume may be a copy of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Original {
+    Gone,
+    Remains,
+}
+
 pub struct Copies<'a> {
     pub node: &'a Node,
     pub storages: &'a [Storage],
@@ -24,7 +31,7 @@ pub struct Copies<'a> {
 }
 
 impl Copies<'_> {
-    pub fn explain(&self, original: &MadeDisk, copy: &Owned) -> bool {
+    pub fn explain(&self, original: &MadeDisk, copy: &Owned, fate: Original) -> bool {
         let home = storage_of(&original.volume);
         let storage = self.storages.iter().find(|storage| Some(storage.id.as_str()) == home);
         let is_local = !storage.is_some_and(Storage::is_shared);
@@ -32,9 +39,11 @@ impl Copies<'_> {
         let elsewhere =
             home != copy.drive.storage() || suffix(&original.volume) != suffix(copy.volume());
         let made_it = |task: &Upid| match task.kind.as_str() {
+            "qmmove" => elsewhere && self.ran_at(task, copy),
+            // No other task leaves the original behind.
+            _ if fate == Original::Remains => false,
             // It left this node, so it has come back.
             "qmigrate" => (is_local || elsewhere) && self.succeeded(task),
-            "qmmove" => elsewhere && self.ran_at(task, copy),
             // LVM-thin rolls back by making the volume anew.
             "qmrestore" | "qmrollback" => self.ran_at(task, copy),
             "qmsnapshot" | "qmdelsnapshot" => {
@@ -43,7 +52,7 @@ impl Copies<'_> {
             _ => false,
         };
         let since = original.stamp.as_ref().map_or(0, |stamp| stamp.born_ms / 1000);
-        (self.migrated && (is_local || elsewhere))
+        (self.migrated && fate == Original::Gone && (is_local || elsewhere))
             || (self.node.tasks_since(since).iter())
                 .any(|task| task.id == self.vmid.to_string() && made_it(task))
     }

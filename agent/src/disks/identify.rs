@@ -5,6 +5,7 @@ use drover_proto::pb::owned_volume::{Attachment, Role, Side};
 use sha2::{Digest, Sha256};
 
 use super::Disks;
+use super::copies::Original;
 use super::history::History;
 use super::ledger::MadeDisk;
 use super::owned::Owned;
@@ -82,14 +83,24 @@ pub fn identify(
     entries: &[MadeDisk],
     owned: Vec<Owned>,
     history: &History,
-    was_copied: impl Fn(&MadeDisk, &Owned) -> bool,
+    was_copied: impl Fn(&MadeDisk, &Owned, Original) -> bool,
 ) -> Disks {
     let mut made: Vec<Option<MadeDisk>> = vec![None; owned.len()];
     let mut lost: Vec<&MadeDisk> = entries.iter().collect();
     let is_recorded = |it: &Owned| entries.iter().any(|entry| entry.is(it));
+    let is_copy = |entry: &MadeDisk, it: &Owned| {
+        let original =
+            if owned.iter().any(|it| entry.is(it)) { Original::Remains } else { Original::Gone };
+        // A replace puts a new disk where the old one was, and leaves that as unused too.
+        let is_replaced = original == Original::Remains && history.open_swap().is_some();
+        entry.could_be_copied_to(it)
+            && !is_recorded(it)
+            && !is_replaced
+            && was_copied(entry, it, original)
+    };
     let rules: [Rule; 3] = [
         // First, since a move to another storage may leave the original behind as unused.
-        &|entry, it| entry.could_be_copied_to(it) && !is_recorded(it) && was_copied(entry, it),
+        &is_copy,
         &MadeDisk::is,
         &|entry, it| entry.stamp.is_none() && it.is_at(&entry.slot),
     ];

@@ -199,7 +199,8 @@ impl Context {
         };
         let migrated = ledger.as_ref().is_some_and(|ledger| ledger.node != *node.name);
         let copies = Copies { node, storages: &node.storages()?, vmid, migrated };
-        let was_copied = |original: &MadeDisk, copy: &Owned| copies.explain(original, copy);
+        let was_copied =
+            |original: &MadeDisk, copy: &Owned, fate| copies.explain(original, copy, fate);
         let owned = owned(vmid, config, stamps);
         let entries = match ledger {
             Some(ledger) => ledger.disks,

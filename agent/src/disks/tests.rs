@@ -24,7 +24,7 @@ fn without_ledger(config: &str, born: &[(u32, i64)], source: Option<&str>) -> Di
     let owned = owned(Vmid::MIN, &config, &stamps(born));
     let source = source.map(|text| Config::parse(text.as_bytes()));
     let entries = history.made_disks(&config, &owned, source.as_ref());
-    identify(&entries, owned, &history, |_, _| false)
+    identify(&entries, owned, &history, |_, _, _| false)
 }
 
 fn built() -> Disks {
@@ -34,7 +34,7 @@ fn built() -> Disks {
 /// The VM after an administrator's changes.
 fn later(config: &str, born: &[(u32, i64)], copied: bool) -> Disks {
     let owned = owned(Vmid::MIN, &Config::parse(config.as_bytes()), &stamps(born));
-    identify(&built().entries(), owned, &history(), |_, _| copied)
+    identify(&built().entries(), owned, &history(), |_, _, _| copied)
 }
 
 fn roles(disks: &Disks) -> String {
