@@ -7,6 +7,7 @@ use drover_proto::pb::owned_volume::{Attachment, Role, Side};
 use super::holdings::{Holdings, Sight};
 use super::view::target_of;
 use super::words::{count, join};
+use super::{Inventories, delete};
 use crate::store::GuestRecord;
 
 /// What becomes of a VM whose snapshots stand in the way of a replace.
@@ -173,9 +174,7 @@ impl Prospect<'_> {
         let cannot = |what: &str| needs_upgrade(self.sight.record, what);
         match (removed.first(), &old.armed, &old.doubt) {
             (Some(name), ..) => Err(cannot(&format!("remove data disk {name} safely")).into()),
-            (_, Some(key), _) => {
-                Err(cannot(&format!("tell whether the pending change to {key} erases it")).into())
-            }
+            (_, Some(key), _) => Err(may_be_armed(self.sight.record, key).into()),
             (.., Some(doubt)) if begins => Err(cannot(doubt).into()),
             _ if exchanges && old.has_snapshots => {
                 Err(Refusal::Alone(cannot("delete its snapshots")))
@@ -185,7 +184,28 @@ impl Prospect<'_> {
     }
 }
 
-pub fn needs_upgrade(record: &GuestRecord, cannot: &str) -> pb::Failure {
+/// Refuses to start or stop a VM where its agent of release 0.2 might thereby erase a disk.
+pub fn check_old_agent_power(
+    record: &GuestRecord,
+    on: bool,
+    inventories: &Inventories,
+) -> Result<(), pb::Failure> {
+    if !record.has_old_agent() {
+        return Ok(());
+    }
+    if record.open_swap().is_some_and(|swap| on || swap.proven) {
+        return Err(needs_upgrade(record, "keep the old disks of its unfinished replace"));
+    }
+    let holdings = delete::sight(record, inventories).holdings()?;
+    let armed = holdings.and_then(|holdings| holdings.old_agent?.armed);
+    armed.map_or(Ok(()), |key| Err(may_be_armed(record, &key)))
+}
+
+fn may_be_armed(record: &GuestRecord, key: &str) -> pb::Failure {
+    needs_upgrade(record, &format!("tell whether the pending change to {key} erases it"))
+}
+
+fn needs_upgrade(record: &GuestRecord, cannot: &str) -> pb::Failure {
     let (target, node) = (target_of(record), record.node());
     pb::Failure::new(
         pb::Reason::NotSupported,

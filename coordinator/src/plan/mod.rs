@@ -61,7 +61,7 @@ use drover_proto::pb;
 
 pub use capacity::promised_memory;
 pub use delete::{delete_action, delete_now, volumes_of};
-pub use erasure::{Erasure, Refusal, Snapshots, needs_upgrade};
+pub use erasure::{Erasure, Refusal, Snapshots, check_old_agent_power};
 pub use errand::protected;
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use policy::{NodePolicy, Policy, Ratio};

@@ -34,9 +34,12 @@ pub async fn act(
         ));
     }
     let target = Target::exact(&hub.look().records, scope, &path)?;
+    let any_vm =
+        |test: fn(&GuestRecord) -> bool| target.vms(&hub.look().records).into_iter().any(test);
     let may_erase = match verb {
         Verb::Destroy | Verb::Replace => true,
-        Verb::Retry => target.vms(&hub.look().records).into_iter().any(plan::retry_may_erase),
+        Verb::Retry => any_vm(plan::retry_may_erase),
+        Verb::Start | Verb::Stop => any_vm(GuestRecord::has_old_agent),
         _ => false,
     };
     let inventories = if may_erase { hub.survey(None).await } else { Inventories::new() };
@@ -144,7 +147,7 @@ fn decide(verb: Verb, vm: &GuestRecord, inventories: &Inventories) -> Decision {
             action(vm, Kind::Cancel, "its turn has not come; it stays as it is"),
             vec![GuestRecord { queued: None, ..vm.clone() }],
         )),
-        Verb::Start | Verb::Stop => return power(vm, verb == Verb::Start),
+        Verb::Start | Verb::Stop => return power(vm, verb == Verb::Start, inventories),
         Verb::Release => {
             expect_at_rest(vm)?;
             if vm.open_swap().is_some() && vm.state() != Said::Missing {
@@ -205,7 +208,7 @@ fn expect_at_rest(vm: &GuestRecord) -> Result<(), Failure> {
     }
 }
 
-fn power(vm: &GuestRecord, on: bool) -> Decision {
+fn power(vm: &GuestRecord, on: bool, inventories: &Inventories) -> Decision {
     expect_at_rest(vm)?;
     let conditions: BTreeSet<&str> = vm
         .report
@@ -231,10 +234,7 @@ fn power(vm: &GuestRecord, on: bool) -> Decision {
     if !on && plan::protection_of(vm, None).protect {
         return Err(plan::protected(vm, "be stopped").into());
     }
-    let is_old_agent = vm.report.as_ref().is_some_and(|report| report.protection.is_none());
-    if is_old_agent && vm.open_swap().is_some_and(|swap| on || swap.proven) {
-        return Err(plan::needs_upgrade(vm, "keep the old disks of its unfinished replace").into());
-    }
+    plan::check_old_agent_power(vm, on, inventories)?;
     // Back in line with the file, it follows the file again.
     record.held_running = Some(on).filter(|on| *on != vm.recipe.start);
     record.errand = pb::Errand { kind: pb::errand::Kind::Power.into(), ..Default::default() };

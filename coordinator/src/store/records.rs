@@ -210,6 +210,11 @@ impl GuestRecord {
         self.swap().filter(|swap| !swap.finished)
     }
 
+    /// Its last report came from an agent of release 0.2, which has no gate and holds no protection.
+    pub fn has_old_agent(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.protection.is_none())
+    }
+
     /// The store's copy of `protect` and `keep`.
     pub fn protection(&self) -> pb::Protection {
         self.applied_protection.clone().unwrap_or_else(|| {

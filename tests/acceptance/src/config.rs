@@ -47,8 +47,11 @@ impl Config {
 
     pub fn expect_marker_and_no_lock(&self) -> Result<()> {
         let description = self.decoded("description")?;
-        let markers = description.lines().filter(|line| line.starts_with("drover:v1 ")).count();
+        let count = |prefix| description.lines().filter(|line| line.starts_with(prefix)).count();
+        let lists = count("drover:v1 disks ");
+        let markers = count("drover:v1 ") - lists;
         ensure!(markers == 1, "its description has {markers} markers");
+        ensure!(lists == 1, "its description has {lists} lists of disks");
         ensure!(!self.0.contains_key("lock"), "it has `lock: {}`", self.get("lock")?);
         Ok(())
     }

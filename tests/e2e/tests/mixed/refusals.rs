@@ -56,3 +56,17 @@ fn a_plan_names_exactly_what_an_old_agent_then_erases() {
         assert_eq!(named, Vec::from_iter(before.into_iter().filter(|it| !after.contains(it))));
     }
 }
+
+#[test]
+#[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
+fn an_old_agent_is_not_made_to_carry_out_a_forced_delete_that_is_pending() {
+    let bed = built(OLD_AGENT);
+    let (data, guest) = (data_disk(&bed, DB, "data"), bed.guest(DB));
+    let (key, _) = guest.values().into_iter().find(|(_, it)| it.starts_with(&data)).unwrap();
+    bed.qm("pve1", &["set", "701", "--hotplug", "network"]).ok();
+    bed.qm("pve1", &["set", "701", "--delete", key, "--force", "1"]).ok();
+    assert!(bed.guest(DB).text.contains(&format!("delete: !{key}")));
+    drover(&bed, "stop f/db --yes").exits(1).says(UPGRADE).says(key);
+    assert!(volumes_of(&bed, DB).contains(&data));
+    drover(&bed, "stop f/plain --yes").ok();
+}
