@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use drover_proto::pb::apply_reply::Outcome;
 use drover_proto::pb::operators_server::{Operators, OperatorsServer};
+use drover_proto::pb::upkeep_server::{Upkeep, UpkeepServer};
 use drover_proto::pb::{self, Phase};
-use drover_proto::{Credentials, SERVER_NAME};
+use drover_proto::{Credentials, SERVER_NAME, Version};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -114,6 +115,17 @@ operators! {
     token(TokenRequest) -> TokenReply;
 }
 
+#[tonic::async_trait]
+impl Upkeep for Scripted {
+    async fn versions(&self, _: Request<pb::VersionsRequest>) -> Answer<pb::VersionsReply> {
+        Ok(pb::VersionsReply { version: Version::own().to_string(), agents: vec![] }.into())
+    }
+
+    async fn recover(&self, _: Request<pb::RecoverRequest>) -> Answer<pb::RecoverReply> {
+        Err(Status::permission_denied("not in the script"))
+    }
+}
+
 struct Bed {
     folder: TempDir,
     coordinator: Scripted,
@@ -128,7 +140,11 @@ impl Bed {
         let coordinator = Scripted(Arc::new(Mutex::new(script)));
         let tls = ServerTlsConfig::new().identity(Identity::from_pem(&certificate, &key));
         let service = OperatorsServer::new(coordinator.clone());
-        let router = Server::builder().tls_config(tls).unwrap().add_service(service);
+        let router = Server::builder()
+            .tls_config(tls)
+            .unwrap()
+            .add_service(service)
+            .add_service(UpkeepServer::new(coordinator.clone()));
         tokio::spawn(router.serve_with_incoming(incoming));
 
         let folder = TempDir::new().unwrap();

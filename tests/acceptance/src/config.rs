@@ -143,8 +143,10 @@ mod tests {
 
     #[test]
     fn a_marker_begins_a_line_and_is_alone() {
-        let marked = |text: &str| Config::parse(text).expect_marker_and_no_lock().is_ok();
+        let passes = |text: &str| Config::parse(text).expect_marker_and_no_lock().is_ok();
+        let marked = |text: &str| passes(&text.replace(" x", " x%0Adrover%3Av1 disks {}"));
         assert!(marked("description: mine%0Adrover%3Av1 x"));
+        assert!(!passes("description: mine%0Adrover%3Av1 x"));
         assert!(!marked("description: not drover%3Av1 x"));
         assert!(!marked("description: drover%3Av1 x%0Adrover%3Av1 y"));
         assert!(!marked("description: drover%3Av1 x\nlock: clone"));

@@ -53,8 +53,11 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
 impl Story<'_> {
     fn write(&self, made: &mut Made, data_disks: Value) -> Result<PathBuf> {
         let Self { site, vmid, .. } = *self;
+        // A full clone of the template's raw files could have no snapshots.
+        let clone = if site.storage.linked_clones { "linked" } else { "full" };
         let group = json!({
-            "template": site.vmids.template, "nodes": [site.home], "start": false, "data_disks": data_disks,
+            "template": site.vmids.template, "clone": clone, "nodes": [site.home], "start": false,
+            "data_disks": data_disks,
         });
         made.fleets.retain(|fleet| *fleet != self.fleet);
         site.write_fleet(made, "disks", &(vmid..=vmid), json!({"groups": {"disks": group}}))

@@ -35,6 +35,11 @@ pub fn binary(name: &str) -> PathBuf {
     path
 }
 
+/// For a test that plays an agent of this release.
+pub fn hello() -> drover_proto::pb::Hello {
+    drover_proto::pb::Hello { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() }
+}
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().to_owned()
 }

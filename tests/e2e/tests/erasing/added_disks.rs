@@ -64,7 +64,7 @@ fn a_source_with_a_tpm_is_refused_for_a_vm_with_an_added_one() {
     let apply = bed.apply(&clone_of("with-tpm"), &["--allow", "replace"]);
     assert_intact(&bed, VM, "tpmstate0");
     apply.exits(2).says("tpmstate0");
-    assert_eq!((bed.guest(VM), bed.process_of(VM)), (before, process));
+    assert_eq!((bed.guest(VM).values(), bed.process_of(VM)), (before.values(), process));
 }
 
 #[test]
@@ -84,6 +84,6 @@ fn a_replace_whose_source_needs_the_slot_of_an_added_disk_is_refused() {
     let replace = drover(&bed, "replace f --yes");
     assert_intact(&bed, VM, "scsi1");
     replace.exits(1).says("scsi1");
-    assert_eq!((bed.guest(VM), bed.process_of(VM)), (before, process));
+    assert_eq!((bed.guest(VM).values(), bed.process_of(VM)), (before.values(), process));
     assert_eq!(at_rest(&bed).phase, "Ready");
 }

@@ -100,6 +100,8 @@ fn a_destroy_cancelled_after_it_freed_the_disks_leaves_a_failed_vm_that_says_so(
         let names_disk = message.contains(&system) || message.contains("scsi0");
         assert!(vm.phase == "Failed" && names_disk, "after {after}: {}, `{message}`", vm.phase);
     };
+    // Its disks are not looked at while the lock is held.
+    bed.await_vm("web-1", |vm| vm.message.as_ref().is_some_and(|it| it != "cancelled"));
     assert_says_so("cancel");
     for line in ["retry f --yes", "apply fleet.yaml --yes", "start f --yes"] {
         drover(&bed, line);

@@ -52,8 +52,7 @@ async fn with_mute_agent(window: u32) -> (Bed, Streaming<pb::CoordinatorMessage>
     bed.await_vm("pve1-1", |vm| vm.phase == "Ready");
 
     let channel = connect(&bed.on("pve2", "var/lib/drover-agent/credentials.toml"), window).await;
-    let hello = pb::Hello { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
-    let said = stream::iter([pb::AgentMessage { body: Some(Up::Hello(hello)) }]);
+    let said = stream::iter([pb::AgentMessage { body: Some(Up::Hello(drover_e2e::hello())) }]);
     let attached = AgentsClient::new(channel).attach(said.chain(stream::pending())).await;
     (bed, attached.unwrap().into_inner())
 }

@@ -97,7 +97,7 @@ async fn a_revoked_agent_is_out_at_once_and_its_vms_stay_on_record() {
     bed.apply(other, &["--detach"]).ok();
     bed.fault(&["wait", "create", "begin"]);
     bed.sandbox("kill", &["pve2"]).ok();
-    let hello = pb::AgentMessage { body: Some(Up::Hello(pb::Hello::default())) };
+    let hello = pb::AgentMessage { body: Some(Up::Hello(drover_e2e::hello())) };
     let mut client = AgentsClient::new(agent(&bed, "pve2").connect().await.unwrap());
     let said = stream::iter([hello]).chain(stream::pending());
     let heard = client.attach(said).await.unwrap().into_inner();

@@ -67,7 +67,8 @@ fn clones_differ_only_as_told(template: &str, fleet: &str, names: [&str; 2]) {
             assert_ne!(clone.get(key).unwrap(), source.get(key).unwrap());
         }
         let comments: Vec<_> = clone.text.lines().filter(|line| line.starts_with('#')).collect();
-        assert!(matches!(comments[..], [marker] if marker.starts_with("#drover")), "{comments:?}");
+        let are_drover_s = comments.iter().all(|line| line.starts_with("#drover"));
+        assert!(comments.len() == 2 && are_drover_s, "{comments:?}");
     }
     assert_eq!(bed.leftovers(), [""; 0]);
 }

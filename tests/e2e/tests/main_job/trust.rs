@@ -205,7 +205,7 @@ async fn an_agent_reads_and_reports_only_its_own_node_s_work() {
         ..Default::default()
     };
     let said = [
-        Up::Hello(pb::Hello::default()),
+        Up::Hello(drover_e2e::hello()),
         Up::Reports(pb::Reports { list: vec![gone(&theirs), gone(&own)] }),
     ];
     let said = stream::iter(said.map(|body| pb::AgentMessage { body: Some(body) }));
