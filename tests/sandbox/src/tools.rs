@@ -5,14 +5,17 @@ use anyhow::{Context, Result, bail};
 use crate::node::{Node, Vmid};
 use crate::pve::args::{self, Args, Verb};
 use crate::pve::config::encode_text;
-use crate::pve::formats::{CONFIG_ID, POOL, is_vmid};
+use crate::pve::formats::{CONFIG_ID, POOL, STORAGE, VMID, is_vmid};
 use crate::pve::props::split_list;
 use crate::pve::schema::Kind::{Bool, Format, List, OneOf};
 use crate::pve::schema::{Field, TEXT, at_least};
 use crate::pve::sections::Entry;
+use crate::pve::storage::Storage;
+use crate::pve::volume::Volume;
 use crate::pve::{cfs, ha, pools};
 
 const POOL_ID: Field = ("poolid", POOL);
+const NODE: Field = ("node", TEXT);
 const SERVICE: Field = (
     "sid",
     Format(|sid| is_vmid(sid.trim_start_matches("vm:")), "unable to parse service id '{}'"),
@@ -30,6 +33,9 @@ pub const PVESH_VERBS: &[Verb] = &[
     Verb::plain(&["set /pools"], &[], &[POOL_ID, ("allow-move", Bool), ("delete", Bool),
         ("vms", List(is_vmid, "value does not look like a valid VM ID"))], update_pool),
     Verb::plain(&["delete /pools"], &[], &[POOL_ID], delete_pool),
+    Verb::plain(&["get content"], &[NODE, ("storage", STORAGE)],
+        &[("vmid", VMID), ("output-format", OneOf("json"))], list_content),
+    Verb::plain(&["delete volume"], &[NODE, ("volume", TEXT)], &[], delete_volume),
 ];
 
 pub const HA_VERBS: &[Verb] = &[
@@ -38,8 +44,36 @@ pub const HA_VERBS: &[Verb] = &[
     Verb::plain(&["remove"], &[SERVICE], &[], remove_resource),
 ];
 
+/// The parameters inside a path are handed on as arguments.
 pub fn pvesh(node: &Node, words: &[String]) -> Result<()> {
-    args::dispatch(node, "pvesh", PVESH_VERBS, words)
+    let mut words = words.to_vec();
+    if let Some(path) = words.get(1).cloned() {
+        let spelled = match path.splitn(7, '/').collect::<Vec<_>>()[..] {
+            ["", "pools", pool] => vec!["/pools", "--poolid", pool],
+            ["", "nodes", node, "storage", storage, "content"] => vec!["content", node, storage],
+            ["", "nodes", node, "storage", _, "content", volume] => vec!["volume", node, volume],
+            _ => vec![path.as_str()],
+        };
+        words.splice(1..2, spelled.into_iter().map(str::to_owned));
+    }
+    args::dispatch(node, "pvesh", PVESH_VERBS, &words)
+}
+
+fn list_content(node: &Node, args: &Args) -> Result<()> {
+    let there = node.member(args.required("node")?)?;
+    let storage = Storage::find(&there, args.required("storage")?)?;
+    storage.activate()?;
+    let entry = |volume: Volume| serde_json::json!({"volid": volume.id(), "content": volume.content, "vmid": volume.owner});
+    say!(
+        "{}",
+        serde_json::Value::from_iter(storage.images(args.number("vmid")).into_iter().map(entry))
+    );
+    Ok(())
+}
+
+fn delete_volume(node: &Node, args: &Args) -> Result<()> {
+    let there = node.member(args.required("node")?)?;
+    Volume::parse(&there, args.required("volume")?)?.free()
 }
 
 pub fn ha_manager(node: &Node, words: &[String]) -> Result<()> {

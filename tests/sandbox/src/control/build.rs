@@ -54,9 +54,11 @@ const COMMON_ENTRIES: &str =
 const NODE_DIRS: &str = "etc/drover etc/pve sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
     var/lock/pve-manager var/lock/qemu-server var/run/qemu-server";
 
-const PERL_MODULES: [(&str, &str); 2] = [
-    ("qm.pm", include_str!("../../perl/PVE/CLI/qm.pm")),
-    ("pvesm.pm", include_str!("../../perl/PVE/CLI/pvesm.pm")),
+const PERL_MODULES: [(&str, &str); 4] = [
+    ("CLI/qm.pm", include_str!("../../perl/PVE/CLI/qm.pm")),
+    ("CLI/pvesm.pm", include_str!("../../perl/PVE/CLI/pvesm.pm")),
+    ("Cluster.pm", include_str!("../../perl/PVE/Cluster.pm")),
+    ("Storage.pm", include_str!("../../perl/PVE/Storage.pm")),
 ];
 
 pub fn open_or_create(dir: &Path, shape: &Shape) -> Result<Rc<Sandbox>> {
@@ -123,7 +125,7 @@ fn make_node(node: &Node) -> Result<()> {
     link("var/run", &node.path("run"))?;
     fs::write(node.path("etc/hostname"), format!("{}\n", node.spec.name))?;
     for (name, source) in PERL_MODULES {
-        fs::write(node.path("usr/share/perl5/PVE/CLI").join(name), source)?;
+        fs::write(node.path("usr/share/perl5/PVE").join(name), source)?;
     }
     let agent_config = &node.sandbox.settings.agent_config;
     if !agent_config.is_empty() {

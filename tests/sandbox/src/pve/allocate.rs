@@ -12,14 +12,24 @@ use super::{image, rrd};
 use crate::faults::{self, Health, Point};
 use crate::files;
 use crate::node::{Node, Vmid};
-use crate::units::{self, GIB, KIB, MIB};
+use crate::units::{GIB, KIB, MIB};
 
 const QCOW2_OPTIONS: &str = "fmt=qcow2 cluster_size=65536 extended_l2=off";
+const OVERLAY_OPTIONS_9: &str =
+    "fmt=qcow2 cluster_size=131072 extended_l2=on preallocation=metadata";
 const QCOW2_REFCOUNTS: &str = "lazy_refcounts=off refcount_bits=16";
+
+fn lvm_size(bytes: u64) -> String {
+    let (unit, name) = if bytes < GIB { (MIB, "MiB") } else { (GIB, "GiB") };
+    format!("{:.2} {name}", bytes as f64 / unit as f64)
+}
 
 impl<'a> Storage<'a> {
     /// The lowest `vm-VMID-disk-N` that no volume of the VM has, in any format.
     pub fn free_name(&self, vmid: Vmid, format: &str) -> String {
+        if self.is_linstor() {
+            return format!("pm-{}_{vmid}", hex::encode(files::random::<4>().unwrap_or_default()));
+        }
         let number =
             |volume: &Volume| volume.name.split_once("-disk-")?.1.split('.').next()?.parse().ok();
         let taken: Vec<usize> = self.images(Some(vmid)).iter().filter_map(number).collect();
@@ -83,15 +93,17 @@ impl<'a> Storage<'a> {
     ) -> Result<Volume<'a>> {
         self.activate()?;
         let lock = self.lock()?;
-        if !self.supports(format) {
+        if !self.supports(format) && !self.is_btrfs() {
             bail!("unsupported format '{format}'");
         }
         let name = name.map_or_else(|| self.free_name(vmid, format), str::to_owned);
-        if self.family != Family::Files && !name.starts_with(&format!("vm-{vmid}-")) {
+        let is_checked = self.family != Family::Files && !self.is_linstor();
+        if is_checked && !name.starts_with(&format!("vm-{vmid}-")) {
             bail!("illegal name '{name}' - should be 'vm-{vmid}-*'");
         }
         let volume = self.image(vmid, &name)?;
-        let (group, path, bytes) = (self.group(), volume.shown_path(), self.rounded(bytes)?);
+        let (group, path, asked) = (self.group(), volume.shown_path(), bytes);
+        let bytes = self.rounded(asked)?;
         if volume.format != format {
             bail!(
                 "illegal name '{name}' - wrong extension for format ('{} != '{format}')",
@@ -118,13 +130,27 @@ impl<'a> Storage<'a> {
             (Family::Files, "qcow2") => say!(
                 "Formatting '{path}', {QCOW2_OPTIONS} preallocation=metadata compression_type=zlib size={bytes} {QCOW2_REFCOUNTS}"
             ),
+            (Family::Files, _) if self.is_btrfs() => {}
             (Family::Files, _) => {
                 say!("Formatting '{path}', fmt={format} size={bytes} preallocation=off")
             }
             (Family::Zfs, _) => {}
-            _ => say!("  Logical volume \"{name}\" created."),
+            _ => {
+                if bytes != asked {
+                    say!("  Rounding up size to full physical extent {}", lvm_size(bytes));
+                }
+                self.say_created(&name);
+            }
         }
         volume.announce()
+    }
+
+    /// VE 9 then turns the new volume's activation at boot off.
+    fn say_created(&self, name: &str) {
+        say!("  Logical volume \"{name}\" created.");
+        if self.node.is_pve9() {
+            say!("  Logical volume {}/{name} changed.", self.group());
+        }
     }
 }
 
@@ -133,7 +159,7 @@ impl<'a> Volume<'a> {
         self.path().parent().map_or(Ok(()), files::make_dir)
     }
 
-    fn set_mode(&self, mode: u32) -> Result<()> {
+    pub fn set_mode(&self, mode: u32) -> Result<()> {
         Ok(fs::set_permissions(self.path(), Permissions::from_mode(mode))?)
     }
 
@@ -198,13 +224,15 @@ impl<'a> Volume<'a> {
         match storage.family {
             Family::Files => {
                 say!("clone {base}: images, {name}, {vmid} to {name} (base=../{base})");
+                let options =
+                    if storage.node.is_pve9() { OVERLAY_OPTIONS_9 } else { QCOW2_OPTIONS };
                 say!(
-                    "Formatting '{}', {QCOW2_OPTIONS} compression_type=zlib size={bytes} backing_file=../{base} backing_fmt={} {QCOW2_REFCOUNTS}",
+                    "Formatting '{}', {options} compression_type=zlib size={bytes} backing_file=../{base} backing_fmt={} {QCOW2_REFCOUNTS}",
                     clone.shown_path(),
                     self.format
                 );
             }
-            Family::LvmThin => say!("  Logical volume \"{name}\" created."),
+            Family::LvmThin => storage.say_created(name),
             _ => {}
         }
         clone.base = (storage.family != Family::LvmThin).then_some(base);
@@ -269,7 +297,10 @@ impl<'a> Volume<'a> {
                 self.format
             );
         }
-        let bytes = storage.rounded(bytes)?;
+        let (asked, bytes) = (bytes, storage.rounded(bytes)?);
+        if is_lvm && bytes != asked {
+            say!("  Rounding size to boundary between physical extents: {}.", lvm_size(bytes));
+        }
         if storage.family == Family::Lvm && storage.lacks_room_for(bytes.saturating_sub(old)) {
             bail!(
                 "error resizing volume '{path}':   Insufficient free space: {} extents needed, but only {} available",
@@ -284,9 +315,8 @@ impl<'a> Volume<'a> {
         resized?;
         if is_lvm {
             let name = format!("{}/{}", storage.group(), self.name);
-            let [from, to] = [old, bytes].map(|size| {
-                format!("{} ({} extents)", units::render_bytes(size), size / (4 * MIB))
-            });
+            let [from, to] = [old, bytes]
+                .map(|size| format!("{} ({} extents)", lvm_size(size), size / (4 * MIB)));
             say!("  Size of logical volume {name} changed from {from} to {to}.");
             say!("  Logical volume {name} successfully resized.");
         } else if storage.family == Family::Files && !running {

@@ -36,7 +36,7 @@ impl<'a> Storage<'a> {
         let storage = |entry: Entry| {
             let family = match entry.kind.as_str() {
                 "lvmthin" => Family::LvmThin,
-                "lvm" => Family::Lvm,
+                "lvm" | "drbd" => Family::Lvm,
                 "zfspool" | "zfs" | "rbd" => Family::Zfs,
                 _ => Family::Files,
             };
@@ -75,12 +75,24 @@ impl<'a> Storage<'a> {
     }
 
     pub fn is_shared(&self) -> bool {
-        const ALWAYS: [&str; 7] = ["nfs", "cifs", "cephfs", "glusterfs", "rbd", "zfs", "pbs"];
+        const ALWAYS: [&str; 8] =
+            ["nfs", "cifs", "cephfs", "glusterfs", "rbd", "zfs", "pbs", "drbd"];
         self.entry.flag("shared") || ALWAYS.contains(&self.entry.kind.as_str())
     }
 
+    /// LINSTOR's plugin names a disk `pm-HEX_VMID`.
+    pub fn is_linstor(&self) -> bool {
+        self.entry.kind == "drbd"
+    }
+
     pub fn supports(&self, format: &str) -> bool {
-        format == "raw" || self.family == Family::Files && matches!(format, "qcow2" | "vmdk")
+        let takes_any = self.family == Family::Files && !self.is_btrfs();
+        format == "raw" || takes_any && matches!(format, "qcow2" | "vmdk")
+    }
+
+    /// It lists only raw among its formats, yet makes a qcow2 file when told to.
+    pub fn is_btrfs(&self) -> bool {
+        self.entry.kind == "btrfs"
     }
 
     /// The volume group or ZFS pool.
@@ -179,7 +191,7 @@ impl<'a> Storage<'a> {
             };
             owners.iter().flat_map(of_owner).collect()
         } else {
-            let infix = owner.map_or(String::new(), |vmid| format!("-{vmid}-"));
+            let infix = owner.map_or(String::new(), |vmid| vmid.to_string());
             files::names(&self.dir())
                 .into_iter()
                 .filter(|name| name.contains(&infix))

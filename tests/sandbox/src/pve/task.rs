@@ -152,7 +152,6 @@ fn become_worker(
 ) -> Result<Registration> {
     let registration = Registration::of_self(node)?;
     unistd::setsid()?;
-    unistd::dup2_stdin(File::open("/dev/null")?)?;
     unistd::dup2_stdout(&output)?;
     unistd::dup2_stderr(&output)?;
     // This is how a worker whose command was killed dies: at its next line, with no rollback.

@@ -64,7 +64,9 @@ impl<'a> Storage<'a> {
             };
             let allowed = self.family != Family::Lvm || name.starts_with("vm-");
             let kind = if self.family == Family::Zfs { "zfs" } else { "lvm" };
-            let owner = owner_in(name).filter(|_| allowed);
+            let own_form = name.strip_prefix("pm-").filter(|_| self.is_linstor());
+            let owner = own_form.and_then(|rest| rest.split_once('_')?.1.parse().ok());
+            let owner = owner.or(owner_in(name).filter(|_| allowed));
             owner.with_context(|| format!("unable to parse {kind} volume name '{volname}'"))?;
             return Ok(volume("images", name, owner, base.map(str::to_owned), "raw"));
         }

@@ -138,6 +138,9 @@ impl Request<'_> {
         let _source_lock = lock::vm_within(node, self.source, mode, 1)?;
         let _new_lock = lock::vm_within(node, new, Mode::Exclusive, 1)?;
         let (source, drives) = self.check()?;
+        if node.is_pve9() {
+            say!("creating a clone of VM {} with ID {new}", self.source);
+        }
         let config = self.inherit(&source, &drives)?;
         cfs::store_text(node, new, "# qmclone temporary file\nlock: clone\n")?;
         let has_agent = guest::has_agent(node, self.source)

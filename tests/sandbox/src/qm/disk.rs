@@ -136,6 +136,9 @@ fn check_reassign(
     if source.uses_elsewhere(key, &drive.head) {
         bail!("Can't move disk used by a snapshot to another VM");
     }
+    if drive.is_volume() && Volume::parse(node, &drive.head)?.storage.entry.kind == "zfs" {
+        bail!("Storage does not support moving of this disk to another VM");
+    }
     if guest::pid(node, from).is_some() && !options::is_unused(key) {
         bail!("Cannot move disk to another VM while the source VM is running - detach first");
     }

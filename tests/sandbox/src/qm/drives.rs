@@ -268,10 +268,10 @@ impl<'a> Maker<'a> {
             supported_format(&to.storage, to.format, &source.format)
         };
         if drive.is_cloudinit() {
-            return self.allocate_cloudinit(&to.storage, format);
+            return self.allocate_cloudinit(&to.storage, format).inspect(say_allocated);
         }
         let bytes = source.existing_size()?;
-        let volume = self.allocate(&to.storage, format, None, bytes)?;
+        let volume = self.allocate(&to.storage, format, None, bytes).inspect(say_allocated)?;
         let storage_limit =
             [&source.storage, &to.storage].iter().filter_map(|s| s.bandwidth_limit("clone")).min();
         let limit = to.limit_kib.or(storage_limit).filter(|limit| *limit > 0);
@@ -280,6 +280,12 @@ impl<'a> Maker<'a> {
             _ => copy::convert(Image::of(source), &volume, bytes, limit)?,
         }
         Ok(volume)
+    }
+}
+
+fn say_allocated(volume: &Volume) {
+    if volume.storage.node.is_pve9() {
+        say!("allocated target volume '{}'", volume.id());
     }
 }
 

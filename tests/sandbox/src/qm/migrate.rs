@@ -15,7 +15,7 @@ use crate::pve::props::{Props, split_list};
 use crate::pve::storage::{Family, Storage};
 use crate::pve::volume::Volume;
 use crate::pve::{cfs, copy, ha, lock, options, task};
-use crate::{files, guest};
+use crate::{files, guest, units};
 
 struct Migration<'a> {
     node: &'a Node,
@@ -35,6 +35,10 @@ struct Local<'a> {
 fn log(message: impl std::fmt::Display) {
     let now = time::OffsetDateTime::now_utc();
     say!("{} {:02}:{:02}:{:02} {message}", now.date(), now.hour(), now.minute(), now.second());
+}
+
+fn transfer_failure(volume: &Volume, how: &str) -> String {
+    format!("command 'set -o pipefail && pvesm export {}' failed: {how}", volume.id())
 }
 
 pub fn run(node: &Node, args: &Args) -> Result<()> {
@@ -97,6 +101,7 @@ impl<'a> Migration<'a> {
         locked.set("lock", "migrate");
         cfs::store(node, vmid, &locked)?;
 
+        node.interrupt_message.set("interrupted by signal");
         let mut sent = Vec::new();
         if let Err(error) = self.send_all(&mut locked, &mut sent) {
             log(format!("ERROR: {error:#}"));
@@ -139,6 +144,7 @@ impl<'a> Migration<'a> {
         let locals = self
             .scan(config)
             .map_err(|error| anyhow!("Problem found while scanning volumes - {error:#}"))?;
+        self.update_sizes(config, &locals)?;
         if locals.values().any(|local| !local.mirrored) {
             log("copying local disk images");
         }
@@ -169,6 +175,23 @@ impl<'a> Migration<'a> {
                 let _ = original.and_then(|config| guest::spawn(self.node, self.vmid, &config));
             })?;
             log("migration status: completed");
+        }
+        Ok(())
+    }
+
+    fn update_sizes(&self, config: &mut Config, locals: &BTreeMap<String, Local>) -> Result<()> {
+        for (key, mut drive) in config::drives(&config.main) {
+            let Some(local) = locals.get(&drive.head).filter(|_| options::is_disk(&key)) else {
+                continue;
+            };
+            let (old, new) = (drive.size().unwrap_or(0), local.volume.existing_size()?);
+            if old != new {
+                let [volid, from, to] =
+                    [drive.head.clone(), units::format_size(old), units::format_size(new)];
+                log(format!("drive '{key}': size of disk '{volid}' updated from {from} to {to}"));
+                drive.set_size(new);
+                config.set(&key, drive);
+            }
         }
         Ok(())
     }
@@ -271,11 +294,17 @@ impl<'a> Migration<'a> {
     ) -> Result<Volume<'a>> {
         let (from, to, vmid) = (&volume.storage.entry.kind, &storage.entry.kind, self.vmid);
         let format = if storage.supports(&volume.format) { &volume.format } else { "raw" };
-        if !mirrored && format != volume.format {
+        if !mirrored && format != volume.format && from != "btrfs" {
             bail!("unsupported format '{}' for storage type {to}", volume.format);
         }
-        if !mirrored && (volume.storage.family == Family::Zfs) != (storage.family == Family::Zfs) {
+        let sends_qcow2 = !mirrored && volume.format == "qcow2";
+        let crosses_zfs = (volume.storage.family == Family::Zfs) != (storage.family == Family::Zfs);
+        if (!mirrored && crosses_zfs) || (sends_qcow2 && from == "btrfs") {
             bail!("cannot migrate from storage type '{from}' to '{to}'");
+        }
+        if sends_qcow2 && volume.storage.entry.flag("snapshot-as-volume-chain") {
+            log("cannot export volumes together with their snapshots in PVE::Storage::DirPlugin");
+            bail!(transfer_failure(volume, "exit code 255"));
         }
         if volume.is_base() && storage.family == Family::Lvm {
             bail!("illegal name '{}' - should be 'vm-{vmid}-*'", volume.name);
@@ -285,13 +314,28 @@ impl<'a> Migration<'a> {
         let name = storage.file_name(&stem.replacen("base-", "vm-", 1), format);
         let same = |other: &Volume| other.name.replacen("base-", "vm-", 1) == name;
         let is_free = !storage.images(Some(vmid)).iter().any(same);
+        if !is_free && stem.ends_with("-cloudinit") {
+            log(format!("file '{}' already exists", storage.image(vmid, &name)?.shown_path()));
+            bail!(transfer_failure(volume, "exit code 255"));
+        }
+        if !is_free && storage.family == Family::Files {
+            let path = storage.image(vmid, &name)?.shown_path();
+            log(format!("file '{path}' already exists - importing with a different name"));
+        }
+        // Where disks are files, a base arrives under its own name, and stays writable.
+        let as_file = storage.family == Family::Files;
+        let name = if as_file { storage.file_name(stem, format) } else { name };
         let copy = storage.allocate(vmid, format, is_free.then_some(&name), bytes)?;
+        if as_file {
+            copy.set_mode(0o644)?;
+        }
         let limit = self.args.number("bwlimit").filter(|limit| *limit > 0);
         let report = |hundredths| {
             log(format!("{} bytes copied", u128::from(bytes) * u128::from(hundredths) / 10_000))
         };
+        // The receiving end is cut off with its SSH session, and so frees nothing.
         copy::run(self.node, Image::of(volume), &copy, limit, report)
-            .inspect_err(|_| copy.free_or_warn())?;
+            .map_err(|error| anyhow!(transfer_failure(volume, &format!("{error:#}"))))?;
         let copy = if volume.is_base() { copy.into_base()? } else { copy };
         log(format!("successfully imported '{}'", copy.id()));
         Ok(copy)

@@ -8,6 +8,7 @@ use regex::Regex;
 #[derive(Default)]
 pub struct Block {
     pub command: String,
+    pub node: String,
     pub exit: i32,
     /// Each `--- heading` and its text.
     pub sections: Vec<(String, String)>,
@@ -35,7 +36,9 @@ pub fn parse(text: &str) -> Vec<Block> {
         let is_note = line.starts_with("# ")
             && lines.get(number + 1).is_some_and(|next| next.starts_with("$ "));
         if let Some(command) = line.strip_prefix("$ ") {
-            blocks.push(Block { command: command.to_owned(), ..Block::default() });
+            let note = number.checked_sub(1).and_then(|above| lines[above].strip_prefix("# on "));
+            let node = note.filter(|it| it.starts_with("pve")).map_or("pve1", |it| &it[..4]).into();
+            blocks.push(Block { command: command.to_owned(), node, ..Block::default() });
             in_section = false;
         } else if let Some(block) =
             blocks.last_mut().filter(|_| !is_note && !line.starts_with("# took "))
@@ -56,15 +59,31 @@ pub fn parse(text: &str) -> Vec<Block> {
 pub fn mask(text: &str) -> String {
     static MASKS: LazyLock<Vec<(Regex, &str)>> = LazyLock::new(|| {
         let masks = [
-            (r"UPID:pve1(:[0-9A-F]{8,9}){3}", "UPID"),
+            (r"UPID:pve\d(:[0-9A-F]{8,9}){3}", "UPID"),
             (r"(root@pam:(?: 1)?) [0-9A-F]{8}", "$1 END"),
             (r"BC:24:11(:[0-9A-F]{2}){3}", "MAC"),
             (r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "UUID"),
             (r"\b[0-9a-f]{40}\b", "DIGEST"),
             (r#"(ctime=|"version": |"starttime": |"vmlist": )\d+"#, "${1}N"),
             (r"\$5\$[./0-9A-Za-z]{8}\$[./0-9A-Za-z]{43}", "HASH"),
-            (r"(?m)^(\\ \d+ more transferred lines|transferred .*\(([1-9]\d?\.\d\d)%\))\n", ""),
-            (r"(?m)^(\w+ +dir +active)[ \d.]+%$", "$1 SIZES"),
+            (
+                r"(?m)^(\\ \d+ (more transferred lines|progress lines? left out)|transferred .*\(([1-9]\d?\.\d\d)%\))\n",
+                "",
+            ),
+            (r"(?m)^([\w-]+ +\w+ +active)[ \d.]+%$", "$1 SIZES"),
+            (r"(?m)^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", ""),
+            (r"\(duration [\d:]+\)|\([\d.]{9,}\)|conf\.tmp\.\d+|creation-qemu=[\d.]+", "VARIES"),
+            (r" at /usr/share/perl5/\S+ line \d+\.", ""),
+            // What `dd` says on both ends of a migration, and the pipe between them.
+            (
+                r"(?m)^(\d+\+\d+ records (in|out)|\d+ bytes .*copied.*|using a bandwidth limit .*)\n",
+                "",
+            ),
+            (r"(?m)^(command 'dd .* got signal 13|import: no size found .*)\n", ""),
+            (r"(pvesm export [^ ']+).*' failed", "$1 PIPE failed"),
+            (r"\Aabsent\n", ""),
+            // The sandbox keeps a Btrfs disk as a plain file.
+            (r"(?m)^(/mnt/btr/\S+?)(/disk)?\.raw (raw \d+) mode=\d+$", "$1 $3"),
             // Only root can set the flag.
             (r" immutable", ""),
         ];
@@ -74,7 +93,14 @@ pub fn mask(text: &str) -> String {
         .iter()
         .fold(text.to_owned(), |text, (pattern, by)| pattern.replace_all(&text, *by).into_owned());
     let mut lines: Vec<&str> = masked.trim_end_matches('\n').lines().collect();
-    lines.dedup_by(|a, b| a == b && a.starts_with("transferred "));
+    lines.dedup_by(|a, b| a == b && (a.starts_with("transferred ") || a.contains("acquire cfs")));
+    // Proxmox goes through a VM's volumes in hash order.
+    let is_unordered = |line: &&str| {
+        ["found ", "  Renamed "].iter().any(|start| line.starts_with(start))
+            || line.ends_with("successfully removed.")
+            || (line.contains("/base-") && line.ends_with(" changed."))
+    };
+    lines.chunk_by_mut(|a, b| is_unordered(a) && is_unordered(b)).for_each(<[_]>::sort_unstable);
     if masked.contains("\"ids\": {") {
         // pmxcfs lists guests in hash order.
         lines = lines.iter().map(|line| line.trim_end_matches([',', '}'])).collect();

@@ -1,12 +1,20 @@
-//! What the recordings leave unsaid: their order, and what was done between blocks.
+//! What the recordings of VE 8.4 leave unsaid: their order, and what was done between blocks.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use super::Replay;
 use super::format::Block;
+use super::{Replay, Script};
 
-pub const ORDER: [&str; 31] = [
+pub const SCRIPT: Script = Script {
+    folder: "ve8",
+    options: "--nodes 0 --lock-timeout 2s",
+    order: &ORDER,
+    prepare,
+    reason_to_skip,
+};
+
+const ORDER: [&str; 31] = [
     "cluster-files-empty",
     "create-import-path",
     "create-import-formats",
@@ -40,7 +48,7 @@ pub const ORDER: [&str; 31] = [
     "destroy-protected",
 ];
 
-pub fn reason_to_skip(scenario: &str, number: usize, block: &Block) -> Option<&'static str> {
+fn reason_to_skip(scenario: &str, number: usize, block: &Block) -> Option<&'static str> {
     let starts =
         |prefixes: &[&str]| prefixes.iter().any(|prefix| block.command.starts_with(prefix));
     Some(match (scenario, number) {
@@ -74,7 +82,7 @@ pub fn held_lock(scenario: &str, number: usize) -> Option<(String, bool)> {
     }
 }
 
-pub fn prepare(replay: &Replay, scenario: &str, number: usize, block: &Block) {
+fn prepare(replay: &Replay, scenario: &str, number: usize, block: &Block) {
     let bed = &replay.bed;
     let write = |path: &str, content: &str| {
         let path = replay.path(path);
