@@ -55,7 +55,8 @@ impl pb::Storage {
     }
 
     pub fn free_bytes(&self) -> u64 {
-        self.total_bytes.saturating_sub(self.used_bytes)
+        let unused = self.total_bytes.saturating_sub(self.used_bytes);
+        self.available_bytes.map_or(unused, |available| available.min(unused))
     }
 }
 

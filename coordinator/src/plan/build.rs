@@ -139,7 +139,7 @@ pub fn on_cluster<'a>(
 
 fn all_silent(cluster: &Cluster) -> pb::Problem {
     Place::default()
-        .problem(format!("no agent of cluster {} is connected", cluster.name))
+        .problem(format!("no agent of cluster {} answers", cluster.name))
         .because(pb::Reason::Unschedulable)
         .hint(format!("see `systemctl status drover-agent` on {}", list(cluster.node_names())))
 }

@@ -209,7 +209,7 @@ impl<'a> Changer<'a, '_> {
         let origin = source::resolve(self.input, cluster, spec);
         let origin = origin.map_err(|problem| self.problems.errors.add(problem)).ok()?;
         checks::spec(cluster, kept.group, spec, Some(&origin), self.problems);
-        let site = site::survey(cluster, spec, Some(&origin), node);
+        let site = site::survey_for(kept.guest, cluster, spec, Some(&origin), node);
         site.map_err(|obstacles| self.report(kept, node, &obstacles)).ok()
     }
 
@@ -336,7 +336,7 @@ impl<'a> Changer<'a, '_> {
         let (protection, snapshots) = (&kept.wanted_protection(), self.snapshots);
         let erasure = Prospect { sight, errand: &errand, protection, snapshots }.erasure();
         let erasure = erasure.and_then(|erasure| match kept.guest.zip(site) {
-            Some((guest, site)) => Ok(replace::check_slots(record, guest, site, erasure)?),
+            Some((guest, site)) => Ok(replace::check_fit(record, guest, site, erasure)?),
             None => Ok(erasure),
         });
         match erasure {

@@ -181,6 +181,8 @@ impl<'a> Differ<'a, '_> {
         self.diff.clusters.insert(cluster.name);
         self.diff.groups.push((group, cluster.name));
         let common = asked::of_spec(self.input, cluster, group, &group.spec);
+        let last = group.vms.iter().rfind(|vm| held.contains_key(vm.name.as_str()));
+        let last = last.map(|vm| vm.index);
         for vm in &group.vms {
             let asked = if Arc::ptr_eq(&vm.spec, &group.spec) {
                 asked::of_vm(&common, vm)
@@ -193,9 +195,12 @@ impl<'a> Differ<'a, '_> {
                     self.adopt(cluster, (group, vm), asked, None);
                     continue;
                 }
+                None if last.is_some_and(|last| vm.index < last) => {
+                    (Kind::Create, "the file has it, and it is gone".to_owned(), None)
+                }
                 None => (Kind::Create, self.resize(&group.name, Some(group), "new"), None),
-                Some(Held { record, .. }) if is_leaving(record) && setback(record).is_none() => {
-                    self.refuse_while_leaving(group, vm, record.goal);
+                Some(held) if is_leaving(held.record) && setback(held.record).is_none() => {
+                    self.await_leaving(group, vm, held);
                     continue;
                 }
                 Some(Held { record, .. })
@@ -280,8 +285,16 @@ impl<'a> Differ<'a, '_> {
         }
     }
 
-    fn refuse_while_leaving(&mut self, group: &Group, vm: &Vm, goal: pb::Goal) {
-        let fate = if goal == pb::Goal::Released { "released" } else { "deleted" };
+    fn await_leaving(&mut self, group: &Group, vm: &Vm, held: Held) {
+        let fate = if held.record.goal == pb::Goal::Released { "released" } else { "deleted" };
+        // Nobody can say when that node is back, so the rest of the fleet does not wait for it.
+        if let Some(node) = held.silent_node() {
+            return self.problems.warnings.of_vm(&group.name, &vm.name, "silent leaver", || {
+                let name = &vm.name.value;
+                let message = format!("{name} is left out until {node} is back and has {fate} it");
+                group.name.place.problem(message).hint("apply again then")
+            });
+        }
         self.problems.errors.of_vm(&group.name, &vm.name, fate, || {
             (group.name.place.problem(format!("{} is still being {fate}", vm.name.value)))
                 .because(pb::Reason::Locked)

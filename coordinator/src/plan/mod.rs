@@ -40,6 +40,7 @@ mod protection;
 mod ranking;
 mod recipe;
 mod recover;
+mod renew;
 mod replace;
 mod retry;
 mod route;
@@ -67,7 +68,7 @@ pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, a
 pub use policy::{NodePolicy, Policy, Ratio};
 pub use protection::held as protection_of;
 pub use recover::{Recovered, Recovery, recover};
-pub use replace::{replace_now, replacement};
+pub use renew::{follow_vm, replace_now, replacement};
 pub use retry::{retry_erasure, retry_may_erase};
 pub use unseen::Unseen;
 pub use users::users_of;

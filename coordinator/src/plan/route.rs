@@ -46,15 +46,15 @@ impl<'a> Route<'a> {
     }
 }
 
-/// `named` is the spec's `storage` on this node.
+/// `named` is the spec's `storage` on this node, and `usual` is where a VM that is replaced has its boot disk.
 pub fn find<'a>(
     cluster: &Cluster,
     spec: &'a VmSpec,
     origin: &Origin<'a>,
     node: &Node<'a>,
-    named: Option<&'a pb::Storage>,
+    (named, usual): (Option<&'a pb::Storage>, Option<&'a pb::Storage>),
 ) -> Result<Route<'a>, Obstacle<'a>> {
-    let router = Router { cluster, spec, node, named };
+    let router = Router { cluster, spec, node, named, usual };
     match origin {
         Origin::Image(image) => router.through_base(*image),
         Origin::Templates(templates) => {
@@ -89,12 +89,21 @@ struct Router<'a, 'b> {
     spec: &'a VmSpec,
     node: &'b Node<'a>,
     named: Option<&'a pb::Storage>,
+    usual: Option<&'a pb::Storage>,
 }
 
 impl<'a> Router<'a, '_> {
+    /// Where neither the file nor a template says, a VM stays on its storage, whichever has the most room today.
+    fn unnamed_storage(
+        &self,
+        reachable: impl Fn(&pb::Storage) -> bool,
+    ) -> Result<&'a pb::Storage, Obstacle<'a>> {
+        let usual = self.usual.filter(|storage| reachable(storage));
+        usual.map_or_else(|| default_storage(self.spec, self.node, reachable), Ok)
+    }
+
     fn through_base(&self, image: KnownImage<'a>) -> Result<Route<'a>, Obstacle<'a>> {
-        let storage =
-            self.named.map_or_else(|| default_storage(self.spec, self.node, |_| true), Ok)?;
+        let storage = self.named.map_or_else(|| self.unnamed_storage(|_| true), Ok)?;
         Ok(Route {
             via: Via::Base { image, storage },
             full: !self.links(&[storage], true)?,
@@ -148,9 +157,7 @@ impl<'a> Router<'a, '_> {
                 Some(*first)
             }
             (None, Some(_)) => None,
-            (None, None) => {
-                Some(default_storage(self.spec, self.node, |s| stage_for(template, s).is_some())?)
-            }
+            (None, None) => Some(self.unnamed_storage(|s| stage_for(template, s).is_some())?),
         };
         let stage = storage.map(|storage| self.stage(template, storage)).transpose()?;
         let full = !self
@@ -256,8 +263,11 @@ fn stage_for<'a>(template: Template<'a>, target: &pb::Storage) -> Option<&'a pb:
 }
 
 /// Migration leaves shared volumes where they are and converts nothing: ZFS speaks only its own
-/// stream format, the others raw bytes.
+/// stream format, the others raw bytes. An agent of release 0.2 does not say which, so there the type tells.
 fn can_migrate(from: &pb::Storage, to: &pb::Storage) -> bool {
+    if !from.streams.is_empty() && !to.streams.is_empty() {
+        return !from.shared && from.streams.iter().any(|format| to.streams.contains(format));
+    }
     let raw = |storage: &pb::Storage| {
         storage.file_based || matches!(&*storage.r#type, "lvm" | "lvmthin" | "btrfs" | "rbd")
     };

@@ -7,6 +7,7 @@ use super::capacity::devices;
 use super::obstacle::{Obstacle, allow, storage_for};
 use super::route::{self, Route, Via};
 use super::source::Origin;
+use super::version::boot_storage;
 use super::view::{Cluster, Node};
 use crate::fleet::{At, Source, VmSpec};
 
@@ -38,6 +39,17 @@ pub fn survey<'a>(
     origin: Option<&Origin<'a>>,
     node: &'a Node<'a>,
 ) -> Result<Site<'a>, Vec<Obstacle<'a>>> {
+    survey_for(None, cluster, spec, origin, node)
+}
+
+/// The same for the new disks of a VM that is `replaced`.
+pub fn survey_for<'a>(
+    replaced: Option<&pb::Guest>,
+    cluster: &Cluster,
+    spec: &'a VmSpec,
+    origin: Option<&Origin<'a>>,
+    node: &'a Node<'a>,
+) -> Result<Site<'a>, Vec<Obstacle<'a>>> {
     let mut survey = Survey { spec, node, obstacles: Vec::new() };
     if cluster.is_cut_off(node) {
         let obstacle =
@@ -45,10 +57,13 @@ pub fn survey<'a>(
         survey.obstacles.push(obstacle.hint("see `pvecm status` there"));
     }
     let named = spec.storage.as_ref().map(|id| storage_for(node, id, "images", &id.place));
-    let route = survey
-        .note(named.transpose())
-        .zip(origin)
-        .and_then(|(named, origin)| survey.note(route::find(cluster, spec, origin, node, named)));
+    // A storage that is only away for now is no reason to move a VM off it.
+    let usual = boot_storage(replaced).filter(|_| named.is_none());
+    let usual = usual.map(|id| storage_for(node, id, "images", &spec.place.place));
+    let storages = survey.note(named.transpose()).zip(survey.note(usual.transpose()));
+    let route = storages.zip(origin).and_then(|(storages, origin)| {
+        survey.note(route::find(cluster, spec, origin, node, storages))
+    });
     let template = match (route.as_ref(), origin) {
         (Some(route), _) => route.template().map(|template| template.guest),
         (None, Some(Origin::Templates(templates))) if templates.len() == 1 => {

@@ -256,6 +256,8 @@ pub fn boot_disk(guest: &pb::Guest) -> Option<&pb::Disk> {
 /// Why work on it has stopped short, if it has.
 pub fn setback(record: &GuestRecord) -> Option<String> {
     match record.verdict.as_ref().or(record.failure()) {
+        // The coordinator gives up on a guest by cancelling it.
+        Some(why) if record.verdict.is_some() => Some(format!("failed ({}): {why}", why.reason())),
         _ if record.goal == pb::Goal::Cancelled => Some("was cancelled".to_owned()),
         Some(failure) => Some(format!("failed ({})", failure.reason())),
         None => (record.state() == State::Failed).then(|| "failed".to_owned()),

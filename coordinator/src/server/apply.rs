@@ -1,19 +1,20 @@
-//! `plan` and `apply`. The facts are gathered first; planning and storing then happen under one lock.
+//! `plan` and `apply`. The facts are gathered first. An apply then plans and stores under one lock.
 
 use std::collections::BTreeSet;
 
 use drover_proto::pb::apply_reply::Outcome;
-use drover_proto::{FleetName, ImageKey, now_ms, pb};
+use drover_proto::{FleetName, ImageKey, NodeId, now_ms, pb};
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
 use super::hub::{Hub, State, Turn, internal, random};
+use super::links::Link;
 use super::lookup::{self, Found};
 use super::{history, status, supply};
 use crate::fleet::{self, Fleet};
 use crate::plan::{self, Input, Inventories, Plan, Snapshots};
-use crate::store::{Change, FleetRecord, ImageSource, Role};
+use crate::store::{Change, FleetRecord, ImageSource, Records, Role};
 
 struct Facts {
     fleet: Fleet,
@@ -35,28 +36,47 @@ async fn gather(
     let Some(fleet) = parsed.fleet else { return Ok(Err(reply)) };
     let inventories = hub.survey(None).await;
     let images = lookup::images(hub, &fleet, source, &inventories).await;
-    let reply = pb::PlanReply { fleet: fleet.name.to_string(), ..reply };
+    let mut reply = pb::PlanReply { fleet: fleet.name.to_string(), ..reply };
+    reply.warnings.extend(unanswered(&hub.look(), &inventories));
     Ok(Ok(Facts { fleet, reply, inventories, images, nonce: random().map_err(internal)? }))
 }
 
+/// The planner knows only that such a node is silent.
+fn unanswered(state: &State, inventories: &Inventories) -> Vec<pb::Problem> {
+    let silent = state.links.iter().filter(|(node, _)| !inventories.contains_key(node));
+    let problem = |(node, link): (&NodeId, &Link)| {
+        let message = format!("{} is connected, but {}", node.name, link.unsurveyed.as_ref()?);
+        let hint = format!("see `journalctl -u drover-agent` on {}", node.name);
+        Some(fleet::Place::default().problem(message).hint(hint))
+    };
+    silent.filter_map(problem).collect()
+}
+
 pub async fn plan(hub: &Hub, source: &pb::FleetSource) -> Result<pb::PlanReply, Status> {
-    let facts = gather(hub, source).await?;
-    Ok(facts.map_or_else(
-        |reply| reply,
-        |facts| hub.in_turn(|state| decide(hub, state, &facts, source)).0,
-    ))
+    let facts = match gather(hub, source).await? {
+        Ok(facts) => facts,
+        Err(reply) => return Ok(reply),
+    };
+    // On a copy, so that looking holds up nobody's work.
+    Ok(tokio::task::block_in_place(|| {
+        let (records, busy) = {
+            let state = hub.look();
+            (state.records.clone(), holder(&state, &facts.fleet.name))
+        };
+        decide(hub, (&records, busy), &facts, source).0
+    }))
 }
 
 fn decide(
     hub: &Hub,
-    state: &State,
+    (records, busy): (&Records, Option<pb::Holder>),
     facts: &Facts,
     source: &pb::FleetSource,
 ) -> (pb::PlanReply, Plan) {
     let mut reply = facts.reply.clone();
     let input = Input {
         fleet: &facts.fleet,
-        records: &state.records,
+        records,
         inventories: &facts.inventories,
         images: &facts.images.lookups,
         policy: &hub.settings.placement,
@@ -85,15 +105,14 @@ fn decide(
     reply.skipped.append(&mut plan.skipped);
     (reply.actions, reply.loads, reply.unchanged) =
         (plan.actions.clone(), plan.loads.clone(), plan.unchanged);
-    reply.digest = digest(&inputs(hub, state, facts, source, &plan), &reply.actions);
+    reply.digest = digest(&inputs(hub, records, facts, source, &plan), &reply.actions);
     reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
-    reply.halted = is_halted(state, facts);
-    reply.busy = holder(state, &facts.fleet.name);
+    (reply.halted, reply.busy) = (is_halted(records, facts), busy);
     (reply, plan)
 }
 
-fn is_halted(state: &State, facts: &Facts) -> bool {
-    state.records.fleets.get(&facts.fleet.name.value).is_some_and(|fleet| !fleet.halts.is_empty())
+fn is_halted(records: &Records, facts: &Facts) -> bool {
+    records.fleets.get(&facts.fleet.name.value).is_some_and(|fleet| !fleet.halts.is_empty())
 }
 
 fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
@@ -118,7 +137,7 @@ fn removed_groups(fleet: &Fleet, actions: &[pb::Action]) -> Vec<String> {
 /// Keyed, because a plan's digest is passed around and must be no way to test guesses at a password.
 fn inputs(
     hub: &Hub,
-    state: &State,
+    records: &Records,
     facts: &Facts,
     source: &pb::FleetSource,
     plan: &Plan,
@@ -126,7 +145,7 @@ fn inputs(
     let content = pb::FleetSource { file_name: String::new(), ..source.clone() };
     let mut hash = Sha256::new_with_prefix(content.encode_length_delimited_to_vec());
     facts.images.lookups.values().flatten().for_each(|image| hash.update(image.key.as_str()));
-    let held = plan.guests.iter().filter(|record| state.records.guests.contains_key(&record.uid));
+    let held = plan.guests.iter().filter(|record| records.guests.contains_key(&record.uid));
     held.for_each(|record| hash.update(record.uid.as_str()));
     hub.secret_key.digest(&fleet::Secret::new(hex::encode(hash.finalize())))
 }
@@ -177,7 +196,8 @@ pub async fn apply(
         Err(reply) => return Ok(answer(Outcome::Refused, reply)),
     };
     hub.decide(|state| {
-        let (reply, plan) = decide(hub, state, &facts, &source);
+        let busy = holder(state, &facts.fleet.name);
+        let (reply, plan) = decide(hub, (&state.records, busy), &facts, &source);
         let erases = reply.actions.iter().flat_map(|action| &action.erases);
         let stale = (!request.digest.is_empty() && request.digest != reply.digest)
             || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
@@ -215,7 +235,7 @@ fn store(
     for (digest, secret) in &plan.secrets {
         hub.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
     }
-    if !plan.actions.is_empty() || is_halted(state, facts) {
+    if !plan.actions.is_empty() || is_halted(&state.records, facts) {
         tracing::info!(
             "{operator} applies fleet {}: {} actions",
             facts.fleet.name.value,

@@ -75,14 +75,14 @@ async fn examine(hub: &Hub) -> Vec<Diagnosis> {
             }
         }
         let Some(inventory) = inventories.get(&node.id) else {
-            checkup.report(
-                Level::Error,
-                "agent",
-                "its agent is not connected, or gave no inventory",
-                "systemctl status drover-agent",
-            );
+            let why = state.links.get(&node.id).and_then(|link| link.unsurveyed.clone());
+            let why = why.unwrap_or_else(|| "its agent is not connected".to_owned());
+            checkup.report(Level::Error, "agent", why, "systemctl status drover-agent");
             continue;
         };
+        if !inventory.trouble.is_empty() {
+            checkup.report(Level::Error, "agent", &inventory.trouble, "df -h");
+        }
         checkup.node_health(inventory, began..=now_ms());
         for storage in inventory.storages.iter().filter(|storage| {
             !storage.trouble.is_empty()
@@ -178,7 +178,7 @@ impl Checkup<'_> {
             let message = format!("{}; it was not checked for orphans here", storage.trouble);
             return self.report(Level::Error, "storage", message, "pvesm status");
         }
-        let full = u128::from(storage.used_bytes) * 100
+        let full = u128::from(storage.total_bytes - storage.free_bytes()) * 100
             >= u128::from(storage.total_bytes) * u128::from(FULL_PERCENT);
         let message = format!(
             "storage {} has {} free of {}",

@@ -51,9 +51,19 @@ pub fn list(
 ) -> Result<pb::HistoryReply, Status> {
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MOST_LISTED);
-    // Other fleets' entries must not count towards the limit.
-    let read = if scope.is_unlimited() || fleet.is_some() { limit } else { u32::MAX };
-    let mut entries = tokio::task::block_in_place(|| hub.state().history(fleet, read))?;
+    let mut entries = tokio::task::block_in_place(|| {
+        if scope.is_unlimited() || fleet.is_some() {
+            return hub.look().history(fleet, limit);
+        }
+        // Fleet by fleet, so that no read holds the store for long, and other fleets' entries do not count.
+        let (fleets, mut entries) = (hub.look().history_fleets()?, Vec::new());
+        for fleet in fleets.iter().filter(|fleet| scope.covers(fleet)) {
+            let of_fleet = hub.look().history(Some(fleet), limit)?;
+            entries.extend(of_fleet);
+        }
+        entries.sort_by_key(|entry| entry.at_ms);
+        Ok(entries)
+    })?;
     entries.retain(|entry| scope.covers(&entry.fleet));
     entries.drain(..entries.len().saturating_sub(limit as usize));
     match fleet {

@@ -48,6 +48,8 @@ pub struct Hub {
     pub work: Notify,
     /// Wakes whoever hands out new VMIDs after collisions.
     pub collisions: Notify,
+    /// Wakes whoever has new disks made for a VM that has moved away from its first.
+    pub strandings: Notify,
     /// Wakes watchers.
     pub news: watch::Sender<()>,
 }
@@ -107,6 +109,7 @@ impl Hub {
             agents_queue: tokio::sync::Mutex::default(),
             work: Notify::new(),
             collisions: Notify::new(),
+            strandings: Notify::new(),
             news: watch::Sender::default(),
         })
     }
@@ -232,11 +235,15 @@ impl State {
     }
 
     pub fn history(
-        &mut self,
+        &self,
         fleet: Option<&str>,
         limit: u32,
     ) -> Result<Vec<pb::HistoryEntry>, Status> {
-        self.store.get_mut().history(fleet, limit).map_err(internal)
+        self.store.lock().history(fleet, limit).map_err(internal)
+    }
+
+    pub fn history_fleets(&self) -> Result<Vec<String>, Status> {
+        self.store.lock().history_fleets().map_err(internal)
     }
 
     /// Connected, or away so briefly that it is worth waiting for.

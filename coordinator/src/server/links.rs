@@ -41,6 +41,8 @@ pub struct Link {
     pub awaited: HashMap<u64, oneshot::Sender<answer::Body>>,
     /// It has let a question time out, and has answered none since.
     pub overdue: bool,
+    /// Why a survey last gave no inventory.
+    pub unsurveyed: Option<String>,
     pub sightings: Vec<String>,
 }
 
@@ -61,6 +63,7 @@ impl Link {
             queries,
             awaited: HashMap::new(),
             overdue: false,
+            unsurveyed: None,
             sightings: Vec::new(),
         };
         (link, Outbox { assignment: assignments, queries: queued })
@@ -157,12 +160,18 @@ impl Hub {
     }
 
     async fn inventory(&self, node: &NodeId, request: pb::Survey) -> Option<pb::Inventory> {
-        match self.ask(node, query::Body::Survey(request)).await {
-            Ok(answer::Body::Inventory(inventory)) => return Some(inventory),
-            Ok(_) => tracing::warn!("{node} answered a survey with something else"),
-            Err(error) => tracing::warn!("no inventory from {node}: {error}"),
+        let answer = match self.ask(node, query::Body::Survey(request)).await {
+            Ok(answer::Body::Inventory(inventory)) => Ok(inventory),
+            Ok(_) => Err("its agent answered with something else".to_owned()),
+            Err(error) => Err(error.to_string()),
+        };
+        if let Err(why) = &answer {
+            tracing::warn!("no inventory from {node}: {why}");
+            if let Some(link) = self.state().links.get_mut(node) {
+                link.unsurveyed = Some(why.clone());
+            }
         }
-        None
+        answer.ok()
     }
 }
 

@@ -200,6 +200,7 @@ async fn lead(post: Arc<Post>, mut store: Box<dyn Store>, lease: Lease) -> anyho
         ended = tokio::spawn(reconcile::run(hub.clone())) => ended?,
         ended = tokio::spawn(sweep::run(hub.clone())) => ended?,
         ended = tokio::spawn(reconcile::renumber(hub.clone())) => ended?,
+        ended = tokio::spawn(reconcile::follow_migrations(hub.clone())) => ended?,
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use drover_proto::pb::{self, Goal};
 use tonic::Status;
 
-use super::hub::{Hub, State, Turn};
+use super::hub::{Hub, State, Turn, internal, random};
 use super::rules::{self, MOST_COLLISIONS};
 use super::{assign, rollout, supply};
 use crate::plan;
@@ -55,6 +55,9 @@ fn pass(hub: &Arc<Hub>, state: &mut Turn) -> Result<(), Status> {
     if state.records.guests.values().any(GuestRecord::awaits_vmid) {
         hub.collisions.notify_one();
     }
+    if state.records.guests.values().any(|record| is_stranded(state, record)) {
+        hub.strandings.notify_one();
+    }
 
     let fleets: BTreeSet<_> =
         state.records.guests.values().filter_map(|record| Some(&record.vm()?.fleet)).collect();
@@ -68,7 +71,7 @@ fn pass(hub: &Arc<Hub>, state: &mut Turn) -> Result<(), Status> {
         .flat_map(GuestRecord::recipes)
         .flat_map(pb::Recipe::secrets)
         .collect();
-    hub.secrets.keep_only(&needed).map_err(super::hub::internal)
+    hub.secrets.keep_only(&needed).map_err(internal)
 }
 
 /// A silent node cannot say that its guest has left, as when HA recovers it; the node that now has it can.
@@ -120,11 +123,42 @@ pub async fn renumber(hub: Arc<Hub>) {
             }
             Ok::<_, Status>(any)
         });
-        if !renumbered
-            .inspect_err(|status| tracing::error!("{}", status.message()))
-            .unwrap_or(false)
-        {
-            tokio::time::sleep(AFTER_ERROR).await;
-        }
+        pause_unless(renumbered).await;
+    }
+}
+
+fn is_stranded(state: &State, record: &GuestRecord) -> bool {
+    record.needs_another_donor(&state.records) && state.links.contains_key(&record.driver_id())
+}
+
+/// Has new disks made for VMs that were migrated while they waited for a replace. It, too, needs fresh inventories.
+pub async fn follow_migrations(hub: Arc<Hub>) {
+    loop {
+        hub.strandings.notified().await;
+        let inventories = hub.survey(None).await;
+        let followed = hub.decide(|state| {
+            let is_in_sight = |record: &&GuestRecord| {
+                let here = inventories.get(&record.driver_id()).filter(|it| it.quorate);
+                let node = here.and_then(|it| it.vmids.get(&record.vmid.get()));
+                is_stranded(state, record) && node.is_some_and(|node| *node == *record.driver)
+            };
+            let Some(record) = state.records.guests.values().find(is_in_sight) else {
+                return Ok(false);
+            };
+            let (records, policy) = (&state.records, &hub.settings.placement);
+            let nonce = random().map_err(internal)?;
+            let changes = match plan::follow_vm(record, records, &inventories, policy, nonce) {
+                Ok(planned) => planned.into_iter().map(Change::from).collect(),
+                Err(failure) => rollout::halt_without_disks(records, record, failure),
+            };
+            state.commit(changes).map(|()| true)
+        });
+        pause_unless(followed).await;
+    }
+}
+
+async fn pause_unless(progress: Result<bool, Status>) {
+    if !progress.inspect_err(|status| tracing::error!("{}", status.message())).unwrap_or(false) {
+        tokio::time::sleep(AFTER_ERROR).await;
     }
 }

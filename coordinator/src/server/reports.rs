@@ -49,6 +49,9 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
         Said::Moved => {
             let Ok(driver) = report.node.parse() else { return false };
             record.driver = driver;
+            // An older sighting would bring it straight back here if its new node is not connected.
+            let link = state.links.get_mut(node).into_iter();
+            link.for_each(|link| link.sightings.retain(|uid| *uid != report.uid));
             Some(format!("moved from {} to {}", node.name, record.driver))
         }
         Said::Working => (report.step != before.step && !report.step.is_empty())

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use drover_proto::pb::errand::Kind;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal};
-use drover_proto::{NodeId, pb};
+use drover_proto::{GroupName, NodeId, pb};
 
-use crate::store::{Change, GuestRecord, Records, Role, VmRole};
+use crate::store::{Change, GuestRecord, Queued, Records, Role, VmRole};
 
 impl GuestRecord {
     /// It is down, or may go down, for a change.
@@ -37,6 +37,36 @@ impl GuestRecord {
         self.errand = pb::Errand { kind: Kind::Power.into(), ..Default::default() };
         true
     }
+
+    /// Its new disks are on a node that it has left since.
+    fn has_left_donor(&self, errand: &pb::Errand, records: &Records) -> bool {
+        let donor = records.guests.get(errand.donor_uid.as_str());
+        donor.is_some_and(|donor| donor.recipe.node != self.node())
+    }
+
+    /// It waits for its turn, which is of no use before it has another scratch VM.
+    pub fn needs_another_donor(&self, records: &Records) -> bool {
+        let stranded = |queued: &Queued| self.has_left_donor(&queued.errand, records);
+        self.queued.as_deref().is_some_and(stranded) && !self.is_underway()
+    }
+
+    /// Puts a replace back in the queue that has failed, untouched, for having left its new disks behind.
+    fn queue_again(&mut self, records: &Records) -> bool {
+        let stranded = self.goal == Goal::Present && self.has_left_donor(&self.errand, records);
+        let Some(role) = self.vm().filter(|_| stranded && self.state() == State::Failed) else {
+            return false;
+        };
+        let peer = peers(records, self).find_map(|peer| peer.queued.as_deref());
+        let (canary, max_unavailable) = peer.map_or((0, 1), |it| (it.canary, it.max_unavailable));
+        let (version, errand, consent) =
+            (self.version(role), self.errand.clone(), self.consent.clone());
+        if !self.abandon_replace() {
+            return false;
+        }
+        self.revise(Goal::Present);
+        self.queued = Some(Box::new(Queued { version, errand, canary, max_unavailable, consent }));
+        true
+    }
 }
 
 #[derive(Default)]
@@ -48,17 +78,44 @@ struct Group<'a> {
 }
 
 pub struct Rollouts<'a> {
-    groups: BTreeMap<(&'a str, &'a str), Group<'a>>,
+    groups: BTreeMap<Key<'a>, Group<'a>>,
     donors: BTreeSet<&'a str>,
+    order: Order<'a>,
 }
 
-fn key(vm: &VmRole) -> (&str, &str) {
+/// A fleet and a group.
+type Key<'a> = (&'a str, &'a str);
+
+fn key(vm: &VmRole) -> Key<'_> {
     (&vm.fleet, &vm.group)
+}
+
+/// The groups that each group's `after` names.
+struct Order<'a>(BTreeMap<Key<'a>, &'a [GroupName]>);
+
+impl<'a> Order<'a> {
+    fn of(records: &'a Records) -> Self {
+        let guests = || records.guests.values();
+        let held = guests().filter_map(GuestRecord::vm).filter(|vm| !vm.after.is_empty());
+        let coming = guests().filter_map(|record| Some(&record.queued.as_ref()?.version.role));
+        Self(held.chain(coming).map(|vm| (key(vm), &vm.after[..])).collect())
+    }
+
+    /// Through any number of groups in between.
+    fn earlier(&self, group: Key<'a>) -> BTreeSet<Key<'a>> {
+        let (mut found, mut next) = (BTreeSet::new(), vec![group]);
+        while let Some(later) = next.pop() {
+            let named = self.0.get(&later).copied().unwrap_or_default().iter();
+            next.extend(named.map(|name| (group.0, name.as_str())).filter(|it| found.insert(*it)));
+        }
+        found
+    }
 }
 
 impl<'a> Rollouts<'a> {
     pub fn of(records: &'a Records) -> Self {
-        let mut rollouts = Self { groups: BTreeMap::new(), donors: BTreeSet::new() };
+        let mut rollouts =
+            Self { groups: BTreeMap::new(), donors: BTreeSet::new(), order: Order::of(records) };
         for (record, vm) in
             records.guests.values().filter_map(|record| Some((record, record.vm()?)))
         {
@@ -94,14 +151,25 @@ impl<'a> Rollouts<'a> {
         self.groups.get(&key(record.vm()?))
     }
 
-    /// The work under way that stands between a queued VM and its turn.
+    /// A group that has to be done before this one begins. Records of two files may form a circle, which counts for nothing.
+    fn ahead_of(&self, group: Key<'a>) -> Option<(Key<'a>, &Group<'a>)> {
+        let earlier = self.order.earlier(group).into_iter();
+        let mut rolling = earlier.filter_map(|other| Some((other, self.groups.get(&other)?)));
+        rolling.find(|(other, _)| !self.order.earlier(*other).contains(&group))
+    }
+
+    /// The work that stands between a queued VM and its turn.
     pub fn awaited(&self, record: &'a GuestRecord) -> Vec<&'a GuestRecord> {
-        self.group_of(record)
-            .map(|group| [&group.unmade[..], &group.at_work].concat())
-            .unwrap_or_default()
+        let own = self.group_of(record).into_iter().flat_map(|it| [&it.unmade, &it.at_work]);
+        let ahead = record.vm().and_then(|vm| self.ahead_of(key(vm)));
+        let ahead = ahead.into_iter().flat_map(|(_, it)| [&it.queued, &it.at_work]);
+        own.chain(ahead).flatten().copied().collect()
     }
 
     pub fn wait_of(&self, record: &'a GuestRecord) -> String {
+        if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(key(vm))) {
+            return format!("untouched until group {group} is done");
+        }
         match self.group_of(record) {
             Some(group) if !group.unmade.is_empty() => "untouched until the new disks are made",
             _ if record.queued.as_ref().is_some_and(|queued| queued.canary > 0) => {
@@ -127,18 +195,17 @@ pub fn advance(records: &Records, connected: impl Fn(&NodeId) -> bool) -> Vec<Ch
         .filter(is_spent)
         .map(|scratch| scratch.revised(Goal::Absent))
         .collect();
-    for group in rollouts.groups.values() {
+    for (name, group) in &rollouts.groups {
         if let Some((record, failure)) =
             group.queued.iter().find_map(|record| Some((record, donor_failure(records, record)?)))
         {
-            let cause = Failure {
-                message: format!("its new disks could not be made: {failure}"),
-                ..failure
-            };
-            changes.extend(halt(records, record, &cause, None));
-        } else if group.unmade.is_empty() {
+            changes.extend(halt_without_disks(records, record, failure));
+            // A halt reaches into later groups, so those are looked at in the next pass.
+            break;
+        } else if group.unmade.is_empty() && rollouts.ahead_of(*name).is_none() {
             let mut next = group.queued.clone();
             next.retain(|record| !record.is_underway() && connected(&record.driver_id()));
+            next.retain(|record| !record.needs_another_donor(records));
             // One that is down already costs nothing more.
             next.sort_by_key(|record| (!record.is_lost_cause(), record.vm().map(|vm| vm.index)));
             for (at_work, record) in (group.at_work.len()..).zip(next) {
@@ -152,6 +219,11 @@ pub fn advance(records: &Records, connected: impl Fn(&NodeId) -> bool) -> Vec<Ch
         }
     }
     changes
+}
+
+pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure) -> Vec<Change> {
+    let message = format!("its new disks could not be made: {failure}");
+    halt(records, at, &Failure { message, ..failure }, None)
 }
 
 fn has_room(record: &GuestRecord, at_work: usize) -> bool {
@@ -219,6 +291,8 @@ pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
                 Some(peer.into())
             });
         with_canaries.collect()
+    } else if record.queue_again(records) {
+        vec![Change::log(&record.uid, "waits for new disks on the node it has moved to")]
     } else if record.is_lost_cause() {
         let gone = Failure::new(pb::Reason::TaskFailed, "it is no longer there", "apply again");
         let cause = record.failure().cloned().unwrap_or(gone);
@@ -244,15 +318,20 @@ fn peers<'a>(
         .filter(|peer| peer.queued.is_some() && peer.vm().map(key) == record.vm().map(key))
 }
 
-/// Leaves the VMs that have not begun as they are. `skip` is a record that the caller stores itself.
+/// Leaves the VMs that have not begun as they are, in its group and in those that come after. `skip` is a record that the caller stores itself.
 fn halt(
     records: &Records,
     at: &GuestRecord,
     cause: &Failure,
     skip: Option<&drover_proto::Uid>,
 ) -> Vec<Change> {
+    let (order, halted) = (Order::of(records), at.vm().map(key));
+    let follows = |group| {
+        Some(group) == halted || halted.is_some_and(|it| order.earlier(group).contains(&it))
+    };
+    let queued = records.guests.values().filter(|it| it.queued.is_some() && Some(&it.uid) != skip);
     let left: Vec<&GuestRecord> =
-        peers(records, at).filter(|peer| Some(&peer.uid) != skip).collect();
+        queued.filter(|it| it.vm().map(key).is_some_and(follows)).collect();
     let Some((vm, mut fleet)) = at
         .vm()
         .and_then(|vm| Some((vm, records.fleets.get(&vm.fleet)?.clone())))

@@ -76,6 +76,12 @@ pub trait Store: Send {
     fn history(&mut self, fleet: Option<&str>, limit: u32)
     -> anyhow::Result<Vec<pb::HistoryEntry>>;
 
+    /// The fleets of which it has any history.
+    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+        let fleets = self.history(None, u32::MAX)?.into_iter().map(|entry| entry.fleet);
+        Ok(std::collections::BTreeSet::from_iter(fleets).into_iter().collect())
+    }
+
     /// Consistent even while a coordinator writes.
     fn export(&mut self) -> anyhow::Result<Dump>;
 

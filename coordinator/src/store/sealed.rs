@@ -160,6 +160,10 @@ impl Store for Sealing {
         self.store.history(fleet, limit)
     }
 
+    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+        self.store.history_fleets()
+    }
+
     fn export(&mut self) -> anyhow::Result<Dump> {
         self.store.export()
     }

@@ -104,10 +104,12 @@ fn history(
     fleet: Option<&str>,
     limit: u32,
 ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
-    let mut select = connection.prepare_cached(
-        "SELECT body FROM (SELECT id, body FROM history WHERE ?1 IS NULL OR fleet = ?1 ORDER BY id DESC LIMIT ?2)
-         ORDER BY id",
-    )?;
+    // One condition for both would keep SQLite from using the index.
+    let wanted = if fleet.is_some() { "fleet = ?1" } else { "?1 IS NULL" };
+    let mut select = connection.prepare_cached(&format!(
+        "SELECT body FROM (SELECT id, body FROM history WHERE {wanted} ORDER BY id DESC LIMIT ?2)
+         ORDER BY id"
+    ))?;
     let bodies = select.query_map(params![fleet, limit], |row| row.get::<_, String>(0))?;
     bodies.map(|body| history_entry(&body?)).collect()
 }
@@ -144,6 +146,11 @@ impl Store for Sqlite {
         limit: u32,
     ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
         history(&self.0, fleet, limit)
+    }
+
+    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+        let mut select = self.0.prepare_cached("SELECT DISTINCT fleet FROM history ORDER BY 1")?;
+        Ok(select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
     fn export(&mut self) -> anyhow::Result<Dump> {

@@ -117,3 +117,44 @@ fn tls_is_checked_as_far_as_the_url_asks() {
     }
     assert!(attempt("db.test", "sslmode=verify-full").is_err());
 }
+
+/// A key and a self-signed certificate, made as the PostgreSQL manual says.
+fn self_signed(options: &[&str]) -> Option<String> {
+    let mut openssl = std::process::Command::new("openssl");
+    openssl.args("req -new -x509 -nodes -subj /CN=db.test -keyout /dev/stdout".split(' '));
+    let output = openssl.args(options).output().unwrap();
+    output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn old_and_self_signed_certificates_are_taken_as_psql_takes_them() {
+    let database = Database::up();
+    database.write("pg_hba.conf", "hostssl all all 127.0.0.1/32 scram-sha-256\n");
+    let serve = |pem: &str, protocol: &str| {
+        database.stop();
+        database.write("server.key", pem);
+        let certificate = database.write("server.crt", pem);
+        database.start(&format!("-c ssl=on -c ssl_max_protocol_version={protocol}"));
+        certificate.display().to_string()
+    };
+    let attempt = |query: &str| {
+        let url = database.url().replace("@127.0.0.1", "@db.test");
+        Postgres::connect(&format!("{url}?hostaddr=127.0.0.1&{query}").parse()?, "owner")
+    };
+    let named = self_signed(&["-addext", "subjectAltName=DNS:db.test"]).unwrap();
+    let other = database.write("other.pem", &named).display().to_string();
+    // OpenSSL 3.2 and later write version 1 only when told to.
+    let bare = ["-x509v1", "-config", "/dev/null"];
+    let old = self_signed(&bare).or_else(|| self_signed(&bare[1..])).unwrap();
+    for protocol in ["TLSv1.2", "TLSv1.3"] {
+        let own = serve(&old, protocol);
+        attempt("").unwrap();
+        attempt(&format!("sslmode=verify-ca&sslrootcert={own}")).unwrap();
+        assert_refused(attempt(&format!("sslmode=verify-full&sslrootcert={own}")), "verify-ca");
+        assert_refused(attempt(&format!("sslrootcert={other}")), "X.509 version 1");
+    }
+    let own = serve(&named, "TLSv1.3");
+    attempt(&format!("sslmode=verify-full&sslrootcert={own}")).unwrap();
+    serve(&self_signed(&["-addext", "subjectAltName=DNS:db.test"]).unwrap(), "TLSv1.3");
+    assert_refused(attempt(&format!("sslrootcert={other}")), "invalid peer certificate");
+}

@@ -146,7 +146,7 @@ impl<'a> Search<'a, '_> {
     fn check_cluster(&mut self, cluster: &Cluster) {
         let nowhere = Place::default();
         if cluster.nodes.is_empty() {
-            let message = format!("no agent of cluster {} is connected", cluster.name);
+            let message = format!("no agent of cluster {} answers", cluster.name);
             self.problems.errors.add(nowhere.problem(message).hint("see `drover nodes`"));
         } else if !cluster.quorate {
             self.problems

@@ -112,10 +112,11 @@ fn the_defaults_suit_a_home_lab() {
 }
 
 #[test]
-fn the_shared_fleets_fit_three_nodes() {
+#[ignore = "needs ../shared"]
+fn shared_data_fleets_fit_three_nodes() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/fleets");
     for (name, vms) in [("production-29.yaml", 29), ("kubernetes.yaml", 8)] {
-        let Ok(text) = std::fs::read_to_string(folder.join(name)) else { continue };
+        let text = std::fs::read_to_string(folder.join(name)).unwrap();
         let plan = Bed::new(3).plan(&text);
         assert_eq!(
             (plan.vmids().len(), plan.copies().len(), plan.warnings),

@@ -261,6 +261,14 @@ impl Store for Postgres {
         self.wait(LONG, async { tables::history(&*self.client.lock().await, fleet, limit).await })
     }
 
+    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+        self.wait(LONG, async {
+            let select = "SELECT DISTINCT fleet FROM drover.history ORDER BY 1";
+            let rows = self.client.lock().await.query(select, &[]).await?;
+            rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+        })
+    }
+
     fn export(&mut self) -> anyhow::Result<Dump> {
         self.wait(LONG, async {
             let mut client = self.client.lock().await;

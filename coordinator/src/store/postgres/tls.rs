@@ -6,15 +6,23 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail, ensure};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use x509_parser::prelude::{ASN1Time, X509Certificate, X509Version};
 
 /// Where Debian and its kin keep the CAs that the system trusts.
 const SYSTEM_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+const OLD_FORM: &str = "the server's certificate is X.509 version 1, whose issuer cannot be checked; \
+    issue it again with a subjectAltName, or name that very certificate as sslrootcert";
+const NAMELESS: &str = "the server's certificate has no subjectAltName to check its name by; \
+    issue it again with one, or use sslmode=verify-ca";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Check {
@@ -50,9 +58,9 @@ impl Tls {
             (None, Check::IssuerAndName) => Some(Path::new(SYSTEM_ROOTS)),
         };
         let roots = path.map(certificates).transpose()?.map(|certificates| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates);
-            roots
+            let mut anchors = RootCertStore::empty();
+            anchors.add_parsable_certificates(certificates.clone());
+            Roots { certificates, anchors }
         });
         #[expect(
             deprecated,
@@ -77,9 +85,24 @@ impl Tls {
     }
 }
 
+/// rustls itself reads only version 3, and many a database has an older certificate.
+fn fields<'a>(certificate: &'a CertificateDer) -> Result<X509Certificate<'a>, Error> {
+    Ok(x509_parser::parse_x509_certificate(certificate).map_err(unreadable)?.1)
+}
+
+fn unreadable<T>(_: T) -> Error {
+    CertificateError::BadEncoding.into()
+}
+
+#[derive(Debug)]
+struct Roots {
+    certificates: Vec<CertificateDer<'static>>,
+    anchors: RootCertStore,
+}
+
 #[derive(Debug)]
 struct Verifier {
-    roots: Option<RootCertStore>,
+    roots: Option<Roots>,
     name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -93,12 +116,29 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(roots) = &self.roots {
-            let (parsed, all) = (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, all)?;
-            if self.name {
-                verify_server_name(&parsed, name)?;
+        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let fields = fields(certificate)?;
+        let strictly = || {
+            if fields.version() == X509Version::V1 {
+                return Err(Error::General(OLD_FORM.to_owned()));
             }
+            ParsedCertificate::try_from(certificate)
+        };
+        if roots.certificates.iter().any(|root| root == certificate) {
+            // A self-signed one that is named as the root is its own proof, whatever it says of being a CA.
+            let now = ASN1Time::from_timestamp(now.as_secs().cast_signed()).map_err(unreadable)?;
+            if !fields.validity().is_valid_at(now) {
+                return Err(CertificateError::Expired.into());
+            }
+        } else {
+            let (anchors, all) = (&roots.anchors, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(&strictly()?, anchors, chain, now, all)?;
+        }
+        if self.name && fields.subject_alternative_name().is_ok_and(|names| names.is_none()) {
+            return Err(Error::General(NAMELESS.to_owned()));
+        }
+        if self.name {
+            verify_server_name(&strictly()?, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -109,7 +149,13 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signed, &self.algorithms)
+        let key = fields(certificate)?.public_key().subject_public_key.data.to_vec();
+        let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
+        algorithms
+            .any(|it| it.verify_signature(&key, message, signed.signature()).is_ok())
+            .then(HandshakeSignatureValid::assertion)
+            .ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -118,7 +164,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signed, &self.algorithms)
+        let key = fields(certificate)?.public_key().raw.to_vec().into();
+        verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -126,3 +126,30 @@ fn the_launcher_exits_when_idle_and_returns_with_the_next_work() {
     bed.apply(&crate::scene::fleet(""), &[]).ok();
     assert_eq!(crate::scene::calls(&bed, "clone")[0]["preloaded"], true);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_old_sighting_does_not_bring_back_a_vm_that_its_node_has_reported_moved() {
+    let bed = Bed::up(&["--nodes", "2"]);
+    bed.image("a.qcow2", 64);
+    bed.apply(&on("pve2", 1), &[]).ok();
+    for node in ["pve1", "pve2"] {
+        bed.sandbox("kill", &[node]).ok();
+    }
+    let channel = connect(&bed.on("pve2", "var/lib/drover-agent/credentials.toml"), WIDE).await;
+    let (say, said) = tokio::sync::mpsc::unbounded_channel();
+    let said = stream::unfold(said, |mut said| async { Some((said.recv().await?, said)) });
+    let say = |body| say.send(pb::AgentMessage { body: Some(body) }).unwrap();
+    say(Up::Hello(drover_e2e::hello()));
+    let mut heard = AgentsClient::new(channel).attach(said).await.unwrap().into_inner();
+    let mut next_vm = async || match heard.message().await.unwrap().unwrap().body {
+        Some(Down::Assignment(it)) => it.orders.into_iter().find(|it| !it.fleet.is_empty()),
+        other => panic!("{other:?}"),
+    };
+    let known = next_vm().await.unwrap().known.unwrap();
+    say(Up::Sightings(pb::Sightings { uids: vec![known.uid.clone()] }));
+    let moved = pb::Report { state: pb::report::State::Moved.into(), node: "pve1".into(), ..known };
+    say(Up::Reports(pb::Reports { list: vec![moved] }));
+    let withdrawn = tokio::time::timeout(std::time::Duration::from_secs(60), next_vm()).await;
+    assert_eq!(withdrawn.unwrap(), None);
+    assert_eq!(bed.status()[0].node, "pve1");
+}
