@@ -19,6 +19,7 @@ use crate::images::ImageCache;
 use crate::journal::Journal;
 use crate::pve::Node;
 use crate::pve::borrowers::Borrowers;
+use crate::pve::call::Call;
 use crate::pve::runner::Runner;
 use crate::pve::stamps::Listings;
 use crate::pve::storage::Storage;
@@ -71,6 +72,8 @@ pub struct Context {
     /// Marked guests on this node that it has no order for.
     pub sightings: watch::Sender<pb::Sightings>,
     pub pve_version: OnceCell<String>,
+    /// Why the orders that it holds are not on its disk.
+    pub unsaved: Mutex<Option<pb::Failure>>,
 }
 
 impl Context {
@@ -96,9 +99,19 @@ impl Context {
             channel: watch::Sender::default(),
             sightings: watch::Sender::default(),
             pve_version: OnceCell::new(),
+            unsaved: Mutex::default(),
             node,
             settings,
         })
+    }
+
+    /// From `pve-manager/8.4.1/2a5fa54a (running kernel: …)`; empty when it cannot be had.
+    pub async fn ask_pve_version(&self) -> String {
+        let ask = || async {
+            let output = self.runner.query(&Call::version(), self.settings.storage_timeout).await?;
+            output.split('/').nth(1).map(str::to_owned).ok_or(output)
+        };
+        self.pve_version.get_or_try_init(ask).await.cloned().unwrap_or_default()
     }
 
     /// The guests' volumes on a storage, counted no earlier than `since`.

@@ -69,6 +69,17 @@ pub struct Footprint {
     pub leaves_some: bool,
     /// Config keys it sets.
     pub keys: Vec<String>,
+    /// Where a migration makes its copies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Target {
+    pub node: String,
+    pub storages: Vec<String>,
+    pub volumes_before: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

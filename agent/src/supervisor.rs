@@ -22,6 +22,8 @@ pub struct Supervisor {
     context: Arc<Context>,
     path: PathBuf,
     held: pb::Assignment,
+    /// Those of `held`, until that is on disk.
+    unsaved_secrets: Option<BTreeMap<String, Vec<u8>>>,
     /// A driver whose order is `None` finishes its open step and leaves.
     orders: BTreeMap<Uid, watch::Sender<Option<Order>>>,
     drivers: JoinSet<Uid>,
@@ -52,8 +54,9 @@ impl Supervisor {
             unfinished.iter().flat_map(|(_, open)| std::iter::once(&open.call).chain(&open.undo));
         context.runner.forget_all_but(&calls.map(|call| call.id.clone()).collect::<Vec<_>>());
 
-        let (orders, drivers, snippets, strangers) = Default::default();
-        let mut supervisor = Self { context, path, held, orders, drivers, snippets, strangers };
+        let (unsaved_secrets, orders, drivers, snippets, strangers) = Default::default();
+        let mut supervisor =
+            Self { context, path, held, unsaved_secrets, orders, drivers, snippets, strangers };
         supervisor.deal();
         for (uid, open) in unfinished {
             if !supervisor.orders.contains_key(&uid) {
@@ -90,32 +93,49 @@ impl Supervisor {
                 (offer.epoch, offer.generation) > (self.held.epoch, self.held.generation)
             };
             let offer = offers.borrow_and_update().as_ref().filter(is_newer).cloned();
-            if let Some(offer) = offer
-                && let Err(error) = self.accept(offer).await
-            {
-                tracing::error!(
-                    "cannot keep the coordinator's orders, and so cannot take them: {error}"
-                );
+            if let Some(offer) = offer {
+                self.accept(offer).await;
             }
         }
     }
 
-    async fn accept(&mut self, mut offer: pb::Assignment) -> std::io::Result<()> {
-        let (context, path) = (self.context.clone(), self.path.clone());
-        let keep = move || {
-            let secrets = std::mem::take(&mut offer.secrets);
-            secrets.iter().try_for_each(|(digest, value)| context.secrets.put(digest, value))?;
-            write_private(&path, &serde_json::to_vec(&offer)?)?;
-            context.secrets.keep_only(&secrets.keys().map(String::as_str).collect())?;
-            Ok::<_, std::io::Error>(offer)
-        };
-        self.held = tokio::task::spawn_blocking(keep).await??;
+    /// Orders that cannot be saved are dealt all the same, so that each fails with the reason.
+    async fn accept(&mut self, mut offer: pb::Assignment) {
+        self.unsaved_secrets = Some(std::mem::take(&mut offer.secrets));
+        self.held = offer;
+        self.save().await;
         self.deal();
         self.context.freshness.dealt(&self.held);
         self.snippets.send_if_modified(|held| {
             held.replace(self.held.snippets.clone()).as_ref() != Some(&self.held.snippets)
         });
-        Ok(())
+    }
+
+    async fn save(&mut self) {
+        let Some(secrets) = self.unsaved_secrets.clone() else { return };
+        let (context, path) = (self.context.clone(), self.path.clone());
+        let orders = serde_json::to_vec(&self.held);
+        let write = move || {
+            secrets.iter().try_for_each(|(digest, value)| context.secrets.put(digest, value))?;
+            write_private(&path, &orders?)?;
+            context.secrets.keep_only(&secrets.keys().map(String::as_str).collect())
+        };
+        let written = tokio::task::spawn_blocking(write).await.map_err(Into::into).flatten();
+        let failure = written.err().map(|error| {
+            let (node, dir) = (&self.context.node.name, self.path.parent().unwrap_or(&self.path));
+            let dir = dir.to_string_lossy();
+            pb::Failure::new(
+                pb::Reason::AgentError,
+                format!("the agent on {node} cannot save its orders in {dir}: {error}"),
+                format!(
+                    "make room there (`df -h {}`), then `drover retry`",
+                    shlex::try_quote(&dir).unwrap_or_default()
+                ),
+            )
+        });
+        self.unsaved_secrets.take_if(|_| failure.is_none());
+        let before = std::mem::replace(&mut *crate::lock(&self.context.unsaved), failure.clone());
+        failure.iter().filter(|_| before.is_none()).for_each(|it| tracing::error!("{it}"));
     }
 
     fn deal(&mut self) {
@@ -172,6 +192,7 @@ impl Supervisor {
     }
 
     async fn keep_house(&mut self) {
+        self.save().await;
         let context = &self.context;
         context.runner.rest_if_idle(context.settings.preload_idle).await;
 
@@ -198,6 +219,8 @@ impl Supervisor {
             let config = context.node.config(vmid).ok()??;
             Some((version, Marker::find(&config.description, &context.ca, vmid).map(|it| it.uid)))
         };
+        let before: BTreeMap<Vmid, u64> =
+            self.strangers.iter().map(|(vmid, (version, _))| (*vmid, *version)).collect();
         self.strangers = here
             .filter_map(|(vmid, listed)| {
                 let known =
@@ -208,9 +231,14 @@ impl Supervisor {
         let marked = self.strangers.values().filter_map(|(_, uid)| uid.clone());
         let uids: Vec<String> =
             marked.filter(|uid| !self.orders.contains_key(uid.as_str())).collect();
-        context
-            .sightings
-            .send_if_modified(|seen| std::mem::replace(&mut seen.uids, uids.clone()) != uids);
+        // The coordinator forgets the sighting of a guest that has left, so one that is back is news.
+        let is_back = |(vmid, (version, uid)): (&Vmid, &(u64, Option<String>))| {
+            uid.as_ref().is_some_and(|uid| uids.contains(uid)) && before.get(vmid) != Some(version)
+        };
+        let any_back = self.strangers.iter().any(is_back);
+        context.sightings.send_if_modified(|seen| {
+            std::mem::replace(&mut seen.uids, uids.clone()) != uids || any_back
+        });
     }
 }
 

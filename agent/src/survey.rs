@@ -15,17 +15,20 @@ use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::facts;
 use crate::pve::storage::{IMAGE_CONTENT, Storage};
-use crate::pve::usage::{Space, Usage, parse_status};
+use crate::pve::usage::{FileSystem, Usage, parse_status};
 
 pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::Inventory> {
     let node = &context.node;
-    let (usage, enabled) = (node.usage(), node.storages()?);
+    let usage = node.usage();
+    let described = async {
+        node.learn_abilities(&context.runner).await?;
+        let enabled = node.storages()?;
+        io::Result::Ok((storages(context, &enabled, &usage).await, enabled))
+    };
     // A plan is usually followed by an apply, whose first call should not wait for Perl.
-    let (storages, pve_version, ()) = tokio::join!(
-        storages(context, &enabled, &usage),
-        version(context),
-        context.runner.warm_up()
-    );
+    let (described, pve_version, ()) =
+        tokio::join!(described, context.ask_pve_version(), context.runner.warm_up());
+    let (storages, enabled) = described?;
 
     let (members, listed, pools) = (node.members()?, node.vmlist()?, node.pools()?);
     let mut places: BTreeMap<Vmid, (&str, bool)> = listed
@@ -110,6 +113,7 @@ pub async fn survey(context: &Context, request: &pb::Survey) -> io::Result<pb::I
         preloaded: context.runner.is_preloaded(),
         agent_version: drover_proto::Version::own().to_string(),
         live_cas: crate::peers::live_cas(node),
+        trouble: crate::lock(&context.unsaved).clone().unwrap_or_default().message,
     })
 }
 
@@ -143,50 +147,51 @@ async fn describe_ours(
     })
 }
 
-/// From `pve-manager/8.4.1/2a5fa54a (running kernel: …)`; empty when it cannot be had.
-async fn version(context: &Context) -> String {
-    let ask = || async {
-        let output =
-            context.runner.query(&Call::version(), context.settings.storage_timeout).await?;
-        output.split('/').nth(1).map(str::to_owned).ok_or(output)
-    };
-    context.pve_version.get_or_try_init(ask).await.cloned().unwrap_or_default()
-}
-
 async fn storages(context: &Context, enabled: &[Storage], usage: &Usage) -> Vec<pb::Storage> {
     let began = Instant::now();
     let of_use = |storage: &&Storage| {
         IMAGE_CONTENT.iter().chain(&["images", "snippets"]).any(|content| storage.holds(content))
     };
     let wanted: Vec<&Storage> = enabled.iter().filter(of_use).collect();
-    let spaces = async {
-        let mut spaces = usage.storages.clone();
+    let status = async {
         // It probes every storage, so it is run only when pvestatd has nothing to say of one.
-        if wanted.iter().any(|storage| !spaces.contains_key(&storage.id)) {
-            let status = context
-                .runner
-                .query(&Call::storage_status(), context.settings.storage_timeout)
-                .await;
-            spaces.extend(parse_status(&status.unwrap_or_default()));
+        if wanted.iter().all(|storage| usage.storages.contains_key(&storage.id)) {
+            return Ok(BTreeMap::new());
         }
-        spaces
+        let call = Call::storage_status();
+        context
+            .runner
+            .query(&call, context.settings.storage_timeout)
+            .await
+            .map(|it| parse_status(&it))
     };
-    let (spaces, mut storages) = tokio::join!(
-        spaces,
+    let (status, described) = tokio::join!(
+        status,
         join_all(wanted.iter().map(|storage| describe(context, storage, began)))
     );
-    for storage in &mut storages {
-        match spaces.get(&storage.id) {
-            Some(Space { total, used }) => {
-                (storage.total_bytes, storage.used_bytes) = (*total, *used)
+    let with_space = |(mut storage, file_system): (pb::Storage, Option<FileSystem>)| {
+        let probed = status.as_ref().ok().and_then(|spaces| spaces.get(&storage.id));
+        match (probed.or(usage.storages.get(&storage.id)), &status) {
+            (Some(space), _) => {
+                (storage.total_bytes, storage.used_bytes) = (space.total, space.used);
+                storage.available_bytes = file_system.and_then(|it| it.available_of(*space));
             }
-            None => storage.trouble = format!("storage {} is not active", storage.id),
+            (None, _) if !storage.trouble.is_empty() => {}
+            (None, Ok(_)) => storage.trouble = format!("storage {} is not active", storage.id),
+            (None, Err(why)) => {
+                storage.trouble = format!("the state of storage {} is unknown: {why}", storage.id);
+            }
         }
-    }
-    storages
+        storage
+    };
+    described.into_iter().map(with_space).collect()
 }
 
-async fn describe(context: &Context, storage: &Storage, since: Instant) -> pb::Storage {
+async fn describe(
+    context: &Context,
+    storage: &Storage,
+    since: Instant,
+) -> (pb::Storage, Option<FileSystem>) {
     let mut described = pb::Storage {
         id: storage.id.clone(),
         r#type: storage.kind.clone(),
@@ -195,16 +200,22 @@ async fn describe(context: &Context, storage: &Storage, since: Instant) -> pb::S
         thin: storage.is_thin(),
         linked_clones: storage.has_linked_clones(),
         file_based: storage.is_file_based(),
+        cannot_rename: !storage.renames(),
+        streams: storage.streams().to_vec(),
         ..Default::default()
     };
+    let (limit, mut file_system) = (context.settings.storage_timeout, None);
     let listing = async {
         if storage.holds("images") {
             described.volumes = context.volumes(storage, since).await?.to_vec();
         }
-        described.files =
-            context.census.files(&context.node, storage, context.settings.storage_timeout).await?;
+        described.files = context.census.files(&context.node, storage, limit).await?;
+        if let Some(folder) = storage.folder("").map(|folder| context.node.path(folder)) {
+            let look = move || Ok(FileSystem::of(&folder));
+            file_system = context.census.visit(&storage.id, limit, look).await?;
+        }
         Ok::<_, String>(())
     };
     described.trouble = listing.await.err().unwrap_or_default();
-    described
+    (described, file_system)
 }

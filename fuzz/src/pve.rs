@@ -31,6 +31,10 @@ impl Node {
     fn read(&self, _: impl AsRef<Path>) -> std::io::Result<Option<String>> {
         Ok(None)
     }
+
+    fn abilities_of(&self, _: &storage::Storage) -> Option<storage::Abilities> {
+        None
+    }
 }
 
 mod process {

@@ -5,7 +5,7 @@ use drover_proto::pb::owned_volume::Attachment;
 use drover_proto::{Vmid, pb};
 
 use crate::pve::config::Config;
-use crate::pve::drive::{Drive, owner, same_volume};
+use crate::pve::drive::{Drive, same_volume};
 use crate::pve::stamps::Stamps;
 use crate::pve::swap;
 
@@ -62,7 +62,7 @@ pub fn owned(vmid: Vmid, config: &Config, stamps: &Stamps) -> Vec<Owned> {
         .chain(in_snapshots.map(|drive| (drive, Attachment::Snapshot)))
         .chain(others);
     let mut found: Vec<Owned> = Vec::new();
-    for (drive, hold) in holds.filter(|(drive, _)| owner(drive.file()) == Some(vmid)) {
+    for (drive, hold) in holds.filter(|(drive, _)| config.owner_of(drive.file()) == Some(vmid)) {
         if !found.iter().any(|it| same_volume(it.volume(), drive.file())) {
             let is_cloud_init = drive.kind() == Some(Kind::CloudInit);
             let attachment = if is_cloud_init { Attachment::CloudInit } else { hold };

@@ -13,11 +13,11 @@ use super::perform::{Action, Need, Obstacle};
 use super::{Driver, Halt, Order, Step};
 use crate::admission::Weight;
 use crate::images::FetchError;
-use crate::journal::Footprint;
+use crate::journal::{Footprint, Target};
 use crate::marker::Marker;
 use crate::pve::call::{Call, CloneOptions};
 use crate::pve::config::Config;
-use crate::pve::drive::{Drive, owner, storage_of};
+use crate::pve::drive::{Drive, storage_of};
 use crate::pve::facts::clone_obstacles;
 use crate::pve::storage::Storage;
 use crate::pve::swap;
@@ -238,17 +238,18 @@ impl Driver {
         let description =
             self.marker().added_to(self.order.settings.description.as_deref().unwrap_or(inherited));
         let elsewhere = self.order.recipe.node != *context.node.name;
-        let known = context.node.storages()?;
-        let stays_in_files = origin.migrate_storage.is_empty()
-            && known.iter().filter(|it| storages.contains(&it.id)).all(Storage::is_file_based);
+        let mut onto = context.node.storages()?;
+        onto.retain(|it| storages.contains(&it.id));
+        // Migration never converts, and only raw can go to storage that has no files.
+        let sends_qcow2 = origin.migrate_storage.is_empty()
+            && onto.iter().all(|it| it.wants_qcow2() && !it.traps_qcow2());
         let options = CloneOptions {
             name: &self.order.name,
             description: &description,
             full: origin.full,
             storage: Some(origin.storage.as_str())
                 .filter(|storage| origin.full && !storage.is_empty()),
-            // Migration never converts, and only raw can go to storage that has no files.
-            format: (origin.migrate && !stays_in_files).then_some("raw"),
+            format: (origin.migrate && !sends_qcow2).then_some("raw"),
             target: (elsewhere && !origin.migrate).then_some(&self.order.recipe.node),
         };
         let copied = disks.iter().filter(|disk| origin.full && disk.kind() == Some(Kind::Data));
@@ -292,10 +293,17 @@ impl Driver {
                 let shared: Vec<Storage> =
                     node.storages()?.into_iter().filter(Storage::is_shared).collect();
                 erases.retain(|volume| {
-                    owner(volume) == Some(vmid)
+                    config.owner_of(volume) == Some(vmid)
                         && !shared.iter().any(|storage| storage_of(volume) == Some(&storage.id))
                 });
-                let footprint = Footprint { erases, ..Footprint::default() };
+                let own = erases.iter().filter_map(|volume| storage_of(volume));
+                let storages = BTreeSet::from_iter(own.map(|own| storage.unwrap_or(own)));
+                let target = Some(Target {
+                    node: recipe.node.clone(),
+                    storages: storages.into_iter().map(str::to_owned).collect(),
+                    volumes_before: Vec::new(),
+                });
+                let footprint = Footprint { erases, target, ..Footprint::default() };
                 Action { weight: Weight::Copy, total_bytes, footprint, ..action }.into()
             }
             Step::Template if !self.is_whole_template(config)? => {
@@ -321,7 +329,12 @@ impl Driver {
                 Some(pool)
                     if !node.pools()?.get(pool).is_some_and(|members| members.contains(&vmid)) =>
                 {
-                    let mut call = Call::join_pool(vmid, pool);
+                    let mut call = match self.context.pve_version.get() {
+                        Some(version) if version.starts_with("8.0") => {
+                            Call::join_flat_pool(vmid, pool)
+                        }
+                        _ => Call::join_pool(vmid, pool),
+                    };
                     if node.pools()?.values().any(|members| members.contains(&vmid)) {
                         call = call.option("allow-move", 1);
                     }

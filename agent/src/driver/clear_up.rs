@@ -3,11 +3,10 @@
 //! Intent is not ownership. A stub carries no marker, so it is ours only if our own command was started,
 //! met no collision, was alive when the stub was written, and no other task could have written it.
 
-use std::fs;
 use std::time::Instant;
 
+use drover_proto::Vmid;
 use drover_proto::pb::{Failure, Reason};
-use drover_proto::{Vmid, unix_ms};
 
 use super::follow::{Ending, Outcome};
 use super::gate::Cleared;
@@ -25,6 +24,8 @@ use crate::pve::task::Upid;
 pub(super) const SILENT_START_MS: i64 = 15_000;
 /// pmxcfs keeps whole seconds.
 const CLOCK_SLACK_MS: i64 = 1000;
+/// On VE 9.2 a clone prints this and then `with ID N` before it writes its stub.
+const CLONE_GREETING: &str = "creating a clone of VM ";
 
 pub(super) fn among(list: &[String], volume: &str) -> bool {
     list.iter().any(|listed| same_volume(listed, volume))
@@ -33,11 +34,22 @@ pub(super) fn among(list: &[String], volume: &str) -> bool {
 impl OpenStep {
     /// It is named as Proxmox names new disks, lies where the command makes them, and was not there before.
     pub(super) fn has_made(&self, volume: &str) -> bool {
-        let Footprint { storages, volumes_before, .. } = &self.footprint;
+        self.is_new(volume, &self.footprint.storages, &self.footprint.volumes_before)
+    }
+
+    /// The same, on the node that the command sends volumes to.
+    pub(super) fn has_sent(&self, volume: &str) -> bool {
+        let target = self.footprint.target.as_ref();
+        target.is_some_and(|it| self.is_new(volume, &it.storages, &it.volumes_before))
+    }
+
+    fn is_new(&self, volume: &str, storages: &[String], volumes_before: &[String]) -> bool {
         let usual = ["vm-{}-disk-", "vm-{}-cloudinit", "base-{}-disk-"]
             .map(|start| start.replace("{}", &self.vmid.to_string()));
+        // A plugin may have names of its own, such as LINSTOR's `pm-1a2b3c4d_100`.
+        let is_a_plugin_s = owner(volume).is_none() && volume.contains(&self.vmid.to_string());
         storages.iter().any(|storage| Some(storage.as_str()) == storage_of(volume))
-            && usual.iter().any(|start| file_name(volume).starts_with(start))
+            && (is_a_plugin_s || usual.iter().any(|start| file_name(volume).starts_with(start)))
             && !among(volumes_before, volume)
     }
 }
@@ -182,6 +194,11 @@ impl Driver {
             }
             (Presence::Ours(config), Step::Move) => self.finish_move(open, &config).await,
             (Presence::Ours(config), step) => {
+                // A migration that still runs holds the flock, and may yet make its copies the only ones.
+                if step == Step::Migrate && !open.scrapping {
+                    self.expect_unchanged(open.vmid, &config)?;
+                    self.clear_target(open).await?;
+                }
                 let half_made = match step {
                     Step::Import | Step::Clone => matches!(config.lock(), Some("create" | "clone")),
                     Step::Migrate => config.lock() == Some("migrate") && self.order.recipe.template,
@@ -215,19 +232,27 @@ impl Driver {
 
     fn left_stub(&self, open: &OpenStep, ending: &Ending, stub: &Config) -> bool {
         let node = &self.context.node;
-        let modified = |path| fs::metadata(path).and_then(|file| file.modified()).ok().map(unix_ms);
+        let modified = |path: std::path::PathBuf| node.modified_ms(&path).ok();
+        // On a starved node, a command may be silent for far longer before it writes anything.
+        let silent_until = |began: i64| {
+            (began + SILENT_START_MS).max(ending.ended_ms.unwrap_or_default() + CLOCK_SLACK_MS)
+        };
         let Some(written) = modified(node.config_path(&node.name, open.vmid)) else { return false };
         let latest = match (open.step, stub.lock(), &ending.task) {
             // Freeing disks may take any time in silence; but only a destroy writes this one.
             (_, Some("destroyed"), _) if open.scrapping || open.step == Step::Destroy => i64::MAX,
-            // `create` writes its stub before it starts its task, `clone` before its task says anything.
+            // `create` writes its stub before it starts its task, `clone` before its task names a disk.
             (Step::Import, Some("create"), Some(task)) => task.started * 1000 + CLOCK_SLACK_MS,
-            (Step::Clone, Some("clone"), Some(task)) => match fs::metadata(node.task_log(task)) {
-                Ok(log) if log.len() > 0 => modified(node.task_log(task)).unwrap_or_default(),
-                _ => task.started * 1000 + SILENT_START_MS,
-            },
+            (Step::Clone, Some("clone"), Some(task)) => {
+                let log = read_tail(&node.task_log(task), 1 << 20).unwrap_or_default();
+                let last_line = modified(node.task_log(task)).unwrap_or_default();
+                match log.lines().all(|line| line.starts_with(CLONE_GREETING)) {
+                    true => silent_until(last_line.max(task.started * 1000)),
+                    false => last_line,
+                }
+            }
             (Step::Import, Some("create"), None) | (Step::Clone, Some("clone"), None) => {
-                open.call.since_ms + SILENT_START_MS
+                silent_until(open.call.since_ms)
             }
             _ => return false,
         };
@@ -247,7 +272,11 @@ impl Driver {
             // A clone's id is its source's, so only its log can tell.
             "qmclone" | "vzclone" => read_tail(&node.task_log(task), 1 << 20).map_or_else(
                 |error| error.kind() != std::io::ErrorKind::NotFound,
-                |log| log.contains(&format!("vm-{}-", open.vmid)),
+                |log| {
+                    ["vm-{}-", "with ID {}\n"]
+                        .iter()
+                        .any(|it| log.contains(&it.replace("{}", &open.vmid.to_string())))
+                },
             ),
             _ => false,
         };
@@ -281,7 +310,8 @@ impl Driver {
         let destroy = self.clear_undo(&destroy)?;
         // `destroy` only warns of a disk that it cannot free.
         let mut open = OpenStep { scrapping: true, ..open.clone() };
-        let own = config.volumes().into_iter().filter(|volume| owner(volume) == Some(vmid));
+        let own =
+            config.volumes().into_iter().filter(|volume| config.owner_of(volume) == Some(vmid));
         open.footprint.erases.extend(own);
         self.entry.open = Some(open.clone());
         self.run_undo(&destroy).await?;
@@ -362,7 +392,8 @@ impl Driver {
             self.say(format!("removing {volume}, which was left behind"));
             self.undo(&Call::free(&volume)).await?;
             // `pvesm free` exits 0 even when its task fails.
-            let Some((vmid, storage)) = owner(&volume).zip(storage_of(&volume)) else { continue };
+            let vmid = self.entry.open.as_ref().map_or(self.order.vmid, |open| open.vmid);
+            let Some(storage) = storage_of(&volume) else { continue };
             let left = self.volumes(vmid, &[storage.to_owned()], Instant::now()).await?;
             if left.contains(&volume) {
                 return Err(Halt::Setback(Failure::new(

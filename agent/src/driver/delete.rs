@@ -7,7 +7,6 @@ use super::{Driver, Halt, Step};
 use crate::journal::Footprint;
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::drive::owner;
 
 impl Driver {
     /// Checked before every step, so that a VM which cannot go is not even stopped.
@@ -31,7 +30,7 @@ impl Driver {
             ));
         }
         let mut own = config.volumes();
-        own.retain(|volume| owner(volume) == Some(vmid));
+        own.retain(|volume| config.owner_of(volume) == Some(vmid));
         self.refuse_if_lent(&Vec::from_iter(own))
     }
 
@@ -47,7 +46,7 @@ impl Driver {
         }
         let (node, vmid) = (&self.context.node, self.order.vmid);
         let (own, foreign): (Vec<String>, Vec<String>) =
-            config.volumes().into_iter().partition(|volume| owner(volume) == Some(vmid));
+            config.volumes().into_iter().partition(|volume| config.owner_of(volume) == Some(vmid));
         Ok(match step {
             Step::LeaveHa if node.is_ha_resource(vmid)? => {
                 Action::new(Call::leave_ha(vmid), "taking it out of HA", None).into()
@@ -67,7 +66,8 @@ impl Driver {
                     .drives()
                     .iter()
                     .any(|drive| drive.kind().is_some() && drive.storage().is_none());
-                if passed_through || foreign.iter().any(|volume| owner(volume).is_some()) {
+                if passed_through || foreign.iter().any(|volume| config.owner_of(volume).is_some())
+                {
                     self.shutdown(config).into()
                 } else {
                     Action::on(config, Call::stop(vmid), "stopping").into()

@@ -42,6 +42,11 @@ impl Driver {
         status: Option<ExitStatus>,
     ) -> Option<Upid> {
         let ((kind, vmid), open) = (record.expects.as_ref()?, self.entry.open.as_ref()?);
+        // A command that cannot lock the task list fails, and leaves its worker at work unlisted.
+        let failed = status.is_none_or(|status| !status.success());
+        if let Some(task) = failed.then(|| output.worker()).flatten() {
+            return Some(task);
+        }
         let (node, qm) = (&self.context.node, record.process.as_ref());
         let (stdout, stderr) = (output.stdout(), output.stderr());
         let exited = status.is_some_and(|status| status.code().is_some());

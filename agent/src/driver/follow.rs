@@ -23,6 +23,7 @@ use crate::settings::spell;
 /// How long Proxmox gets to roll back after its SIGTERM, without a sign of life.
 const LONGEST_GRACE: Duration = Duration::from_secs(60);
 const KEPT_TASKS: usize = 40;
+const TASK_LIST_LOCK: &str = "tasks/.active.lock";
 
 /// How a command ended.
 pub(super) struct Ending {
@@ -32,6 +33,10 @@ pub(super) struct Ending {
     pub task: Option<Upid>,
     /// All that it complained of.
     pub complaints: String,
+    /// It had to wait for one of Proxmox's locks.
+    pub waited: bool,
+    /// When it and its worker were last seen to run, if this agent saw them end.
+    pub ended_ms: Option<i64>,
 }
 
 pub(super) enum Outcome {
@@ -43,6 +48,10 @@ pub(super) enum Outcome {
 impl Ending {
     pub fn succeeded(&self) -> bool {
         matches!(self.outcome, Outcome::Success)
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        if let Outcome::Error(_, failure) = &self.outcome { Some(failure) } else { None }
     }
 
     pub fn into_result(self) -> Result<(), Halt> {
@@ -140,6 +149,8 @@ impl Driver {
                     orderly: true,
                     task: None,
                     complaints: String::new(),
+                    waited: false,
+                    ended_ms: None,
                 }
             }
         }
@@ -191,6 +202,7 @@ impl Driver {
         let mut lock_beat = context.changes.cluster.subscribe();
         let (mut pulse, mut alive_at) = ((0, 0), Instant::now());
         let mut status: Option<Option<ExitStatus>> = None;
+        let mut seen_alive = watch.record.process.as_ref().is_some_and(ProcessId::is_alive);
         loop {
             self.catch_up(&mut watch, status, total_bytes).await;
             // After a task that ended well, `qm` only updates the task list, and is not waited for.
@@ -200,6 +212,7 @@ impl Driver {
             if over && orphan.is_none() {
                 break;
             }
+            seen_alive |= orphan.is_some();
             tokio::select! {
                 ended = running.ended(), if status.is_none() => status = Some(ended),
                 Some(()) = OptionFuture::from(orphan.as_ref().map(ProcessId::exited)) => {}
@@ -229,6 +242,7 @@ impl Driver {
                 }
             }
         }
+        let ended_ms = seen_alive.then(drover_proto::now_ms);
         let last_line =
             watch.log_file.as_ref().and_then(|log| log.metadata().ok()?.modified().ok());
         watch.output.log_end(last_line.unwrap_or_else(SystemTime::now));
@@ -236,7 +250,7 @@ impl Driver {
             self.end_stray_copies(&watch).await;
         }
         watch.log.warnings.iter().for_each(|warning| self.warn(warning.clone()));
-        judge(watch, status.flatten(), limit)
+        Ending { ended_ms, ..judge(watch, status.flatten(), limit) }
     }
 
     /// Reads what is new in the task's log, once the task has been found.
@@ -376,5 +390,8 @@ fn judge(watch: Watch, status: Option<ExitStatus>, stall_timeout: Duration) -> E
         }
     };
     let complaints = format!("{said}\n{}", log.recent.join("\n"));
-    Ending { outcome, orderly: exited.is_some() || log.verdict.is_some(), task, complaints }
+    let left_its_worker = said.contains(TASK_LIST_LOCK);
+    let orderly = (exited.is_some() && !left_its_worker) || log.verdict.is_some();
+    let waited = stderr.contains("trying to acquire") || complaints.contains("trying to acquire");
+    Ending { outcome, orderly, task, complaints, waited, ended_ms: None }
 }

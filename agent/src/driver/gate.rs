@@ -18,6 +18,7 @@ use crate::pve::effects::Effects;
 
 /// How long a survey may take between reading a config and reading the clock.
 const SURVEY_MS: i64 = 10_000;
+const OUR_FAULT: &str = "this is a fault in drover; please report it";
 
 /// A command that erases nothing it may not.
 pub(super) struct Cleared(Call);
@@ -101,9 +102,8 @@ impl Driver {
 
     fn effects(&self, call: &Call, config: &Config) -> Result<Effects, Halt> {
         let vmid = self.entry.open.as_ref().map_or(self.order.vmid, |open| open.vmid);
-        call.effects(vmid, config, self.context.node.is_running(vmid)).map_err(|message| {
-            Halt::failed(Reason::AgentError, message, "this is a fault in drover; please report it")
-        })
+        call.effects(vmid, config, self.context.node.is_running(vmid))
+            .map_err(|message| Halt::failed(Reason::AgentError, message, OUR_FAULT))
     }
 
     /// The consent may have been taken back while the agent was cut off.
@@ -132,6 +132,10 @@ impl Driver {
         let effects = self.effects(&action.call, config)?;
         if effects == Effects::default() {
             return Ok(Cleared(action.call.clone()));
+        }
+        if let Some((node, volume)) = &effects.elsewhere {
+            let message = format!("no plan names {volume} on {node}");
+            return Err(Halt::failed(Reason::AgentError, message, OUR_FAULT));
         }
         self.stamps = None;
         let disks = self.disks(config).await?;
@@ -176,7 +180,10 @@ impl Driver {
         let is_the_step_s = |volume: &&String| {
             is_unfinished_copy || open.has_made(volume) || among(&open.footprint.erases, volume)
         };
-        match self.effects(call, &config)?.volumes.iter().find(|it| !is_the_step_s(it)) {
+        let Effects { volumes, elsewhere, .. } = self.effects(call, &config)?;
+        let target = open.footprint.target.as_ref().map(|target| &target.node);
+        let unsent = elsewhere.filter(|(node, it)| Some(node) != target || !open.has_sent(it));
+        match volumes.iter().find(|it| !is_the_step_s(it)).or(unsent.as_ref().map(|it| &it.1)) {
             None => Ok(Cleared(call.clone())),
             Some(volume) => Err(Halt::failed(
                 Reason::NotOurs,

@@ -2,15 +2,16 @@
 
 use std::io;
 
-use drover_proto::{now_ms, pb};
+use drover_proto::{Vmid, now_ms, pb};
 
 use super::clear_up::among;
 use super::ownership::Presence;
 use super::{Driver, Halt, Step};
-use crate::journal::{CallRecord, Footprint, OpenStep};
+use crate::journal::{CallRecord, Footprint, OpenStep, Target};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::drive::Drive;
+use crate::pve::drive::{Drive, same_volume, storage_of};
+use crate::pve::remote;
 
 impl Driver {
     /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
@@ -68,12 +69,55 @@ impl Driver {
         self.undo(&unlock.option("skiplock", 1)).await
     }
 
+    pub(super) async fn volumes_on(
+        &self,
+        target: &Target,
+        vmid: Vmid,
+    ) -> Result<Vec<String>, Halt> {
+        let (runner, limit) = (&self.context.runner, self.context.settings.storage_timeout);
+        let listed = remote::volumes(runner, (&target.node, &target.storages), vmid, limit).await;
+        listed.map_err(Halt::storage_away)
+    }
+
+    /// A migration that is cut short leaves its copies, and a cloud-init volume among them blocks the next.
+    pub(super) async fn clear_target(&mut self, open: &OpenStep) -> Result<(), Halt> {
+        let Some(target) = &open.footprint.target else { return Ok(()) };
+        let mut freed = Vec::new();
+        loop {
+            let mut copies = self.volumes_on(target, open.vmid).await?;
+            copies.retain(|volume| open.has_sent(volume) && remote::is_safe_to_name(volume));
+            let (borrowers, node) = (&self.context.borrowers, &self.context.node);
+            while let Some((lent, _)) = borrowers.on(node, &target.node, open.vmid, &copies)? {
+                copies.retain(|volume| !same_volume(volume, &lent));
+            }
+            if let Some(volume) = copies.iter().find(|volume| freed.contains(*volume)) {
+                return Err(Halt::Setback(pb::Failure::new(
+                    pb::Reason::TaskFailed,
+                    format!(
+                        "{volume} was left behind on {}, and could not be removed",
+                        target.node
+                    ),
+                    "its `imgdel` task in Proxmox says why; then `drover retry`",
+                )));
+            }
+            if copies.is_empty() {
+                return Ok(());
+            }
+            for volume in copies {
+                self.say(format!("removing {volume}, which was left behind on {}", target.node));
+                let storage = storage_of(&volume).unwrap_or_default();
+                self.undo(&Call::free_on(&target.node, storage, &volume)).await?;
+                freed.push(volume);
+            }
+        }
+    }
+
     /// The step is that of a migration to this node, which another node ran.
     pub(super) fn has_arrived(&self, open: &OpenStep) -> bool {
         open.step == Step::Migrate && self.order.recipe.node == *self.context.node.name
     }
 
-    /// The sender of a replica cannot clear up on this node, so its step is opened again here.
+    /// A replica's sender cannot lift its lock here, nor does one of release 0.2 free its half copies.
     pub(super) fn untidy_arrival(&self) -> io::Result<Option<OpenStep>> {
         let (recipe, node) = (&self.order.recipe, &self.context.node);
         let sent = recipe.template && recipe.from_template().is_some_and(|origin| origin.migrate);

@@ -267,11 +267,19 @@ impl Driver {
                 self.forget_unbegun_swap()?;
                 return Err(Halt::failed(
                     Reason::Cancelled,
-                    "cancelled",
+                    format!("cancelled{}", self.end_downtime().await?),
                     "`drover retry` goes on with it; `drover destroy` removes it",
                 ));
             }
         };
+        if let Some(failure) = crate::lock(&self.context.unsaved).clone() {
+            return Err(Halt::Failed(failure));
+        }
+        let context = &self.context;
+        self.unless_superseded(context.node.learn_abilities(&context.runner)).await??;
+        if steps.contains(&Step::Pool) {
+            self.unless_superseded(context.ask_pve_version()).await?;
+        }
         for step in steps {
             self.take(step).await?;
         }

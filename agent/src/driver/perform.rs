@@ -8,11 +8,11 @@ use drover_proto::{Vmid, now_ms};
 use super::gate::Cleared;
 use super::ownership::Presence;
 use super::{Driver, Halt, Step};
-use crate::admission::{Permit, Weight};
+use crate::admission::{Experience, Permit, Weight};
 use crate::journal::{CallRecord, Footprint, OpenStep};
 use crate::pve::call::Call;
 use crate::pve::config::Config;
-use crate::pve::failures::{VMID_HINT, no_quorum};
+use crate::pve::failures::{VMID_HINT, is_lock_timeout, no_quorum};
 use crate::pve::task::Upid;
 use crate::settings::spell;
 
@@ -47,6 +47,8 @@ pub(super) struct Action {
     pub total_bytes: u64,
     /// Tells apart the commands of a step that needs several.
     pub part: String,
+    /// An error that only shows there was nothing to do.
+    pub needless_if: Option<&'static str>,
 }
 
 impl Action {
@@ -59,6 +61,7 @@ impl Action {
             footprint: Footprint::default(),
             total_bytes: 0,
             part: String::new(),
+            needless_if: None,
         }
     }
 
@@ -87,6 +90,10 @@ impl Need {
     pub fn quorum() -> Self {
         let verdict = Some(no_quorum());
         Self::Wait(Obstacle { detail: "waiting for the cluster to regain quorum".into(), verdict })
+    }
+
+    fn another_look(vmid: Vmid) -> Self {
+        Self::Wait(Obstacle { detail: format!("looking at VM {vmid} again"), verdict: None })
     }
 
     fn lock(what: String, hint: &str) -> Self {
@@ -173,13 +180,17 @@ impl Driver {
                             }
                         },
                     };
+                    if let Some(target) = &mut action.footprint.target {
+                        let listing = self.volumes_on(target, self.order.vmid);
+                        target.volumes_before = self.unless_superseded(listing).await??;
+                    }
                     // The count may be older than the guest's newest disks.
                     let config = self.context.node.config(self.order.vmid)?.unwrap_or_default();
                     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
                     done.push(action.part.clone());
                     self.log(tracing::Level::INFO, &action.detail);
                     let call = self.clear(&mut action, &config).await?;
-                    self.act(step, &call, *action).await?;
+                    self.act(step, &call, *action, &permit).await?;
                     (blocked_since, self.advanced, self.turn) = (None, true, Some(permit));
                 }
             }
@@ -244,8 +255,13 @@ impl Driver {
                     Step::Unmark => self.inspect_release(&config)?,
                     _ => self.inspect_build(step, &config)?,
                 };
-                match (need, self.obstacle(self.order.vmid, &config, true)) {
+                let vmid = self.order.vmid;
+                match (need, self.obstacle(vmid, &config, true)) {
                     (Need::Run(_), Some(obstacle)) => obstacle,
+                    // Someone's command may have come and gone while its storage was being asked.
+                    (Need::Run(_), None) if self.context.node.config(vmid)? != Some(config) => {
+                        Need::another_look(vmid)
+                    }
                     (need, _) => need,
                 }
             }
@@ -293,8 +309,7 @@ impl Driver {
         // Read after that, since the task may have ended well in between.
         let stub = self.context.node.config(vmid)?.filter(|config| at_work && config.is_stub());
         if !matches!(self.presence()?, Presence::Foreign(_)) {
-            let detail = format!("looking at VM {vmid} again");
-            return Ok(Some(Need::Wait(Obstacle { detail, verdict: None })));
+            return Ok(Some(Need::another_look(vmid)));
         }
         Ok(stub.and_then(|stub| self.obstacle(vmid, &stub, true)))
     }
@@ -386,8 +401,14 @@ impl Driver {
         Ok(found)
     }
 
-    async fn act(&mut self, step: Step, call: &Cleared, action: Action) -> Result<(), Halt> {
-        let Action { detail, storage, footprint, total_bytes, .. } = action;
+    async fn act(
+        &mut self,
+        step: Step,
+        call: &Cleared,
+        action: Action,
+        permit: &Permit,
+    ) -> Result<(), Halt> {
+        let Action { detail, storage, footprint, total_bytes, needless_if, .. } = action;
         let record = self.new_call(call.call());
         self.entry.open = Some(OpenStep {
             step,
@@ -403,10 +424,20 @@ impl Driver {
         }
         self.say(detail);
         step.boundary("before");
+        let began = Instant::now();
         let ending = self.launch(call, storage, total_bytes).await;
+        permit.note(Experience {
+            // A start takes as long as the guest's memory and devices do.
+            took: (step != Step::Start).then(|| began.elapsed()),
+            waited: ending.waited,
+            timed_out: ending.failure().is_some_and(is_lock_timeout),
+        });
         step.boundary("after");
         self.close(&ending).await?;
-        ending.into_result()
+        match ending.failure().zip(needless_if) {
+            Some((failure, sign)) if failure.message.contains(sign) => Ok(()),
+            _ => ending.into_result(),
+        }
     }
 
     pub(super) fn new_call(&self, call: &Call) -> CallRecord {

@@ -3,8 +3,9 @@
 use drover_proto::pb::errand::{Kind, Power};
 use drover_proto::pb::{Failure, Reason};
 
+use super::ownership::Presence;
 use super::perform::{Action, Need, Obstacle};
-use super::{Driver, Halt};
+use super::{Driver, Halt, Step};
 use crate::admission::Weight;
 use crate::pve::call::Call;
 use crate::pve::config::Config;
@@ -17,6 +18,20 @@ impl Driver {
             Power::Off => false,
             Power::Keep => self.entry.resume,
         }
+    }
+
+    /// A restart that is called off must not leave its VM down. Gives what there is to say of that.
+    pub(super) async fn end_downtime(&mut self) -> Result<&'static str, Halt> {
+        let (node, errand) = (&self.context.node, &self.order.errand);
+        let is_here = matches!(self.presence()?, Presence::Ours(_));
+        if !self.entry.resume || !is_here || node.is_running(self.order.vmid) {
+            return Ok("");
+        }
+        if errand.kind() != Kind::Update || !self.should_start() || self.open_swap().is_some() {
+            return Ok(", after it was shut down; it is still off");
+        }
+        self.take(Step::Start).await?;
+        Ok(", after it was shut down; it has been started again")
     }
 
     /// A change that left the guest running need not wait for it to be ready again.

@@ -12,7 +12,7 @@ use crate::password::hash_password;
 use crate::pve::call::Call;
 use crate::pve::config::Config;
 use crate::pve::configure::{Extras, changes};
-use crate::pve::drift::{is_read_at_boot, too_small_in};
+use crate::pve::drift::{is_read_at_boot, replugs_nic, too_small_in};
 use crate::pve::swap;
 use crate::snippets::{self, Trouble};
 
@@ -91,6 +91,10 @@ impl Driver {
         (extras.options_sent, extras.slots) = (acted, disks.slots(config));
         extras.remove = self.order.errand.remove.clone().unwrap_or_default();
         extras.vacated = self.entry.report.swap.as_ref().map(swap::vacated).unwrap_or_default();
+        // Proxmox hashes a password by the `ostype` that the VM had before the call.
+        let turns_windows = !config.is_windows()
+            && settings.options.get("ostype").is_some_and(|os| os.starts_with('w'));
+        let password_follows = extras.password.take_if(|_| turns_windows).is_some();
         // A running VM keeps some changes pending, and those are as done as `set` can make them.
         let process = node.process_of(vmid);
         let basis = if process.is_some() { config.with_pending() } else { config.clone() };
@@ -116,7 +120,9 @@ impl Driver {
         if !self.order.is_disposable() {
             self.add_ledger(&mut changes, config, &disks);
         }
-        if let Some(process) = process.filter(|_| keys.iter().any(|key| is_read_at_boot(key))) {
+        let unsettles_network =
+            |key: &String| is_read_at_boot(key) || replugs_nic(config, key, changes.value(key));
+        if let Some(process) = process.filter(|_| keys.iter().any(unsettles_network)) {
             self.entry.report.stale_process = Expectation::name_of(&process);
         }
         let detail = if building && !acted {
@@ -126,8 +132,8 @@ impl Driver {
         };
         let storages = Vec::from_iter(changes.allocates_on());
         let footprint = Footprint { storages, keys, ..Footprint::default() };
-        Ok(Action { footprint, ..Action::on(config, changes.into_call(vmid, config), detail) }
-            .into())
+        let action = Action::on(config, changes.into_call(vmid, config), detail);
+        Ok(Action { footprint, ..action }.part(if password_follows { "ostype" } else { "" }).into())
     }
 
     /// Any `set` on a stopped VM applies all that is pending.
@@ -180,9 +186,12 @@ impl Driver {
             (format!("growing {key} to {size}"), disk.storage().map(str::to_owned));
         if !done.contains(&key) {
             let call = Call::resize(vmid, &config.digest, &key, size);
-            return Ok(Action::new(call, detail, storage).part(&key).into());
+            let needless_if = disk.size().map(|_| "shrinking disks is not supported");
+            return Ok(
+                Action { needless_if, ..Action::new(call, detail, storage).part(&key) }.into()
+            );
         }
-        // A `resize` that was cut short grew the volume but not the config, and the next does nothing.
+        // The volume is larger than the config says: LVM has rounded it up, or a `resize` was cut short.
         // Setting a disk to what it is makes Proxmox read its size from the storage.
         if !self.context.node.is_running(vmid) {
             self.refuse_others_pending(config, std::slice::from_ref(&key))?;

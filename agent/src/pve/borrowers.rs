@@ -8,7 +8,7 @@ use drover_proto::Vmid;
 
 use super::Node;
 use super::cluster::Listed;
-use super::drive::{owner, same_volume, storage_of};
+use super::drive::{same_volume, storage_of};
 
 /// Each guest's volumes that are named for another VMID, read again only when its config has changed.
 #[derive(Default)]
@@ -22,6 +22,17 @@ impl Borrowers {
         lender: Vmid,
         volumes: &[String],
     ) -> io::Result<Option<(String, Vmid)>> {
+        self.on(node, &node.name, lender, volumes)
+    }
+
+    /// The same for volumes as the node `at` sees them.
+    pub fn on(
+        &self,
+        node: &Node,
+        at: &str,
+        lender: Vmid,
+        volumes: &[String],
+    ) -> io::Result<Option<(String, Vmid)>> {
         let (list, storages) = (node.vmlist()?, node.storages()?);
         let mut known = crate::lock(&self.0);
         known.retain(|vmid, (read_at, _)| list.get(vmid) == Some(read_at));
@@ -30,7 +41,8 @@ impl Borrowers {
                 let Some((home, config)) = node.listed_config(vmid, &listed)? else { continue };
                 listed.node = home;
                 let mut borrowed = config.volumes();
-                borrowed.retain(|volume| owner(volume).is_some_and(|owner| owner != vmid));
+                borrowed
+                    .retain(|volume| config.owner_of(volume).is_some_and(|owner| owner != vmid));
                 unread.insert((listed, borrowed));
             }
         }
@@ -43,7 +55,7 @@ impl Borrowers {
         Ok(known.iter().find_map(|(vmid, (listed, borrowed))| {
             let ours = |volume: &&String| {
                 volumes.iter().any(|own| same_volume(own, volume))
-                    && (listed.node == node.name || shared(volume))
+                    && (listed.node.as_str() == at || shared(volume))
             };
             borrowed.iter().find(ours).map(|volume| (volume.clone(), *vmid))
         }))

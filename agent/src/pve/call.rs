@@ -31,7 +31,8 @@ pub struct Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = self.args.iter().take_while(|arg| arg.chars().all(|c| c.is_ascii_lowercase()));
-        write!(f, "{} {}", self.program, verb.cloned().collect::<Vec<_>>().join(" "))
+        f.write_str(self.program)?;
+        verb.into_iter().try_for_each(|word| write!(f, " {word}"))
     }
 }
 
@@ -74,7 +75,7 @@ impl Call {
         image: &Path,
     ) -> Self {
         // Only qcow2 can be the base of linked clones, and take snapshots, where disks are files.
-        let format = if storage.is_file_based() { ",format=qcow2" } else { "" };
+        let format = if storage.wants_qcow2() { ",format=qcow2" } else { "" };
         let disk = format!(
             "{}:0,import-from={}{format},discard=on,iothread=1",
             storage.id,
@@ -191,6 +192,22 @@ impl Call {
 
     pub fn join_pool(vmid: Vmid, pool: &str) -> Self {
         Self::new("pvesh", &[&"set", &"/pools"]).option("poolid", pool).option("vms", vmid)
+    }
+
+    /// As Proxmox VE 8.0 takes it, which has no nested pools.
+    pub fn join_flat_pool(vmid: Vmid, pool: &str) -> Self {
+        Self::new("pvesh", &[&"set", &format!("/pools/{pool}")]).option("vms", vmid)
+    }
+
+    /// `pvesh` reaches the other node as a migration does.
+    pub fn list_volumes_on(node: &str, storage: &str, vmid: Vmid) -> Self {
+        let path = format!("/nodes/{node}/storage/{storage}/content");
+        Self::new("pvesh", &[&"get", &path]).option("vmid", vmid).option("output-format", "json")
+    }
+
+    pub fn free_on(node: &str, storage: &str, volume: &str) -> Self {
+        let path = format!("/nodes/{node}/storage/{storage}/content/{volume}");
+        Self::new("pvesh", &[&"delete", &path])
     }
 
     pub fn join_ha(vmid: Vmid, started: bool) -> Self {

@@ -100,7 +100,7 @@ pub enum Holder {
 
 impl Node {
     pub fn members(&self) -> io::Result<Members> {
-        Members::read(&self.root)
+        self.reach(&self.path("/etc/pve/.members"), read_json)
     }
 
     pub fn vmlist(&self) -> io::Result<BTreeMap<Vmid, Listed>> {
@@ -109,7 +109,7 @@ impl Node {
             #[serde(default)]
             ids: BTreeMap<String, Listed>,
         }
-        let list: List = read_json(&self.path("/etc/pve/.vmlist"))?;
+        let list: List = self.reach(&self.path("/etc/pve/.vmlist"), read_json)?;
         Ok(list
             .ids
             .into_iter()
@@ -119,7 +119,7 @@ impl Node {
 
     /// Differs whenever the list of guests, a config or the membership does.
     pub fn cluster_version(&self) -> io::Result<Vec<u8>> {
-        fs::read(self.path("/etc/pve/.version"))
+        self.reach(&self.path("/etc/pve/.version"), |path| fs::read(path))
     }
 
     pub fn holder(&self, vmid: Vmid) -> io::Result<Holder> {
@@ -158,7 +158,7 @@ impl Node {
             return Ok(found);
         }
         // A migration renames the config. One pass over the nodes could miss that; two cannot.
-        let names = file_names(&self.path("/etc/pve/nodes"))?;
+        let names = self.reach(&self.path("/etc/pve/nodes"), file_names)?;
         let nodes = names.iter().chain(&names).filter_map(|name| name.parse().ok());
         let mut nodes = nodes.chain([listed.node.clone()]);
         nodes.find_map(|node| read(node).transpose()).transpose()

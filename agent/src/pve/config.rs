@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::pb;
+use drover_proto::{Vmid, pb};
 use percent_encoding::percent_decode_str;
 use sha1::{Digest, Sha1};
 
@@ -22,6 +22,8 @@ pub struct Config {
     pub sections: BTreeMap<String, Values>,
     /// What `--digest` takes.
     pub digest: String,
+    /// Of the volumes whose names do not tell; see `owner_of`.
+    pub owners: BTreeMap<String, Vmid>,
 }
 
 impl Config {

@@ -392,7 +392,9 @@ impl Diff<'_> {
     fn cloud_init(&mut self, init: &pb::CloudInit) -> Result<(), String> {
         if self.cloud_init_drive().is_none() && !self.extras.template {
             let key = self.cloud_init_buses().iter().find_map(|bus| self.free_slot(bus));
-            let drive = format!("{}:cloudinit", self.home_storage("a cloud-init drive")?);
+            let home = self.home_storage("a cloud-init drive")?;
+            let raw = self.extras.storages.iter().any(|it| it.id == home && it.traps_qcow2());
+            let drive = format!("{home}:cloudinit{}", if raw { ",format=raw" } else { "" });
             self.want(&key.ok_or("it has no free slot for a cloud-init drive")?, drive);
         }
         self.want_some("ciuser", init.user.as_ref());

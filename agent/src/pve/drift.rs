@@ -2,9 +2,10 @@
 
 use drover_proto::{Size, pb};
 
-use super::config::Config;
+use super::config::{Config, mac_of};
 use super::configure::{Changes, Extras, changes};
 use super::drive::{Drive, Slots};
+use super::props::Props;
 
 /// Proxmox applies these at once. Of the cloud-init ones, only a later boot makes any use.
 const IMMEDIATE: &[&str] = &[
@@ -35,6 +36,17 @@ const LONGEST_SHOWN: usize = 200;
 /// Written at once, but the guest sets up its network only as it boots.
 pub fn is_read_at_boot(key: &str) -> bool {
     key.starts_with("ipconfig") || matches!(key, "nameserver" | "searchdomain")
+}
+
+/// Proxmox pulls such a NIC out and plugs in another, which the guest sets up only as it boots.
+pub fn replugs_nic(config: &Config, key: &str, wanted: Option<&str>) -> bool {
+    let device = |line: &str| {
+        let nic = Props::parse(line);
+        let address = mac_of(&nic).map(|(model, mac)| format!("{model}={mac}").to_lowercase());
+        (address, ["mtu", "queues"].map(|part| nic.get(part).map(str::to_owned)))
+    };
+    key.starts_with("net")
+        && config.get(key).zip(wanted).is_some_and(|(held, wanted)| device(held) != device(wanted))
 }
 
 /// The disks that are not known to be as large as wanted. One grown further by hand is fine: disks cannot shrink.
@@ -111,6 +123,7 @@ fn goes_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
     let plugs = |what| config.hotplug().contains(&what);
     let plugged = config.get(key).is_none() || wanted.is_none();
     match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        "net" if replugs_nic(config, key, wanted) => false,
         "net" => !plugged || plugs("network"),
         "scsi" | "virtio" => {
             plugged && plugs("disk") && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit"))

@@ -132,7 +132,7 @@ pub fn file_name(volume: &str) -> &str {
     volume.rsplit([':', '/']).next().unwrap_or(volume)
 }
 
-/// Proxmox takes a volume to belong to the VMID in its name, or in its folder's.
+/// Proxmox's own plugins take a volume to belong to the VMID in its name, or in its folder's.
 pub fn owner(volume: &str) -> Option<Vmid> {
     storage_of(volume)?;
     let mut parts = volume.rsplit([':', '/']);
@@ -159,6 +159,11 @@ fn drives_in(values: &Values) -> impl Iterator<Item = Drive> {
 }
 
 impl Config {
+    /// The owner of one of its volumes, on any storage.
+    pub fn owner_of(&self, volume: &str) -> Option<Vmid> {
+        self.owners.get(volume).copied().or_else(|| owner(volume))
+    }
+
     pub fn drives(&self) -> Vec<Drive> {
         drives_in(&self.values).collect()
     }

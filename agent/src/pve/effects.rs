@@ -4,13 +4,15 @@ use drover_proto::Vmid;
 
 use super::call::Call;
 use super::config::Config;
-use super::drive::{Drive, owner};
+use super::drive::Drive;
 use super::props::Props;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Effects {
     pub volumes: Vec<String>,
     pub snapshots: Vec<String>,
+    /// A volume on another node, after that node's name.
+    pub elsewhere: Option<(String, String)>,
 }
 
 impl Call {
@@ -31,7 +33,14 @@ impl Call {
         let mut snapshots = Vec::new();
         let mut volumes = match (self.program, &words[..]) {
             ("pvesm", ["free", volume]) => {
-                return Ok(Effects { volumes: vec![(*volume).to_owned()], snapshots });
+                return Ok(Effects { volumes: vec![(*volume).to_owned()], ..Effects::default() });
+            }
+            ("pvesh", ["delete", path])
+                if let ["", "nodes", node, "storage", _, "content", volume] =
+                    path.splitn(7, '/').collect::<Vec<_>>()[..] =>
+            {
+                let elsewhere = Some((node.to_owned(), volume.to_owned()));
+                return Ok(Effects { elsewhere, ..Effects::default() });
             }
             // A migration frees the originals.
             ("qm", ["destroy" | "migrate", ..]) => config.volumes(),
@@ -52,12 +61,12 @@ impl Call {
             }
             ("qm", ["disk", "move", ..]) if self.value_of("target-vmid").is_some() => Vec::new(),
             ("qm", ["create" | "clone" | "template", ..] | ["disk", "resize", ..])
-            | ("pvesh", ["set", "/pools", ..])
             | ("ha-manager", ["add" | "remove", ..]) => Vec::new(),
+            ("pvesh", ["set", path, ..]) if path.starts_with("/pools") => Vec::new(),
             _ => return Err(format!("the agent cannot tell what `{self}` would erase")),
         };
-        volumes.retain(|volume| owner(volume) == Some(vmid));
-        Ok(Effects { volumes, snapshots })
+        volumes.retain(|volume| config.owner_of(volume) == Some(vmid));
+        Ok(Effects { volumes, snapshots, elsewhere: None })
     }
 }
 

@@ -4,7 +4,7 @@ use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
 use super::config::Config;
-use super::drive::{Drive, owner};
+use super::drive::Drive;
 use super::storage::Storage;
 
 /// All that the config alone tells.
@@ -82,7 +82,7 @@ pub fn clone_obstacles(config: &Config) -> Vec<String> {
                 drive.key,
                 drive.file()
             ));
-        } else if owner(drive.file()).is_none() {
+        } else if config.owner_of(drive.file()).is_none() {
             obstacles.push(format!(
                 "{} is {}, which Proxmox cannot copy as a disk",
                 drive.key,

@@ -12,7 +12,7 @@ pub enum Remedy {
 }
 
 struct Kind {
-    /// Errors gain prefixes on their way up, so these match anywhere.
+    /// Errors gain prefixes on their way up, so these match anywhere. `*` stands for any text.
     signs: &'static [&'static str],
     remedy: Remedy,
     reason: Reason,
@@ -23,6 +23,13 @@ const QUORUM_HINT: &str =
     "bring enough nodes back for quorum (`pvecm status`), then `drover retry`";
 pub const VMID_HINT: &str = "give the group another `vmid`, or leave the choice to drover";
 pub const STORAGE_HINT: &str = "bring the storage back (`pvesm status`), then `drover retry`";
+
+const LOCK_HINT: &str =
+    "`drover doctor` names who holds the lock; `drover retry` when they are done";
+const INVALID_HINT: &str = "correct the fleet file or the node, then apply again";
+
+const LOCK_TIMEOUTS: &[&str] =
+    &["can't lock file", "got lock request timeout", "-locked command timed out"];
 
 /// The first that matches counts.
 const KINDS: &[Kind] = &[
@@ -45,22 +52,25 @@ const KINDS: &[Kind] = &[
             "nsufficient free space",
             "free space in thin pool",
             "Disk quota exceeded",
+            "not enough free space",
         ],
         remedy: Remedy::Fail,
         reason: Reason::StorageFull,
         hint: "free space on that storage, then `drover retry`",
     },
+    Kind { signs: LOCK_TIMEOUTS, remedy: Remedy::Retry, reason: Reason::Locked, hint: LOCK_HINT },
     Kind {
-        signs: &[
-            "can't lock file",
-            "got lock request timeout",
-            "-locked command timed out",
-            "VM is locked",
-            "checksum mismatch",
-        ],
+        signs: &["VM is locked", "checksum mismatch", "detected modified configuration"],
         remedy: Remedy::Retry,
         reason: Reason::Locked,
-        hint: "`drover doctor` names who holds the lock; `drover retry` when they are done",
+        hint: LOCK_HINT,
+    },
+    Kind {
+        // No wait brings back a file that someone put there.
+        signs: &["volume '*:iso/*' does not exist", "volume '*:snippets/*' does not exist"],
+        remedy: Remedy::Fail,
+        reason: Reason::InvalidConfiguration,
+        hint: INVALID_HINT,
     },
     Kind {
         signs: &[
@@ -71,10 +81,100 @@ const KINDS: &[Kind] = &[
             "Stale file handle",
             "no such volume group",
             "rados_connect failed",
+            "connection check for storage",
+            "daemon-reload error",
+            "unable to resolve address for server",
+            "iscsi error",
+            "Transport endpoint is not connected",
         ],
         remedy: Remedy::Retry,
         reason: Reason::StorageUnavailable,
         hint: STORAGE_HINT,
+    },
+    Kind {
+        // A new volume takes a moment to show: in an NFS client's cache, in udev, on a target.
+        signs: &[
+            "volume '*' does not exist",
+            "Could not determine current size",
+            "could not get file size",
+            "failed to query file information",
+            "file_size_info on '*' failed",
+            "no zvol device link",
+            "Could not get zfs volume size",
+            "no such logical volume",
+            "can't activate LV",
+            "can't refresh LV",
+            "activating LV '*' failed",
+            "can't get size of",
+            "can't map rbd volume",
+            "Could not find lu_name for zvol",
+            "could not find lun_number",
+            "failed to query device path",
+            "failed to get realpath",
+        ],
+        remedy: Remedy::Retry,
+        reason: Reason::StorageUnavailable,
+        hint: "look for that volume with `pvesm list`, then `drover retry`",
+    },
+    Kind {
+        // udev, or a QEMU that is just ending, still has the volume open.
+        signs: &[
+            "dataset is busy",
+            "Logical volume * in use",
+            "image still has watchers",
+            "Device or resource busy",
+            "Failed to get \"write\" lock",
+            "can't deactivate",
+            "volume deactivation failed",
+            "can't unmap rbd device",
+            "incomplete concurrent import",
+        ],
+        remedy: Remedy::Retry,
+        reason: Reason::Locked,
+        hint: "`drover retry` when nothing on the node has that volume open",
+    },
+    Kind {
+        signs: &[
+            "timeout waiting on systemd",
+            "systemd job failed",
+            "org.freedesktop.systemd1.UnitExists",
+            "org.freedesktop.DBus.Error.NoReply",
+            "failed to start swtpm: pid file",
+            "unable to open monitor socket",
+            "unable to connect to * socket",
+            "currently reserved for use by VMID",
+            "unable to fork worker",
+        ],
+        remedy: Remedy::Retry,
+        reason: Reason::TaskFailed,
+        hint: "see `journalctl -e` on the node, then `drover retry`",
+    },
+    Kind {
+        signs: &["Host key verification failed", "Permission denied (publickey"],
+        remedy: Remedy::Fail,
+        reason: Reason::TaskFailed,
+        hint: "run `pvecm updatecerts` on both nodes, then `drover retry`",
+    },
+    Kind {
+        signs: &[
+            "Can't connect to destination address",
+            "ssh: connect to host",
+            "failed to connect to tunnel",
+            "no tunnel * received",
+        ],
+        remedy: Remedy::Retry,
+        reason: Reason::TaskFailed,
+        hint: "`drover retry` when the nodes reach each other over SSH",
+    },
+    Kind {
+        signs: &[
+            "file '*' already exists",
+            "disk image '*' already exists",
+            "volume * already exists",
+        ],
+        remedy: Remedy::Fail,
+        reason: Reason::NotOurs,
+        hint: "`drover doctor` lists the volumes that no guest uses; `drover retry` when that one is gone",
     },
     Kind {
         // The next look at the VM tells what became of it: running after all, moved, or gone.
@@ -118,35 +218,88 @@ const KINDS: &[Kind] = &[
             "validation error",
             "vcpus allowed per VM",
             "cannot migrate from storage type",
+            "cannot export volumes together with their snapshots",
+            "unsupported format",
+            "does not support moving",
+            "KVM virtualisation configured, but not available",
+            "too old to run machine type",
+            "IOMMU not present",
+            "PCI device mapping",
+            "virtiofsd is not installed",
         ],
         remedy: Remedy::Fail,
         reason: Reason::InvalidConfiguration,
-        hint: "correct the fleet file or the node, then apply again",
+        hint: INVALID_HINT,
     },
 ];
 
+/// These say only that a program failed. Its own words are in the lines above.
 const VAGUE: &[&str] =
     &["exited with code", "exit code", "migration aborted", "migration problems"];
+
+/// What a task prints as it works and as it clears up, and what follows from another's failure.
+const CHATTER: &[&str] = &[
+    "Logical volume * created",
+    "Logical volume * changed",
+    "Logical volume * successfully",
+    "Rounding * size",
+    "Formatting '",
+    "successfully created",
+    "successfully imported",
+    "allocated target volume",
+    "creating a clone of",
+    "create * clone of drive",
+    "Removing image: ",
+    "generating cloud-init ISO",
+    "trying to acquire",
+    "is ok here",
+    "starting migration of",
+    "found * disk '",
+    "copying local disk images",
+    "using a bandwidth limit",
+    "records in",
+    "records out",
+    "' on the target",
+    "importing with a different name",
+    "no size found in export header",
+    "got signal 13",
+    "aborting phase",
+];
+
+fn shows(text: &str, signs: &[&str]) -> bool {
+    let follow = |rest: &'_ str, part: &str| rest.find(part).map(|at| at + part.len());
+    let fits = |sign: &&str| {
+        sign.split('*').try_fold(0, |at, part| Some(at + follow(&text[at..], part)?)).is_some()
+    };
+    signs.iter().any(fits)
+}
+
+fn kind_of(text: &str) -> Option<&'static Kind> {
+    KINDS.iter().find(|kind| shows(text, kind.signs))
+}
 
 pub fn no_quorum() -> Failure {
     Failure::new(Reason::NoQuorum, "the cluster has no quorum", QUORUM_HINT)
 }
 
+pub fn is_lock_timeout(failure: &Failure) -> bool {
+    shows(&failure.message, LOCK_TIMEOUTS)
+}
+
+/// The line above an error that explains it: one that the table knows, or else the last that says anything.
+fn cause<'a>(message: &str, context: &'a [String]) -> Option<&'a String> {
+    let lines = || context.iter().rev().filter(|line| *line != "OK" && !shows(line, CHATTER));
+    let known = lines().find(|line| kind_of(line).is_some());
+    let telling = || lines().find(|line| !shows(line, VAGUE)).or_else(|| lines().next());
+    known.or_else(|| telling().filter(|_| shows(message, VAGUE)))
+}
+
 /// `context` is what the task printed before its error.
 pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {
-    let kind_of =
-        |text: &str| KINDS.iter().find(|kind| kind.signs.iter().any(|sign| text.contains(sign)));
-    // A failed copy or start says only that a program failed; that program's own words are above.
-    let cause = context
-        .iter()
-        .rev()
-        .filter(|_| kind_of(&message).is_none())
-        .find(|line| kind_of(line).is_some());
-    let message =
-        match cause.or(context.last().filter(|_| VAGUE.iter().any(|end| message.contains(end)))) {
-            Some(cause) => format!("{message}: {cause}"),
-            None => message,
-        };
+    let message = match cause(&message, context).filter(|_| kind_of(&message).is_none()) {
+        Some(cause) => format!("{message}: {cause}"),
+        None => message,
+    };
     match kind_of(&message) {
         Some(kind) => (kind.remedy, Failure::new(kind.reason, message, kind.hint)),
         None => {
@@ -191,6 +344,17 @@ mod tests {
             ("zfs error: cannot create 'tank/vm-1-disk-0': out of space", Fail, Why::StorageFull),
             ("qm create: got unexpected control message:", Retry, Why::TaskFailed),
             ("copy failed: command 'qemu-img' failed: got signal 9", Retry, Why::TaskFailed),
+            ("volume 'nas:100/vm-100-disk-0.qcow2' does not exist", Retry, Why::StorageUnavailable),
+            ("volume 'nas:iso/a.iso' does not exist", Fail, Why::InvalidConfiguration),
+            (
+                "timeout: no zvol device link for 'vm-100-disk-0' found after 10 sec.",
+                Retry,
+                Why::StorageUnavailable,
+            ),
+            ("zfs error: cannot destroy 'tank/vm-1-disk-0': dataset is busy", Retry, Why::Locked),
+            ("lvremove 'pve/a' error:   Logical volume pve/a in use.", Retry, Why::Locked),
+            ("timeout waiting on systemd", Retry, Why::TaskFailed),
+            ("not enough free space (4 < 8)", Fail, Why::StorageFull),
             ("storage 'gone' does not exist", Fail, Why::InvalidConfiguration),
             ("start failed: QEMU exited with code 1", Fail, Why::TaskFailed),
         ] {
@@ -213,5 +377,28 @@ mod tests {
             "start failed: QEMU exited with code 1: bridge 'vmbr9' does not exist"
         );
         assert_eq!(failure.reason(), Reason::InvalidConfiguration);
+    }
+
+    #[test]
+    fn what_a_task_prints_as_it_clears_up_is_not_the_cause() {
+        let message = |error: &str, above: &[&str]| {
+            classify(error.into(), &Vec::from_iter(above.iter().map(|it| it.to_string()))).1.message
+        };
+        let import = [
+            "Logical volume \"vm-100-disk-0\" created.",
+            "qemu-img: error while reading at byte 0: Input/output error",
+            "Logical volume \"vm-100-disk-0\" successfully removed.",
+        ];
+        let failed = "copy failed: exit code 1";
+        assert_eq!(message(failed, &import), format!("{failed}: {}", import[1]));
+        assert_eq!(message(failed, &import[2..]), failed);
+        let migration = [
+            "15:13:16 copying local disk images",
+            "15:13:20 file '/mnt/data/images/230/vm-230-cloudinit.qcow2' already exists",
+            "15:13:20 command 'dd 'bs=4k'' failed: got signal 13",
+            "15:13:20 ERROR: storage migration for 'data:230/a' failed - exit code 255",
+            "15:13:20 aborting phase 1 - cleanup resources",
+        ];
+        assert!(message("migration aborted", &migration).ends_with(migration[1]));
     }
 }

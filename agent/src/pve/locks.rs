@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn a_lock_is_held_only_while_someone_has_it() {
         let root = tempfile::tempdir().unwrap();
-        let node = Node { root: root.path().into(), name: "a".parse().unwrap() };
+        let node = Node::named(root.path(), "a".parse().unwrap()).unwrap();
         fs::create_dir_all(node.path("/var/lock/qemu-server")).unwrap();
         let file = fs::File::create(node.path("/var/lock/qemu-server/lock-100.conf")).unwrap();
         assert!(node.vm_flock(Vmid::MIN).is_none());

@@ -18,6 +18,7 @@ use tokio::sync::{Mutex, oneshot};
 use super::call::Call;
 use super::launcher::Launcher;
 use super::process::{self, ProcessId};
+use super::task::Upid;
 use super::{Node, file_names};
 
 const MOST_OUTPUT: u64 = 16 << 20;
@@ -95,6 +96,17 @@ impl Output {
         for stream in ["in", "keys", "out", "err"] {
             _ = fs::remove_file(self.path(stream));
         }
+    }
+
+    /// The task of a worker that still runs. It keeps its command's input, whatever list it is missing from.
+    pub fn worker(&self) -> Option<Upid> {
+        let path = fs::canonicalize(self.path("in")).ok()?;
+        let reads = |pid| fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|it| it == path);
+        process::all().filter(|stat| reads(stat.id.pid)).find_map(|stat| {
+            let title = process::arguments(stat.id.pid).into_iter().next()?;
+            let task: Upid = title.strip_prefix("task ")?.trim_end().parse().ok()?;
+            (task.worker() == stat.id).then_some(task)
+        })
     }
 
     /// For a call whose pid was not recorded in time: the oldest process that writes to it.

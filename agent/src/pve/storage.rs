@@ -9,7 +9,9 @@ use super::props::{Props, is_true};
 
 /// Shared whether or not they say so.
 const SHARED: &[&str] =
-    &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "drbd", "pbs", "glusterfs"];
+    &["nfs", "cifs", "rbd", "cephfs", "iscsi", "iscsidirect", "zfs", "pbs", "glusterfs"];
+/// The other types that come with Proxmox.
+const UNSHARED: &[&str] = &["dir", "btrfs", "lvm", "lvmthin", "zfspool", "esxi"];
 const LOCAL: &str = "/var/lib/vz";
 const MOUNTED: &[&str] = &["nfs", "cifs", "cephfs", "glusterfs"];
 
@@ -18,6 +20,18 @@ pub struct Storage {
     pub id: String,
     pub kind: String,
     settings: BTreeMap<String, String>,
+    /// Unset until its plugin has answered.
+    abilities: Option<Abilities>,
+}
+
+/// What a storage's plugin says that it can do.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+pub struct Abilities {
+    shared: bool,
+    links: bool,
+    renames: bool,
+    qcow2: bool,
+    streams: Vec<String>,
 }
 
 impl Storage {
@@ -40,7 +54,12 @@ impl Storage {
     }
 
     pub fn is_shared(&self) -> bool {
-        self.flag("shared") || self.is_one_of(SHARED)
+        let by_type = || self.flag("shared") || self.is_one_of(SHARED) || self.kind == "drbd";
+        self.abilities.as_ref().map_or_else(by_type, |it| it.shared)
+    }
+
+    pub fn is_third_party(&self) -> bool {
+        !self.is_one_of(SHARED) && !self.is_one_of(UNSHARED)
     }
 
     pub fn content(&self) -> Vec<&str> {
@@ -79,7 +98,29 @@ impl Storage {
     }
 
     pub fn has_linked_clones(&self) -> bool {
-        self.is_file_based() || self.is_one_of(&["lvmthin", "zfspool", "zfs", "rbd", "btrfs"])
+        let by_type =
+            self.is_file_based() || self.is_one_of(&["lvmthin", "zfspool", "zfs", "rbd", "btrfs"]);
+        self.abilities.as_ref().map_or(by_type, |it| it.links)
+    }
+
+    /// A disk on it can be handed to another VM.
+    pub fn renames(&self) -> bool {
+        self.abilities.as_ref().map_or(self.kind != "zfs", |it| it.renames)
+    }
+
+    /// The formats in which a migration can send it a raw disk. Empty when not known.
+    pub fn streams(&self) -> &[String] {
+        self.abilities.as_ref().map_or(&[], |it| &it.streams)
+    }
+
+    /// Disks take snapshots there only as qcow2.
+    pub fn wants_qcow2(&self) -> bool {
+        self.kind != "btrfs" && self.abilities.as_ref().map_or(self.is_file_based(), |it| it.qcow2)
+    }
+
+    /// It takes a qcow2 volume, but Proxmox cannot migrate one from there. No plugin says so before it tries.
+    pub fn traps_qcow2(&self) -> bool {
+        self.kind == "btrfs" || self.has_volume_chains()
     }
 
     /// Where files of one kind of content are, as the node sees it.
@@ -112,6 +153,7 @@ pub fn parse(text: &str) -> Vec<Storage> {
                     id: id.trim().to_owned(),
                     kind: kind.to_owned(),
                     settings: BTreeMap::new(),
+                    abilities: None,
                 });
             }
         } else if let Some(storage) = storages.last_mut() {
@@ -128,7 +170,12 @@ pub fn parse(text: &str) -> Vec<Storage> {
     if !storages.iter().any(|storage| storage.id == "local") {
         let content = "backup,images,iso,rootdir,snippets,vztmpl";
         let settings = [("content".to_owned(), content.to_owned())].into();
-        storages.push(Storage { id: "local".into(), kind: "dir".into(), settings });
+        storages.push(Storage {
+            id: "local".into(),
+            kind: "dir".into(),
+            settings,
+            abilities: None,
+        });
     }
     for local in storages.iter_mut().filter(|storage| storage.id == "local") {
         local.settings.insert("path".into(), LOCAL.into());
@@ -142,6 +189,7 @@ impl Node {
     pub fn storages(&self) -> io::Result<Vec<Storage>> {
         let mut storages = parse(&self.read("/etc/pve/storage.cfg")?.unwrap_or_default());
         storages.retain(|storage| storage.is_enabled_on(&self.name));
+        storages.iter_mut().for_each(|storage| storage.abilities = self.abilities_of(storage));
         Ok(storages)
     }
 

@@ -6,7 +6,7 @@ use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
 use super::config::Config;
-use super::drive::{Drive, owner, same_volume};
+use super::drive::{Drive, same_volume};
 use super::props::Props;
 
 /// What an operating system is installed for, and so has to change with its disk.
@@ -53,7 +53,8 @@ pub fn prepare(
     going: &[String],
     settings: &pb::Settings,
 ) -> Result<pb::Swap, String> {
-    let goes = |drive: &Drive| owner(drive.file()) == Some(vmid) && going.contains(&drive.key);
+    let goes =
+        |drive: &Drive| config.owner_of(drive.file()) == Some(vmid) && going.contains(&drive.key);
     let line = |config: &Config, key: &str| {
         (key.to_owned(), config.get(key).unwrap_or_default().to_owned())
     };

@@ -96,6 +96,8 @@ pub enum Verdict {
 }
 
 const KEPT_LINES: usize = 12;
+/// Enough to reach back to an error past the lines of a rollback.
+const RECENT_LINES: usize = 40;
 const LONGEST_LINE: usize = 2000;
 
 /// What a task's log has said so far, in bounded memory.
@@ -148,7 +150,7 @@ impl LogReader {
             {
                 self.warnings.push(warning.to_owned());
             }
-            if self.recent.len() == KEPT_LINES {
+            if self.recent.len() == RECENT_LINES {
                 self.recent.remove(0);
             }
             self.recent.push(line.to_owned());
@@ -190,7 +192,7 @@ mod tests {
         let task: Upid =
             "UPID:n1:000004D2:100000000:6500000B:qmclone:9000:root@pam:".parse().unwrap();
         assert_eq!((task.pid, task.start_ticks, task.id.as_str()), (1234, 1 << 32, "9000"));
-        let node = Node { root: "/".into(), name: "n1".parse().unwrap() };
+        let node = Node::named("/".as_ref(), "n1".parse().unwrap()).unwrap();
         assert!(node.task_log(&task).starts_with("/var/log/pve/tasks/B"));
         assert!("UPID:n1:1:1:1:x:/../../../etc/shadow:u:".parse::<Upid>().is_err());
     }

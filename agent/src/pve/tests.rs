@@ -11,7 +11,7 @@ use super::borrowers::Borrowers;
 /// Node `a`, on which pmxcfs runs and has no other file.
 pub fn node() -> (TempDir, Node) {
     let root = tempfile::tempdir().unwrap();
-    let node = Node { root: root.path().into(), name: "a".parse().unwrap() };
+    let node = Node::named(root.path(), "a".parse().unwrap()).unwrap();
     write(&node, ".members", r#"{"nodename": "a"}"#);
     (root, node)
 }
@@ -54,4 +54,18 @@ fn a_borrower_is_found_while_the_list_has_it_on_the_node_it_has_left() {
     assert_eq!(borrower(), None);
     write(&node, "nodes/a/qemu-server/201.conf", &format!("scsi1: {volume}\n"));
     assert_eq!(borrower().map(|(_, vmid)| vmid.get()), Some(201));
+}
+
+#[test]
+fn an_open_vswitch_bridge_may_have_any_name_and_its_ports_are_no_bridges() {
+    let (_root, node) = node();
+    for folder in ["lan", "mgmt", "eno1", "br0/bridge", "fwbr100i0/bridge"] {
+        fs::create_dir_all(node.path("/sys/class/net").join(folder)).unwrap();
+    }
+    let interfaces = "iface mgmt inet static\n\tovs_type OVSIntPort\n\tovs_bridge lan\n\n\
+                      iface lan inet manual\n\tovs_type OVSBridge\n\n\
+                      iface down inet manual\n\tovs_type OVSBridge\n";
+    fs::create_dir_all(node.path("/etc/network")).unwrap();
+    fs::write(node.path("/etc/network/interfaces"), interfaces).unwrap();
+    assert_eq!(node.bridges(), ["br0", "lan"]);
 }

@@ -1,6 +1,7 @@
 //! Sizes and use of nodes and storages, from what pvestatd publishes or `pvesm status` prints.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use super::Node;
 
@@ -11,6 +12,26 @@ const FRESH_SECONDS: u64 = 45;
 pub struct Space {
     pub total: u64,
     pub used: u64,
+}
+
+/// pvestatd leaves out how much of a file system is available, which reserves and neighbours reduce.
+#[derive(Clone, Copy, Debug)]
+pub struct FileSystem {
+    total: u64,
+    available: u64,
+}
+
+impl FileSystem {
+    pub fn of(folder: &Path) -> Option<Self> {
+        let facts = nix::sys::statvfs::statvfs(folder).ok()?;
+        let bytes = |blocks: u64| blocks.saturating_mul(facts.fragment_size());
+        Some(Self { total: bytes(facts.blocks()), available: bytes(facts.blocks_available()) })
+    }
+
+    /// `None` if Proxmox has measured something else, as when a plugin's folder is only a mount point.
+    pub fn available_of(self, measured: Space) -> Option<u64> {
+        (self.total.abs_diff(measured.total) <= measured.total / 100).then_some(self.available)
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -82,7 +82,7 @@ impl Diff<'_> {
         let gib = format!("{}.{decimals}", size.mib() / 1024);
         let mut props =
             Props::parse(&format!("{storage}:{}", gib.trim_end_matches('0').trim_end_matches('.')));
-        if self.extras.storages.iter().any(|known| known.id == storage && known.is_file_based()) {
+        if self.extras.storages.iter().any(|known| known.id == storage && known.wants_qcow2()) {
             props.set("format", "qcow2");
         }
         props

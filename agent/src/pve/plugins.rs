@@ -1,0 +1,138 @@
+//! The agent's end of `plugins.pl`: what storages can do and who owns a volume, in their plugins' own words.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use drover_proto::Vmid;
+use serde::de::DeserializeOwned;
+
+use super::Node;
+use super::call::{Call, LOCALE};
+use super::config::Config;
+use super::drive::{owner, storage_of};
+use super::lookout::Lookout;
+use super::runner::Runner;
+use super::storage::{self, Abilities, Storage};
+
+const SCRIPT: &str = include_str!("plugins.pl");
+/// Loading Proxmox's storage library takes about a second on a node that has a core to spare.
+const LOADING_LIMIT: Duration = Duration::from_secs(15);
+const AFTER_FAILURE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Plugins {
+    /// Each storage as it was set up when its plugin answered.
+    abilities: Mutex<Vec<(Storage, Abilities)>>,
+    /// What the last question about abilities was put to, and when it failed if it did.
+    asked: tokio::sync::Mutex<Option<(Setup, Option<Instant>)>>,
+    /// Of the volumes whose names follow a plugin's own rule. A name never changes its owner.
+    owners: Mutex<BTreeMap<String, Option<Vmid>>>,
+    lookout: Lookout,
+}
+
+/// The storages, and when the node's packages last changed.
+type Setup = (Vec<Storage>, Option<i64>);
+
+impl Plugins {
+    pub fn new() -> io::Result<Self> {
+        let (abilities, asked, owners) = Default::default();
+        Ok(Self { abilities, asked, owners, lookout: Lookout::start(LOADING_LIMIT)? })
+    }
+}
+
+/// Plugins may print as they load, so the answer is the last line.
+fn answer<T: DeserializeOwned>(printed: &str) -> Result<BTreeMap<String, Option<T>>, String> {
+    serde_json::from_str(printed.lines().last().unwrap_or_default()).map_err(|it| it.to_string())
+}
+
+impl Node {
+    fn all_storages(&self) -> io::Result<Vec<Storage>> {
+        Ok(storage::parse(&self.read("/etc/pve/storage.cfg")?.unwrap_or_default()))
+    }
+
+    pub(super) fn abilities_of(&self, storage: &Storage) -> Option<Abilities> {
+        let known = crate::lock(&self.plugins.abilities);
+        known.iter().find(|(asked, _)| asked == storage).map(|(_, abilities)| abilities.clone())
+    }
+
+    /// Asks again only when the storages or the packages have changed. Without an answer, a storage's type decides.
+    pub async fn learn_abilities(&self, runner: &Runner) -> io::Result<()> {
+        let mut asked = self.plugins.asked.lock().await;
+        let packages = self.modified_ms(&self.path("/var/lib/dpkg/status")).ok();
+        let setup = (self.all_storages()?, packages);
+        let holds = |(known, failed): &(Setup, Option<Instant>)| {
+            *known == setup && failed.is_none_or(|at| at.elapsed() < AFTER_FAILURE)
+        };
+        if asked.as_ref().is_some_and(holds) {
+            return Ok(());
+        }
+        let args = ["-e", SCRIPT, "abilities"].map(str::to_owned).into();
+        let call = Call { program: "perl", args, ..Call::default() };
+        let failed = match runner.query(&call, LOADING_LIMIT).await.and_then(|it| answer(&it)) {
+            Ok(mut answers) => {
+                let answered = |it: &Storage| Some((it.clone(), answers.remove(&it.id)??));
+                *crate::lock(&self.plugins.abilities) =
+                    setup.0.iter().filter_map(answered).collect();
+                None
+            }
+            Err(error) => {
+                tracing::warn!("storages are judged by their type for now, because {error}");
+                Some(Instant::now())
+            }
+        };
+        *asked = Some((setup, failed));
+        Ok(())
+    }
+
+    /// Adds the owners that only a plugin can tell. Proxmox erases by those too, so they must not be guessed.
+    pub(super) fn with_owners(&self, mut config: Config) -> io::Result<Config> {
+        let mut unusual = unusual_volumes(&config);
+        if unusual.is_empty() {
+            return Ok(config);
+        }
+        let storages = self.all_storages()?;
+        let is_foreign = |volume: &String| {
+            storages.iter().any(|it| storage_of(volume) == Some(&it.id) && it.is_third_party())
+        };
+        unusual.retain(is_foreign);
+        let mut known = crate::lock(&self.plugins.owners);
+        if !unusual.iter().all(|volume| known.contains_key(volume)) {
+            // One question for the whole cluster, since each takes as long as loading Perl.
+            let mut wanted = BTreeSet::from_iter(unusual.iter().cloned());
+            for (vmid, listed) in self.vmlist()? {
+                let other = self.bare_config(&listed.node, vmid)?.unwrap_or_default();
+                wanted.extend(unusual_volumes(&other).into_iter().filter(is_foreign));
+            }
+            *known = self.ask_owners(wanted).map_err(|why| {
+                io::Error::other(format!("cannot ask Proxmox who owns {}: {why}", unusual[0]))
+            })?;
+        }
+        let owned = |volume: String| Some((volume.clone(), (*known.get(&volume)?)?));
+        config.owners = unusual.into_iter().filter_map(owned).collect();
+        Ok(config)
+    }
+
+    fn ask_owners(
+        &self,
+        volumes: BTreeSet<String>,
+    ) -> Result<BTreeMap<String, Option<Vmid>>, String> {
+        let mut perl = Command::new("perl");
+        perl.args(["-e", SCRIPT, "owners"]).args(volumes).envs(LOCALE).stdin(Stdio::null());
+        let output = self.plugins.lookout.look(move || perl.output());
+        let output = output.ok_or("its storage plugins do not answer")?;
+        let output = output.map_err(|error| format!("cannot run perl: {error}"))?;
+        if !output.status.success() {
+            return Err(String::from_utf8_lossy(&output.stderr).trim().to_owned());
+        }
+        answer(&String::from_utf8_lossy(&output.stdout))
+    }
+}
+
+fn unusual_volumes(config: &Config) -> Vec<String> {
+    let mut volumes = config.volumes();
+    volumes.retain(|volume| owner(volume).is_none());
+    volumes
+}
