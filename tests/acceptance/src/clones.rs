@@ -1,13 +1,13 @@
 //! A fleet cloned from a template that drover did not make.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use crate::config::Config;
 use crate::drover::Vm;
 use crate::image::changes_nothing;
 use crate::site::Site;
-use crate::tally::{Tally, interrupted, say};
+use crate::tally::{Tally, interrupted};
 use crate::teardown::{ByHand, Made};
 
 /// Made with `qm`, and noted first, so that a half-made one is cleaned up too.
@@ -19,7 +19,13 @@ fn create(
     options: &[&str],
 ) -> Result<()> {
     let name = format!("{}-{role}", site.run);
-    made.by_hand.push(ByHand { role, vmid, name: name.clone(), config: None });
+    made.by_hand.push(ByHand {
+        role,
+        node: site.home.clone(),
+        vmid,
+        name: name.clone(),
+        config: None,
+    });
     let vmid = vmid.to_string();
     site.proxmox.run(&site.home, &[&["qm", "create", &vmid, "--name", &name], options].concat())?;
     Ok(())
@@ -75,7 +81,7 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     if site.storage.linked_clones {
         kinds.push("linked");
     } else {
-        say(&format!("skip  linked clones: {} has none", site.args.storage));
+        tally.skip("linked clones", &format!("{} has none", site.args.storage));
     }
     let groups = kinds.iter().map(|&kind| {
         let group = json!({
@@ -98,6 +104,10 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
             configs.push((vm, config));
         }
     }
+    if site.nodes.len() > 1 {
+        let afar = applied.vms.iter().find(|vm| vm.node != site.home);
+        tally.check("clones reach a node that the template is not on", afar.context("none did"));
+    }
     if !interrupted() {
         let result = changes_nothing(site, &file, &configs);
         tally.check("a second apply of the clones changes nothing", result);
@@ -118,8 +128,9 @@ fn inspect(site: &Site, tally: &mut Tally, template: &Config, vm: &Vm, config: &
         config.expect_part("sata0", "size=3G")?;
         config.expect_part("scsi0", "size=1G")
     });
-    // On LVM-thin a volume's name does not tell.
-    if site.storage.r#type != "lvmthin" {
+    // On other storages a linked clone's name does not spell out its base.
+    if ["dir", "nfs", "cifs", "glusterfs", "zfspool", "zfs", "rbd"].contains(&&*site.storage.r#type)
+    {
         check(&format!("is a {} clone", vm.group), &|| {
             let disk = config.get("sata0")?;
             ensure!(disk.contains("base-") == (vm.group == "linked"), "`sata0` is `{disk}`");

@@ -8,12 +8,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Node {
     pub cluster: String,
     pub name: String,
     pub cordoned: bool,
-    /// These three are unset when its agent does not answer.
+    /// The rest is unset when its agent does not answer.
+    pub agent_version: Option<String>,
+    pub version: Option<String>,
+    pub preloaded: Option<bool>,
     pub storages: Option<Vec<Storage>>,
     pub bridges: Option<Vec<String>>,
     pub cluster_vmids: Option<Vec<u32>>,
@@ -52,6 +55,7 @@ pub struct Action {
 
 #[derive(Deserialize)]
 pub struct Image {
+    pub source: String,
     pub id: String,
     pub name: String,
     pub cluster: Option<String>,
@@ -86,6 +90,10 @@ impl Drover {
 
     pub fn has_fleet(&self, fleet: &str) -> Result<bool> {
         Ok(self.list::<Value>(&["status"], "vms")?.iter().any(|vm| vm["fleet"] == fleet))
+    }
+
+    pub fn vms(&self, fleet: &str) -> Result<Vec<Vm>> {
+        self.list(&["status", fleet], "vms")
     }
 
     pub fn apply(&self, file: &Path) -> Result<Applied> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::site::Site;
-use crate::tally::{Tally, interrupted, say};
+use crate::tally::{Tally, interrupted};
 use crate::teardown::Made;
 
 /// Where the template has its disks, and where the data disks come to be.
@@ -27,7 +27,7 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     if interrupted() || !has_template {
         return;
     }
-    let story = Story { site, vmid: site.vmids.erasing, fleet: format!("{}-disks", site.run) };
+    let story = Story { site, vmid: site.vmids.single, fleet: format!("{}-disks", site.run) };
     if tally
         .check("apply makes a VM with a kept and a plain data disk", story.build(made))
         .is_none()
@@ -38,7 +38,7 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     if site.storage.linked_clones {
         tally.check("a replace deletes a snapshot only with consent", story.snapshot());
     } else {
-        say(&format!("skip  snapshots: {} may have none", site.args.storage));
+        tally.skip("snapshots", &format!("{} may have none", site.args.storage));
     }
     if !interrupted() {
         let claim = "a replace erases what it names, and spares a disk and a TPM added by hand";
@@ -59,7 +59,6 @@ impl Story<'_> {
             "template": site.vmids.template, "clone": clone, "nodes": [site.home], "start": false,
             "data_disks": data_disks,
         });
-        made.fleets.retain(|fleet| *fleet != self.fleet);
         site.write_fleet(made, "disks", &(vmid..=vmid), json!({"groups": {"disks": group}}))
     }
 

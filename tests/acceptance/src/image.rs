@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::config::{Config, has_part};
 use crate::drover::{Applied, Vm};
@@ -50,14 +50,23 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     tally.check("a second apply changes nothing", changes_nothing(site, &fleet.file, &configs));
 }
 
+/// The `images` of a fleet file. Its one image has the name of the run.
+pub fn images(site: &Site) -> Result<Value> {
+    let made = ["disk.qcow2", "disk.raw"].map(|name| site.folder.path().join(name));
+    let known = site.args.image.clone().or(made.into_iter().find(|path| path.exists()));
+    let image = known.map_or_else(|| make_image(site.folder.path(), 1), Ok)?;
+    Ok(json!({&site.run: {"file": image.to_str().context("the image's path is not UTF-8")?}}))
+}
+
+/// Larger than the image.
+pub fn disk_size(site: &Site) -> &'static str {
+    if site.args.image.is_some() { "16G" } else { "2G" }
+}
+
 fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
-    let (image, disk) = match &site.args.image {
-        Some(image) => (image.clone(), "16G"),
-        None => (make_image(site.folder.path(), 1)?, "2G"),
-    };
-    let key = ssh_key()?;
+    let (key, disk) = (ssh_key()?, disk_size(site));
     let body = json!({
-        "images": {&site.run: {"file": image.to_str().context("the image's path is not UTF-8")?}},
+        "images": images(site)?,
         "networks": {"documentation": {
             "bridge": site.args.bridge, "subnet": "192.0.2.0/24", "gateway": "192.0.2.1",
             "range": "192.0.2.10-192.0.2.250",

@@ -4,6 +4,8 @@
 mod clones;
 mod erasing;
 mod image;
+mod life;
+mod preset;
 mod site;
 mod teardown;
 
@@ -19,6 +21,16 @@ use site::Site;
 use tally::Tally;
 use teardown::Made;
 
+type Story = fn(&Site, &mut Tally, &mut Made);
+
+const STORIES: [(&str, Story); 5] = [
+    ("images", image::run),
+    ("presets", preset::run),
+    ("a VM's life", life::run),
+    ("templates", clones::run),
+    ("erasing", erasing::run),
+];
+
 /// Runs drover's main job on a joined cluster, checks it with qm and pvesm, and cleans up
 #[derive(Parser)]
 #[command(name = "drover-acceptance", version)]
@@ -26,7 +38,7 @@ pub struct Args {
     /// The storage to put disks on
     #[arg(long)]
     storage: String,
-    /// At least 16 unused VMIDs, such as 9900-9919; nothing outside them is touched
+    /// At least 16 unused VMIDs, and 36 to check presets, such as 9900-9939; nothing outside them is touched
     #[arg(long, value_name = "FIRST-LAST")]
     vmids: VmidRange,
     /// drover's config file [default: as for drover]
@@ -45,7 +57,7 @@ pub struct Args {
     #[arg(long)]
     no_start: bool,
     /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
-    /// 'ssh root@{node}' for others]
+    /// and SSH as Proxmox itself uses it for others]
     #[arg(long, value_name = "PREFIX")]
     run: Option<String>,
 }
@@ -73,12 +85,18 @@ fn main() -> ExitCode {
         site.args.storage,
         site.args.vmids
     ));
+    tally.begin("bystander");
     if tally.check("a bystander VM is made with qm", clones::bystander(&site, &mut made)).is_some()
     {
-        image::run(&site, &mut tally, &mut made);
-        clones::run(&site, &mut tally, &mut made);
-        erasing::run(&site, &mut tally, &mut made);
+        for (subject, story) in STORIES.into_iter().take_while(|_| !tally::interrupted()) {
+            tally.begin(subject);
+            story(&site, &mut tally, &mut made);
+        }
     }
+    tally.begin("cleaning up");
     teardown::run(&site, &mut tally, &made);
+    tally::say("");
+    tally::say("For a bug report; it has no names or addresses:");
+    site.facts().into_iter().chain(tally.results()).for_each(|it| tally::say(&format!("  {it}")));
     tally.close()
 }

@@ -26,7 +26,7 @@ impl Proxmox {
         let mut line = match &self.prefix {
             Some(prefix) => prefix.iter().map(|word| word.replace("{node}", node)).collect(),
             None if node == self.this_node => Vec::new(),
-            None => vec!["ssh".into(), "-oBatchMode=yes".into(), format!("root@{node}")],
+            None => ssh_to(Path::new("/etc/pve"), node),
         };
         if uses_ssh(&line) {
             // ssh hands its arguments to a shell as one line.
@@ -83,6 +83,19 @@ impl Proxmox {
     }
 }
 
+/// As Proxmox reaches a node: at its address in the cluster, and by the host key that the cluster has for it.
+fn ssh_to(etc_pve: &Path, node: &str) -> Vec<String> {
+    let mut line = vec!["ssh".to_owned(), "-oBatchMode=yes".to_owned()];
+    let members = std::fs::read(etc_pve.join(".members")).unwrap_or_default();
+    let members: serde_json::Value = serde_json::from_slice(&members).unwrap_or_default();
+    let address = members["nodelist"][node]["ip"].as_str();
+    line.extend(address.map(|_| format!("-oHostKeyAlias={node}")));
+    let keys = etc_pve.join(format!("nodes/{node}/ssh_known_hosts"));
+    line.extend(keys.exists().then(|| format!("-oUserKnownHostsFile={}", keys.display())));
+    line.push(format!("root@{}", address.unwrap_or(node)));
+    line
+}
+
 fn uses_ssh(line: &[String]) -> bool {
     line.iter().any(|word| Path::new(word).file_name().is_some_and(|name| name == "ssh"))
 }
@@ -114,7 +127,7 @@ mod tests {
     #[test]
     fn words_are_quoted_only_for_a_remote_shell() {
         assert_eq!(line(None, "here"), ["qm", "a b;c"]);
-        assert_eq!(line(None, "pve2"), ["ssh", "-oBatchMode=yes", "root@pve2", "qm 'a b;c'"]);
+        assert_eq!(line(None, "far"), ["ssh", "-oBatchMode=yes", "root@far", "qm 'a b;c'"]);
         assert_eq!(
             line(Some("/bin/ssh {node}.lan"), "here"),
             ["/bin/ssh", "here.lan", "qm 'a b;c'"]
@@ -123,6 +136,18 @@ mod tests {
             line(Some("run 'my dir' {node}"), "pve2"),
             ["run", "my dir", "pve2", "qm", "a b;c"]
         );
+    }
+
+    #[test]
+    fn a_member_is_reached_at_its_address_by_the_key_that_the_cluster_has() {
+        let etc = tempfile::tempdir().unwrap();
+        let keys = etc.path().join("nodes/b/ssh_known_hosts");
+        std::fs::create_dir_all(keys.parent().unwrap()).unwrap();
+        std::fs::write(&keys, "").unwrap();
+        let members = r#"{"nodelist": {"b": {"ip": "192.0.2.2"}}}"#;
+        std::fs::write(etc.path().join(".members"), members).unwrap();
+        let known = format!("-oUserKnownHostsFile={}", keys.display());
+        assert_eq!(ssh_to(etc.path(), "b")[2..], ["-oHostKeyAlias=b", &known, "root@192.0.2.2"]);
     }
 
     #[test]

@@ -15,6 +15,10 @@ use crate::samples::random_hex;
 use crate::teardown::Made;
 
 const FEWEST_VMIDS: u32 = 16;
+/// So many new VMs that are alike earn a preset.
+pub const CROWD: u32 = 16;
+/// With a preset among the bases.
+pub const VMIDS_FOR_ALL: u32 = 20 + CROWD;
 const MOST_NODES: usize = 3;
 
 /// How the range is shared out.
@@ -23,7 +27,10 @@ pub struct Vmids {
     pub bystander: u32,
     pub from_image: RangeInclusive<u32>,
     pub clones: RangeInclusive<u32>,
-    pub erasing: u32,
+    /// Of the stories that follow one VM, one after the other.
+    pub single: u32,
+    /// Unset when the range has no room for it.
+    pub crowd: Option<RangeInclusive<u32>>,
     pub bases: RangeInclusive<u32>,
     pub all: RangeInclusive<u32>,
 }
@@ -37,6 +44,8 @@ pub struct Site {
     pub cluster: String,
     /// Those that get VMs.
     pub nodes: Vec<String>,
+    /// The same, as drover described them.
+    pub members: Vec<Node>,
     /// The one of them that gets the template and the bystander.
     pub home: String,
     pub storage: Storage,
@@ -76,7 +85,13 @@ impl Site {
                 args.bridge, args.storage
             )
         })?;
+        let spare = if last - first + 1 >= VMIDS_FOR_ALL { CROWD } else { 0 };
+        let in_use = |node: &&Node| {
+            node.cluster == cluster && fit.iter().any(|(name, _)| *name == node.name)
+        };
+        let members: Vec<Node> = joined.iter().filter(in_use).cloned().collect();
         let site = Self {
+            members,
             proxmox: Proxmox::new(args.run.as_deref())?,
             run: format!("acceptance-{}", random_hex(3)?),
             nodes: fit.into_iter().map(|(node, _)| node).collect(),
@@ -85,8 +100,9 @@ impl Site {
                 bystander: first + 1,
                 from_image: first + 2..=first + 4,
                 clones: first + 5..=first + 8,
-                erasing: first + 9,
-                bases: first + 10..=last,
+                single: first + 9,
+                crowd: (spare > 0).then(|| last - spare + 1..=last),
+                bases: first + 10..=last - spare,
                 all: first..=last,
             },
             older_images: drover.images()?.into_iter().map(|image| image.id).collect(),
@@ -141,6 +157,7 @@ impl Site {
         body["cluster"] = json!(self.cluster);
         body["vmids"] = json!(range(vmids));
         body["base_vmids"] = json!(range(&self.vmids.bases));
+        body["networks"]["dhcp"] = json!({"bridge": self.args.bridge});
         body["defaults"] = json!({
             "name": format!("{}-{{group}}-{{n}}", self.run),
             "nodes": self.nodes,
@@ -151,6 +168,7 @@ impl Site {
         });
         let file = self.folder.path().join(format!("{fleet}.json"));
         std::fs::write(&file, format!("{body:#}\n"))?;
+        made.fleets.retain(|known| *known != fleet);
         made.fleets.push(fleet);
         Ok(file)
     }
@@ -170,6 +188,31 @@ impl Site {
             "it gave VMIDs {given:?}, not {count} of {vmids:?}"
         );
         Ok(applied)
+    }
+
+    /// What a bug report needs to know of the run.
+    pub fn facts(&self) -> Vec<String> {
+        let all = |fact: fn(&Node) -> String| {
+            Vec::from_iter(BTreeSet::from_iter(self.members.iter().map(fact))).join(", ")
+        };
+        let (storage, yes) = (&self.storage, |fact| if fact { "yes" } else { "no" });
+        [
+            ("drover", env!("CARGO_PKG_VERSION").to_owned()),
+            ("agents", all(|node| node.agent_version.clone().unwrap_or_default())),
+            ("Proxmox VE", all(|node| node.version.clone().unwrap_or_default())),
+            (
+                "qm preloaded",
+                all(|node| if node.preloaded == Some(true) { "yes" } else { "no" }.into()),
+            ),
+            ("nodes", self.nodes.len().to_string()),
+            (
+                "storage",
+                format!("{}, {}", storage.r#type, if storage.shared { "shared" } else { "local" }),
+            ),
+            ("VMs started", yes(!self.args.no_start).to_owned()),
+        ]
+        .map(|(what, fact)| format!("{what:<16} {fact}"))
+        .into()
     }
 
     pub fn power(&self) -> &'static str {

@@ -49,10 +49,39 @@ pub fn say(line: &str) {
 pub struct Tally {
     passed: usize,
     failed: usize,
+    parts: Vec<Part>,
+}
+
+/// The checks of one subject, in words that name nothing of the cluster.
+struct Part {
+    subject: &'static str,
+    passed: usize,
+    failed: usize,
+    skipped: usize,
 }
 
 impl Tally {
+    /// The checks that follow are of this subject.
+    pub fn begin(&mut self, subject: &'static str) {
+        self.parts.push(Part { subject, passed: 0, failed: 0, skipped: 0 });
+    }
+
+    pub fn skip(&mut self, what: &str, why: &str) {
+        self.parts.last_mut().into_iter().for_each(|part| part.skipped += 1);
+        say(&format!("skip  {what}: {why}"));
+    }
+
+    /// One line per subject.
+    pub fn results(&self) -> impl Iterator<Item = String> {
+        self.parts.iter().map(|Part { subject, passed, failed, skipped }| {
+            format!("{subject:<16} {passed:>3} ok {failed:>3} not ok {skipped:>3} skipped")
+        })
+    }
+
     pub fn check<T>(&mut self, claim: &str, result: Result<T>) -> Option<T> {
+        if let Some(part) = self.parts.last_mut() {
+            *(if result.is_ok() { &mut part.passed } else { &mut part.failed }) += 1;
+        }
         match &result {
             Ok(_) => {
                 self.passed += 1;

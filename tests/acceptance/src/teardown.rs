@@ -10,6 +10,8 @@ use crate::tally::Tally;
 #[derive(Default)]
 pub struct Made {
     pub fleets: Vec<String>,
+    /// The fleet that adopts a VM, which it protects and so can only release.
+    pub adopter: Option<String>,
     /// drover's VMs, by node and VMID.
     pub guests: Vec<(String, u32)>,
     pub by_hand: Vec<ByHand>,
@@ -18,6 +20,7 @@ pub struct Made {
 /// A VM made with `qm`, which drover must leave alone.
 pub struct ByHand {
     pub role: &'static str,
+    pub node: String,
     pub vmid: u32,
     pub name: String,
     /// Unset when making it failed.
@@ -26,6 +29,9 @@ pub struct ByHand {
 
 pub fn run(site: &Site, tally: &mut Tally, made: &Made) {
     let mut guests = made.guests.clone();
+    if let Some(fleet) = &made.adopter {
+        tally.check(&format!("fleet {fleet} lets go of its VM"), release(site, fleet));
+    }
     for fleet in &made.fleets {
         tally.check(&format!("destroy removes fleet {fleet}"), destroy(site, fleet));
     }
@@ -41,7 +47,7 @@ pub fn run(site: &Site, tally: &mut Tally, made: &Made) {
     }
     for vm in &made.by_hand {
         if let Some(before) = &vm.config {
-            let now = site.proxmox.config(&site.home, vm.vmid);
+            let now = site.proxmox.config(&vm.node, vm.vmid);
             let same = now.and_then(|now| now.expect_same(before));
             tally.check(&format!("the {}'s config is unchanged", vm.role), same);
         }
@@ -50,7 +56,14 @@ pub fn run(site: &Site, tally: &mut Tally, made: &Made) {
     tally.check(&format!("VMIDs {} are unused again", site.args.vmids), vacant(site, &[]));
 }
 
-fn destroy(site: &Site, fleet: &str) -> Result<()> {
+fn release(site: &Site, fleet: &str) -> Result<()> {
+    if site.drover.has_fleet(fleet)? {
+        site.drover.call(&["release", "--yes", fleet])?;
+    }
+    Ok(())
+}
+
+pub fn destroy(site: &Site, fleet: &str) -> Result<()> {
     if site.drover.has_fleet(fleet)? {
         site.drover.call(&["destroy", "--yes", "--allow", "delete-data", fleet])?;
     }
@@ -104,10 +117,10 @@ fn vacant(site: &Site, except: &[u32]) -> Result<()> {
     Ok(())
 }
 
-fn remove(site: &Site, vm: &ByHand) -> Result<()> {
-    let Some(config) = site.proxmox.config_if_any(&site.home, vm.vmid)? else { return Ok(()) };
+pub fn remove(site: &Site, vm: &ByHand) -> Result<()> {
+    let Some(config) = site.proxmox.config_if_any(&vm.node, vm.vmid)? else { return Ok(()) };
     // Someone else may have taken the number since the range was found free.
     let ours = config.expect("name", &vm.name).is_ok();
     ensure!(ours, "VM {} is not the one this run made, and was left alone", vm.vmid);
-    site.proxmox.run(&site.home, &["qm", "destroy", &vm.vmid.to_string()]).map(drop)
+    site.proxmox.run(&vm.node, &["qm", "destroy", &vm.vmid.to_string()]).map(drop)
 }

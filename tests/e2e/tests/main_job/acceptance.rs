@@ -12,8 +12,19 @@ fn passes(storage: &str, preloaded: bool) {
     let run =
         format!("'{}' run '{}' {{node}}", binary("drover-sandbox").display(), bed.dir().display());
     let mut suite = Command::new(binary("drover-acceptance"));
-    suite.args(["--storage", storage, "--vmids", "9900-9919", "--run", &run]);
-    Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml"))).ok().says(" 0 failed");
+    // The fewest VMIDs that it takes, and enough for all of it.
+    let vmids = if preloaded { "9900-9935" } else { "9900-9915" };
+    suite.args(["--storage", storage, "--vmids", vmids, "--run", &run]);
+    let ran = Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml"))).ok();
+    let ran = ran.says(" 0 failed").says("ok    qm can migrate it").says("ok    release and adopt");
+    assert_eq!(
+        ran.stdout.contains("ok    they come from a preset"),
+        preloaded && storage != "thick"
+    );
+    let report = ran.stdout.split_once("For a bug report").unwrap().1;
+    assert!(
+        report.contains("8.4.1") && !report.contains("pve1") && !report.contains("acceptance-")
+    );
     assert_eq!((bed.guests().len(), bed.volumes().len()), (0, 0));
 
     // The suite's own commands never clone.

@@ -1,0 +1,199 @@
+//! One VM from its making to its release: changed, replaced, put back, migrated and adopted.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::config::{Config, has_part};
+use crate::image;
+use crate::site::Site;
+use crate::tally::{Tally, interrupted};
+use crate::teardown::{self, ByHand, Made};
+
+/// How long drover is given to notice a migration.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Life<'a> {
+    site: &'a Site,
+    made: &'a mut Made,
+    fleet: String,
+    /// Its group in the file, as last applied with success.
+    group: Value,
+    node: String,
+}
+
+type Chapter<'a> = fn(&mut Life<'a>) -> Result<()>;
+
+pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
+    let has_snippets = site.members.iter().all(|node| {
+        node.storages.iter().flatten().any(|it| it.content.iter().any(|it| it == "snippets"))
+    });
+    let mut group = json!({
+        "image": site.run, "storage": site.args.storage, "clone": "full", "cores": 1,
+        "memory": "128M", "networks": ["dhcp"],
+        "data_disks": [{"name": "kept", "size": "1002M", "keep": true}],
+        "cloud_init": {"user": "first"}, "replace_on": ["cloud_init"],
+    });
+    if has_snippets {
+        group["cloud_init"]["packages"] = json!(["less"]);
+    }
+    let fleet = format!("{}-life", site.run);
+    let mut life = Life { site, made, fleet: fleet.clone(), group, node: String::new() };
+    let chapters: [(&str, Chapter<'a>, Option<&str>); 7] = [
+        ("apply makes a VM with a kept disk", Life::build, None),
+        (
+            "its user data is a snippet on its node",
+            Life::has_snippet,
+            (!has_snippets).then_some("no storage holds snippets"),
+        ),
+        ("a change of memory, tags and a disk's size reaches it", Life::change, None),
+        ("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
+        ("a replace gives it a new system disk, and keeps the other", Life::replace, None),
+        (
+            "qm can migrate it, and drover follows",
+            Life::migrate,
+            (site.nodes.len() == 1).then_some("there is one node"),
+        ),
+        ("release and adopt change nothing but its notes", Life::hand_over, None),
+    ];
+    for (claim, chapter, obstacle) in chapters.into_iter().take_while(|_| !interrupted()) {
+        match obstacle {
+            Some(why) => tally.skip(claim, why),
+            None if tally.check(claim, chapter(&mut life)).is_none() => break,
+            None => {}
+        }
+    }
+    // The next story needs its VMID.
+    tally.check("it is removed", teardown::destroy(site, &fleet));
+}
+
+impl Life<'_> {
+    fn vmid(&self) -> u32 {
+        self.site.vmids.single
+    }
+
+    fn config(&self) -> Result<Config> {
+        self.site.proxmox.config(&self.node, self.vmid())
+    }
+
+    /// Gives the kinds of its actions.
+    fn apply(&mut self, group: &Value, consent: &str) -> Result<Vec<String>> {
+        let (site, vmid) = (self.site, self.vmid());
+        let body = json!({"images": image::images(site)?, "groups": {"life": group}});
+        let file = site.write_fleet(self.made, "life", &(vmid..=vmid), body)?;
+        let args = ["apply", "--yes", &file.to_string_lossy(), "--allow", consent];
+        let applied = site.drover.call(&args)?;
+        self.node = applied["vms"][0]["node"].as_str().context("it lists no VM")?.to_owned();
+        self.group = group.clone();
+        let actions = applied["actions"].as_array().into_iter().flatten();
+        Ok(actions.filter_map(|it| it["kind"].as_str().map(str::to_owned)).collect())
+    }
+
+    /// Its system disk and its kept one.
+    fn volumes(&self) -> Result<[String; 2]> {
+        let config = self.config()?;
+        let kept = config.only_drive(|drive| has_part(drive, "serial=kept"))?;
+        let volume = |key| anyhow::Ok(config.get(key)?.split(',').take(1).collect());
+        Ok([volume("scsi0")?, volume(kept)?])
+    }
+
+    fn expect_settled(&mut self) -> Result<()> {
+        let actions = self.apply(&self.group.clone(), "restart")?;
+        ensure!(actions.is_empty(), "another apply did {actions:?}");
+        ensure!(self.config()?.get("unused0").is_err(), "it has an unused disk");
+        Ok(())
+    }
+
+    fn build(&mut self) -> Result<()> {
+        self.apply(&self.group.clone(), "restart")?;
+        self.config()?.expect_marker_and_no_lock()
+    }
+
+    fn has_snippet(&mut self) -> Result<()> {
+        let config = self.config()?;
+        let volume = config.get("cicustom")?.strip_prefix("vendor=").context("no vendor data")?;
+        let path = self.site.proxmox.run(&self.node, &["pvesm", "path", volume])?;
+        let text = self.site.proxmox.run(&self.node, &["cat", path.trim()])?;
+        ensure!(text.contains("less"), "{volume} does not name the package");
+        Ok(())
+    }
+
+    fn change(&mut self) -> Result<()> {
+        let mut group = self.group.clone();
+        (group["memory"], group["tags"]) = (json!("192M"), json!(["changed"]));
+        // LVM has rounded the disk up past this already.
+        group["data_disks"][0]["size"] = json!("1003M");
+        self.apply(&group, "restart")?;
+        let config = self.config()?;
+        config.expect("memory", "192")?;
+        config.expect_part("tags", "changed")?;
+        let grown = |drive: &str| ["size=1003M", "size=1004M"].iter().any(|it| has_part(drive, it));
+        config.only_drive(grown)?;
+        self.site.proxmox.expect_status(&self.node, self.vmid(), self.site.power())?;
+        self.expect_settled()
+    }
+
+    fn revert(&mut self) -> Result<()> {
+        let (before, mut group) = (self.volumes()?, self.group.clone());
+        group["cloud_init"]["user"] = json!("second");
+        // Proxmox refuses this once the disks have been exchanged.
+        group["options"] = json!({"ostype": "none-such"});
+        let failure = self.apply(&group, "replace,restart").err().context("it succeeded")?;
+        ensure!(failure.to_string().contains("none-such"), "it failed otherwise: {failure}");
+        self.config()?.expect("unused0", &before[0])?;
+        let actions = self.apply(&self.group.clone(), "replace,restart")?;
+        ensure!(actions == ["revert"], "the old file did {actions:?}");
+        let after = self.volumes()?;
+        ensure!(after == before, "{before:?} have become {after:?}");
+        self.expect_settled()
+    }
+
+    fn replace(&mut self) -> Result<()> {
+        let ([system, kept], mut group) = (self.volumes()?, self.group.clone());
+        group["cloud_init"]["user"] = json!("third");
+        self.apply(&group, "replace")?;
+        self.config()?.expect("ciuser", "third")?;
+        let after = self.volumes()?;
+        ensure!(after[0] != system && after[1] == kept, "it has {after:?}, after {system}, {kept}");
+        self.expect_settled()
+    }
+
+    fn migrate(&mut self) -> Result<()> {
+        let Self { site, fleet, node, .. } = &*self;
+        let target = site.nodes.iter().find(|it| *it != node).context("there is no other node")?;
+        site.drover.call(&["stop", "--yes", fleet])?;
+        site.proxmox.run(node, &["qm", "migrate", &self.vmid().to_string(), target])?;
+        let began = Instant::now();
+        while site.drover.vms(fleet)?.iter().all(|vm| vm.node != *target) {
+            ensure!(began.elapsed() < PATIENCE, "drover still has it on {node}");
+            std::thread::sleep(Duration::from_millis(250));
+        }
+        let mut group = self.group.clone();
+        group["memory"] = json!("256M");
+        self.apply(&group, "restart")?;
+        self.config()?.expect("memory", "256")
+    }
+
+    fn hand_over(&mut self) -> Result<()> {
+        let (site, vmid, node) = (self.site, self.vmid(), self.node.clone());
+        site.drover.call(&["stop", "--yes", &self.fleet])?;
+        let name = self.config()?.get("name")?.to_owned();
+        self.made.by_hand.push(ByHand { role: "released VM", node, vmid, name, config: None });
+        site.drover.call(&["release", "--yes", &self.fleet])?;
+        let released = self.config()?;
+        ensure!(released.get("description").is_err(), "it still has notes");
+
+        let fleet = self.made.adopter.insert(format!("{}-adopted", site.run)).clone();
+        let file = site.folder.path().join("adopted.yaml");
+        let chosen = ["--vmid", &vmid.to_string(), "--cluster", &site.cluster];
+        let adopt = ["adopt", "--yes", "--fleet", &fleet, "--out", &file.to_string_lossy()];
+        site.drover.call(&[&adopt[..], &chosen].concat())?;
+        self.config()?.expect_marker_and_no_lock()?;
+        site.drover.call(&["release", "--yes", &fleet])?;
+        self.config()?.expect_same(&released)?;
+        self.made.by_hand.last().map_or(Ok(()), |vm| teardown::remove(site, vm))?;
+        self.made.by_hand.pop();
+        Ok(())
+    }
+}
