@@ -11,17 +11,15 @@ use drover_proto::Vmid;
 /// The name and text of each file with this suffix.
 fn files(folder: &str, suffix: &str) -> Vec<(String, String)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared").join(folder);
-    let Ok(entries) = fs::read_dir(&folder) else {
-        eprintln!("skipped: {} is not there", folder.display());
-        return Vec::new();
-    };
+    let entries = fs::read_dir(&folder).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let read = |name: String| (name.clone(), fs::read_to_string(folder.join(name)).unwrap());
     names.filter(|name| name.ends_with(suffix)).map(read).collect()
 }
 
 #[test]
-fn no_line_of_a_vm_config_is_lost() {
+#[ignore = "needs ../shared"]
+fn shared_data_configs_lose_no_line() {
     for (name, text) in files("vm-configs", ".conf") {
         let config = Config::parse(text.as_bytes());
         let current = text.lines().take_while(|line| !line.starts_with('['));
@@ -47,7 +45,8 @@ fn no_line_of_a_vm_config_is_lost() {
 }
 
 #[test]
-fn every_storage_is_read_with_its_content_and_nodes() {
+#[ignore = "needs ../shared"]
+fn shared_data_storages_are_read_with_their_content_and_nodes() {
     for (name, text) in files("vm-configs/storage", ".cfg") {
         let storages = storage::parse(&text);
         let sections: Vec<&str> = text.trim().split("\n\n").collect();

@@ -193,28 +193,22 @@ proptest! {
 }
 
 /// The copy that `packaging/test` unpacks, or else an installed one.
-fn real_cloud_init() -> Option<Command> {
-    let Some(root) = std::env::var_os("DROVER_TEST_CLOUD_INIT") else {
-        let installed = Path::new("/usr/bin/cloud-init");
-        return installed.exists().then(|| Command::new(installed));
-    };
+fn real_cloud_init() -> Command {
+    let root = std::env::var_os("DROVER_TEST_CLOUD_INIT").unwrap_or("/".into());
     let mut command = Command::new(Path::new(&root).join("usr/bin/cloud-init"));
     command.env("PYTHONPATH", Path::new(&root).join("usr/lib/python3/dist-packages"));
-    Some(command)
+    command
 }
 
 #[test]
-fn cloud_init_s_own_schema_accepts_the_documents() {
+#[ignore = "needs the cloud-init that packaging/test unpacks"]
+fn real_cloud_init_accepts_the_documents() {
     let check = |text: &str| {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        Some(
-            real_cloud_init()?.args(["schema", "--config-file"]).arg(file.path()).output().unwrap(),
-        )
+        real_cloud_init().args(["schema", "--config-file"]).arg(file.path()).output().unwrap()
     };
-    let Some(wrong) = check("#cloud-config\npackages: 7\n") else {
-        return eprintln!("skipped: no cloud-init here; packaging/test fetches it");
-    };
+    let wrong = check("#cloud-config\npackages: 7\n");
     assert!(!wrong.status.success(), "{wrong:?}");
     let rendered = format!("{CONFIG}final_message: {{{{vars.x}}}}\n");
     for parsed in [
@@ -225,7 +219,7 @@ fn cloud_init_s_own_schema_accepts_the_documents() {
         fleet::parse(&with_locals(EXAMPLES[1])),
     ] {
         let text = document(parsed);
-        let output = check(&text).unwrap();
+        let output = check(&text);
         assert!(output.status.success(), "{text}\n{output:?}");
     }
 }

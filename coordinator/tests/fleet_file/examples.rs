@@ -43,11 +43,9 @@ fn the_quickstart_needs_only_its_image() {
 }
 
 #[test]
-fn the_shared_fleets_are_read_when_present() {
+#[ignore = "needs ../shared"]
+fn shared_data_fleets_are_read() {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/fleets");
-    if !dir.is_dir() {
-        return;
-    }
     let read =
         |name: &str| fleet::parse(&fleet::load(&dir.join(name), Default::default()).unwrap());
     for (name, count) in

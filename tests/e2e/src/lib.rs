@@ -45,12 +45,8 @@ pub fn repository() -> PathBuf {
 }
 
 /// A file of the reference material that may lie beside the repository.
-pub fn shared(path: &str) -> Option<PathBuf> {
-    let path = repository().join("../shared").join(path);
-    if !path.exists() {
-        eprintln!("skipped: {} is not there", path.display());
-    }
-    path.exists().then_some(path)
+pub fn shared(path: &str) -> PathBuf {
+    repository().join("../shared").join(path)
 }
 
 /// Looks until `look` finds something.

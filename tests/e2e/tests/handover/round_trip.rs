@@ -85,8 +85,9 @@ fn vms_made_by_hand_come_back_unchanged() {
 }
 
 #[test]
-fn configs_from_real_clusters_come_back_unchanged() {
-    let Some(folder) = shared("vm-configs") else { return };
+#[ignore = "needs ../shared"]
+fn shared_data_configs_come_back_unchanged() {
+    let folder = shared("vm-configs");
     let mut paths = Vec::from_iter(fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()));
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "conf"));
     paths.sort();

@@ -42,13 +42,16 @@ fn six_mistakes_come_in_one_plan_and_nothing_is_made() {
     assert_errors(bed.plan(&absent, &[]), &six);
     assert!(bed.status().is_empty());
     assert_eq!(Vec::from_iter(bed.guests().into_keys()), [900]);
+}
 
-    if let Some(fleets) = shared("fleets") {
-        bed.place("pve1", 9000, fs::read(fleets.join("WS-template.conf")).unwrap());
-        let found =
-            errors(bed.plan(&fs::read_to_string(fleets.join("six-mistakes.yaml")).unwrap(), &[]));
-        assert_eq!(found.len(), 6, "{found:#?}");
-    }
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_data_file_with_six_mistakes_gives_six_errors() {
+    let (bed, fleets) = (one_node(), shared("fleets"));
+    bed.place("pve1", 9000, fs::read(fleets.join("WS-template.conf")).unwrap());
+    let found =
+        errors(bed.plan(&fs::read_to_string(fleets.join("six-mistakes.yaml")).unwrap(), &[]));
+    assert_eq!(found.len(), 6, "{found:#?}");
 }
 
 #[test]

@@ -172,8 +172,9 @@ fn furnish(bed: &Bed, config: &str) {
 }
 
 #[test]
-fn configs_from_the_field_are_cloned_whole_or_refused() {
-    let Some(folder) = shared("vm-configs") else { return };
+#[ignore = "needs ../shared"]
+fn shared_data_configs_are_cloned_whole_or_refused() {
+    let folder = shared("vm-configs");
     let bed = Bed::up(&["--nodes", "0", "--cores", "128", "--node", "pve1:memory=4T,storage=400T"]);
     let mut groups = BTreeMap::new();
     let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();

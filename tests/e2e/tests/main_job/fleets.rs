@@ -77,8 +77,9 @@ fn twenty_nine_vms_take_three_imports_and_leave_no_trace_on_pve_9() {
 }
 
 #[test]
-fn the_reference_fleet_does_the_same() {
-    let Some(file) = shared("fleets/production-29.yaml") else { return };
+#[ignore = "needs ../shared"]
+fn shared_data_fleet_does_the_same() {
+    let file = shared("fleets/production-29.yaml");
     for pve in ["8", "9"] {
         comes_and_goes(pve, &fs::read_to_string(&file).unwrap(), "ubuntu-22.04-cloud.img", 100);
     }

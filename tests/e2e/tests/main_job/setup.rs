@@ -7,7 +7,7 @@ use std::process::Command;
 
 use drover_e2e::{Bed, Ran, binary};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::Pid;
 
 use crate::trust::joins;
 
@@ -106,11 +106,8 @@ impl Drop for Unit<'_> {
 }
 
 #[test]
-fn with_the_usual_folders_init_local_starts_both_units() {
-    if !geteuid().is_root() || Ran::of(Command::new("unshare").args(["-m", "true"])).code != Some(0)
-    {
-        return eprintln!("skipped: this needs root and a mount namespace");
-    }
+#[ignore = "needs root and a mount namespace"]
+fn as_root_with_the_usual_folders_init_local_starts_both_units() {
     let bed = Bed::up(&["--nodes", "1", "--no-agent", "pve1"]);
     let _unit = Unit(&bed);
     shell(&bed, "mkdir -p lib etc/pve && cp sandbox/pve1/etc/pve/.members etc/pve").ok();

@@ -150,12 +150,10 @@ fn fields(mut entry: &[u8]) -> BTreeMap<String, String> {
 }
 
 #[test]
-fn the_journal_can_be_searched_by_vm() {
+#[ignore = "needs root and a mount namespace"]
+fn as_root_the_journal_can_be_searched_by_vm() {
     let bed = Bed::up(&["--nodes", "1"]);
     let journal = Listener::at(bed.path("journal"));
-    if !with_journal(&journal.path).arg("true").status().is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this user may not make a mount namespace");
-    }
     for who in ["coordinator", "pve1"] {
         bed.sandbox("kill", &[who]).ok();
         let stderr = fs::metadata(bed.dir().join(format!("logs/{who}.log"))).unwrap();

@@ -79,9 +79,9 @@ fn windows_clones_keep_firmware_bus_and_cpu() {
 }
 
 #[test]
-fn the_reference_clones_do_the_same() {
-    let read = |name| Some(fs::read_to_string(shared(name)?).unwrap());
-    let files = read("fleets/WS-template.conf").zip(read("fleets/windows-clones.yaml"));
-    let Some((template, fleet)) = files else { return };
+#[ignore = "needs ../shared"]
+fn shared_data_clones_do_the_same() {
+    let read = |name| fs::read_to_string(shared(name)).unwrap();
+    let [template, fleet] = ["fleets/WS-template.conf", "fleets/windows-clones.yaml"].map(read);
     clones_differ_only_as_told(&template, &fleet, ["WindowsTofu-0", "WindowsTofu-1"]);
 }

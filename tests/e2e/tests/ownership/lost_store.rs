@@ -35,12 +35,21 @@ fn assert_refused(bed: &Bed, words: &str) {
     _ = fs::remove_file(bed.path("revoked.toml.addresses"));
     let mut serve =
         Background::of(bed, "serve", &mut bed.drover_command(&["serve", "--dir", FOLDER]));
+    // In the background, since one that catches it standing by waits 15 s for a leader.
+    let ask = || {
+        Background::of(bed, "ask", &mut bed.drover_command(&["--config", "revoked.toml", "status"]))
+    };
+    let mut asking = ask();
     eventually("the refusal", || {
-        let asked = drover(bed, "--config revoked.toml status");
-        assert_ne!(asked.code, Some(0), "a revoked operator is let in");
-        assert!(!asked.stderr.contains("revoked by"), "the store is served");
+        if let Some(status) = asking.child.try_wait().unwrap() {
+            assert!(!status.success(), "a revoked operator is let in");
+            let said = fs::read_to_string(bed.path("ask.err")).unwrap();
+            assert!(!said.contains("revoked by"), "the store is served");
+            asking = ask();
+        }
         serve.child.try_wait().unwrap()
     });
+    drop(asking);
     for ran in [serve.end(), in_folder(bed, "backup saved --force")] {
         ran.exits(1).says(words).says("`drover restore FILE`").says("`drover restore --empty`");
     }

@@ -71,8 +71,9 @@ fn a_failed_control_plane_fails_the_workers_and_retry_recovers_all() {
 }
 
 #[test]
-fn the_reference_kubernetes_fleet_starts_in_order() {
-    let Some(file) = shared("fleets/kubernetes.yaml") else { return };
+#[ignore = "needs ../shared"]
+fn shared_data_kubernetes_fleet_starts_in_order() {
+    let file = shared("fleets/kubernetes.yaml");
     let bed = Bed::up(&[]);
     bed.image("debian.qcow2", 4);
     assert_ordered(&bed.apply(&std::fs::read_to_string(file).unwrap(), &[]).ok().vms());
