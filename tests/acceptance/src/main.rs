@@ -24,8 +24,9 @@ use teardown::Made;
 type Story = fn(&Site, &mut Tally, &mut Made);
 
 const STORIES: [(&str, Story); 5] = [
-    ("images", image::run),
+    // First, while the node has most room.
     ("presets", preset::run),
+    ("images", image::run),
     ("a VM's life", life::run),
     ("templates", clones::run),
     ("erasing", erasing::run),

@@ -27,11 +27,16 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
         let file = site.write_fleet(made, "crowd", vmids, body)?;
         site.apply(made, &file, CROWD as usize, vmids)
     });
+    if applied.as_ref().is_err_and(|error| error.to_string().contains("no node can take")) {
+        return tally.skip("presets", &format!("{} has no room for {CROWD} more VMs", site.home));
+    }
     if let Some(applied) = tally.check(&format!("apply makes {CROWD} VMs that are alike"), applied)
     {
         tally.check("they come from a preset, and each has its own name", inspect(site, &applied));
     }
-    tally.check("destroy removes them", teardown::destroy(site, &format!("{}-crowd", site.run)));
+    let removed = teardown::destroy(site, &format!("{}-crowd", site.run))
+        .and_then(|()| teardown::prune(site, &mut made.guests));
+    tally.check("destroy and image prune remove them and their preset", removed);
 }
 
 fn inspect(site: &Site, applied: &Applied) -> Result<()> {

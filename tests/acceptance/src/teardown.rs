@@ -86,7 +86,7 @@ fn own_images(site: &Site) -> Result<Vec<Image>> {
 }
 
 /// Adds the bases and replicas to `guests`.
-fn prune(site: &Site, guests: &mut Vec<(String, u32)>) -> Result<()> {
+pub fn prune(site: &Site, guests: &mut Vec<(String, u32)>) -> Result<()> {
     // A stored image may count as in use until its bases have gone.
     for _ in 0..2 {
         let images = own_images(site)?;
