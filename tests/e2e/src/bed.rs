@@ -124,6 +124,15 @@ impl Bed {
         })
     }
 
+    /// Waits until every node that has joined is connected. Starting a service does not.
+    #[track_caller]
+    pub fn await_agents(&self) {
+        eventually("every agent", || {
+            let listed = self.drover(&["nodes", "--json"]).json();
+            listed["nodes"].as_array()?.iter().all(|node| node["connected"] == true).then_some(())
+        });
+    }
+
     /// A path on a node.
     pub fn on(&self, node: &str, path: impl AsRef<Path>) -> PathBuf {
         self.dir().join(node).join(path)

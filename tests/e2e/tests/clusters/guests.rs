@@ -47,7 +47,7 @@ fn a_pool_is_joined_as_proxmox_8_0_takes_it() {
     for verb in ["kill", "start"] {
         bed.sandbox(verb, &["pve1"]).ok();
     }
-    await_connected(&bed);
+    bed.await_agents();
     admin(&bed, "pvesh create /pools --poolid lab");
     bed.apply(&fleet("pool: lab"), &[]).ok();
     assert_eq!(calls(&bed, "/pools/lab").len(), 1);

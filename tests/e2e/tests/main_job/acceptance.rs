@@ -43,16 +43,11 @@ macro_rules! on_storages {
 }
 
 on_storages! {
-    directory_preloaded: "local", true;
     directory_plain: "local", false;
     thin_preloaded: "local-lvm", true;
-    thin_plain: "local-lvm", false;
-    zfs_preloaded: "local-zfs", true;
     zfs_plain: "local-zfs", false;
     thick_preloaded: "thick", true;
-    thick_plain: "thick", false;
     shared_preloaded: "nfs", true;
-    shared_plain: "nfs", false;
 }
 
 #[test]

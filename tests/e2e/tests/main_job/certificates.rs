@@ -63,11 +63,7 @@ async fn an_apply_and_an_upload_run_across_several_renewals() {
     set_lifetimes(&bed, "node = '6s'\noperator = '6s'\ncoordinator = '6s'");
     // Unlike pve1, this one connects with a certificate that ends while it works.
     bed.sandbox("start", &["pve2"]).ok();
-    eventually("both agents", || {
-        let nodes = bed.drover(&["nodes", "--json"]).json();
-        (nodes["nodes"][0]["connected"] == true && nodes["nodes"][1]["connected"] == true)
-            .then_some(())
-    });
+    bed.await_agents();
     let connections =
         || ["pve1", "pve2"].map(|node| log(&bed, node).matches("connected to the").count());
     let before = connections();

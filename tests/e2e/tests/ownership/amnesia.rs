@@ -17,7 +17,7 @@ fn copy_state(bed: &Bed, from: &str, to: &str) {
     _ = fs::remove_dir_all(bed.path(to));
     Ran::of(Command::new("cp").arg("-a").args([bed.path(from), bed.path(to)])).ok();
     bed.sandbox("start", &["coordinator"]).ok();
-    await_connected(bed);
+    bed.await_agents();
 }
 
 fn back_up(bed: &Bed) {

@@ -20,7 +20,7 @@ fn lose_all_and_restore(bed: &Bed) {
     fs::remove_dir_all(bed.path(FOLDER)).unwrap();
     in_folder(bed, "restore saved").ok();
     bed.sandbox("start", &["coordinator"]).ok();
-    await_connected(bed);
+    bed.await_agents();
 }
 
 fn files_in(dir: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {

@@ -205,18 +205,11 @@ pub fn agent_pid(bed: &Bed) -> Pid {
     Pid::from_raw(text.trim().parse().unwrap())
 }
 
-pub fn await_connected(bed: &Bed) {
-    eventually("every agent connected", || {
-        let nodes = drover(bed, "nodes --json").json();
-        nodes["nodes"].as_array()?.iter().all(|node| node["connected"] == true).then_some(())
-    });
-}
-
 /// Applies, and returns when the agent of `pve1` has stopped itself at a boundary such as `clone:before`.
 pub fn apply_until<'a>(bed: &'a Bed, fleet: &str, boundary: &str) -> Background<'a> {
     bed.sandbox("kill", &["pve1"]).ok();
     Ran::of(bed.sandbox_command("start", &["pve1"]).env("DROVER_CRASH_AT", boundary)).ok();
-    await_connected(bed);
+    bed.await_agents();
     let apply = Background::apply(bed, "apply", fleet);
     await_stopped(bed);
     apply

@@ -44,6 +44,7 @@ fn a_vm_recovered_from_a_dead_node_is_found_on_its_new_one() {
 
     // The old node comes back with its old orders.
     bed.sandbox("start", &["pve1"]).ok();
+    bed.await_agents();
     let vms = bed.apply(&fleet(&format!("{ONE}\n  b: {{nodes: [pve1]}}")), &[]).ok().vms();
     assert_eq!((named(&vms, "a-1").node.as_str(), bed.tasks("qmclone").len()), ("pve2", 2));
 }

@@ -49,7 +49,7 @@ fn half_applied() -> (Pair, Running, Vec<Vm>) {
 
 fn finish(pair: &Pair, mut apply: Running, planned: &[Vm]) {
     let bed = &pair.bed;
-    pair.await_agents();
+    pair.bed.await_agents();
     assert!(ready(&bed.status()) < 50);
     bed.fault(&["resume", "clone", "begin"]);
     let ended = eventually("the end of the apply", || apply.0.try_wait().unwrap());
@@ -96,7 +96,7 @@ fn the_standby_finishes_the_apply_of_a_frozen_leader_which_thaws_into_a_standby(
     pair.signal_first(Signal::SIGSTOP);
     pair.await_second_leading();
     // Agents and the command move on while the old leader still holds their connections.
-    pair.await_agents();
+    pair.bed.await_agents();
     eventually("the apply at the new leader", || {
         log(&pair.bed, "apply").contains("The coordinator is back").then_some(())
     });

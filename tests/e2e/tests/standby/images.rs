@@ -27,7 +27,7 @@ fn an_import_under_way_needs_no_image_from_the_new_leader() {
     bed.apply(&fleet("file", "./a.qcow2"), &["--detach"]).ok();
     bed.fault(&["wait", "create", "copying"]);
     bed.sandbox("kill", &["coordinator"]).ok();
-    pair.await_agents();
+    pair.bed.await_agents();
     bed.fault(&["resume", "create", "copying"]);
     assert_eq!((phase(bed, "file"), bed.tasks("qmcreate").len()), ("Stopped".into(), 1));
 }
@@ -56,7 +56,7 @@ fn a_new_leader_fetches_again_what_it_can_and_asks_for_the_rest() {
     fs::remove_dir_all(bed.on("pve1", "var/lib/drover-agent/images")).unwrap();
     bed.fault(&["clear"]);
     bed.sandbox("start", &["pve1"]).ok();
-    pair.await_agents();
+    pair.bed.await_agents();
 
     assert_eq!(images.map(|(name, _)| phase(bed, name)), ["Stopped", "Stopped", "Failed"]);
     assert_eq!(web.downloads("os"), 2);

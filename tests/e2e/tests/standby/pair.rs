@@ -64,7 +64,7 @@ impl Pair {
                 pair.names_second(&noted).then_some(())
             });
         }
-        pair.await_agents();
+        pair.bed.await_agents();
         let token = pair.bed.drover(&["token"]).ok().stdout;
         let addresses = drover_proto::Credentials::from_token(&token).unwrap().addresses;
         assert!(addresses.contains(&pair.second_address), "{addresses:?}");
@@ -73,13 +73,6 @@ impl Pair {
 
     fn names_second(&self, file: &Path) -> bool {
         fs::read_to_string(file).is_ok_and(|text| text.contains(&self.second_address))
-    }
-
-    pub fn await_agents(&self) {
-        eventually("every agent", || {
-            let listed = self.bed.drover(&["nodes", "--json"]).json();
-            listed["nodes"].as_array()?.iter().all(|node| node["connected"] == true).then_some(())
-        });
     }
 
     pub fn roles(&self) -> Option<[String; 2]> {
