@@ -72,7 +72,7 @@ fn apply(
     node: &Node,
     vmid: Vmid,
     config: &mut Config,
-    accept: impl Fn(&Config, &str, Option<&str>) -> Result<bool>,
+    accept: impl Fn(&str, Option<&str>) -> Result<bool>,
 ) -> Failures {
     let deleted = deletions(config).into_iter().map(|(key, force)| (key, None, force));
     let mut changed = config.pending.clone();
@@ -80,7 +80,7 @@ fn apply(
     let changed = changed.into_iter().map(|(key, value)| (key, Some(value), false));
     let mut failures = Failures::new();
     for (key, value, force) in deleted.chain(changed) {
-        let outcome = accept(config, &key, value.as_deref()).and_then(|accepted| {
+        let outcome = accept(&key, value.as_deref()).and_then(|accepted| {
             if accepted { apply_one(node, vmid, config, &key, value, force) } else { Ok(()) }
         });
         failures.extend(outcome.err().map(|error| (key, format!("{error:#}"))));
@@ -121,7 +121,7 @@ fn replaced_drive(config: &Config, key: &str, new: Option<&str>) -> Option<Props
 pub fn apply_all(node: &Node, vmid: Vmid, config: &mut Config) -> Result<Failures> {
     let adds_cloudinit =
         config::drives(&config.pending).iter().any(|(_, drive)| drive.is_cloudinit());
-    let mut failures = apply(node, vmid, config, |_, _, _| Ok(true));
+    let mut failures = apply(node, vmid, config, |_, _| Ok(true));
     for (key, message) in &mut failures {
         *message = format!("unable to apply pending change {key} : {message}");
         warn!("{message}");
@@ -133,19 +133,20 @@ pub fn apply_all(node: &Node, vmid: Vmid, config: &mut Config) -> Result<Failure
 }
 
 pub fn hot_plug(node: &Node, vmid: Vmid, config: &mut Config, touched: &[&str]) -> Failures {
-    let before = config.main.clone();
-    let failures = apply(node, vmid, config, |config, key, value| {
+    // Proxmox reads `hotplug` once, so a new value counts from the next call.
+    let before = config.clone();
+    let failures = apply(node, vmid, config, |key, value| {
         if IMMEDIATE.split(' ').any(|known| known == key) {
             return Ok(true);
         }
         if !touched.contains(&key) {
             return Ok(false);
         }
-        check_hot_plug(config, key, value)
+        check_hot_plug(&before, key, value)
     });
     if has_cloudinit_drive(config) {
         for key in touched.iter().filter(|key| options::is_cloudinit(key) || **key == "name") {
-            remember_unseen(config, key, before.get(*key));
+            remember_unseen(config, key, before.main.get(*key));
         }
     }
     let worded = |(key, message)| (key, format!("hotplug problem - {message}"));
@@ -194,6 +195,9 @@ fn changes_live(config: &Config, key: &str, new: Option<&str>) -> bool {
     match (key, options::family(key)) {
         ("cpulimit" | "cpuunits", _) => true,
         ("balloon", _) => (old == Some("0")) == (new == Some("0")),
+        ("hotplug", _) => {
+            !old.into_iter().chain(new).any(|it| it.contains("cpu") || it.contains("memory"))
+        }
         ("memory", _) => is_hot(config, "memory") && config.flag("numa"),
         ("vcpus", _) => is_hot(config, "cpu"),
         ("tablet", _) | (_, "usb") => is_hot(config, "usb"),

@@ -69,6 +69,17 @@ fn a_boot_disk_leaves_the_order_and_cannot_be_unplugged() {
 }
 
 #[test]
+fn hotplug_changes_for_the_next_call_unless_it_names_cpu_or_memory() {
+    let bed = Bed::up("--nodes 1");
+    bed.ok("qm create 100 --scsi0 local-lvm:1");
+    bed.ok("qm start 100");
+    bed.ok("qm set 100 --hotplug network --scsi1 local-lvm:1");
+    bed.assert_config(&["hotplug: network\n", "scsi1: "], &["PENDING"]);
+    bed.ok("qm set 100 --delete scsi1 --hotplug disk,cpu");
+    bed.assert_config(&["[PENDING]\ndelete: scsi1\nhotplug: disk,cpu\n"], &[]);
+}
+
+#[test]
 fn an_unused_disk_is_attached_again_or_erased_while_the_vm_runs() {
     let bed = running();
     let unused = format!("unused0: {DATA}\n");
