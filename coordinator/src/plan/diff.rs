@@ -198,7 +198,7 @@ impl<'a> Differ<'a, '_> {
                 None if last.is_some_and(|last| vm.index < last) => {
                     (Kind::Create, "the file has it, and it is gone".to_owned(), None)
                 }
-                None => (Kind::Create, self.resize(&group.name, Some(group), "new"), None),
+                None => (Kind::Create, self.why_it_comes(group), None),
                 Some(held) if is_leaving(held.record) && setback(held.record).is_none() => {
                     self.await_leaving(group, vm, held);
                     continue;
@@ -274,14 +274,23 @@ impl<'a> Differ<'a, '_> {
         });
     }
 
-    /// Why a VM comes or goes.
-    fn resize(&self, name: &str, group: Option<&Group>, otherwise: &str) -> String {
+    /// A `count` that was raised and a last VM that was destroyed leave the same records.
+    fn why_it_comes(&self, group: &Group) -> String {
+        match self.diff.sizes.get(group.name.as_str()) {
+            Some(&held) if held < group.vms.len() => {
+                format!("count is {}, and the group has {held}", group.vms.len())
+            }
+            _ => "new".to_owned(),
+        }
+    }
+
+    fn why_it_goes(&self, name: &str, group: Option<&Group>) -> String {
         match (self.diff.sizes.get(name), group) {
             (_, None) => format!("group {name} is no longer in the file"),
             (Some(&before), Some(group)) if before != group.vms.len() => {
                 format!("count {before} -> {}", group.vms.len())
             }
-            _ => otherwise.to_owned(),
+            _ => "no longer in the file".to_owned(),
         }
     }
 
@@ -324,7 +333,7 @@ impl<'a> Differ<'a, '_> {
             });
             return;
         }
-        let why = self.resize(&role.group, group, "no longer in the file");
+        let why = self.why_it_goes(&role.group, group);
         let guest = cluster.guest_of(record).filter(|guest| view::is_marked_as(record, guest));
         let inventory = cluster.node(&record.driver).map(|node| node.inventory);
         match delete::ordered(Sight { record, guest, inventory, template: None }, &why) {

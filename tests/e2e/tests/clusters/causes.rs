@@ -39,6 +39,9 @@ fn a_vm_that_is_built_again_is_not_taken_for_a_new_count() {
     drover(&bed, "destroy f/web-2 --yes").ok();
     let plan = bed.plan(&fleet("count: 4"), &[]).json();
     assert_eq!(plan["actions"][0]["why"], "the file has it, and it is gone");
+    drover(&bed, "destroy f/web-3 --yes").ok();
+    let plan = bed.plan(&fleet("count: 3"), &[]).json();
+    assert_eq!(plan["actions"][1]["why"], "count is 3, and the group has 1");
 }
 
 #[test]
