@@ -265,3 +265,54 @@ pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
 pub fn internal(error: impl std::fmt::Display) -> Status {
     Status::internal(format!("{error:#}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::server::{apply, history, init, storage};
+    use crate::store::{Scope, Sqlite};
+
+    fn hub_in(dir: &Path) -> Hub {
+        init::init(init::InitOptions {
+            dir: dir.to_owned(),
+            listen: "127.0.0.1:7443".parse().unwrap(),
+            addresses: Vec::new(),
+            operator: "admin".into(),
+            config: dir.join("config.toml"),
+            may_exist: false,
+        })
+        .unwrap();
+        let store = Box::new(Sqlite::open(&dir.join(STORE_FILE)).unwrap());
+        let roster = watch::Sender::default().subscribe();
+        Hub::open(dir, storage::settings(dir).unwrap(), roster, store).unwrap()
+    }
+
+    #[test]
+    fn plan_and_history_never_take_the_turn_that_an_apply_needs() {
+        let dir = tempfile::tempdir().unwrap();
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let hub = runtime.block_on(async { hub_in(dir.path()) });
+        hub.change(|state| state.commit(vec![history::entry("f", "ci", "apply", &[])])).unwrap();
+        let text = "version: 1\nfleet: f\ngroups: { web: { template: 9000 } }\n".to_owned();
+        let source = pb::FleetSource { text, ..Default::default() };
+        let (answer, answers) = mpsc::channel();
+        let look = async {
+            let plan = apply::plan(&hub, &source).await.unwrap();
+            let entries = [Scope::default(), Scope::new(vec!["f*".into()]).unwrap()].map(|scope| {
+                history::list(&hub, &scope, &Default::default()).unwrap().entries.len()
+            });
+            answer.send((plan, entries)).unwrap();
+        };
+        let answered = std::thread::scope(|threads| {
+            hub.in_turn(|_| {
+                threads.spawn(|| runtime.block_on(look));
+                answers.recv_timeout(Duration::from_secs(60))
+            })
+        });
+        let (plan, entries) = answered.expect("they waited for the turn");
+        assert!(plan.errors[0].message.contains("no node has joined"), "{:?}", plan.errors);
+        assert_eq!(entries, [1, 1]);
+    }
+}
