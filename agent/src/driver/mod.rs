@@ -30,6 +30,7 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use drover_proto::logging::Guest;
+use drover_proto::pb::errand::Power;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Uid, now_ms, pb};
@@ -306,7 +307,11 @@ impl Driver {
                     _ if self.order.recipe.start || self.order.recipe.template => State::Ready,
                     _ => State::Stopped,
                 });
-                self.log(Level::INFO, format_args!("{:?}", self.entry.report.state()));
+                let state = match report.state() {
+                    State::Ready if self.order.errand.power() == Power::Off => State::Stopped,
+                    state => state,
+                };
+                self.log(Level::INFO, format_args!("{state:?}"));
             }
         }
         if let Err(error) = self.context.journal.compact(&self.order.uid, &self.entry).await {

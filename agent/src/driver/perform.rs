@@ -96,7 +96,7 @@ impl Need {
         Self::Wait(Obstacle { detail: format!("looking at VM {vmid} again"), verdict: None })
     }
 
-    fn lock(what: String, hint: &str) -> Self {
+    pub(super) fn lock(what: String, hint: &str) -> Self {
         Self::Wait(Obstacle {
             detail: format!("waiting: {what}"),
             verdict: Some(Failure::new(Reason::Locked, what, hint)),

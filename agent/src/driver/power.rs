@@ -68,6 +68,13 @@ impl Driver {
                 verdict: None,
             }),
             () => {
+                if let Some(pid) = (!self.is_building()).then(|| node.cleanup_of(vmid)).flatten() {
+                    let what = format!("Proxmox is cleaning up after VM {vmid} (pid {pid})");
+                    return Ok(Need::lock(
+                        what,
+                        "see `journalctl -u qmeventd`, then `drover retry`",
+                    ));
+                }
                 if let Some(lack) = self.disks(config).await?.lacks_boot_disk(config) {
                     return Err(Halt::Failed(self.without_boot_disk(lack)));
                 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use drover_proto::Vmid;
 use nix::sys::stat::{major, minor};
@@ -14,15 +15,29 @@ pub struct Flock {
 }
 
 impl Flock {
-    /// `pid 3802 (task UPID:…)`. Only a worker's title is quoted whole: others' arguments may hold secrets.
+    /// `pid 3802 (task UPID:…)`.
     pub fn holder(&self) -> String {
-        let title = process::arguments(self.pid).into_iter().next().unwrap_or_default();
-        let name = if title.starts_with("task UPID:") {
-            title.trim()
-        } else {
-            title.split(' ').next().unwrap_or_default()
-        };
-        format!("pid {} ({name})", self.pid)
+        format!("pid {} ({})", self.pid, command_name(&process::arguments(self.pid)))
+    }
+}
+
+/// The script that Perl runs with its arguments, or any other program's as they are.
+fn without_perl(arguments: &[String]) -> &[String] {
+    match arguments {
+        [perl, flag, script @ ..] if perl.ends_with("/perl") && flag == "-T" => script,
+        [perl, script @ ..] if perl.ends_with("/perl") => script,
+        _ => arguments,
+    }
+}
+
+/// Only a worker's title is quoted whole: others' arguments may hold secrets.
+fn command_name(arguments: &[String]) -> String {
+    let line = without_perl(arguments).join(" ");
+    match Vec::from_iter(line.split_whitespace().take(2))[..] {
+        ["task", upid] if upid.starts_with("UPID:") => format!("task {upid}"),
+        [qm, verb] if Path::new(qm).ends_with("qm") => format!("qm {verb}"),
+        [program, ..] if !program.starts_with('-') => program.to_owned(),
+        _ => arguments.first().cloned().unwrap_or_default(),
     }
 }
 
@@ -39,6 +54,16 @@ impl Node {
         let file = fs::metadata(self.path(path)).ok()?;
         let id = format!("{:02x}:{:02x}:{}", major(file.dev()), minor(file.dev()), file.ino());
         find(&fs::read_to_string("/proc/locks").ok()?, &id)
+    }
+
+    /// The pid of the `qm cleanup` that qmeventd starts when a VM's process ends. If that finds the VM running
+    /// again, it holds the VM's lock for 30 s and then skips its work.
+    pub fn cleanup_of(&self, vmid: Vmid) -> Option<i32> {
+        let (qm, vmid) = (self.path("/usr/sbin/qm"), vmid.to_string());
+        process::all().map(|stat| stat.id.pid).find(|pid| {
+            matches!(without_perl(&process::arguments(*pid)), [program, verb, id, ..]
+                if Path::new(program) == qm && verb == "cleanup" && *id == vmid)
+        })
     }
 
     /// Who is at work on a VM that has a `lock:` line, if anyone can be seen to be.
@@ -81,6 +106,23 @@ mod tests {
         assert!(
             !flock.exclusive && flock.holder().starts_with(&format!("pid {} ", std::process::id()))
         );
+    }
+
+    #[test]
+    fn a_holder_is_named_by_its_script_and_never_by_its_options() {
+        for (arguments, name) in [
+            (&["/usr/bin/perl", "-T", "/usr/sbin/qm", "cleanup", "100"][..], "qm cleanup"),
+            (&["/usr/sbin/qm set 100 --cipassword hush"], "qm set"),
+            (&["/usr/bin/perl", "/usr/bin/vzdump", "hush"], "/usr/bin/vzdump"),
+            (&["/usr/bin/perl", "-ehush"], "/usr/bin/perl"),
+            (&["task UPID:a:1:2:3:qmclone:9:root@pam:  "], "task UPID:a:1:2:3:qmclone:9:root@pam:"),
+            (&[], ""),
+        ] {
+            assert_eq!(
+                command_name(&Vec::from_iter(arguments.iter().map(ToString::to_string))),
+                name
+            );
+        }
     }
 
     #[test]

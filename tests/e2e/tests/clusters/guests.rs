@@ -1,5 +1,8 @@
 //! Settings that Proxmox takes otherwise than one would think.
 
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
 use drover_e2e::Bed;
 
 use crate::from_image;
@@ -22,6 +25,22 @@ fn a_new_mac_or_mtu_brings_the_restart_that_the_plan_promises() {
         assert_ne!(bed.process_of(700), before);
         bed.plan(&changed, &["--check"]).ok();
     }
+}
+
+#[test]
+fn a_restart_lets_proxmox_clean_up_before_it_starts_the_vm() {
+    let bed = built(&[]);
+    // What qmeventd would start, played by a program that ends with its input.
+    let qm = bed.on("pve1", "usr/sbin/qm");
+    let mut cat = Command::new("cat");
+    cat.arg0(qm).args(["cleanup", "700", "-"]);
+    let mut cleanup = cat.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    bed.apply(&fleet("cores: 3"), &["--allow", "restart", "--detach"]).ok();
+    bed.await_vm("web-1", |vm| detail(vm).contains("Proxmox is cleaning up"));
+    assert_eq!((calls(&bed, "shutdown").len(), calls(&bed, "start").len()), (1, 1));
+    cleanup.wait().unwrap();
+    drover(&bed, "watch f").ok().says("1 ready");
+    assert_eq!(calls(&bed, "start").len(), 2);
 }
 
 #[test]
