@@ -131,9 +131,12 @@ impl Drover {
 fn complaints(document: &Value) -> String {
     let lists = ["errors", "vms", "images"].into_iter().filter_map(|key| document[key].as_array());
     let complaints = lists.flatten().filter_map(|it| {
-        let words = it["message"].as_str().or(it["detail"].as_str())?;
+        let message = it["message"].as_str().or(it["detail"].as_str())?;
+        let notes = it["notes"].as_array().into_iter().flatten().chain([&it["hint"]]);
+        let parts = std::iter::once(message).chain(notes.filter_map(Value::as_str));
+        let words = Vec::from_iter(parts).join("; ");
         let whose = it["name"].as_str().or(it["path"].as_str());
-        Some(whose.map_or(words.to_owned(), |whose| format!("{whose}: {words}")))
+        Some(whose.map_or(words.clone(), |whose| format!("{whose}: {words}")))
     });
     complaints.collect::<Vec<_>>().join("; ")
 }

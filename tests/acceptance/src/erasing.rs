@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::config::Config;
 use crate::site::Site;
 use crate::tally::{Tally, interrupted};
 use crate::teardown::Made;
@@ -15,6 +16,8 @@ const SYSTEM: [&str; 2] = ["sata0", "scsi0"];
 const KEPT: &str = "sata1";
 const PLAIN: &str = "sata2";
 const BY_HAND: [&str; 2] = ["scsi5", "tpmstate0"];
+/// Types of storage on which a new volume can always be told from the last of its name.
+const STAMPING: [&str; 4] = ["dir", "lvm", "lvmthin", "zfspool"];
 
 struct Story<'a> {
     site: &'a Site,
@@ -36,7 +39,10 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     }
     // Where there are linked clones, they and the data disks can have snapshots.
     if site.storage.linked_clones {
-        tally.check("a replace deletes a snapshot only with consent", story.snapshot());
+        tally.check(
+            "a replace knows its disks after a rollback, and deletes a snapshot only with consent",
+            story.snapshot(),
+        );
     } else {
         tally.skip("snapshots", &format!("{} may have none", site.args.storage));
     }
@@ -47,6 +53,12 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     if !interrupted() {
         let claim = "a data disk that leaves the file is named, and erased only with consent";
         tally.check(claim, story.remove(made));
+    }
+    let claim = "a disk made by hand in the place of one of drover's is not taken for it";
+    if !STAMPING.contains(&&*site.storage.r#type) {
+        tally.skip(claim, &format!("{} may know a volume only by its name", site.args.storage));
+    } else if !interrupted() {
+        tally.check(claim, story.exchange());
     }
 }
 
@@ -104,15 +116,21 @@ impl Story<'_> {
     }
 
     fn expect_refusal(&self, args: &[&str], remedy: &str) -> Result<()> {
-        let before = self.qm("config", &[])?;
+        // The agent brings the list of disks in the notes up to date by itself.
+        let config = || {
+            let text = self.qm("config", &[])?;
+            let lines = text.lines().filter(|line| !line.starts_with("description:"));
+            anyhow::Ok(Config::parse(&Vec::from_iter(lines).join("\n")))
+        };
+        let before = config()?;
         let refusal = self.site.drover.call(args).err().context("it went ahead")?;
         ensure!(refusal.to_string().contains(remedy), "it failed otherwise: {refusal}");
-        ensure!(self.qm("config", &[])? == before, "it changed the VM all the same");
-        Ok(())
+        config()?.expect_same(&before).context("it changed the VM all the same")
     }
 
     fn snapshot(&self) -> Result<()> {
         self.qm("snapshot", &["before"])?;
+        self.qm("rollback", &["before"])?;
         let replace = ["replace", "--yes", &self.fleet, "--allow", "delete-snapshots"];
         self.expect_refusal(&replace[..3], "snapshot")?;
         self.erase(&replace, &[&SYSTEM[..], &[PLAIN]].concat())?;
@@ -138,6 +156,18 @@ impl Story<'_> {
         self.erase(&apply, &[PLAIN])?;
         ensure!(self.volumes_at(&[PLAIN]).is_err(), "it is still attached");
         Ok(())
+    }
+
+    fn exchange(&self) -> Result<()> {
+        let (key, storage) = (SYSTEM[1], &self.site.args.storage);
+        let volume = self.volumes_at(&[key])?.concat();
+        let name = volume.rsplit([':', '/']).next().unwrap_or_default();
+        self.qm("set", &["--delete", key, "--force", "1"])?;
+        let vmid = self.vmid.to_string();
+        self.site.proxmox.run(&self.site.home, &["pvesm", "alloc", storage, &vmid, name, "1G"])?;
+        let folder = if self.site.storage.r#type == "dir" { vmid + "/" } else { String::new() };
+        self.qm("set", &[&format!("--{key}"), &format!("{storage}:{folder}{name}")])?;
+        self.expect_refusal(&["replace", "--yes", &self.fleet], "move that disk to another slot")
     }
 }
 

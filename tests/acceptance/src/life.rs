@@ -39,7 +39,7 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
         group["cloud_init"]["packages"] = json!(["less"]);
     }
     let fleet = format!("{}-life", site.run);
-    let mut life = Life { site, made, fleet: fleet.clone(), group, node: String::new() };
+    let mut life = Life { site, made, fleet, group, node: String::new() };
     let chapters: [(&str, Chapter<'a>, Option<&str>); 7] = [
         ("apply makes a VM with a kept disk", Life::build, None),
         (
@@ -64,8 +64,6 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
             None => {}
         }
     }
-    // The next story needs its VMID.
-    tally.check("it is removed", teardown::destroy(site, &fleet));
 }
 
 impl Life<'_> {
@@ -191,6 +189,7 @@ impl Life<'_> {
         site.drover.call(&[&adopt[..], &chosen].concat())?;
         self.config()?.expect_marker_and_no_lock()?;
         site.drover.call(&["release", "--yes", &fleet])?;
+        self.made.adopter = None;
         self.config()?.expect_same(&released)?;
         self.made.by_hand.last().map_or(Ok(()), |vm| teardown::remove(site, vm))?;
         self.made.by_hand.pop();

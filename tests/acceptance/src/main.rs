@@ -92,10 +92,12 @@ fn main() -> ExitCode {
         for (subject, story) in STORIES.into_iter().take_while(|_| !tally::interrupted()) {
             tally.begin(subject);
             story(&site, &mut tally, &mut made);
+            // The next story has its VMIDs and its share of the node.
+            teardown::fleets(&site, &mut tally, &mut made);
         }
     }
     tally.begin("cleaning up");
-    teardown::run(&site, &mut tally, &made);
+    teardown::run(&site, &mut tally, &mut made);
     tally::say("");
     tally::say("For a bug report; it has no names or addresses:");
     site.facts().into_iter().chain(tally.results()).for_each(|it| tally::say(&format!("  {it}")));

@@ -34,9 +34,8 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     {
         tally.check("they come from a preset, and each has its own name", inspect(site, &applied));
     }
-    let removed = teardown::destroy(site, &format!("{}-crowd", site.run))
-        .and_then(|()| teardown::prune(site, &mut made.guests));
-    tally.check("destroy and image prune remove them and their preset", removed);
+    teardown::fleets(site, tally, made);
+    tally.check("image prune removes their preset", teardown::prune(site, &mut made.guests));
 }
 
 fn inspect(site: &Site, applied: &Applied) -> Result<()> {

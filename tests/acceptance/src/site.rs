@@ -170,6 +170,7 @@ impl Site {
         std::fs::write(&file, format!("{body:#}\n"))?;
         made.fleets.retain(|known| *known != fleet);
         made.fleets.push(fleet);
+        made.has_applied = true;
         Ok(file)
     }
 

@@ -9,7 +9,9 @@ use crate::tally::Tally;
 
 #[derive(Default)]
 pub struct Made {
+    /// Those that have not been destroyed yet.
     pub fleets: Vec<String>,
+    pub has_applied: bool,
     /// The fleet that adopts a VM, which it protects and so can only release.
     pub adopter: Option<String>,
     /// drover's VMs, by node and VMID.
@@ -27,15 +29,20 @@ pub struct ByHand {
     pub config: Option<Config>,
 }
 
-pub fn run(site: &Site, tally: &mut Tally, made: &Made) {
+/// A fleet that withstands this is tried again the next time.
+pub fn fleets(site: &Site, tally: &mut Tally, made: &mut Made) {
+    made.adopter.take_if(|fleet| {
+        tally.check(&format!("fleet {fleet} lets go of its VM"), release(site, fleet)).is_some()
+    });
+    made.fleets.retain(|fleet| {
+        tally.check(&format!("destroy removes fleet {fleet}"), destroy(site, fleet)).is_none()
+    });
+}
+
+pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
+    fleets(site, tally, made);
     let mut guests = made.guests.clone();
-    if let Some(fleet) = &made.adopter {
-        tally.check(&format!("fleet {fleet} lets go of its VM"), release(site, fleet));
-    }
-    for fleet in &made.fleets {
-        tally.check(&format!("destroy removes fleet {fleet}"), destroy(site, fleet));
-    }
-    if !made.fleets.is_empty() {
+    if made.has_applied {
         tally.check(
             "image prune removes this run's image, bases and replicas",
             prune(site, &mut guests),
@@ -63,7 +70,7 @@ fn release(site: &Site, fleet: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn destroy(site: &Site, fleet: &str) -> Result<()> {
+fn destroy(site: &Site, fleet: &str) -> Result<()> {
     if site.drover.has_fleet(fleet)? {
         site.drover.call(&["destroy", "--yes", "--allow", "delete-data", fleet])?;
     }

@@ -7,20 +7,25 @@ use drover_e2e::{Bed, Ran, binary, eventually};
 
 use crate::{commands, fleet, writes};
 
-fn passes(storage: &str, preloaded: bool) {
-    let bed = Bed::up(if preloaded { &["--nodes", "2"] } else { &["--nodes", "2", "--plain-qm"] });
+fn suite(bed: &Bed, storage: &str, vmids: &str) -> Ran {
     let run =
         format!("'{}' run '{}' {{node}}", binary("drover-sandbox").display(), bed.dir().display());
     let mut suite = Command::new(binary("drover-acceptance"));
+    suite.args(["--storage", storage, "--vmids", vmids, "--run", &run]);
+    Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml")))
+}
+
+fn passes(storage: &str, preloaded: bool) {
+    let bed = Bed::up(if preloaded { &["--nodes", "2"] } else { &["--nodes", "2", "--plain-qm"] });
     // The fewest VMIDs that it takes, and enough for all of it.
     let vmids = if preloaded { "9900-9935" } else { "9900-9915" };
-    suite.args(["--storage", storage, "--vmids", vmids, "--run", &run]);
-    let ran = Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml"))).ok();
+    let ran = suite(&bed, storage, vmids).ok();
     let ran = ran.says(" 0 failed").says("ok    qm can migrate it").says("ok    release and adopt");
     assert_eq!(
         ran.stdout.contains("ok    they come from a preset"),
         preloaded && storage != "thick"
     );
+    assert_eq!(ran.stdout.contains("ok    a disk made by hand in the place"), storage != "nfs");
     let report = ran.stdout.split_once("For a bug report").unwrap().1;
     assert!(
         report.contains("8.4.1") && !report.contains("pve1") && !report.contains("acceptance-")
@@ -48,6 +53,19 @@ on_storages! {
     zfs_plain: "local-zfs", false;
     thick_preloaded: "thick", true;
     shared_preloaded: "nfs", true;
+}
+
+#[test]
+fn the_suite_needs_2g_of_memory_and_says_so_when_a_node_has_less() {
+    // 2G of a node are reserved.
+    let run =
+        |memory| suite(&Bed::up(&["--nodes", "1", "--memory", memory]), "local-lvm", "9900-9915");
+    run("4G").ok();
+    run("3G")
+        .exits(1)
+        .says("unpromised")
+        .says("memory_overcommit")
+        .says("ok    VMIDs 9900-9915 are unused");
 }
 
 #[test]
