@@ -60,7 +60,8 @@ impl Node {
     /// again, it holds the VM's lock for 30 s and then skips its work.
     pub fn cleanup_of(&self, vmid: Vmid) -> Option<i32> {
         let (qm, vmid) = (self.path("/usr/sbin/qm"), vmid.to_string());
-        process::all().map(|stat| stat.id.pid).find(|pid| {
+        // By name first, since reading the arguments of a process that hangs on a disk can hang too.
+        process::all().filter(|stat| stat.name == "qm").map(|stat| stat.id.pid).find(|pid| {
             matches!(without_perl(&process::arguments(*pid)), [program, verb, id, ..]
                 if Path::new(program) == qm && verb == "cleanup" && *id == vmid)
         })

@@ -22,6 +22,8 @@ pub struct ProcessId {
 
 pub struct Stat {
     pub id: ProcessId,
+    /// Of its program or script, without the folder.
+    pub name: String,
     pub parent: i32,
     pub session: i32,
     zombie: bool,
@@ -29,10 +31,12 @@ pub struct Stat {
 
 pub fn stat(pid: i32) -> Option<Stat> {
     let text = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
-    // The name before these may hold spaces and brackets.
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    // The name may hold spaces and brackets.
+    let (name, fields) = text.split_once(" (")?.1.rsplit_once(") ")?;
+    let fields: Vec<&str> = fields.split(' ').collect();
     Some(Stat {
         id: ProcessId { boot: BOOT.clone(), pid, start_ticks: fields.get(19)?.parse().ok()? },
+        name: name.to_owned(),
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         zombie: matches!(*fields.first()?, "Z" | "X"),

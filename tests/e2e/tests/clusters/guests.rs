@@ -32,7 +32,9 @@ fn a_restart_lets_proxmox_clean_up_before_it_starts_the_vm() {
     let bed = built(&[]);
     // What qmeventd would start, played by a program that ends with its input.
     let qm = bed.on("pve1", "usr/sbin/qm");
-    let mut cat = Command::new("cat");
+    let program = bed.dir().join("qm");
+    std::os::unix::fs::symlink("/bin/cat", &program).unwrap();
+    let mut cat = Command::new(program);
     cat.arg0(qm).args(["cleanup", "700", "-"]);
     let mut cleanup = cat.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     bed.apply(&fleet("cores: 3"), &["--allow", "restart", "--detach"]).ok();
