@@ -1,7 +1,9 @@
 //! The wire protocol, and the value types that the coordinator and the agent share.
 
+mod allow;
 mod certificate;
 pub mod commented;
+mod condition;
 mod credentials;
 pub mod files;
 mod identity;
@@ -15,6 +17,7 @@ mod secrets;
 pub mod service;
 mod size;
 pub mod sparse;
+mod stable_names;
 pub mod units;
 mod version;
 mod vmid;
@@ -22,7 +25,9 @@ mod volume_names;
 mod volumes;
 pub mod web_url;
 
+pub use allow::Allow;
 pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
+pub use condition::Condition;
 pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
 pub use identity::{Identity, NodeId};
 pub use names::{

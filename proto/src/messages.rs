@@ -21,20 +21,6 @@ impl fmt::Display for pb::Failure {
 
 impl std::error::Error for pb::Failure {}
 
-/// The stable name that scripts match on, such as `InvalidConfiguration`.
-impl fmt::Display for pb::Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
-
-/// The stable name that scripts match on, such as `Provisioning`.
-impl fmt::Display for pb::Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
-
 impl pb::Problem {
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
@@ -116,9 +102,9 @@ impl pb::Stage {
         Self::Ready,
     ];
 
-    /// The stable name in metrics and on the page, such as `clone`.
+    #[doc(hidden)] // Released before `name`.
     pub fn word(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.to_string()
     }
 }
 
