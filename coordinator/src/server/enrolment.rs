@@ -6,7 +6,7 @@ use tonic::{Request, Response, Status};
 
 use super::hub::{Hub, internal, random};
 use super::{Service, auth, pki};
-use crate::store::{Change, NodeRecord, Records, TokenReach, TokenRecord};
+use crate::store::{Change, NodeRecord, Records, TokenRecord, TokenScope};
 
 const LONGEST_LIFE_SECONDS: u32 = 7 * 86_400;
 const MOST_USES: u32 = 10_000;
@@ -26,7 +26,7 @@ pub fn token(hub: &Hub, request: pb::TokenRequest) -> Result<pb::TokenReply, Sta
     let credentials =
         hub.authority.credentials(&Identity::Joiner(id.clone()), life, &hub.addresses());
     let token = credentials.and_then(|credentials| credentials.to_token()).map_err(internal)?;
-    let reach = if one_cluster { TokenReach::FirstCluster } else { TokenReach::Anywhere };
+    let reach = if one_cluster { TokenScope::FirstCluster } else { TokenScope::Anywhere };
     hub.change(|state| {
         let mut changes = void(&state.records, |token| token.expires_ms < now_ms());
         changes.push(Change::PutToken(TokenRecord { id, uses_left: uses, expires_ms, reach }));
@@ -49,12 +49,12 @@ fn spend(records: &Records, token: &str, node: &NodeId) -> Result<TokenRecord, S
         )
     })?;
     let reach = match &token.reach {
-        TokenReach::Cluster(cluster) if *cluster != node.cluster => {
+        TokenScope::Cluster(cluster) if *cluster != node.cluster => {
             return Err(Status::permission_denied(format!(
                 "this token is for cluster {cluster}, and this is {node}; get another with `drover token --cluster`"
             )));
         }
-        TokenReach::FirstCluster => TokenReach::Cluster(node.cluster.clone()),
+        TokenScope::FirstCluster => TokenScope::Cluster(node.cluster.clone()),
         reach => reach.clone(),
     };
     Ok(TokenRecord { uses_left: token.uses_left - 1, reach, ..token.clone() })

@@ -20,7 +20,7 @@ use super::settings::Settings;
 use super::supply::Acquisition;
 use crate::images::{Http, ImageStore};
 use crate::plan::SecretKey;
-use crate::store::{Change, Member, Records, Store};
+use crate::store::{Change, Records, RosterEntry, Store};
 
 pub const STORE_FILE: &str = "drover.db";
 pub const SECRET_KEY_FILE: &str = "secrets.key";
@@ -33,7 +33,7 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 pub struct Hub {
     pub settings: Settings,
     /// The coordinators that share the store.
-    roster: watch::Receiver<Vec<Member>>,
+    roster: watch::Receiver<Vec<RosterEntry>>,
     pub authority: Authority,
     pub images: ImageStore,
     pub http: Http,
@@ -74,7 +74,7 @@ impl Hub {
     pub fn open(
         dir: &Path,
         settings: Settings,
-        roster: watch::Receiver<Vec<Member>>,
+        roster: watch::Receiver<Vec<RosterEntry>>,
         mut store: Box<dyn Store>,
     ) -> anyhow::Result<Self> {
         super::links::make_room();

@@ -74,7 +74,7 @@ pub use twin::{export_standby, join_standby};
 use self::hub::Hub;
 use self::leased::Leased;
 use self::settings::Settings;
-use crate::store::{Lease, Member, Store};
+use crate::store::{Lease, RosterEntry, Store};
 
 /// What each gRPC service is implemented on.
 #[derive(Clone)]
@@ -87,7 +87,7 @@ struct Post {
     listener: TcpListener,
     probes: monitor::Probes,
     /// The coordinators that share the store.
-    roster: watch::Sender<Vec<Member>>,
+    roster: watch::Sender<Vec<RosterEntry>>,
 }
 
 impl Post {

@@ -8,7 +8,7 @@ use super::enrolment;
 use super::hub::Hub;
 use super::target::list;
 use crate::plan;
-use crate::store::{Change, GuestRecord, NodeRecord, Records, TokenReach};
+use crate::store::{Change, GuestRecord, NodeRecord, Records, TokenScope};
 
 fn is_on(record: &GuestRecord, node: &NodeId) -> bool {
     record.cluster == node.cluster && record.node() == node.name.as_str()
@@ -108,7 +108,7 @@ pub fn change(hub: &Hub, request: &pb::ChangeNodeRequest) -> Result<pb::ChangeNo
                     .map(|record| Change::DropGuest(record.uid.clone()))
                     .chain([Change::DropNode(node.id.clone())])
                     .chain(enrolment::void(&state.records, |token| {
-                        token.reach == TokenReach::Cluster(node.id.cluster.clone())
+                        token.reach == TokenScope::Cluster(node.id.cluster.clone())
                     }))
                     .collect();
                 state.commit(changes)?;

@@ -8,10 +8,10 @@ use drover_proto::pb::{self, Goal};
 use tonic::Status;
 
 use super::hub::{Hub, State, Turn, internal, random};
-use super::rules::{self, MOST_COLLISIONS};
+use super::rules;
 use super::{assign, rollout, supply};
 use crate::plan;
-use crate::store::{Change, GuestRecord};
+use crate::store::{Change, GuestRecord, MAX_COLLISIONS};
 
 const AFTER_ERROR: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
@@ -116,7 +116,7 @@ pub async fn renumber(hub: Arc<Hub>) {
                     (record.vmid, record.collisions) = (vmid, record.collisions + 1);
                     record.revise(Goal::Present);
                 } else {
-                    record.collisions = MOST_COLLISIONS;
+                    record.collisions = MAX_COLLISIONS;
                 }
                 changes.push(record.into());
                 state.commit(changes)?;

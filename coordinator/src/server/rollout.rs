@@ -2,71 +2,36 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::pb::errand::Kind;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Failure, Goal};
 use drover_proto::{GroupName, NodeId, pb};
 
-use crate::store::{Change, GuestRecord, Queued, Records, Role, VmRole};
+use crate::store::{Change, GuestRecord, QueuedChange, Records, Role, VmRole};
 
-impl GuestRecord {
-    /// It is down, or may go down, for a change.
-    fn is_having_its_turn(&self) -> bool {
-        matches!(self.goal, Goal::Present | Goal::Cancelled)
-            && self.errand.may_restart
-            && self.is_underway()
-    }
+/// It is down, or may go down, for a change.
+fn is_having_its_turn(record: &GuestRecord) -> bool {
+    matches!(record.goal, Goal::Present | Goal::Cancelled)
+        && record.errand.may_restart
+        && record.is_underway()
+}
 
-    /// Its disks are not yet those that its record names, so no other errand may take this one's place.
-    pub fn is_mid_swap(&self) -> bool {
-        let own = self.swap().filter(|swap| swap.donor_uid == self.errand.donor_uid);
-        match self.errand.kind() {
-            Kind::Replace => !own.is_some_and(|swap| swap.installed),
-            Kind::Revert => self.swap().is_some_and(|swap| !swap.finished),
-            _ => self.swap().is_some_and(|swap| !swap.installed),
-        }
+/// Puts a replace back in the queue that has failed, untouched, for having left its new disks behind.
+fn queue_again(record: &mut GuestRecord, records: &Records) -> bool {
+    let stranded = record.goal == Goal::Present && record.has_left_donor(&record.errand, records);
+    let Some(role) = record.vm().filter(|_| stranded && record.state() == State::Failed) else {
+        return false;
+    };
+    let peer = peers(records, record).find_map(|peer| peer.queued.as_deref());
+    let (canary, max_unavailable) = peer.map_or((0, 1), |it| (it.canary, it.max_unavailable));
+    let (version, errand, consent) =
+        (record.version(role), record.errand.clone(), record.consent.clone());
+    if !record.abandon_replace() {
+        return false;
     }
-
-    /// Takes back a replace that has ended before it touched any disk.
-    pub fn abandon_replace(&mut self) -> bool {
-        let untouched = self.errand.kind() == Kind::Replace
-            && self.is_mid_swap()
-            && self.swap().is_none_or(|swap| swap.finished);
-        let Some(previous) = self.previous.take_if(|_| untouched) else { return false };
-        self.install(*previous);
-        self.errand = pb::Errand { kind: Kind::Power.into(), ..Default::default() };
-        true
-    }
-
-    /// Its new disks are on a node that it has left since.
-    fn has_left_donor(&self, errand: &pb::Errand, records: &Records) -> bool {
-        let donor = records.guests.get(errand.donor_uid.as_str());
-        donor.is_some_and(|donor| donor.recipe.node != self.node())
-    }
-
-    /// It waits for its turn, which is of no use before it has another scratch VM.
-    pub fn needs_another_donor(&self, records: &Records) -> bool {
-        let stranded = |queued: &Queued| self.has_left_donor(&queued.errand, records);
-        self.queued.as_deref().is_some_and(stranded) && !self.is_underway()
-    }
-
-    /// Puts a replace back in the queue that has failed, untouched, for having left its new disks behind.
-    fn queue_again(&mut self, records: &Records) -> bool {
-        let stranded = self.goal == Goal::Present && self.has_left_donor(&self.errand, records);
-        let Some(role) = self.vm().filter(|_| stranded && self.state() == State::Failed) else {
-            return false;
-        };
-        let peer = peers(records, self).find_map(|peer| peer.queued.as_deref());
-        let (canary, max_unavailable) = peer.map_or((0, 1), |it| (it.canary, it.max_unavailable));
-        let (version, errand, consent) =
-            (self.version(role), self.errand.clone(), self.consent.clone());
-        if !self.abandon_replace() {
-            return false;
-        }
-        self.revise(Goal::Present);
-        self.queued = Some(Box::new(Queued { version, errand, canary, max_unavailable, consent }));
-        true
-    }
+    record.revise(Goal::Present);
+    record.queued =
+        Some(Box::new(QueuedChange { version, errand, canary, max_unavailable, consent }));
+    true
 }
 
 #[derive(Default)]
@@ -129,7 +94,7 @@ impl<'a> Rollouts<'a> {
             {
                 rollouts.donors.insert(&record.errand.donor_uid);
             }
-            if record.is_having_its_turn() {
+            if is_having_its_turn(record) {
                 rollouts.groups.entry(key(vm)).or_default().at_work.push(record);
             }
             if let Some(queued) = &record.queued {
@@ -291,7 +256,7 @@ pub fn after_turn(records: &Records, record: &mut GuestRecord) -> Vec<Change> {
                 Some(peer.into())
             });
         with_canaries.collect()
-    } else if record.queue_again(records) {
+    } else if queue_again(record, records) {
         vec![Change::log(&record.uid, "waits for new disks on the node it has moved to")]
     } else if record.is_lost_cause() {
         let gone = Failure::new(pb::Reason::TaskFailed, "it is no longer there", "apply again");

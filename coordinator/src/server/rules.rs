@@ -8,57 +8,11 @@ use drover_proto::{FleetName, GroupName};
 
 use crate::store::{Change, GuestRecord, Records, Role};
 
-/// A rival that wins this often is not going to stop.
-pub const MOST_COLLISIONS: u32 = 20;
 /// So many failures of one kind are a fault of the group, not of its VMs.
 const ALIKE: usize = 5;
 
-impl GuestRecord {
-    /// Its VMID was taken, and it is about to get another.
-    pub fn awaits_vmid(&self) -> bool {
-        let collided = self.failure().is_some_and(|failure| failure.reason() == Reason::VmidTaken);
-        collided
-            && self.goal == Goal::Present
-            && self.vmids.is_some()
-            && self.collisions < MOST_COLLISIONS
-    }
-
-    pub fn is_underway(&self) -> bool {
-        self.state() == State::Working || self.awaits_vmid()
-    }
-
-    pub fn is_being_built(&self) -> bool {
-        // A guest that is being adopted exists, and waits for no image, template or group.
-        self.goal == Goal::Present
-            && self.is_underway()
-            && self.errand.kind() != drover_proto::pb::errand::Kind::Adopt
-    }
-
-    /// Nothing will come of it without an operator.
-    pub fn is_lost_cause(&self) -> bool {
-        matches!(self.state(), State::Failed | State::Missing) && !self.awaits_vmid()
-    }
-
-    fn has_started(&self) -> bool {
-        self.report
-            .iter()
-            .flat_map(|report| &report.conditions)
-            .any(|condition| condition.r#type == "Started")
-    }
-
-    /// Its driver rolls back what is half made; users then see `verdict` as the reason.
-    pub fn given_up(&self, verdict: Failure) -> Change {
-        let mut record = self.clone();
-        record.revise(Goal::Cancelled);
-        record.verdict = Some(verdict);
-        record.into()
-    }
-
-    pub fn revised(&self, goal: Goal) -> Change {
-        let mut record = self.clone();
-        record.revise(goal);
-        record.into()
-    }
+fn has_started(record: &GuestRecord) -> bool {
+    record.report.iter().flat_map(|it| &it.conditions).any(|it| it.r#type == "Started")
 }
 
 /// The VMs of one group that are meant to exist and have yet to be ready.
@@ -94,7 +48,7 @@ impl<'a> Unready<'a> {
     ) -> impl Iterator<Item = (&'a GroupName, &Laggards<'a>)> {
         let vm = record.vm().filter(|vm| !vm.after.is_empty());
         let vm =
-            vm.filter(|_| record.recipe.start && record.is_being_built() && !record.has_started());
+            vm.filter(|_| record.recipe.start && record.is_being_built() && !has_started(record));
         vm.into_iter().flat_map(|vm| {
             vm.after.iter().filter_map(|group| {
                 Some((group, self.0.get(&(vm.fleet.as_str(), group.as_str()))?))

@@ -18,13 +18,13 @@ use tonic::{Request, Response, Status};
 use super::pki::Authority;
 use super::{Post, listener, storage};
 use crate::images::Http;
-use crate::store::{Candidate, Member, Postgres, PostgresUrl, is_passing};
+use crate::store::{Candidate, Postgres, PostgresUrl, RosterEntry, is_transient};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 
 pub struct Herald {
     leads: bool,
-    roster: watch::Receiver<Vec<Member>>,
+    roster: watch::Receiver<Vec<RosterEntry>>,
 }
 
 pub fn herald(post: &Post, leads: bool) -> LeadershipServer<Herald> {
@@ -42,7 +42,7 @@ impl Leadership for Herald {
     ) -> Result<Response<Self::FollowStream>, Status> {
         let (leads, rosters) = (self.leads, WatchStream::new(self.roster.clone()));
         let told = rosters.map(move |members| {
-            let tell = |Member { addresses, leads, present }| pb::Coordinator {
+            let tell = |RosterEntry { addresses, leads, present }| pb::Coordinator {
                 addresses,
                 leads,
                 present,
@@ -104,7 +104,7 @@ async fn await_lead(
                 format!("standing by on {}: another coordinator leads", post.settings.listen)
             }
             Err(error)
-                if is_passing(&error) || !starting && error.is::<tokio_postgres::Error>() =>
+                if is_transient(&error) || !starting && error.is::<tokio_postgres::Error>() =>
             {
                 format!("standing by, and trying again: {error:#}")
             }

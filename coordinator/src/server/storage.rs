@@ -10,7 +10,9 @@ use ring::hmac;
 
 use super::hub::{SECRET_KEY_FILE, STORE_FILE};
 use super::settings::{self, Settings};
-use crate::store::{Change, Contents, Damage, Postgres, PostgresUrl, Sealing, Sqlite, Store};
+use crate::store::{
+    Change, DatabaseContents, Postgres, PostgresUrl, SealingStore, Sqlite, SqliteDamage, Store,
+};
 
 pub const STORE_VARIABLE: &str = "DROVER_STORE";
 /// An empty file, which says that the store has had records.
@@ -100,7 +102,7 @@ pub fn sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
 }
 
 pub fn expect_whole(file: &Path) -> anyhow::Result<()> {
-    match Damage::of(file)? {
+    match SqliteDamage::of(file)? {
         Some(damage) => bail!("the store {} {damage}; {WAYS_BACK}", file.display()),
         None => Ok(()),
     }
@@ -144,7 +146,7 @@ pub fn postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres
 
 pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     ensure!(
-        matches!(store.contents()?, Contents::Store { .. }),
+        matches!(store.contents()?, DatabaseContents::Store { .. }),
         "{url} holds no store; fill it with `drover store move`, run where the records are. \
          If they are lost, {WAYS_BACK}"
     );
@@ -163,7 +165,7 @@ pub fn shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     let (store, file) = (postgres(&secret_key(dir)?, url)?, dir.join(STORE_FILE));
     if file.exists() {
         ensure!(
-            store.contents()? == Contents::Nothing,
+            store.contents()? == DatabaseContents::Nothing,
             "both {url} and {} hold a store of this coordinator; remove the file if it is the stale one, \
              or else run `DROP SCHEMA drover CASCADE` in the database and then `drover store move`",
             file.display()
@@ -192,5 +194,5 @@ pub fn secret_files(dir: &Path) -> std::io::Result<SecretFiles> {
 }
 
 pub fn sealing(dir: &Path, store: Box<dyn Store>) -> anyhow::Result<Box<dyn Store>> {
-    Ok(Box::new(Sealing::new(store, secret_files(dir)?, &secret_key(dir)?)?))
+    Ok(Box::new(SealingStore::new(store, secret_files(dir)?, &secret_key(dir)?)?))
 }

@@ -7,7 +7,7 @@ use drover_proto::pb;
 use serde::{Deserialize, Serialize};
 use serde_json::{from_str, to_string};
 
-use super::{Change, Records};
+use super::Change;
 
 /// One record; `body` is JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,16 +35,6 @@ impl Row {
     }
 }
 
-impl Records {
-    pub fn from_rows(rows: &[Row]) -> anyhow::Result<Self> {
-        let mut records = Self::default();
-        for row in rows {
-            records.apply(row.decode()?);
-        }
-        Ok(records)
-    }
-}
-
 /// All that a store holds, as of one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dump {
@@ -57,7 +47,7 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// With at least one record, so that a store filled with it is not taken for one that has lost all.
+    /// A copy with at least one record, so that a store filled from it does not look wiped.
     pub fn never_blank(&self) -> Self {
         let mut dump = self.clone();
         if dump.rows.is_empty() {
@@ -66,7 +56,7 @@ impl Dump {
         dump
     }
 
-    /// A restore ends every consent: it may have been taken back, or its disks made anew, since the backup.
+    /// A restore voids every consent: since the backup it may have been withdrawn, or its disks made anew.
     pub fn without_consents(mut self) -> anyhow::Result<Self> {
         for row in &mut self.rows {
             if let Change::PutGuest(mut record) = row.decode()? {
@@ -78,13 +68,13 @@ impl Dump {
     }
 }
 
-/// What some changes come to. A store carries out the fields in this order.
+/// The net effect of some changes. A store carries out the fields in this order.
 #[derive(Default)]
 pub struct Batch<'a> {
     /// By kind and key; no body means that the row goes.
     pub rows: BTreeMap<(&'a str, String), Option<String>>,
     /// Guests whose earlier events go.
-    pub forgotten: BTreeSet<&'a str>,
+    pub dropped_guests: BTreeSet<&'a str>,
     pub events: Vec<(&'a str, &'a pb::Event)>,
     pub history: Vec<&'a pb::HistoryEntry>,
     /// Events and history from before this time go.
@@ -100,7 +90,7 @@ impl<'a> Batch<'a> {
                 Change::PutGuest(record) => batch.put("guest", &record.uid, record)?,
                 Change::DropGuest(uid) => {
                     batch.remove("guest", uid);
-                    batch.forgotten.insert(uid.as_str());
+                    batch.dropped_guests.insert(uid.as_str());
                 }
                 Change::PutNode(record) => batch.put("node", &record.id, record)?,
                 Change::DropNode(id) => batch.remove("node", id),
@@ -114,7 +104,7 @@ impl<'a> Batch<'a> {
                 Change::PutSecret(record) => batch.put("secret", &record.digest, record)?,
                 Change::DropSecret(digest) => batch.remove("secret", digest),
                 Change::SetEpoch(epoch) => batch.put("epoch", &"", epoch)?,
-                Change::Log(uid, _) if batch.forgotten.contains(uid.as_str()) => {}
+                Change::Log(uid, _) if batch.dropped_guests.contains(uid.as_str()) => {}
                 Change::Log(uid, event) => batch.events.push((uid.as_str(), event)),
                 Change::History(entry) => batch.history.push(entry),
                 Change::Expire(ms) => batch.expired_ms = batch.expired_ms.max(Some(*ms)),

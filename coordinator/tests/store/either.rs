@@ -1,6 +1,6 @@
 //! What every store does alike.
 
-use drover::store::{Change, Dump, GuestRecord, Promise, Role, Sealing, Sqlite, Store};
+use drover::store::{Change, Dump, GuestRecord, Reservation, Role, SealingStore, Sqlite, Store};
 use drover_proto::{SecretFiles, Uid, pb};
 
 use crate::{Database, assert_refused, connect, lead, token, tokens};
@@ -91,7 +91,7 @@ fn guest(number: u32, password: Option<&str>) -> Change {
         "uid": uid(number), "cluster": "main", "vmid": 100 + number, "name": "vm",
         "role": Role::Scratch { vm: uid(0) }, "revision": 1, "goal": pb::Goal::Present,
         "recipe": pb::Recipe { settings: Some(settings), ..Default::default() },
-        "driver": "pve1", "promise": Promise::default(), "placement": "", "source": "", "collisions": 0,
+        "driver": "pve1", "promise": Reservation::default(), "placement": "", "source": "", "collisions": 0,
     });
     serde_json::from_value::<GuestRecord>(record).unwrap().into()
 }
@@ -178,7 +178,7 @@ fn a_secret_is_stored_sealed_for_as_long_as_it_is_named(place: &dyn Place) {
     let machines = tempfile::tempdir().unwrap();
     let files = |machine: &str| SecretFiles::open(machines.path().join(machine)).unwrap();
     let start = |machine, key: &[u8]| {
-        let mut store = Sealing::new(place.open(), files(machine), key).unwrap();
+        let mut store = SealingStore::new(place.open(), files(machine), key).unwrap();
         store.load().unwrap();
         store
     };

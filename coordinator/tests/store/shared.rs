@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use drover::store::{Postgres, Store, is_passing};
+use drover::store::{Postgres, Store, is_transient};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 
 use crate::{Database, assert_refused, candidate, connect, database, lead, token, tokens};
@@ -89,9 +89,9 @@ fn tls_is_checked_as_far_as_the_url_asks() {
     };
     assert_refused(attempt("db.test", "sslmode=require"), "does not support TLS");
     let wrong = attempt("db.test", "password=guess").err().unwrap();
-    assert!(!is_passing(&wrong), "{wrong:#}");
+    assert!(!is_transient(&wrong), "{wrong:#}");
     database.stop();
-    assert!(is_passing(&attempt("db.test", "").err().unwrap()));
+    assert!(is_transient(&attempt("db.test", "").err().unwrap()));
 
     let authority = |file: &str| {
         let mut params = CertificateParams::default();

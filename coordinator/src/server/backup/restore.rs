@@ -12,7 +12,7 @@ use crate::server::folder::{hand_over, with_setting};
 use crate::server::hub::{SECRET_KEY_FILE, STORE_FILE};
 use crate::server::settings;
 use crate::server::storage::{self, Location};
-use crate::store::{Contents, Damage, Dump, Sqlite, Store};
+use crate::store::{DatabaseContents, Dump, Sqlite, SqliteDamage, Store};
 
 /// What a PostgreSQL database that holds this coordinator's store is to mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,18 +65,20 @@ fn fill(
             let key = files.get(SECRET_KEY_FILE).map(Vec::as_slice).unwrap_or_default();
             let mut database = storage::postgres(key, url)?;
             let contents = match database.contents()? {
-                Contents::Store { .. } if storage::is_emptied(dir, &mut database)? => {
-                    Contents::Remains
+                DatabaseContents::Store { .. } if storage::is_emptied(dir, &mut database)? => {
+                    DatabaseContents::Remains
                 }
                 contents => contents,
             };
             match contents {
-                Contents::Nothing | Contents::Remains if keep => return nothing_to_keep(),
-                Contents::Remains if !database.try_lock()? => {
+                DatabaseContents::Nothing | DatabaseContents::Remains if keep => {
+                    return nothing_to_keep();
+                }
+                DatabaseContents::Remains if !database.try_lock()? => {
                     let message = format!("a coordinator leads on {url}");
                     return refuse("Running", message, "stop every coordinator first");
                 }
-                Contents::Store { .. } if !keep => {
+                DatabaseContents::Store { .. } if !keep => {
                     let hint = "if it is sound, --keep-store restores only the keys and settings; if it is to be \
                             replaced, stop every coordinator and run `DROP SCHEMA drover CASCADE` there";
                     return refuse("NotEmpty", format!("there is a store at {url}"), hint);
@@ -94,7 +96,7 @@ fn fill(
         match database {
             Some(_) if keep => {}
             Some(mut database) => {
-                if database.contents()? != Contents::Nothing {
+                if database.contents()? != DatabaseContents::Nothing {
                     database.clear_remains()?;
                 }
                 database.import(dump)?;
@@ -139,7 +141,8 @@ fn is_lost(dir: &Path) -> bool {
         }
         let copy = scratch.path().join(STORE_FILE);
         anyhow::Ok(
-            Damage::of(&copy)?.is_some() || storage::is_emptied(dir, &mut Sqlite::open(&copy)?)?,
+            SqliteDamage::of(&copy)?.is_some()
+                || storage::is_emptied(dir, &mut Sqlite::open(&copy)?)?,
         )
     };
     judge().unwrap_or(false)

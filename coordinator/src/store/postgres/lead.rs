@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio_postgres::{Client, GenericClient};
 
 use super::tables::MIGRATIONS;
-use super::{BRIEF, Contents, Postgres, contents};
+use super::{BRIEF, DatabaseContents, Postgres, contents};
 use crate::store::Lease;
 
 const LEASE: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ const ROLL_CALL: &str =
 
 /// A coordinator as the database last heard of it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Member {
+pub struct RosterEntry {
     pub addresses: Vec<String>,
     pub leads: bool,
     pub present: bool,
@@ -51,7 +51,7 @@ pub struct Candidate {
     /// Where clients reach it.
     pub addresses: Vec<String>,
     /// Is told of all that share the store.
-    pub roster: watch::Sender<Vec<Member>>,
+    pub roster: watch::Sender<Vec<RosterEntry>>,
 }
 
 impl Candidate {
@@ -61,7 +61,7 @@ impl Candidate {
         for row in client.query(ROLL_CALL, &[&LEASE.as_secs_f64()]).await? {
             let (addresses, last_led, present) =
                 (row.try_get(0)?, row.try_get::<_, bool>(1)?, row.try_get(2)?);
-            all.push(Member { addresses, leads: last_led && present, present });
+            all.push(RosterEntry { addresses, leads: last_led && present, present });
         }
         self.roster.send_if_modified(|held| std::mem::replace(held, all.clone()) != all);
         Ok(())
@@ -97,7 +97,7 @@ impl Postgres {
         let locked = self.try_lock()?;
         let term = self.wait(BRIEF, async {
             let mut client = self.client.lock().await;
-            let Contents::Store { format } = contents(&*client, &self.owner).await? else {
+            let DatabaseContents::Store { format } = contents(&*client, &self.owner).await? else {
                 bail!("it is empty");
             };
             let asked = Instant::now();

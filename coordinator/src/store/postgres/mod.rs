@@ -13,15 +13,16 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use drover_proto::{Uid, pb};
-pub use lead::{Candidate, Member};
+pub use lead::{Candidate, RosterEntry};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
 use tokio_postgres::{Client, GenericClient, IsolationLevel};
 pub use url::PostgresUrl;
 
 use self::tables::{MIGRATIONS, TABLES, Writer};
+use super::backend::refuse_newer;
 use super::rows::Batch;
-use super::{Change, Dump, Lease, Row, Store, refuse_newer};
+use super::{Change, Dump, Lease, Row, Store};
 
 /// For what takes a moment when all is well.
 const BRIEF: Duration = Duration::from_secs(10);
@@ -43,7 +44,7 @@ pub struct Postgres {
 
 /// What a database holds of drover's.
 #[derive(Debug, PartialEq)]
-pub enum Contents {
+pub enum DatabaseContents {
     Nothing,
     /// Some of the tables, with no record in them.
     Remains,
@@ -62,7 +63,7 @@ fn describe(error: &tokio_postgres::Error) -> String {
 }
 
 /// The database is away or busy, so waiting may help.
-pub fn is_passing(error: &anyhow::Error) -> bool {
+pub fn is_transient(error: &anyhow::Error) -> bool {
     let Some(error) = error.downcast_ref::<tokio_postgres::Error>() else {
         return error.is::<Silence>();
     };
@@ -141,7 +142,7 @@ impl Postgres {
     }
 
     /// Refuses a store that this coordinator must not use.
-    pub fn contents(&self) -> anyhow::Result<Contents> {
+    pub fn contents(&self) -> anyhow::Result<DatabaseContents> {
         self.wait(BRIEF, async { contents(&*self.client.lock().await, &self.owner).await })
             .with_context(|| format!("cannot use the store {}", self.url))
     }
@@ -182,19 +183,19 @@ async fn has_records(client: &impl GenericClient) -> anyhow::Result<bool> {
 }
 
 /// For a store that is not whole.
-async fn remains(client: &impl GenericClient) -> anyhow::Result<Contents> {
+async fn remains(client: &impl GenericClient) -> anyhow::Result<DatabaseContents> {
     ensure!(
         !has_records(client).await?,
         "it has records, but has lost other tables or their rows; restore the database, or run \
          `DROP SCHEMA drover CASCADE` there and then `drover restore`"
     );
-    Ok(Contents::Remains)
+    Ok(DatabaseContents::Remains)
 }
 
-async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Contents> {
+async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<DatabaseContents> {
     let tables = count_tables(client, &TABLES).await?;
     if tables == 0 {
-        return Ok(Contents::Nothing);
+        return Ok(DatabaseContents::Nothing);
     }
     if !has_tables(client).await? {
         return remains(client).await;
@@ -214,7 +215,11 @@ async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Co
         "its records were moved to another store, and what is left is stale; \
          `DROP SCHEMA drover CASCADE` empties the database"
     );
-    if tables < TABLES.len() { remains(client).await } else { Ok(Contents::Store { format }) }
+    if tables < TABLES.len() {
+        remains(client).await
+    } else {
+        Ok(DatabaseContents::Store { format })
+    }
 }
 
 impl Drop for Postgres {

@@ -4,8 +4,8 @@ use drover_proto::pb;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{GenericClient, Transaction};
 
-use crate::store::rows::{Batch, history_entry};
-use crate::store::{EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, Row};
+use crate::store::backend::{EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET};
+use crate::store::rows::{Batch, Row, history_entry};
 
 /// Numbered by position, in step with the kinds of record: only ever add to the end.
 /// Events are bytes because a task's log may hold a NUL, which `text` cannot.
@@ -77,7 +77,7 @@ impl Writer<'_> {
             let (kinds, keys) = (column(rows, |row| row.0.0), column(rows, |row| &row.0.1));
             self.run(REMOVE, &[&kinds, &keys]).await?;
         }
-        for guests in Vec::from_iter(&batch.forgotten).chunks(ROWS_PER_STATEMENT) {
+        for guests in Vec::from_iter(&batch.dropped_guests).chunks(ROWS_PER_STATEMENT) {
             self.run("DELETE FROM drover.events WHERE guest = ANY($1)", &[&guests]).await?;
         }
         for rows in batch.events.chunks(ROWS_PER_STATEMENT) {

@@ -10,7 +10,7 @@ const SMALLEST_PAGE: u64 = 512;
 
 /// What is wrong with the file; it follows the file's name in a sentence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Damage {
+pub enum SqliteDamage {
     #[error("is an empty file")]
     Empty,
     #[error("lacks drover's tables")]
@@ -19,7 +19,7 @@ pub enum Damage {
     Broken,
 }
 
-impl Damage {
+impl SqliteDamage {
     /// Migrates nothing, and leaves a damaged file and its log as they are. An error says that the
     /// file could not be judged, as when it may not be read.
     pub fn of(path: &Path) -> anyhow::Result<Option<Self>> {
@@ -48,17 +48,17 @@ fn is_corruption(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
-fn within(connection: &Connection, path: &Path) -> rusqlite::Result<Option<Damage>> {
+fn within(connection: &Connection, path: &Path) -> rusqlite::Result<Option<SqliteDamage>> {
     let number = |sql: &str| connection.query_row(sql, [], |row| row.get::<_, u32>(0));
     let format = number("PRAGMA user_version")?;
-    if super::sqlite::is_newer(format) {
+    if super::database::is_newer(format) {
         return Ok(None);
     }
     let tables = number(
         "SELECT count(*) FROM sqlite_schema WHERE name IN ('records', 'events', 'history')",
     )?;
     if format == 0 || tables < 3 {
-        return Ok(Some(Damage::NoTables));
+        return Ok(Some(SqliteDamage::NoTables));
     }
     // SQLite reads what is missing of a last page as zeros. While there is a log, that may have the page.
     let length = |path: &Path| path.metadata().map_or(0, |it| it.len());
@@ -68,5 +68,5 @@ fn within(connection: &Connection, path: &Path) -> rusqlite::Result<Option<Damag
     let is_cut = is_ragged && length(log.as_ref()) == 0;
     let verdict: String =
         connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
-    Ok((is_cut || verdict != "ok").then_some(Damage::Broken))
+    Ok((is_cut || verdict != "ok").then_some(SqliteDamage::Broken))
 }

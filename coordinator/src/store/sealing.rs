@@ -10,19 +10,11 @@ use drover_proto::{SecretFiles, Uid, pb};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::rand::{SystemRandom, generate};
-use serde::{Deserialize, Serialize};
 
-use super::{Change, Dump, GuestRecord, Records, Row, Store};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SealedSecret {
-    pub digest: String,
-    /// Nonce, ciphertext and tag, in Base64.
-    sealed: String,
-}
+use super::{Change, Dump, GuestRecord, Records, Row, SealedSecret, Store};
 
 /// `load` must come before the first commit.
-pub struct Sealing {
+pub struct SealingStore {
     store: Box<dyn Store>,
     files: SecretFiles,
     key: LessSafeKey,
@@ -35,7 +27,7 @@ fn named_by(record: &GuestRecord) -> BTreeSet<String> {
     record.recipes().flat_map(pb::Recipe::secrets).map(str::to_owned).collect()
 }
 
-impl Sealing {
+impl SealingStore {
     pub fn new(
         store: Box<dyn Store>,
         files: SecretFiles,
@@ -100,7 +92,7 @@ impl Sealing {
     }
 }
 
-impl Store for Sealing {
+impl Store for SealingStore {
     fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
         self.store.rows()
     }

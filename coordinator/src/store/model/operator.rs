@@ -10,18 +10,18 @@ use crate::pattern::matches;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OperatorRecord {
     pub name: String,
-    /// What its certificates carry. Unset for the operator that `drover init` made.
+    /// The id that all its certificates carry. Unset for the operator that `drover init` made.
     pub lineage: Option<String>,
     pub viewer: bool,
     pub scope: Scope,
-    /// Of the certificate it is last known to hold.
+    /// When the certificate that it is last known to hold expires.
     pub expires_ms: i64,
     pub added_by: Option<String>,
     pub revoked_by: Option<String>,
 }
 
 impl OperatorRecord {
-    /// It may do everything, administration included.
+    /// Whether it may do everything, administration included.
     pub fn is_full(&self) -> bool {
         self.revoked_by.is_none() && !self.viewer && self.scope.is_unlimited()
     }

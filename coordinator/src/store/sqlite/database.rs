@@ -1,4 +1,4 @@
-//! The store as one SQLite file.
+//! The tables, and reading and writing them.
 
 use std::path::Path;
 
@@ -7,11 +7,11 @@ use drover_proto::{Uid, pb};
 use rusqlite::{Connection, ToSql, TransactionBehavior, params};
 use rusqlite_migration::{M, Migrations};
 
-use super::rows::{Batch, history_entry};
-use super::{
-    Change, Dump, EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, NOT_EMPTY, Row, Store,
-    refuse_newer,
-};
+use crate::store::backend::{EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, refuse_newer};
+use crate::store::rows::{Batch, history_entry};
+use crate::store::{Change, Dump, Row, Store};
+
+const NOT_EMPTY: &str = "it already holds records, and only an empty store can be filled";
 
 /// Numbered by position: only ever add to the end. A release that adds a kind of record adds one
 /// too, so that the release before it refuses the store.
@@ -58,7 +58,7 @@ fn write(connection: &Connection, batch: &Batch) -> anyhow::Result<()> {
             None => run("DELETE FROM records WHERE kind = ?1 AND key = ?2", params![kind, key]),
         }?;
     }
-    for guest in &batch.forgotten {
+    for guest in &batch.dropped_guests {
         run("DELETE FROM events WHERE guest = ?1", params![guest])?;
     }
     for (guest, event) in &batch.events {

@@ -1,0 +1,53 @@
+//! The narrow interface that SQLite and PostgreSQL both implement.
+
+use drover_proto::{Uid, pb};
+
+use super::{Change, Dump, Records, Row};
+
+/// A commit drops the oldest of whatever it takes past these limits.
+pub const EVENTS_PER_GUEST: u32 = 100;
+pub const HISTORY_PER_FLEET: u32 = 1000;
+pub const HISTORY_IN_ALL: u32 = 100_000;
+
+pub trait Store: Send {
+    /// Every record, by kind and key.
+    fn rows(&mut self) -> anyhow::Result<Vec<Row>>;
+
+    fn load(&mut self) -> anyhow::Result<Records> {
+        Records::from_rows(&self.rows()?)
+    }
+
+    fn has_records(&mut self) -> anyhow::Result<bool> {
+        Ok(!self.rows()?.is_empty())
+    }
+
+    /// All or nothing, and durable once it returns.
+    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()>;
+
+    /// A guest's latest events, oldest first.
+    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>>;
+
+    /// The latest commands on one fleet or on all, oldest first.
+    fn history(&mut self, fleet: Option<&str>, limit: u32)
+    -> anyhow::Result<Vec<pb::HistoryEntry>>;
+
+    /// The fleets that have any history.
+    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+        let fleets = self.history(None, u32::MAX)?.into_iter().map(|entry| entry.fleet);
+        Ok(std::collections::BTreeSet::from_iter(fleets).into_iter().collect())
+    }
+
+    /// Consistent even while a coordinator writes.
+    fn export(&mut self) -> anyhow::Result<Dump>;
+
+    /// All or nothing, and only into a store that is empty.
+    fn import(&mut self, dump: &Dump) -> anyhow::Result<()>;
+}
+
+pub fn refuse_newer(format: usize, known: usize) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        format <= known,
+        "it is from a newer release of drover (format {format}); run that release"
+    );
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! What is stored about a fleet apart from its VMs.
+
+use drover_proto::{FleetName, pb};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetRecord {
+    pub name: FleetName,
+    /// Who gave the last command, at `since_ms`.
+    pub operator: String,
+    pub since_ms: i64,
+    /// Why rollouts have halted since that command.
+    #[serde(default)]
+    pub halts: Vec<pb::Failure>,
+}
