@@ -1,44 +1,67 @@
 //! The wire protocol, and the value types that the coordinator and the agent share.
 
-mod allow;
-mod certificate;
-pub mod commented;
-mod condition;
-mod credentials;
-pub mod files;
-mod identity;
-pub mod logging;
-pub mod manual;
-mod messages;
-mod names;
-pub mod options;
-pub mod renewal;
-mod secrets;
-pub mod service;
-mod size;
+pub mod settings;
 pub mod sparse;
-mod stable_names;
-pub mod units;
-mod version;
-mod vmid;
-mod volume_names;
-mod volumes;
-pub mod web_url;
 
-pub use allow::Allow;
-pub use certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
-pub use condition::Condition;
-pub use credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
-pub use identity::{Identity, NodeId};
-pub use names::{
-    BadName, ClusterName, FleetName, GroupName, ImageKey, NodeName, StorageId, Uid, VmName,
-};
-pub use secrets::SecretFiles;
-pub use size::{BadSize, Size};
-pub use version::Version;
-pub use vmid::{BadVmid, Vmid, VmidRange};
-pub use volume_names::is_snapshot_file;
-pub use web_url::WebUrl;
+/// Certificates, the identities in them, and connecting with them.
+mod auth {
+    pub mod certificate;
+    pub mod credentials;
+    pub mod identity;
+    pub mod renewal;
+}
+
+/// What both programs need of the machine they run on: files, logs, man pages and systemd.
+mod process {
+    pub mod commented;
+    pub mod files;
+    pub mod logging;
+    pub mod manual;
+    pub mod secret_files;
+    pub mod service;
+    pub mod units;
+}
+
+/// Proxmox's rules that both the planner and the agent apply.
+mod proxmox {
+    pub mod hotplug;
+    pub mod options;
+    pub mod volume_names;
+}
+
+/// Values that are checked once, on arrival.
+mod types {
+    pub mod names;
+    pub mod size;
+    pub mod version;
+    pub mod vmid;
+    pub mod web_url;
+}
+
+/// Types and methods that give the protobuf messages their meaning.
+mod wire {
+    pub mod allow;
+    pub mod condition;
+    mod consent;
+    mod messages;
+    mod stable_names;
+}
+
+pub use auth::certificate::{BACKDATED_MS, Certificate, NewKey, is_near_its_end, new_key_pair};
+pub use auth::credentials::{Credentials, MAX_MESSAGE_BYTES, SERVER_NAME};
+pub use auth::identity::{Identity, NodeId};
+pub use auth::renewal;
+pub use process::secret_files::SecretFiles;
+pub use process::{commented, files, logging, manual, service, units};
+pub use proxmox::volume_names::is_snapshot_file;
+pub use proxmox::{hotplug, options};
+pub use types::names::*;
+pub use types::size::{BadSize, Size};
+pub use types::version::Version;
+pub use types::vmid::{BadVmid, Vmid, VmidRange};
+pub use types::web_url::{self, WebUrl};
+pub use wire::allow::Allow;
+pub use wire::condition::Condition;
 
 /// The generated messages and services of package `drover.v1`.
 #[allow(clippy::all, clippy::unwrap_used)]

@@ -1,13 +1,12 @@
 //! The one `qm set` that takes a fresh clone to its settings. What the settings do not name stays as inherited.
 
-// The fuzzer takes this file in by its path, which would change where the module is looked for.
-#[path = "configure/disks.rs"]
 mod disks;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::options::is_new_disk;
 use drover_proto::pb::disk::Kind;
+use drover_proto::settings::{Plain, Setting, Shape};
 use drover_proto::{Vmid, pb};
 
 use super::call::{Call, TAG};
@@ -16,19 +15,19 @@ use super::drive::{BUSES, Drive, Slots, storage_of};
 use super::props::{Props, is_true};
 use super::storage::Storage;
 
-/// What the settings refer to but do not hold.
+/// What is needed besides the settings: the values they refer to, and facts about the node and the VM.
 #[derive(Clone, Default)]
 pub struct Extras {
     pub storages: Vec<Storage>,
-    /// As `qm` is to store it.
+    /// The cloud-init password, as `qm` is to store it.
     pub password: Option<String>,
     /// Volumes by `cicustom` part.
     pub snippets: Vec<(&'static str, String)>,
     /// `qm` has just taken `options` and may have respelled them, so only their presence is checked.
     pub options_sent: bool,
-    /// Unset where it is not drover's to set.
+    /// The VM's name. Unset for an adopted VM, which keeps its own.
     pub name: Option<String>,
-    /// With the marker.
+    /// The VM's notes, including the marker.
     pub description: Option<String>,
     /// An adopted VM gets no tag, so that it can be given back as it was.
     pub untagged: bool,
@@ -72,7 +71,7 @@ impl Changes {
 
     /// Empty when the config is as the settings want it.
     pub fn keys(&self) -> Vec<String> {
-        let apart = [
+        let secrets = [
             self.ssh_keys.as_ref().map(|_| "sshkeys"),
             self.password.as_ref().map(|_| "cipassword"),
         ];
@@ -81,7 +80,7 @@ impl Changes {
             .chain(&self.delete)
             .chain(&self.revert)
             .cloned()
-            .chain(apart.into_iter().flatten().map(str::to_owned))
+            .chain(secrets.into_iter().flatten().map(str::to_owned))
             .collect()
     }
 
@@ -129,8 +128,9 @@ pub fn changes(
 ) -> Result<Changes, String> {
     let mut diff = Diff { config, extras, changes: Changes::default() };
     diff.options(&settings.options);
-    diff.labels(settings);
-    diff.basics(settings);
+    diff.name_notes_and_tags(settings);
+    diff.plain(settings);
+    diff.memory_and_guest_agent(settings);
     diff.disks(settings)?;
     diff.nics(settings);
     diff.pci(&settings.pci)?;
@@ -147,8 +147,8 @@ struct Diff<'a> {
 }
 
 impl Diff<'_> {
-    /// The value a key will have.
-    fn after(&self, key: &str) -> Option<&str> {
+    /// The value a key will have once the changes so far are made.
+    fn resulting(&self, key: &str) -> Option<&str> {
         self.changes.set.get(key).map(String::as_str).or_else(|| self.config.get(key))
     }
 
@@ -168,43 +168,34 @@ impl Diff<'_> {
             let file = Props::parse(value).head.unwrap_or_default();
             // Asking twice for a new disk would make two.
             let once = file.split_once(':').is_some_and(|(_, name)| is_new_disk(name));
-            if self
-                .config
-                .get(key)
-                .is_none_or(|held| !(once || self.extras.options_sent || agrees(held, value)))
-            {
+            if self.config.get(key).is_none_or(|held| {
+                !(once || self.extras.options_sent || is_same_value(held, value))
+            }) {
                 self.changes.set.insert(key.clone(), value.clone());
             }
         }
     }
 
-    fn basics(&mut self, settings: &pb::Settings) {
-        // Proxmox's default counts as said, written down or not.
-        for (key, default, value) in [
-            ("cores", "1", settings.cores.map(|cores| cores.to_string())),
-            ("sockets", "1", settings.sockets.map(|sockets| sockets.to_string())),
-            ("bios", "seabios", settings.bios.clone()),
-            ("onboot", "0", settings.onboot.map(|on| u8::from(on).to_string())),
-        ] {
-            self.want_some(
-                key,
-                value.filter(|value| value != self.config.get(key).unwrap_or(default)),
-            );
-        }
-        for (key, main, value) in
-            [("cpu", "cputype", &settings.cpu), ("machine", "type", &settings.machine)]
-        {
-            if let Some(value) =
-                value.as_ref().filter(|value| key != "machine" || !self.is_pinned(value))
-            {
-                self.replace_main(key, main, value);
+    /// The plain settings, each as its row in the table of settings says.
+    fn plain(&mut self, settings: &pb::Settings) {
+        for key in Plain::ALL {
+            let Some(value) = key.get(settings).map(|value| value.for_qm()) else { continue };
+            let Setting { name, shape, qm_default, .. } = *key.setting();
+            match shape {
+                _ if *key == Plain::Machine && self.is_pinned(&value) => {}
+                Shape::Properties([(main, _), ..]) => self.replace_main(name, main, &value),
+                _ if self.config.get(name).or(qm_default) == Some(&value) => {}
+                _ => self.want(name, value),
             }
         }
+    }
+
+    fn memory_and_guest_agent(&mut self, settings: &pb::Settings) {
         if let Some(mib) = settings.memory_mib.filter(|mib| *mib != self.config.memory_mib()) {
             self.want("memory", mib);
             // An inherited balloon floor above the new size would be refused.
             if self
-                .after("balloon")
+                .resulting("balloon")
                 .and_then(|floor| floor.parse::<u64>().ok())
                 .is_some_and(|floor| floor > mib)
             {
@@ -212,7 +203,7 @@ impl Diff<'_> {
             }
         }
         if settings.guest_agent
-            && !Props::parse(self.after("agent").unwrap_or_default())
+            && !Props::parse(self.resulting("agent").unwrap_or_default())
                 .main("enabled")
                 .is_some_and(is_true)
         {
@@ -231,7 +222,7 @@ impl Diff<'_> {
         self.config.is_windows() && held.main("type").is_some_and(|held| held.starts_with(family))
     }
 
-    fn labels(&mut self, settings: &pb::Settings) {
+    fn name_notes_and_tags(&mut self, settings: &pb::Settings) {
         self.want_some("name", self.extras.name.as_ref());
         let lines = |text: &str| {
             let lines = text.trim().lines().filter(|line| !line.starts_with(LEDGER_PREFIX));
@@ -270,7 +261,7 @@ impl Diff<'_> {
     /// Changes the main value of a property string and keeps the rest, such as a CPU's flags.
     fn replace_main(&mut self, key: &str, main: &str, value: &str) {
         let (mut props, wanted) =
-            (Props::parse(self.after(key).unwrap_or_default()), Props::parse(value));
+            (Props::parse(self.resulting(key).unwrap_or_default()), Props::parse(value));
         let rest: Vec<(&str, &str)> = wanted.iter().filter(|(part, _)| *part != main).collect();
         if props.main(main) != wanted.main(main)
             || rest.iter().any(|(part, value)| props.get(part) != Some(value))
@@ -288,11 +279,11 @@ impl Diff<'_> {
         let order = (bus == "ide").then_some(2).into_iter().chain(0..slots);
         order
             .map(|slot| format!("{bus}{slot}"))
-            .find(|key| self.after(key).is_none() && !self.extras.vacated.contains_key(key))
+            .find(|key| self.resulting(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
-    /// Where the small disks go that belong with the system.
-    fn home_storage(&self, purpose: &str) -> Result<String, String> {
+    /// The boot disk's storage, where the EFI disk and the cloud-init drive go too.
+    fn boot_storage(&self, purpose: &str) -> Result<String, String> {
         let boot = self.config.boot_disk();
         let storage = boot.as_ref().map(Drive::file).and_then(storage_of);
         storage
@@ -348,8 +339,9 @@ impl Diff<'_> {
                 held.remove(position);
                 continue;
             }
-            let key =
-                (0..16).map(|slot| format!("hostpci{slot}")).find(|key| self.after(key).is_none());
+            let key = (0..16)
+                .map(|slot| format!("hostpci{slot}"))
+                .find(|key| self.resulting(key).is_none());
             let mut props = Props::default();
             props.set("mapping", &device.mapping);
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
@@ -378,9 +370,9 @@ impl Diff<'_> {
     fn cloud_init_buses(&self) -> [&'static str; 3] {
         let boots_from =
             self.config.boot_disk().map(|disk| disk.bus().to_owned()).unwrap_or_default();
-        let virtio_scsi = self.after("scsihw").is_some_and(|model| model.starts_with("virtio"));
-        let modern = self.after("bios") == Some("ovmf")
-            || self.after("machine").is_some_and(|machine| machine.contains("q35"));
+        let virtio_scsi = self.resulting("scsihw").is_some_and(|model| model.starts_with("virtio"));
+        let modern = self.resulting("bios") == Some("ovmf")
+            || self.resulting("machine").is_some_and(|machine| machine.contains("q35"));
         let scsi_works = virtio_scsi && (boots_from == "scsi" || !self.config.is_windows());
         match (scsi_works, modern) {
             (true, _) => ["scsi", "sata", "ide"],
@@ -392,9 +384,9 @@ impl Diff<'_> {
     fn cloud_init(&mut self, init: &pb::CloudInit) -> Result<(), String> {
         if self.cloud_init_drive().is_none() && !self.extras.template {
             let key = self.cloud_init_buses().iter().find_map(|bus| self.free_slot(bus));
-            let home = self.home_storage("a cloud-init drive")?;
-            let raw = self.extras.storages.iter().any(|it| it.id == home && it.traps_qcow2());
-            let drive = format!("{home}:cloudinit{}", if raw { ",format=raw" } else { "" });
+            let storage = self.boot_storage("a cloud-init drive")?;
+            let raw = self.extras.storages.iter().any(|it| it.id == storage && it.traps_qcow2());
+            let drive = format!("{storage}:cloudinit{}", if raw { ",format=raw" } else { "" });
             self.want(&key.ok_or("it has no free slot for a cloud-init drive")?, drive);
         }
         self.want_some("ciuser", init.user.as_ref());
@@ -427,7 +419,7 @@ impl Diff<'_> {
 }
 
 /// `qm` adds a drive's size and medium and reorders parts, and none of that is a difference.
-fn agrees(held: &str, wanted: &str) -> bool {
+fn is_same_value(held: &str, wanted: &str) -> bool {
     let parts =
         |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
     let (mut held, wanted) = (parts(held), parts(wanted));

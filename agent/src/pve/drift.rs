@@ -1,35 +1,11 @@
 //! How a config differs from its settings, and which of that a running guest could take.
 
-use drover_proto::{Size, pb};
+use drover_proto::{Size, hotplug, pb};
 
 use super::config::{Config, mac_of};
 use super::configure::{Changes, Extras, changes};
 use super::drive::{Drive, Slots};
 use super::props::Props;
-
-/// Proxmox applies these at once. Of the cloud-init ones, only a later boot makes any use.
-const IMMEDIATE: &[&str] = &[
-    "name",
-    "description",
-    "tags",
-    "onboot",
-    "startup",
-    "protection",
-    "hookscript",
-    "cpulimit",
-    "cpuunits",
-    "balloon",
-    "shares",
-    "migrate_downtime",
-    "migrate_speed",
-    "vmstatestorage",
-    "ciuser",
-    "cipassword",
-    "sshkeys",
-    "cicustom",
-    "ciupgrade",
-    "citype",
-];
 
 const LONGEST_SHOWN: usize = 200;
 
@@ -74,15 +50,15 @@ pub fn differences(
     // Settings that cannot be applied at all fail with their reason when an update is tried.
     let [now, later] =
         [config, &written].map(|config| changes(config, settings, extras).unwrap_or_default());
-    let (unseen, unwritten) = (now.keys(), later.keys());
+    let (inactive, unwritten) = (now.keys(), later.keys());
     let mut found = Vec::new();
     for key in &unwritten {
         // A pending hand edit is undone without the guest ever noticing.
-        let is_live = later.reverts(key) || goes_live(config, key, later.value(key));
-        let needs_restart = running && unseen.contains(key) && !is_live;
+        let is_live = later.reverts(key) || applies_live(config, key, later.value(key));
+        let needs_restart = running && inactive.contains(key) && !is_live;
         found.push(pb::Difference { needs_restart, ..difference(&written, &later, key) });
     }
-    for key in unseen.iter().filter(|key| running && !unwritten.contains(key)) {
+    for key in inactive.iter().filter(|key| running && !unwritten.contains(key)) {
         found.push(pb::Difference {
             needs_restart: true,
             pending: true,
@@ -119,17 +95,15 @@ fn difference(config: &Config, changes: &Changes, key: &str) -> pb::Difference {
     }
 }
 
-fn goes_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
-    let plugs = |what| config.hotplug().contains(&what);
-    let plugged = config.get(key).is_none() || wanted.is_none();
+fn applies_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
+    let can_plug = hotplug::can_plug(key, &config.hotplug());
+    let comes_or_goes = config.get(key).is_none() || wanted.is_none();
     match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
-        "net" if replugs_nic(config, key, wanted) => false,
-        "net" => !plugged || plugs("network"),
+        "net" => !replugs_nic(config, key, wanted) && (!comes_or_goes || can_plug),
         "scsi" | "virtio" => {
-            plugged && plugs("disk") && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit"))
+            comes_or_goes && can_plug && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit"))
         }
-        "memory" => plugs("memory"),
-        _ => IMMEDIATE.contains(&key),
+        _ => can_plug || hotplug::applies_at_once(key),
     }
 }
 

@@ -11,17 +11,18 @@ use drover_proto::pb;
 use drover_proto::pb::local_value::Outcome;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
-use super::secrets::{self, PRIVATE_KEY, Purpose, Resolver};
-use super::{Place, limits, parse, syntax, text};
+use super::read::resolver::{self, PRIVATE_KEY, Purpose, Resolver};
+use super::yaml::document;
+use super::{Span, limits, parse, text};
 
 /// Fails only when there is no text that may be sent. Every other error is left for `parse` to report.
 pub fn load(path: &Path, counts: BTreeMap<String, u32>) -> Result<pb::FleetSource, pb::Problem> {
     let file_name = path.display().to_string();
-    let refuse = |why: String| Place::default().problem(format!("`{file_name}` {why}"));
+    let refuse = |why: String| Span::default().problem(format!("`{file_name}` {why}"));
     let bytes = read(path, limits::FILE_BYTES, Pipes::Read)
         .map_err(|why| refuse(why).hint("give the path of a fleet file"))?;
     if bytes.len() > limits::FILE_BYTES {
-        return Err(syntax::too_large());
+        return Err(document::too_large());
     }
     let text = text::decode(&bytes).map_err(|why| refuse(why).hint("save it as UTF-8 text"))?;
 
@@ -81,7 +82,8 @@ struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
-    fn admit(&mut self, read: Result<Vec<u8>, String>, purpose: Purpose) -> pb::LocalValue {
+    /// Refuses what must not be sent to the coordinator.
+    fn check(&mut self, read: Result<Vec<u8>, String>, purpose: Purpose) -> pb::LocalValue {
         let is_private = |bytes: &[u8]| {
             let text =
                 text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into());
@@ -90,7 +92,7 @@ impl Recorder<'_> {
         let outcome = match read {
             Err(why) => Outcome::Error(why),
             Ok(bytes) if bytes.len() > limits::REFERENCED_FILE_BYTES => {
-                Outcome::Error(secrets::too_large())
+                Outcome::Error(resolver::too_large())
             }
             Ok(bytes) if purpose == Purpose::PublicKeys && is_private(&bytes) => {
                 Outcome::Error(PRIVATE_KEY.into())
@@ -120,18 +122,18 @@ impl Resolver for Recorder<'_> {
                 let looked = text::excerpt(&path.to_string_lossy());
                 if path == Path::new(written) { why } else { format!("({looked}) {why}") }
             });
-            let value = self.admit(read, purpose);
+            let value = self.check(read, purpose);
             self.found.files.insert(written.to_owned(), value);
         }
-        secrets::outcome(self.found.files.get(written))
+        resolver::outcome(self.found.files.get(written))
     }
 
     fn env(&mut self, name: &str, purpose: Purpose) -> Result<Vec<u8>, String> {
         if !self.found.env.contains_key(name) {
             let read = std::env::var_os(name).map(OsStringExt::into_vec);
-            let value = self.admit(read.ok_or_else(|| "is not set".into()), purpose);
+            let value = self.check(read.ok_or_else(|| "is not set".into()), purpose);
             self.found.env.insert(name.to_owned(), value);
         }
-        secrets::outcome(self.found.env.get(name))
+        resolver::outcome(self.found.env.get(name))
     }
 }

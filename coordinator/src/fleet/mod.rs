@@ -1,36 +1,68 @@
 //! From a fleet file to a typed spec.
 //!
 //! `load` runs on the operator's machine and gathers the file and all it refers to. `parse` is pure:
-//! text becomes a `tree`, each of `defaults`, the groups and their overrides becomes a `layer`, and
-//! the layers are folded into groups. Every step notes its errors in the `reader` and goes on.
+//! `yaml` turns the text into a tree, `sections` reads `defaults`, each group and each override as a
+//! layer, and the layers are merged into one `VmSpec` per VM. Every step notes its errors in the
+//! `Reader` and goes on.
 
-pub mod cloud_init;
-mod cloud_init_layer;
-mod group;
-mod hardware;
-mod images;
 mod keys;
-mod layer;
 pub mod limits;
 mod load;
-mod networks;
 mod parse;
-mod place;
-mod reader;
-mod relations;
+mod placeholders;
 mod schema;
-mod secrets;
+mod span;
 mod spec;
-mod ssh_keys;
-mod syntax;
 mod text;
-mod tree;
-mod values;
-mod vm_spec;
+
+/// The user data and vendor data that each VM gets.
+pub mod cloud_init {
+    mod conflicts;
+    mod documents;
+    mod template;
+    mod variables;
+    mod yaml;
+
+    pub(super) use documents::check;
+    pub use documents::{Documents, documents};
+    pub use variables::Context;
+    pub(super) use variables::Scope;
+}
+
+/// From YAML nodes to checked values.
+mod read {
+    pub mod layered;
+    pub mod reader;
+    pub mod references;
+    pub mod resolver;
+    pub mod values;
+}
+
+/// The parts of a fleet file, and how they combine.
+mod sections {
+    pub mod cloud_init;
+    pub mod cross_checks;
+    pub mod group;
+    mod hardware;
+    pub mod images;
+    pub mod layers;
+    pub mod networks;
+    mod plain;
+    mod ssh_keys;
+    mod vm_spec;
+}
+
+/// From text to a tree that knows where each value stood.
+mod yaml {
+    pub mod document;
+    pub mod secret_lines;
+    pub mod tree;
+}
 
 pub use load::{load, local_path};
 pub use parse::{Parsed, parse};
-pub use place::{At, Place};
 pub use schema::schema;
+// `Place` and `At` are released names.
+pub use span::{Span, Span as Place, Spanned, Spanned as At};
 pub use spec::*;
 pub(crate) use text::has_credentials;

@@ -2,16 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use drover_proto::settings::Shape;
 use drover_proto::{FleetName, GroupName, pb};
 
 use super::cloud_init::Scope;
-use super::group::{self, Draft, Shared};
-use super::layer::{Catalog, GroupLayer};
-use super::reader::{Field, Fields, Reader, Setting};
-use super::secrets::Resolver;
+use super::read::layered::Layered;
+use super::read::reader::{Field, Fields, Reader};
+use super::read::resolver::Resolver;
+use super::read::{references, values};
+use super::sections::group::{self, FleetContext, GroupDraft};
+use super::sections::layers::{Definitions, GroupLayer};
+use super::sections::{cross_checks, images, networks};
 use super::text::{has_private_key, quoted, suggest};
-use super::tree::Mark;
-use super::{At, Fleet, Place, Secret, images, keys, limits, networks, relations, syntax, values};
+use super::yaml::document;
+use super::yaml::tree::Position;
+use super::{Fleet, Secret, Span, Spanned, keys, limits};
 
 #[derive(Debug, Default)]
 pub struct Parsed {
@@ -32,7 +37,7 @@ pub(super) struct Outcome {
 }
 
 pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) -> Outcome {
-    let (root, secret_lines) = match syntax::document(&source.text) {
+    let (root, secret_lines) = match document::read(&source.text) {
         Ok(document) => document,
         Err(errors) => {
             let private_key = errors.first().filter(|_| has_private_key(&source.text)).cloned();
@@ -43,8 +48,9 @@ pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) 
     let key = root
         .entries()
         .first()
-        .map_or(Mark { line: root.mark.line, ..Mark::default() }, |it| it.0.mark);
-    let fleet = fleet(&mut r, &Field { node: &root, key, path: String::new() }, source);
+        .map_or(Position { line: root.position.line, ..Position::default() }, |it| it.0.position);
+    let fleet =
+        fleet(&mut r, &Field { node: &root, key, path: String::new(), shape: Shape::Text }, source);
     let parsed =
         Parsed { fleet, errors: r.errors.in_file_order(), warnings: r.warnings.in_file_order() };
     Outcome { parsed, private_key: r.private_key }
@@ -55,19 +61,19 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
     version(r, root, &f);
     let name =
         r.required(root, &f, "fleet", "prod").and_then(|it| r.value(it, values::name::<FleetName>));
-    let cluster = f.setting("cluster", |it| r.value(it, values::name)).into_option();
-    let vmids = f.setting("vmids", |it| r.value(it, values::vmid_range)).into_option();
-    let base_vmids = f.setting("base_vmids", |it| r.value(it, values::vmid_range)).into_option();
-    let vars = section(f.setting("vars", |it| vars(r, it))).unwrap_or_default();
-    let catalog = Catalog {
-        images: section(f.setting("images", |it| images::section(r, it))),
-        networks: section(f.setting("networks", |it| networks::section(r, it))),
+    let cluster = f.read("cluster", |it| r.value(it, values::name)).into_option();
+    let vmids = f.read("vmids", |it| r.value(it, values::vmid_range)).into_option();
+    let base_vmids = f.read("base_vmids", |it| r.value(it, values::vmid_range)).into_option();
+    let vars = section(f.read("vars", |it| vars(r, it))).unwrap_or_default();
+    let definitions = Definitions {
+        images: section(f.read("images", |it| images::section(r, it))),
+        networks: section(f.read("networks", |it| networks::section(r, it))),
     };
-    let defaults = section(f.setting("defaults", |it| GroupLayer::read(r, it, &catalog)));
+    let defaults = section(f.read("defaults", |it| GroupLayer::read(r, it, &definitions)));
     let defaults = defaults.unwrap_or_else(GroupLayer::unreadable);
 
     let groups = r.required(root, &f, "groups", "{web: {image: ./disk.qcow2}}")?;
-    let (drafts, mut broken_groups) = drafts(r, groups, &catalog, &defaults, source)?;
+    let (drafts, mut broken_groups) = drafts(r, groups, &definitions, &defaults, source)?;
     let counts = drafts
         .iter()
         .map(|it| (it.name.to_string(), Some(*it.count).filter(|_| !it.count_is_guessed)));
@@ -75,7 +81,7 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
         vars: vars.keys().cloned().collect(),
         groups: broken_groups.iter().map(|name| (name.clone(), None)).chain(counts).collect(),
     };
-    let shared = Shared {
+    let context = FleetContext {
         fleet: name.as_ref().map_or("fleet", |name| name.as_str()),
         fleet_is_guessed: name.is_none(),
         cluster: cluster.as_ref(),
@@ -83,14 +89,14 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
         scope: &scope,
     };
     if let Some(overrides) = defaults.overrides.get().filter(|_| broken_groups.is_empty()) {
-        let names: Option<Vec<_>> = drafts.iter().map(|draft| draft.names(&shared)).collect();
+        let names: Option<Vec<_>> = drafts.iter().map(|draft| draft.names(&context)).collect();
         if let Some(names) = names {
             group::check_overrides(r, overrides, &names.into_iter().flatten().collect());
         }
     }
     let mut groups = Vec::new();
     for draft in &drafts {
-        let group = draft.build(r, &shared);
+        let group = draft.build(r, &context);
         if group.is_none() || draft.count_is_guessed {
             broken_groups.insert(draft.name.to_string());
         }
@@ -99,15 +105,15 @@ fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Opti
 
     // The checks between groups are worth having even when the fleet's name is not.
     let named = name.is_some();
-    let name = name.or_else(|| "fleet".parse().ok().map(At::nowhere))?;
+    let name = name.or_else(|| "fleet".parse().ok().map(Spanned::nowhere))?;
     let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups, flawed: false };
-    relations::check(r, &mut fleet);
-    mark_flaws(&mut fleet, r.errors.paths());
+    cross_checks::check(r, &mut fleet);
+    mark_flawed_groups(&mut fleet, r.errors.paths());
     named.then_some(fleet)
 }
 
 /// An error inside a group concerns that group; any other may concern them all.
-fn mark_flaws<'a>(fleet: &mut Fleet, paths: impl Iterator<Item = &'a str>) {
+fn mark_flawed_groups<'a>(fleet: &mut Fleet, paths: impl Iterator<Item = &'a str>) {
     for path in paths {
         fleet.flawed = true;
         let inside = path.strip_prefix("groups.");
@@ -121,28 +127,31 @@ fn mark_flaws<'a>(fleet: &mut Fleet, paths: impl Iterator<Item = &'a str>) {
 }
 
 /// Empty when absent, `None` when refused.
-fn section<T: Default>(setting: Setting<T>) -> Option<T> {
-    (!setting.is_bad()).then(|| setting.into_option().unwrap_or_default())
+fn section<T: Default>(setting: Layered<T>) -> Option<T> {
+    (!setting.is_invalid()).then(|| setting.into_option().unwrap_or_default())
 }
 
 fn version(r: &mut Reader<'_>, root: &Field<'_>, f: &Fields<'_>) {
     let Some(field) = r.required(root, f, "version", "1") else { return };
-    if let Some(other) = r.text(field).filter(|text| values::number(1..=1)(text).is_err()) {
+    if let Some(other) = r.text(field).filter(|text| values::number(text, field.shape).is_err()) {
         let message = format!("version is {}, but this drover reads version 1", quoted(other));
-        let problem = r.place(field).problem(message).hint("write `version: 1`, or upgrade drover");
+        let problem = r.span(field).problem(message).hint("write `version: 1`, or upgrade drover");
         r.errors.add(problem.because(pb::Reason::NotSupported));
     }
 }
 
-/// One that cannot be read is kept empty, so that its uses are not reported too.
+/// A variable that cannot be read is kept empty, so that its uses are not reported too.
 fn vars(r: &mut Reader<'_>, field: &Field<'_>) -> Option<BTreeMap<String, Secret>> {
     let mut vars = BTreeMap::new();
     for (name, entry) in r.entries(field)? {
         if !values::made_of(name, "_-") {
             let message = format!("{} is not a valid name for a variable", quoted(name));
-            r.error(&r.key_place(&entry), message, "use letters, digits, `_` and `-`");
+            r.error(&r.key_span(&entry), message, "use letters, digits, `_` and `-`");
         }
-        vars.insert(name.to_owned(), Secret::new(r.secret(&entry).unwrap_or_default()));
+        vars.insert(
+            name.to_owned(),
+            Secret::new(references::secret(r, &entry).unwrap_or_default()),
+        );
     }
     Some(vars)
 }
@@ -151,10 +160,10 @@ fn vars(r: &mut Reader<'_>, field: &Field<'_>) -> Option<BTreeMap<String, Secret
 fn drafts(
     r: &mut Reader<'_>,
     field: &Field<'_>,
-    catalog: &Catalog,
+    definitions: &Definitions,
     defaults: &GroupLayer,
     source: &pb::FleetSource,
-) -> Option<(Vec<Draft>, BTreeSet<String>)> {
+) -> Option<(Vec<GroupDraft>, BTreeSet<String>)> {
     // A file cut short must not read as an order to delete every VM.
     if field.node.is_blank() {
         return r.refuse(
@@ -170,15 +179,15 @@ fn drafts(
     }
     let known = entries.iter().map(|(name, _)| *name);
     for name in source.counts.keys().filter(|name| !known.clone().any(|it| it == *name)) {
-        let place = Place { path: "--count".into(), ..Place::default() };
+        let place = Span { path: "--count".into(), ..Span::default() };
         let message = format!("--count names {}, which is no group", quoted(name));
         r.error(&place, message, suggest(name, "groups", known.clone()));
     }
 
     let (mut drafts, mut broken, mut total) = (Vec::new(), BTreeSet::new(), 0_u64);
     for (key, entry) in &entries {
-        let asked = source.counts.get(*key).copied();
-        let draft = draft(r, key, entry, catalog, defaults, asked).filter(|draft| {
+        let count_flag = source.counts.get(*key).copied();
+        let draft = draft(r, key, entry, definitions, defaults, count_flag).filter(|draft| {
             let most = u64::from(draft.written_count.max(*draft.count));
             let fits = total + most <= u64::from(limits::VMS);
             if fits {
@@ -202,19 +211,19 @@ fn draft(
     r: &mut Reader<'_>,
     key: &str,
     field: &Field<'_>,
-    catalog: &Catalog,
+    definitions: &Definitions,
     defaults: &GroupLayer,
-    asked: Option<u32>,
-) -> Option<Draft> {
-    let place = r.key_place(field);
-    let layer = GroupLayer::read(r, field, catalog);
+    count_flag: Option<u32>,
+) -> Option<GroupDraft> {
+    let place = r.key_span(field);
+    let layer = GroupLayer::read(r, field, definitions);
     let name = values::name::<GroupName>(key)
-        .map_err(|bad| r.error(&place, format!("{} {}", quoted(key), bad.why), bad.hint))
+        .map_err(|error| r.error(&place, format!("{} {}", quoted(key), error.why), error.hint))
         .ok()?;
-    let (name, layer) = (At { value: name, place }, layer?);
+    let (name, layer) = (Spanned { value: name, place }, layer?);
     let written = layer.count.over(&defaults.count);
-    let count_is_guessed = written.is_bad();
+    let count_is_guessed = written.is_invalid();
     let written = written.into_option().unwrap_or_else(|| name.with(1));
-    let count = written.with(asked.unwrap_or(written.value));
-    Some(Draft { name, layer, count, written_count: written.value, count_is_guessed })
+    let count = written.with(count_flag.unwrap_or(written.value));
+    Some(GroupDraft { name, layer, count, written_count: written.value, count_is_guessed })
 }

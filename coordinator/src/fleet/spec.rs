@@ -7,20 +7,24 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use drover_proto::settings::{Plain, Value};
 use drover_proto::{
     ClusterName, FleetName, GroupName, NodeName, Size, StorageId, VmName, Vmid, VmidRange, WebUrl,
     pb,
 };
 use ipnet::IpNet;
+use strum::{Display, EnumString};
 
-use super::{At, Place};
+use super::{Span, Spanned, placeholders};
+
+const GUEST_AGENT: &str = "qemu-guest-agent";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fleet {
-    pub name: At<FleetName>,
-    pub vmids: Option<At<VmidRange>>,
+    pub name: Spanned<FleetName>,
+    pub vmids: Option<Spanned<VmidRange>>,
     /// For the bases and replicas this fleet needs; the coordinator has a default.
-    pub base_vmids: Option<At<VmidRange>>,
+    pub base_vmids: Option<Spanned<VmidRange>>,
     pub vars: BTreeMap<String, Secret>,
     /// In the file's order. A key that had an error is left out of its group, so the rest is still checked.
     pub groups: Vec<Group>,
@@ -32,15 +36,15 @@ pub struct Fleet {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
-    pub name: At<GroupName>,
+    pub name: Spanned<GroupName>,
     /// Its own, or else the fleet's.
-    pub cluster: Option<At<ClusterName>>,
+    pub cluster: Option<Spanned<ClusterName>>,
     /// Points at `count`, or at the group when it has none.
-    pub count: At<u32>,
-    pub spread: At<Spread>,
-    pub apart_from: Vec<At<GroupName>>,
+    pub count: Spanned<u32>,
+    pub spread: Spanned<Spread>,
+    pub apart_from: Vec<Spanned<GroupName>>,
     /// Free of cycles.
-    pub after: Vec<At<GroupName>>,
+    pub after: Vec<Spanned<GroupName>>,
     /// What its VMs are without overrides; checked even when `count` is 0.
     pub spec: Arc<VmSpec>,
     pub vms: Vec<Vm>,
@@ -48,7 +52,8 @@ pub struct Group {
     pub flawed: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Spread {
     Even,
     /// One per node, or an error.
@@ -58,58 +63,60 @@ pub enum Spread {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Vm {
     /// Unique in the fleet.
-    pub name: At<VmName>,
+    pub name: Spanned<VmName>,
     /// From 0.
     pub index: u32,
     /// Unique in its cluster as far as this file goes.
-    pub vmid: Option<At<Vmid>>,
-    pub node: Option<At<NodeName>>,
+    pub vmid: Option<Spanned<Vmid>>,
+    pub node: Option<Spanned<NodeName>>,
     /// Each lies in the subnet of one of its networks.
-    pub ips: Vec<At<IpAddr>>,
+    pub ips: Vec<Spanned<IpAddr>>,
     /// Of the first NIC, in upper case with colons.
-    pub mac: Option<At<String>>,
+    pub mac: Option<Spanned<String>>,
     pub spec: Arc<VmSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct VmSpec {
     /// The group or override, for errors about a key that is absent.
-    pub place: At<()>,
-    pub source: At<Source>,
-    pub clone: At<CloneMode>,
-    pub cores: Option<At<u32>>,
-    pub sockets: Option<At<u32>>,
-    pub cpu: Option<At<String>>,
-    pub memory: Option<At<Size>>,
-    pub bios: Option<At<String>>,
-    pub machine: Option<At<String>>,
-    pub disk: Option<At<Size>>,
-    pub storage: Option<At<StorageId>>,
-    pub disk_options: Option<At<pb::DiskOptions>>,
-    pub data_disks: Vec<At<DataDisk>>,
+    pub place: Spanned<()>,
+    pub source: Spanned<Source>,
+    pub clone: Spanned<CloneMode>,
+    pub cores: Option<Spanned<u32>>,
+    pub sockets: Option<Spanned<u32>>,
+    pub cpu: Option<Spanned<String>>,
+    pub memory: Option<Spanned<Size>>,
+    pub bios: Option<Spanned<String>>,
+    pub machine: Option<Spanned<String>>,
+    /// The plain settings that have no field of their own. `plain` reads both kinds.
+    pub other_plain: BTreeMap<Plain, Spanned<Value>>,
+    pub disk: Option<Spanned<Size>>,
+    pub storage: Option<Spanned<StorageId>>,
+    pub disk_options: Option<Spanned<pb::DiskOptions>>,
+    pub data_disks: Vec<Spanned<DataDisk>>,
     /// Each points at its mention in the list.
-    pub networks: Option<Vec<At<Arc<Network>>>>,
-    pub pci: Vec<At<pb::PciDevice>>,
-    pub nodes: Option<At<Vec<At<NodeName>>>>,
-    pub cloud_init: Option<At<CloudInit>>,
+    pub networks: Option<Vec<Spanned<Arc<Network>>>>,
+    pub pci: Vec<Spanned<pb::PciDevice>>,
+    pub nodes: Option<Spanned<Vec<Spanned<NodeName>>>>,
+    pub cloud_init: Option<Spanned<CloudInit>>,
     pub start: bool,
     pub onboot: Option<bool>,
     pub tags: Vec<String>,
-    pub pool: Option<At<String>>,
+    pub pool: Option<Spanned<String>>,
     pub description: Option<String>,
-    pub ha: Option<At<bool>>,
+    pub ha: Option<Spanned<bool>>,
     /// Unset leaves the choice to the planner, which knows the template.
-    pub ready: Option<At<Probe>>,
+    pub ready: Option<Spanned<Probe>>,
     pub ready_timeout: Duration,
     pub protect: bool,
     pub stop_timeout: Duration,
     /// Each is `Plain` or `ReachesHost` by `drover_proto::options::classify`.
-    pub options: BTreeMap<String, At<String>>,
+    pub options: BTreeMap<String, Spanned<String>>,
     pub replace_on: ReplaceOn,
     pub rollout: Rollout,
     /// The VM exists already, under its VMID, and its name is only drover's handle for it.
     pub adopted: bool,
-    /// Keys left out for an error. What their defaults would lead to is no further error.
+    /// Keys left out because of an error. The planner reports nothing that only their defaults would cause.
     pub broken: Vec<&'static str>,
 }
 
@@ -143,8 +150,8 @@ pub enum Source {
 pub struct Image {
     /// Its key under `images`, or else its file name.
     pub name: String,
-    pub origin: At<ImageOrigin>,
-    pub checksum: Option<At<ChecksumSpec>>,
+    pub origin: Spanned<ImageOrigin>,
+    pub checksum: Option<Spanned<ChecksumSpec>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -189,7 +196,8 @@ pub enum TemplateRef {
     Vmid(Vmid),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum CloneMode {
     Auto,
     Linked,
@@ -200,14 +208,14 @@ pub enum CloneMode {
 pub struct DataDisk {
     pub name: String,
     pub size: Size,
-    pub storage: Option<At<StorageId>>,
+    pub storage: Option<Spanned<StorageId>>,
     pub keep: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     pub name: String,
-    pub bridge: At<String>,
+    pub bridge: Spanned<String>,
     pub vlan: Option<u32>,
     pub mtu: Option<u32>,
     pub firewall: Option<bool>,
@@ -219,10 +227,10 @@ pub struct Network {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AddressPool {
-    pub subnet: At<IpNet>,
+    pub subnet: Spanned<IpNet>,
     pub gateway: Option<IpAddr>,
     /// Inside the subnet. Without one, every VM must name its own `ip`.
-    pub range: Option<At<RangeInclusive<IpAddr>>>,
+    pub range: Option<Spanned<RangeInclusive<IpAddr>>>,
     pub exclude: Vec<RangeInclusive<IpAddr>>,
 }
 
@@ -234,8 +242,8 @@ pub struct CloudInit {
     pub ssh_keys: Vec<String>,
     pub packages: Vec<String>,
     pub upgrade: Option<bool>,
-    pub user_data: Option<At<Secret>>,
-    pub storage: Option<At<StorageId>>,
+    pub user_data: Option<Spanned<Secret>>,
+    pub storage: Option<Spanned<StorageId>>,
     pub raw: bool,
     pub render: bool,
 }
@@ -270,6 +278,23 @@ impl fmt::Debug for Secret {
     }
 }
 
+impl CloudInit {
+    pub fn needs_snippet(&self) -> bool {
+        self.user_data.is_some() || !self.raw && !self.packages.is_empty()
+    }
+
+    /// Its documents are right for one VMID only.
+    pub fn uses_vmid(&self) -> bool {
+        let rendered = self.user_data.as_ref().filter(|_| self.render);
+        rendered.is_some_and(|data| placeholders::uses(data.expose(), "vmid"))
+    }
+
+    pub fn installs_guest_agent(&self) -> bool {
+        !self.raw
+            && self.packages.iter().any(|it| it.split(['=', '/', ':']).next() == Some(GUEST_AGENT))
+    }
+}
+
 impl Fleet {
     /// Every use of an image, by a group or by an override in it.
     pub fn images(&self) -> impl Iterator<Item = (&Group, &Arc<Image>)> {
@@ -287,12 +312,48 @@ impl Fleet {
 }
 
 impl VmSpec {
+    /// The defaults: the spec of a group that names nothing but its source.
+    #[rustfmt::skip]
+    pub fn of_source(source: Source) -> Self {
+        Self {
+            source: Spanned::nowhere(source),
+            clone: Spanned::nowhere(CloneMode::Auto),
+            start: true,
+            ready_timeout: Duration::from_secs(10 * 60),
+            stop_timeout: Duration::from_secs(3 * 60),
+            replace_on: ReplaceOn { image: true, template: false, cloud_init: false },
+            rollout: Rollout { canary: 1, max_unavailable: 1 },
+            place: Spanned::nowhere(()), cores: None, sockets: None, cpu: None, memory: None, bios: None,
+            machine: None, other_plain: BTreeMap::new(), disk: None, storage: None, disk_options: None,
+            data_disks: Vec::new(), networks: None, pci: Vec::new(), nodes: None, cloud_init: None,
+            onboot: None, tags: Vec::new(), pool: None, description: None, ha: None, ready: None,
+            protect: false, options: BTreeMap::new(), adopted: false, broken: Vec::new(),
+        }
+    }
+
+    /// A plain setting, and where it was written.
+    pub fn plain(&self, key: Plain) -> Option<(Value, &Span)> {
+        fn of<T: Clone + Into<Value>>(field: Option<&Spanned<T>>) -> Option<(Value, &Span)> {
+            field.map(|it| (it.value.clone().into(), &it.place))
+        }
+        match key {
+            Plain::Cores => of(self.cores.as_ref()),
+            Plain::Sockets => of(self.sockets.as_ref()),
+            Plain::Cpu => of(self.cpu.as_ref()),
+            Plain::Bios => of(self.bios.as_ref()),
+            Plain::Machine => of(self.machine.as_ref()),
+            Plain::Onboot => self.onboot.map(|on| (on.into(), &self.place.place)),
+            #[allow(unreachable_patterns)]
+            _ => of(self.other_plain.get(&key)),
+        }
+    }
+
     pub fn is_broken(&self, keys: &[&str]) -> bool {
         self.broken.iter().any(|key| keys.contains(key))
     }
 
-    /// Where to point when the key that is to blame was not written.
-    pub fn place_of<'a, T>(&'a self, key: Option<&'a At<T>>) -> &'a Place {
+    /// Where a key was written, or else the group or override that lacks it.
+    pub fn place_of<'a, T>(&'a self, key: Option<&'a Spanned<T>>) -> &'a Span {
         key.map_or(&self.place.place, |key| &key.place)
     }
 }

@@ -74,10 +74,21 @@ pub fn has_login(text: &str) -> bool {
     authority.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
 }
 
-/// Whether a slip such as `password:x` has made a password part of some other text.
+/// Whether a typo such as `password:x` has made a password part of some other text.
 pub fn has_password(text: &str) -> bool {
     let lower = text.to_ascii_lowercase();
     lower.split("password").skip(1).any(|rest| rest.len() > 1 && rest.starts_with([':', '=', ' ']))
+}
+
+pub fn may_hold_secret(text: &str) -> bool {
+    let lower = text.to_lowercase();
+    ["passw", "pasw", "secret", "token"].iter().any(|word| lower.contains(word))
+        || has_credentials(text)
+}
+
+/// Whether a `user_data` scalar names a file rather than being the data.
+pub fn is_user_data_path(text: &str) -> bool {
+    !(text.contains('\n') || text.contains(": ") || text.trim_start().starts_with(['#', '{']))
 }
 
 /// The start of `text`, on one line and with nothing in it that a terminal would act on or hide.
@@ -107,7 +118,7 @@ pub fn quoted(text: &str) -> String {
     format!("`{}`", excerpt(text))
 }
 
-/// The one of `known` that `text` is most likely a slip for.
+/// The one of `known` that `text` is most likely a typo of.
 pub fn nearest<'a>(text: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     if text.len() > 100 {
         return None;

@@ -97,6 +97,7 @@ impl<'a> Demands<'a> {
             cpu: _,
             bios: _,
             machine: _,
+            other_plain: _,
             disk_options: _,
             start: _,
             onboot: _,

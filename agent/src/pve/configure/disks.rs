@@ -10,9 +10,9 @@ impl Diff<'_> {
     pub(super) fn disks(&mut self, settings: &pb::Settings) -> Result<(), String> {
         let (slots, options) = (&self.extras.slots, settings.disk_options.unwrap_or_default());
         let boot = slots.boot_disk(self.config);
-        boot.iter().for_each(|boot| self.tune(boot.clone(), options));
-        if settings.bios.as_deref() == Some("ovmf") && self.after("efidisk0").is_none() {
-            let disk = self.new_disk(&self.home_storage("an EFI disk")?, Size::GIB);
+        boot.iter().for_each(|boot| self.set_options(boot.clone(), options));
+        if settings.bios.as_deref() == Some("ovmf") && self.resulting("efidisk0").is_none() {
+            let disk = self.new_disk(&self.boot_storage("an EFI disk")?, Size::GIB);
             // With keys enrolled, Secure Boot would turn away every image that is not signed.
             self.want("efidisk0", format!("{disk},efitype=4m,pre-enrolled-keys=0"));
         }
@@ -28,7 +28,7 @@ impl Diff<'_> {
         settings.data_disks.iter().try_for_each(|disk| self.data_disk(disk, bus, options))
     }
 
-    fn tune(&mut self, mut drive: Drive, options: pb::DiskOptions) {
+    fn set_options(&mut self, mut drive: Drive, options: pb::DiskOptions) {
         let (bus, before) = (drive.bus().to_owned(), drive.props.clone());
         apply_disk_options(&mut drive.props, &bus, options);
         if drive.props != before && !self.extras.slots.holds(&drive.key) {
@@ -50,7 +50,7 @@ impl Diff<'_> {
                 return Ok(());
             }
             _ if let Some(drive) = slots.data_disk(self.config, &disk.name) => {
-                self.tune(drive, options);
+                self.set_options(drive, options);
                 return Ok(());
             }
             Some(DataSlot::Detached { volume, was_at }) => {
@@ -66,7 +66,7 @@ impl Diff<'_> {
                 (self.new_disk(&disk.storage, Size(disk.bytes)), was_at.map(|(key, _)| key))
             }
         };
-        let key = was_at.filter(|key| self.after(key).is_none()).cloned();
+        let key = was_at.filter(|key| self.resulting(key).is_none()).cloned();
         let key = (key.or_else(|| self.free_slot(bus)))
             .ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
         props.set("serial", &disk.name);

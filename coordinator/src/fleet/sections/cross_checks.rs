@@ -1,0 +1,181 @@
+//! Checks between groups. What fails one is taken out, so the planner sees a consistent fleet.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::Hash;
+
+use drover_proto::GroupName;
+
+use crate::fleet::read::reader::Reader;
+use crate::fleet::text::suggest;
+use crate::fleet::{Fleet, Group, Span, Spanned};
+
+pub fn check(r: &mut Reader<'_>, fleet: &mut Fleet) {
+    unique_names(r, fleet);
+    unique_vmids(r, &mut fleet.groups);
+    unique_addresses(r, &mut fleet.groups);
+    references(r, fleet);
+    cycles(r, &mut fleet.groups);
+}
+
+/// Who first asked for each thing that only one VM can have.
+struct Claims<K>(HashMap<K, String>);
+
+impl<K: Hash + Eq> Claims<K> {
+    fn new() -> Self {
+        Self(HashMap::new())
+    }
+
+    /// The earlier holder, if there is one.
+    fn claim(&mut self, key: K, vm: &str, place: &Span) -> Option<&str> {
+        match self.0.entry(key) {
+            Entry::Occupied(holder) => Some(holder.into_mut()),
+            Entry::Vacant(free) => {
+                free.insert(format!("{vm} ({}, line {})", place.path, place.line));
+                None
+            }
+        }
+    }
+}
+
+/// Host names ignore case.
+fn unique_names(r: &mut Reader<'_>, fleet: &mut Fleet) {
+    let mut claims = Claims::new();
+    fleet.groups.retain(|group| {
+        let owner = format!("group {}", group.name.value);
+        for Spanned { value: name, place } in group.vms.iter().map(|vm| &vm.name) {
+            if let Some(holder) = claims.claim(name.to_ascii_lowercase(), &owner, place) {
+                let message = format!("{owner} names a VM `{name}`, and so does {holder}");
+                r.error(place, message, "names are unique in a fleet; put {group} in the pattern");
+                fleet.broken_groups.insert(group.name.to_string());
+                return false;
+            }
+        }
+        true
+    });
+}
+
+fn unique_vmids(r: &mut Reader<'_>, groups: &mut [Group]) {
+    let mut claims = Claims::new();
+    for group in groups {
+        let cluster = group.cluster.as_ref().map(|cluster| cluster.value.clone());
+        let mut reported = BTreeSet::new();
+        for vm in &mut group.vms {
+            let Some(Spanned { value: vmid, place }) = &vm.vmid else { continue };
+            let Some(holder) = claims.claim((cluster.clone(), *vmid), &vm.name, place) else {
+                continue;
+            };
+            if reported.insert(place.path.clone()) {
+                let message = format!("VMID {vmid} goes to both {} and {holder}", vm.name.value);
+                r.error(place, message, "a group's VMIDs count up from its `vmid`; move one clear");
+            }
+            vm.vmid = None;
+        }
+    }
+}
+
+fn unique_addresses(r: &mut Reader<'_>, groups: &mut [Group]) {
+    let (mut macs, mut ips) = (Claims::new(), Claims::new());
+    for group in groups {
+        let cluster = group.cluster.as_ref().map(|cluster| cluster.value.clone());
+        for vm in &mut group.vms {
+            let name = &vm.name.value;
+            let mut is_taken = |what: String, place: &Span, holder: Option<&str>| {
+                if let Some(holder) = holder {
+                    r.error(
+                        place,
+                        format!("{what} goes to both {name} and {holder}"),
+                        "change one",
+                    );
+                }
+                holder.is_some()
+            };
+            vm.mac.take_if(|Spanned { value, place }| {
+                is_taken(format!("MAC {value}"), place, macs.claim(value.clone(), name, place))
+            });
+            vm.ips.retain(|Spanned { value: ip, place }| {
+                // Separate segments may use the same addresses.
+                let mut networks = vm.spec.networks.iter().flatten();
+                let network =
+                    networks.find(|it| it.pools.iter().any(|pool| pool.subnet.contains(ip)));
+                let segment = network.map(|it| (cluster.clone(), it.bridge.value.clone(), it.vlan));
+                !is_taken(format!("address {ip}"), place, ips.claim((segment, *ip), name, place))
+            });
+        }
+    }
+}
+
+fn references(r: &mut Reader<'_>, fleet: &mut Fleet) {
+    let starts = |group: &Group| group.vms.iter().filter(|vm| vm.spec.start).count();
+    let all_start: BTreeMap<GroupName, bool> =
+        fleet.groups.iter().map(|it| (it.name.value.clone(), starts(it) == it.vms.len())).collect();
+    let exists = |r: &mut Reader<'_>, Spanned { value: name, place }: &Spanned<GroupName>| {
+        let known = all_start.contains_key(name);
+        if !known && !fleet.broken_groups.contains(name.as_str()) && !r.errors.is_full() {
+            let hint = suggest(name, "groups", all_start.keys().map(GroupName::as_str));
+            r.error(place, format!("{} is `{name}`, which is no group", place.path), hint);
+        }
+        known
+    };
+    for group in &mut fleet.groups {
+        let waits = starts(group) > 0;
+        group.apart_from.retain(|other| {
+            if *other == group.name {
+                let message = format!("{} names its own group", other.place.path);
+                r.error(
+                    &other.place,
+                    message,
+                    "to keep its VMs on separate nodes, use `spread: node`",
+                );
+            }
+            *other != group.name && exists(r, other)
+        });
+        group.after.retain(|other| {
+            let never_ready = waits && all_start.get(&other.value) == Some(&false);
+            if never_ready {
+                let Spanned { value: name, place } = other;
+                let message = format!("{} is `{name}`, which has `start: false`", place.path);
+                r.error(
+                    place,
+                    message,
+                    "a VM that is not started is never ready; start it, or do not wait",
+                );
+            }
+            !never_ready && exists(r, other)
+        });
+    }
+}
+
+/// Walks `after` depth first, and drops each edge that leads back into the walk.
+fn cycles(r: &mut Reader<'_>, groups: &mut [Group]) {
+    let index: BTreeMap<GroupName, usize> =
+        groups.iter().enumerate().map(|(index, group)| (group.name.value.clone(), index)).collect();
+    let mut entered = vec![false; groups.len()];
+    let mut finished = entered.clone();
+    for root in 0..groups.len() {
+        // Each group on the walk, and the next of its edges to follow.
+        let mut walk = if entered[root] { Vec::new() } else { vec![(root, 0)] };
+        while let Some((group, edge)) = walk.pop() {
+            entered[group] = true;
+            let Some(&next) = groups[group].after.get(edge).and_then(|name| index.get(&name.value))
+            else {
+                finished[group] = true;
+                continue;
+            };
+            if entered[next] && !finished[next] {
+                let place = groups[group].after.remove(edge).place;
+                walk.push((group, edge));
+                if !r.errors.is_full() {
+                    let around = walk.iter().map(|step| step.0).skip_while(|step| *step != next);
+                    let names: Vec<_> =
+                        around.chain([next]).map(|it| groups[it].name.as_str()).collect();
+                    let message = format!("`after` forms a cycle: {}", names.join(" after "));
+                    r.error(&place, message, "none of these could start first; remove one link");
+                }
+            } else {
+                walk.push((group, edge + 1));
+                walk.extend((!entered[next]).then_some((next, 0)));
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The `images` section, and a group's `image` or `template`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use drover_proto::{StorageId, VmName};
+
+use crate::fleet::read::reader::{Field, Reader};
+use crate::fleet::read::values::{self, Checked, invalid, is_digits};
+use crate::fleet::text::{excerpt, has_credentials, has_login, nearest, suggest};
+use crate::fleet::{ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef, keys};
+
+/// By key; `None` for one whose error has been reported.
+pub type Images = BTreeMap<String, Option<Arc<Image>>>;
+
+pub fn section(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Images> {
+    let entries = r.entries(field)?.into_iter();
+    Some(entries.map(|(name, entry)| (name.to_owned(), image(r, name, &entry))).collect())
+}
+
+fn image(r: &mut Reader<'_>, name: &str, field: &Field<'_>) -> Option<Arc<Image>> {
+    let name = excerpt(name);
+    if field.node.text().is_some() {
+        return Some(Arc::new(Image { name, origin: r.value(field, origin)?, checksum: None }));
+    }
+    let fields = r.map(field, keys::IMAGE)?;
+    let checksum = fields.read("checksum", |it| r.value(it, checksum)).into_option();
+    let kinds = ["url", "file", "volume"];
+    let origin = match fields.any_of(&kinds).as_slice() {
+        [("url", it)] => r.value(it, url),
+        [("file", it)] => r.value(it, file),
+        [(_, it)] => r.value(it, volume),
+        [] if kinds.iter().any(|kind| fields.is_misspelt(kind)) => None,
+        found => {
+            let message = format!("{} has {} sources", field.path, found.len());
+            r.refuse(field, message, "give it exactly one of `url`, `file` and `volume`")
+        }
+    }?;
+    Some(Arc::new(Image { name, origin, checksum }))
+}
+
+fn url(text: &str) -> Checked<ImageOrigin> {
+    values::url(text).map(|_| ImageOrigin::Url(text.into()))
+}
+
+/// A URL whose `http://` is missing or mistyped counts too, or its password would be shown as a name.
+fn is_meant_as_url(text: &str) -> bool {
+    let lower = text.to_ascii_lowercase();
+    let is_mistyped = ["http:", "https:", "http/", "https/"].iter().any(|it| lower.starts_with(it));
+    text.contains("://") || has_login(text) || (is_mistyped && has_credentials(text))
+}
+
+fn file(text: &str) -> Checked<ImageOrigin> {
+    if is_meant_as_url(text) {
+        Err(invalid("is a URL", "write it as `url`"))
+    } else if text.is_empty() || text.len() > 4096 || text.contains(char::is_control) {
+        Err(invalid(
+            "is not a path",
+            "give one that is absolute, relative to the fleet file, or under `~`",
+        ))
+    } else {
+        Ok(ImageOrigin::File(text.to_owned()))
+    }
+}
+
+/// What follows the storage's name. One letter before a colon is a Windows drive.
+fn volume_name(text: &str) -> Option<&str> {
+    let (storage, name) = text.split_once(':')?;
+    (storage.len() > 1 && storage.parse::<StorageId>().is_ok()).then_some(name)
+}
+
+fn volume(text: &str) -> Checked<ImageOrigin> {
+    let is_valid = |name: &str| {
+        name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+            && !name.contains(|c: char| c == ',' || c.is_control())
+    };
+    if volume_name(text).is_some_and(is_valid) && !is_meant_as_url(text) {
+        return Ok(ImageOrigin::Volume(text.to_owned()));
+    }
+    Err(invalid(
+        "is not a volume",
+        "write it as `pvesm list` does, as in local:iso/x.img, with no comma",
+    ))
+}
+
+fn origin(text: &str) -> Checked<ImageOrigin> {
+    if is_meant_as_url(text) {
+        url(text)
+    } else if volume_name(text).is_some() {
+        volume(text)
+    } else {
+        file(text)
+    }
+}
+
+fn checksum(text: &str) -> Checked<ChecksumSpec> {
+    if text.contains("://") {
+        return values::url(text).map(|_| ChecksumSpec::List(text.to_owned()));
+    }
+    let lower = text.to_ascii_lowercase();
+    let (kind, digits) = lower.split_once(':').unwrap_or(("", &lower));
+    let digits = digits.trim();
+    let is_hex = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    match (kind, digits.len()) {
+        ("sha256" | "", 64) if is_hex => Ok(ChecksumSpec::Sha256(digits.to_owned())),
+        ("sha512" | "", 128) if is_hex => Ok(ChecksumSpec::Sha512(digits.to_owned())),
+        _ => Err(invalid(
+            "is not a checksum that drover can verify",
+            "write sha256: and 64 hex digits, sha512: and 128, or the URL of a checksum list",
+        )),
+    }
+}
+
+/// A group's `image`. `images` is `None` when that whole section was refused.
+pub fn used(
+    r: &mut Reader<'_>,
+    field: &Field<'_>,
+    images: Option<&Images>,
+) -> Option<Spanned<Source>> {
+    let text = r.text(field)?.trim();
+    if let Some(known) = images.and_then(|images| images.get(text)) {
+        return Some(r.spanned(field, Source::Image(known.clone()?)));
+    }
+    let names = images.into_iter().flat_map(|images| images.keys().map(String::as_str));
+    let extension = text.rsplit_once('.').map_or("", |(_, extension)| extension);
+    let in_place = text.contains(['/', ':'])
+        || extension.starts_with(char::is_alphabetic) && nearest(text, names.clone()).is_none();
+    if !in_place {
+        images?;
+        let hint = suggest(text, "images", names) + " (write a file as ./NAME)";
+        return r
+            .value(field, |_| Err(invalid("is no key of `images`, URL, volume or path", hint)));
+    }
+    let origin = r.value(field, origin)?;
+    let path = origin.to_string();
+    let name =
+        path.rsplit(['/', ':', '@']).find(|part| !part.is_empty()).unwrap_or(&path).to_owned();
+    Some(r.spanned(field, Source::Image(Arc::new(Image { name, origin, checksum: None }))))
+}
+
+pub fn template(text: &str) -> Checked<Source> {
+    if is_digits(text) {
+        return values::vmid(text).map(|vmid| Source::Template(TemplateRef::Vmid(vmid)));
+    }
+    let hint = "give the name or VMID that Proxmox shows; for a disk image use `image`";
+    text.parse::<VmName>().map_err(|_| invalid("is not a template's name or VMID", hint))?;
+    Ok(Source::Template(TemplateRef::Name(text.to_owned())))
+}

@@ -1,0 +1,160 @@
+//! From merged layers to a `VmSpec`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use drover_proto::settings::{Key, Plain, Value};
+
+use super::layers::{RolloutLayer, SpecLayer};
+use crate::fleet::cloud_init::Scope;
+use crate::fleet::read::layered::Layered;
+use crate::fleet::read::reader::Reader;
+use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
+
+/// The layer's cloud-init settings, checked as a whole.
+pub fn cloud_init(
+    r: &mut Reader<'_>,
+    layer: &SpecLayer,
+    scope: &Scope,
+) -> Option<Spanned<CloudInit>> {
+    layer.cloud_init.get().map(|init| init.with(init.finish(r, scope)))
+}
+
+pub fn build(
+    r: &mut Reader<'_>,
+    layer: &SpecLayer,
+    cloud_init: Option<Spanned<CloudInit>>,
+    place: &Span,
+) -> Option<Arc<VmSpec>> {
+    let here = Spanned { value: (), place: place.clone() };
+    let source = match &layer.source {
+        Layered::Set(source) => source.clone(),
+        Layered::Invalid => return None,
+        _ if layer.adopted.get() == Some(&true) => here.with(Source::None),
+        _ if layer.adopted.is_invalid() => return None,
+        Layered::Unset | Layered::Cleared => {
+            let message = format!("{} has neither `image` nor `template`", place.path);
+            r.error(place, message, "add one, here or under `defaults`");
+            return None;
+        }
+    };
+    let mut spec = with_defaults(layer, source, cloud_init, here);
+    check_plain_options(r, &mut spec);
+    check_drive_format(r, &spec);
+    r.charge(place, estimated_bytes(&spec))?;
+    Some(Arc::new(spec))
+}
+
+fn with_defaults(
+    layer: &SpecLayer,
+    source: Spanned<Source>,
+    cloud_init: Option<Spanned<CloudInit>>,
+    here: Spanned<()>,
+) -> VmSpec {
+    let ready = layer.ready.cloned().unwrap_or_default();
+    let options = layer.options.get().into_iter().flatten();
+    let defaults = VmSpec::of_source(Source::None);
+    let checked = [
+        (Key::Clone, layer.clone.is_invalid()),
+        (Key::Memory, layer.memory.is_invalid()),
+        (Key::Disk, layer.disk.is_invalid()),
+        (Key::Storage, layer.storage.is_invalid()),
+        (Key::Networks, layer.networks.is_invalid()),
+        (Key::Adopted, layer.adopted.is_invalid()),
+    ];
+    let checked = checked
+        .into_iter()
+        .chain(layer.plain.iter().map(|(key, it)| (Key::Plain(*key), it.is_invalid())));
+    let mut plain = layer.plain.iter().filter_map(|(key, it)| Some((*key, it.cloned()?))).collect();
+    VmSpec {
+        source,
+        clone: layer.clone.cloned().unwrap_or_else(|| here.with(*defaults.clone)),
+        cores: take(&mut plain, Plain::Cores),
+        sockets: take(&mut plain, Plain::Sockets),
+        cpu: take(&mut plain, Plain::Cpu),
+        bios: take(&mut plain, Plain::Bios),
+        machine: take(&mut plain, Plain::Machine),
+        onboot: take(&mut plain, Plain::Onboot).map(|it| it.value),
+        other_plain: plain,
+        memory: layer.memory.cloned(),
+        disk: layer.disk.cloned(),
+        storage: layer.storage.cloned(),
+        disk_options: layer.disk_options.get().map(|options| options.with(options.finish())),
+        data_disks: layer.data_disks.cloned().unwrap_or_default(),
+        networks: layer.networks.cloned(),
+        pci: layer.pci.cloned().unwrap_or_default(),
+        nodes: layer.nodes.cloned(),
+        cloud_init,
+        start: layer.start.cloned().unwrap_or(defaults.start),
+        tags: layer.tags.cloned().unwrap_or_default(),
+        pool: layer.pool.cloned(),
+        description: layer.description.cloned(),
+        ha: layer.ha.cloned(),
+        ready: ready.probe.into_option(),
+        ready_timeout: ready.timeout.into_option().unwrap_or(defaults.ready_timeout),
+        protect: layer.protect.cloned().unwrap_or(false),
+        stop_timeout: layer.stop_timeout.cloned().unwrap_or(defaults.stop_timeout),
+        options: options.filter_map(|(key, value)| Some((key.clone(), value.cloned()?))).collect(),
+        replace_on: layer.replace_on.cloned().unwrap_or(defaults.replace_on),
+        rollout: match layer.rollout.get() {
+            Some(RolloutLayer::All) => Rollout::ALL,
+            Some(RolloutLayer::InTurn { canary, max_unavailable }) => Rollout {
+                canary: canary.cloned().unwrap_or(defaults.rollout.canary),
+                max_unavailable: max_unavailable
+                    .cloned()
+                    .unwrap_or(defaults.rollout.max_unavailable),
+            },
+            None => defaults.rollout,
+        },
+        adopted: layer.adopted.cloned().unwrap_or(false),
+        broken: checked.filter_map(|(key, invalid)| invalid.then_some(key.name())).collect(),
+        place: here,
+    }
+}
+
+fn take<T: TryFrom<Value>>(
+    plain: &mut BTreeMap<Plain, Spanned<Value>>,
+    key: Plain,
+) -> Option<Spanned<T>> {
+    let Spanned { value, place } = plain.remove(&key)?;
+    Some(Spanned { value: value.try_into().ok()?, place })
+}
+
+/// A plain setting may also be written under `options`, but not both ways at once.
+fn check_plain_options(r: &mut Reader<'_>, spec: &mut VmSpec) {
+    for (key, value) in &spec.other_plain {
+        if let Some(option) = spec.options.remove(key.setting().name) {
+            let message = format!("both {} and {} are set", value.place.path, option.place.path);
+            r.error(&option.place, message, "keep one; `null` takes back an inherited value");
+        }
+    }
+}
+
+/// Only the NoCloud format carries vendor data that cloud-init reads as YAML.
+fn check_drive_format(r: &mut Reader<'_>, spec: &VmSpec) {
+    let uses_vendor_data = spec.cloud_init.as_ref().is_some_and(|it| it.needs_snippet() && !it.raw);
+    let format = spec.options.get("citype").filter(|format| format.value != "nocloud");
+    if let Some(format) = format.filter(|_| uses_vendor_data) {
+        let message =
+            format!("with {}, `packages` and `user_data` miss the guest", format.place.path);
+        r.error(&format.place, message, "use `nocloud`, or `mode: raw` in `cloud_init`");
+    }
+}
+
+fn estimated_bytes(spec: &VmSpec) -> usize {
+    const ITEM: usize = 200;
+    let init = spec.cloud_init.iter().flat_map(|init| init.ssh_keys.iter().chain(&init.packages));
+    let options = spec.options.values().map(|option| &option.value);
+    let singles = spec
+        .description
+        .iter()
+        .chain([&spec.cpu, &spec.machine, &spec.pool].into_iter().flatten().map(|it| &it.value));
+    let devices = spec.pci.iter().flat_map(|it| std::iter::once(&it.mapping).chain(&it.mdev));
+    let texts = init.chain(options).chain(singles).chain(devices).chain(&spec.tags);
+    let items = spec.data_disks.len()
+        + spec.options.len()
+        + spec.other_plain.len()
+        + spec.networks.as_ref().map_or(0, Vec::len)
+        + spec.nodes.as_ref().map_or(0, |nodes| nodes.len());
+    size_of::<VmSpec>() + items * ITEM + texts.map(|text| text.len() + 48).sum::<usize>()
+}
