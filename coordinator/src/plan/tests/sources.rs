@@ -1,16 +1,16 @@
-//! Bases, replicas, clone modes and recipes.
+//! Bases, replicas, clone modes and guest specs.
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::readiness::Kind as Ready;
 use drover_proto::pb::report::State;
 use drover_proto::{Size, pb};
 
-use super::bed::*;
+use super::testbed::*;
 use crate::plan::users_of;
 
 #[test]
 fn an_image_is_imported_once_per_local_storage() {
-    let plan = Bed::new(3).plan(&cloud("count: 7"));
+    let plan = Testbed::new(3).plan(&cloud("count: 7"));
     let bases = plan.copies();
     assert_eq!(bases.iter().map(|b| b.vmid.get()).collect::<Vec<_>>(), [90_000, 90_001, 90_002]);
     assert_eq!(plan.kinds()[..4], [Kind::Import, Kind::Import, Kind::Import, Kind::Create]);
@@ -27,7 +27,7 @@ fn an_image_is_imported_once_per_local_storage() {
 
 #[test]
 fn a_vm_from_an_image_boots_with_nothing_more_said() {
-    let plan = Bed::new(1).plan(&web(IMAGE));
+    let plan = Testbed::new(1).plan(&web(IMAGE));
     let expected = pb::Settings {
         nics: Some(pb::Nics {
             implied: true,
@@ -41,15 +41,15 @@ fn a_vm_from_an_image_boots_with_nothing_more_said() {
 }
 
 #[test]
-fn without_storage_an_image_goes_to_the_roomiest() {
-    let mut bed = Bed::new(1);
+fn without_storage_an_image_goes_to_the_one_with_most_free_space() {
+    let mut bed = Testbed::new(1);
     bed.storage("pve1", "local-zfs").total_bytes *= 2;
     assert_eq!(bed.plan(&web(IMAGE)).copies()[0].recipe.from_image().unwrap().storage, "local-zfs");
 }
 
 #[test]
 fn on_shared_storage_one_base_serves_all_and_its_node_drives() {
-    let mut bed = Bed::new(3);
+    let mut bed = Testbed::new(3);
     let file = |count| web(&format!("{IMAGE}, storage: nfs, count: {count}"));
     let plan = bed.apply(&file(3));
     assert_eq!(plan.copies().len(), 1);
@@ -57,7 +57,7 @@ fn on_shared_storage_one_base_serves_all_and_its_node_drives() {
     assert!(plan.vms().all(|vm| vm.driver.as_str() == "pve1"));
 
     assert_eq!(bed.plan(&file(4)).kinds(), [Kind::Create]);
-    bed.silence("pve1");
+    bed.disconnect("pve1");
     let plan = bed.plan(&file(4));
     assert_eq!(plan.kinds(), [Kind::Import, Kind::Create]);
     assert_eq!(plan.vm("web-4").driver.as_str(), "pve2");
@@ -65,13 +65,13 @@ fn on_shared_storage_one_base_serves_all_and_its_node_drives() {
 
 #[test]
 fn a_base_is_reused_revived_or_passed_over() {
-    let mut built = Bed::new(1);
+    let mut built = Testbed::new(1);
     let base = built.apply(&cloud("count: 1")).copies()[0].clone();
     let grown = cloud("count: 2");
     assert_eq!(built.plan(&grown).vm("web-2").source_uid(), Some(base.uid.as_str()));
     assert_eq!(built.plan(&grown).kinds(), [Kind::Create]);
 
-    let mishaps: [fn(&mut Bed); 4] = [
+    let mishaps: [fn(&mut Testbed); 4] = [
         |bed| bed.report("drover-base", State::Failed, Some(pb::Reason::TaskFailed)),
         |bed| bed.report("drover-base", State::Missing, None),
         |bed| bed.record("drover-base").goal = pb::Goal::Cancelled,
@@ -94,7 +94,7 @@ fn a_base_is_reused_revived_or_passed_over() {
 
 #[test]
 fn a_base_on_its_way_is_waited_for() {
-    let mut bed = Bed::new(1);
+    let mut bed = Testbed::new(1);
     bed.store(&cloud("count: 1"));
     assert_eq!(bed.plan(&format!("fleet: other\n{}", cloud("count: 1"))).kinds(), [Kind::Create]);
 }
@@ -108,7 +108,7 @@ fn auto_links_only_where_the_vm_can_still_migrate() {
         (1, "local-zfs", false),
         (1, "thick", true),
     ] {
-        let bed = Bed::new(nodes).with("pve1", template(storage));
+        let bed = Testbed::new(nodes).with("pve1", template(storage));
         for keys in [format!("{IMAGE}, storage: {storage}"), "template: gold".to_owned()] {
             let plan = bed.plan(&web(&keys));
             assert_eq!(plan.origin().full, full, "{nodes} nodes, {storage}, {keys}");
@@ -119,7 +119,7 @@ fn auto_links_only_where_the_vm_can_still_migrate() {
 
 #[test]
 fn another_storage_forces_a_full_clone() {
-    let bed = Bed::new(1).with("pve1", template("local-lvm"));
+    let bed = Testbed::new(1).with("pve1", template("local-lvm"));
     let plan = bed.plan(&web("template: gold, storage: local-zfs"));
     assert_eq!((plan.origin().full, plan.origin().storage.as_str()), (true, "local-zfs"));
     let plan = bed.plan(&web("template: gold, storage: local-lvm"));
@@ -132,7 +132,8 @@ fn another_storage_forces_a_full_clone() {
 
 #[test]
 fn a_clone_is_its_template() {
-    let bed = Bed::new(1).with("pve1", pb::Guest { guest_agent: true, ..template("local-lvm") });
+    let bed =
+        Testbed::new(1).with("pve1", pb::Guest { guest_agent: true, ..template("local-lvm") });
     let plan = bed.plan(&web("template: 9000, cores: 4"));
     assert_eq!(plan.settings(), &pb::Settings { cores: Some(4), ..Default::default() });
     let vm = plan.vm("web-1");
@@ -143,7 +144,7 @@ fn a_clone_is_its_template() {
 
 #[test]
 fn a_template_gets_cloud_init_only_for_what_needs_it() {
-    let bed = Bed::new(1).with("pve1", template("local-lvm"));
+    let bed = Testbed::new(1).with("pve1", template("local-lvm"));
     let init = |network: &str| {
         let file = format!(
             "networks:\n  lan: {{ {network} }}\n{}",
@@ -162,7 +163,7 @@ fn a_template_gets_cloud_init_only_for_what_needs_it() {
 #[test]
 fn thirty_clones_of_a_local_template_land_ten_per_node_with_two_replicas() {
     let plan =
-        Bed::new(3).with("pve1", template("local-lvm")).plan(&web("template: gold, count: 30"));
+        Testbed::new(3).with("pve1", template("local-lvm")).plan(&web("template: gold, count: 30"));
     for node in ["pve1", "pve2", "pve3"] {
         assert_eq!(plan.nodes().iter().filter(|n| **n == node).count(), 10);
     }
@@ -194,7 +195,7 @@ fn thirty_clones_of_a_local_template_land_ten_per_node_with_two_replicas() {
 
 #[test]
 fn a_shared_template_is_not_copied() {
-    let bed = Bed::new(3).with("pve2", template("nfs"));
+    let bed = Testbed::new(3).with("pve2", template("nfs"));
     let plan = bed.plan(&web("template: gold, count: 3"));
     assert_eq!(plan.nodes(), ["pve2", "pve1", "pve3"]);
     assert_eq!(plan.kinds(), [Kind::Create; 3]);
@@ -208,7 +209,7 @@ fn a_shared_template_is_not_copied() {
 
 #[test]
 fn a_changed_template_gets_new_replicas_for_new_vms_only() {
-    let mut bed = Bed::new(2).with("pve1", template("local-lvm"));
+    let mut bed = Testbed::new(2).with("pve1", template("local-lvm"));
     bed.apply(&web("template: gold, count: 2"));
     assert_eq!(bed.plan(&web("template: gold, count: 4")).kinds(), [Kind::Create; 2]);
     bed.guest(9000).digest = "def456".into();
@@ -221,7 +222,7 @@ fn a_changed_template_gets_new_replicas_for_new_vms_only() {
 
 #[test]
 fn a_replica_travels_only_between_storages_that_can_migrate() {
-    let mut bed = Bed::new(2).with("pve1", template("local-lvm"));
+    let mut bed = Testbed::new(2).with("pve1", template("local-lvm"));
     bed.storage("pve2", "local-zfs").id = "tank".into();
     bed.storage("pve2", "thick").id = "san".into();
     let file = |storage| web(&format!("template: gold, nodes: [pve2], storage: {storage}"));
@@ -238,14 +239,14 @@ fn a_replica_travels_only_between_storages_that_can_migrate() {
 fn a_template_that_cannot_migrate_serves_its_own_node() {
     let stuck =
         pb::Guest { migrate_obstacles: vec!["local cdrom image".into()], ..template("local-lvm") };
-    let bed = Bed::new(2).with("pve2", stuck);
+    let bed = Testbed::new(2).with("pve2", stuck);
     assert_eq!(bed.plan(&web("template: gold, count: 2")).nodes(), ["pve2", "pve2"]);
     says(&bed.error(&web("template: gold, nodes: [pve1]")).message, "local cdrom image");
 }
 
 #[test]
 fn templates_of_one_name_each_serve_their_own_node() {
-    let mut bed = Bed::new(3)
+    let mut bed = Testbed::new(3)
         .with("pve1", template("local-lvm"))
         .with("pve2", pb::Guest { vmid: 9001, ..template("local-lvm") });
     let plan = bed.plan(&web("template: gold, count: 3"));
@@ -264,7 +265,7 @@ fn templates_of_one_name_each_serve_their_own_node() {
 #[test]
 fn records_hold_only_digests_of_secrets() {
     let keys = r##"cloud_init: { password: hunter22, user_data: "#cloud-config\nruncmd: [join-s3cret]\n" }"##;
-    let plan = Bed::new(1).plan(&cloud(keys));
+    let plan = Testbed::new(1).plan(&cloud(keys));
     let stored = serde_json::to_string(&plan.guests).unwrap();
     assert!(!stored.contains("hunter22") && !stored.contains("s3cret"));
     let values: Vec<_> =
@@ -280,7 +281,7 @@ fn each_vm_s_snippet_is_rendered_with_the_addresses_of_the_plan() {
     let init = r#"cloud_init: { mode: raw, render: true, user_data: "me: {{ip}}\nfirst: {{groups.web.ips[0]}}" }"#;
     let file =
         |count| format!("{network}{}", cloud(&format!("count: {count}, networks: [lan], {init}")));
-    let mut bed = Bed::new(1);
+    let mut bed = Testbed::new(1);
     bed.apply(&file(1));
     let plan = bed.plan(&file(2));
     let snippet = plan.vm("web-2").recipe.cloud_init().unwrap().user_data.as_ref().unwrap();
@@ -290,10 +291,11 @@ fn each_vm_s_snippet_is_rendered_with_the_addresses_of_the_plan() {
 
 #[test]
 fn snippets_prefer_shared_storage_and_say_how_to_allow_them() {
-    let mut bed = Bed::new(2);
+    let mut bed = Testbed::new(2);
     let file = cloud("cloud_init: { packages: [qemu-guest-agent] }");
-    let storage =
-        |bed: &Bed| bed.plan(&file).vm("web-1").recipe.snippets().next().unwrap().storage.clone();
+    let storage = |bed: &Testbed| {
+        bed.plan(&file).vm("web-1").recipe.snippets().next().unwrap().storage.clone()
+    };
     assert_eq!(storage(&bed), "local");
     bed.storages("local").for_each(|storage| storage.content.truncate(1));
     assert_eq!(bed.error(&file).hint, "run `pvesm set nfs --content images,snippets`");
@@ -304,7 +306,7 @@ fn snippets_prefer_shared_storage_and_say_how_to_allow_them() {
 
 #[test]
 fn ready_waits_for_the_guest_agent_only_when_there_is_one() {
-    let bed = Bed::new(1);
+    let bed = Testbed::new(1);
     for (keys, kind, channel) in [
         ("count: 1", Ready::Started, false),
         ("cloud_init: { packages: [qemu-guest-agent] }", Ready::Agent, true),
@@ -323,7 +325,7 @@ fn ready_waits_for_the_guest_agent_only_when_there_is_one() {
 
 #[test]
 fn a_base_is_needed_by_linked_clones_and_by_clones_not_yet_made() {
-    let mut bed = Bed::new(1);
+    let mut bed = Testbed::new(1);
     let file = groups(&format!(
         "copy: {{ {IMAGE}, storage: nfs, clone: full }}\nlink: {{ {IMAGE}, storage: nfs }}"
     ));
@@ -331,7 +333,7 @@ fn a_base_is_needed_by_linked_clones_and_by_clones_not_yet_made() {
     assert_eq!(users_of(&base, &bed.records, &bed.inventories), ["lab/copy-1", "lab/link-1"]);
     bed.settle();
     let by_hand = vec!["nfs:90000/base-90000-disk-0.qcow2/555/vm-555-disk-0.qcow2".to_owned()];
-    bed.add("pve1", pb::Guest { volumes: by_hand, ..stranger(555, 1) });
+    bed.add("pve1", pb::Guest { volumes: by_hand, ..foreign_vm(555, 1) });
     assert_eq!(
         users_of(&base, &bed.records, &bed.inventories),
         ["VM 555 (other-555) on pve1", "lab/link-1"]

@@ -1,0 +1,139 @@
+//! Writes the records and actions of new VMs, once each has its VMID, addresses and node.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use drover_proto::{Vmid, pb};
+
+use super::cluster::describe_guest;
+use super::context::{Context, Resources};
+use super::diff::{NewVm, applied_config};
+use super::guest_spec::{PlannedSettings, Readiness, is_from_image, may_be_renumbered};
+use super::guest_spec::{readiness, reserve_disks, vm_guest_spec, vm_role};
+use super::model::{Plan, Problems, action, new_record, supersede};
+use super::placement::{Load, NodeFit, Placement};
+use super::sources::{CloneStrategy, Presets, mac_without_nic};
+use crate::fleet::cloud_init::Documents;
+use crate::store::{GuestRecord, Reservation, Role};
+
+/// All that has been decided about one new VM. What is unset has an error already.
+pub struct Draft<'a, 'b> {
+    pub new: &'b NewVm<'a>,
+    pub ips: &'b [IpAddr],
+    pub vmid: Option<Vmid>,
+    pub placement: Option<Placement<'a>>,
+}
+
+/// Returns the node and load of each VM that it added to the plan.
+pub fn create_vms<'a>(
+    cx: &mut Context<'a, '_>,
+    drafts: Vec<Draft<'a, '_>>,
+    resources: &mut Resources<'a>,
+) -> Vec<(usize, Load)> {
+    let guests = resources.ids.vmids.cluster.guests.values();
+    let foreign = guests.filter(|guest| !guest.template && guest.mark.is_none());
+    let foreign: BTreeMap<_, _> = foreign.map(|guest| (guest.name.as_str(), *guest)).collect();
+    let (mut vms, mut loads, mut presets) = (Plan::default(), Vec::new(), Presets::default());
+    for draft in drafts {
+        let Draft { new, vmid, ips, .. } = draft;
+        check_name_and_mac(new, foreign.get(new.vm.name.as_str()).copied(), &mut cx.problems);
+        let Some(vmid) = vmid else { continue };
+        let documents = cx.documents(new.group, new.vm, vmid, ips);
+        let Some(placement) = draft.placement else { continue };
+        match vm_record(cx, new, vmid, ips, placement.fit(), documents, resources) {
+            Ok(mut record) => {
+                let strategy = &placement.fit().strategy;
+                loads.push((strategy.node.index, Load::reserved(&record)));
+                presets.add_vm(vms.guests.len(), &record, strategy);
+                record.placement = placement.why;
+                vms.add(action(new.kind, &record, new.why.clone()), record);
+            }
+            Err(problem) => cx.problems.errors.add(problem),
+        }
+    }
+    presets.provide(&mut resources.ids, &mut vms.guests, &mut cx.plan);
+    // The VMs come after the bases, replicas and presets that they wait for.
+    cx.plan.actions.extend(vms.actions);
+    cx.plan.guests.extend(vms.guests);
+    loads
+}
+
+/// Its base or replica is added to the plan if need be.
+fn vm_record<'a>(
+    cx: &mut Context,
+    new: &NewVm,
+    vmid: Vmid,
+    ips: &[IpAddr],
+    fit: &NodeFit<'a>,
+    documents: Option<Documents>,
+    resources: &mut Resources<'a>,
+) -> Result<GuestRecord, pb::Problem> {
+    let (NewVm { group, vm, .. }, NodeFit { strategy, .. }) = (new, fit);
+    let (input, spec, ids) = (cx.input, &*vm.spec, &mut resources.ids);
+    let clone = resources.copies.provide(strategy, ids, &mut cx.plan)?;
+    check_inherited_snippets(new, strategy, &mut cx.problems);
+    let Readiness { probe, guest_agent } = readiness(spec, strategy.template_guest());
+    let data_storages = fit.data_storages.iter().map(|it| it.id.as_str()).collect();
+    let (snippets, from_image) = (documents.zip(fit.snippet_storage), is_from_image(spec));
+    let planned = PlannedSettings { data_storages, snippets, ips, from_image, guest_agent };
+    let mut config = new.desired.clone();
+    applied_config::set_template(&mut config, strategy.template_guest());
+    let role = Role::Vm(vm_role(&input.fleet.name, group, vm, config));
+    let uid = ids.vm_uid(vmid, input.fleet, vm);
+    let mut record = GuestRecord {
+        vmids: may_be_renumbered(vm).then(|| ids.vmids.range(input)),
+        recipe: pb::Recipe {
+            origin: Some(clone.origin),
+            node: strategy.node.name().to_owned(),
+            ..vm_guest_spec(spec, cx.settings(vm, planned), probe)
+        },
+        promise: Reservation { memory: fit.memory, vcpus: fit.vcpus, ..reserve_disks(&fit.disks)? },
+        source: clone.description,
+        ..new_record(uid, &clone.driver, vmid, vm.name.value.clone(), role)
+    };
+    if let Some(previous) = new.previous {
+        supersede(&mut record, previous);
+    }
+    Ok(record)
+}
+
+/// `namesake` is a guest that is not drover's and has the new VM's name.
+fn check_name_and_mac(new: &NewVm, namesake: Option<&pb::Guest>, problems: &mut Problems) {
+    let NewVm { group, vm, .. } = new;
+    if let Some(guest) = namesake {
+        problems.warnings.of_vm(group, vm, "namesake", || {
+            let other = describe_guest(guest);
+            let message =
+                format!("{other} has the same name as the new {}; it is not touched", *vm.name);
+            vm.name.place.problem(message).hint("set `name` to tell them apart")
+        });
+    }
+    let spec = &*vm.spec;
+    let has_nic = spec.networks.as_ref().map_or(is_from_image(spec), |list| !list.is_empty());
+    if let Some(mac) = vm.mac.as_ref().filter(|_| !has_nic && !spec.is_broken(&["networks"])) {
+        problems.errors.of_vm(group, vm, "mac without NIC", || mac_without_nic(mac));
+    }
+}
+
+/// Nothing copies a template's own snippets, and a VM does not start without them.
+fn check_inherited_snippets(new: &NewVm, strategy: &CloneStrategy, problems: &mut Problems) {
+    let (NewVm { group, vm, .. }, node) = (new, strategy.node);
+    let Some(template) = strategy.template().filter(|it| it.home.index != node.index) else {
+        return;
+    };
+    let init = vm.spec.cloud_init.as_ref().filter(|init| init.needs_snippet());
+    let replaced = init.map(|init| if init.raw { "user" } else { "vendor" });
+    for (part, volume) in &template.guest.snippets {
+        let storage = volume.split_once(':').and_then(|(id, _)| node.storage(id));
+        if Some(part.as_str()) != replaced && !storage.is_some_and(|storage| storage.shared) {
+            problems.warnings.of_vm(group, vm, volume, || {
+                let (name, node, label) = (&vm.name.value, node.name(), template.label());
+                let message = format!(
+                    "{name} starts only if {node} has its own {volume}, which {label} names"
+                );
+                let hint = "copy that file to each node, or to shared storage";
+                vm.spec.source.place.problem(message).hint(hint)
+            });
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A VM's settings: hardware, NICs and cloud-init.
+
+use std::net::IpAddr;
+
+use drover_proto::{FleetName, pb};
+
+use super::readiness::seconds;
+use crate::fleet::cloud_init::Documents;
+use crate::fleet::{Group, Network, Secret, Source, Vm, VmSpec};
+use crate::plan::diff::AppliedConfig;
+use crate::store::VmRole;
+
+/// The bridge that the agent gives a base, and so a VM made from an image.
+pub const IMAGE_BRIDGE: &str = "vmbr0";
+
+/// The parts that every VM's guest spec has, however the VM came to be.
+pub fn vm_guest_spec(spec: &VmSpec, settings: pb::Settings, ready: pb::Readiness) -> pb::Recipe {
+    pb::Recipe {
+        settings: Some(settings),
+        start: spec.start,
+        ready: Some(ready),
+        stop_timeout_seconds: seconds(spec.stop_timeout),
+        ..Default::default()
+    }
+}
+
+pub fn vm_role(fleet: &FleetName, group: &Group, vm: &Vm, asked: AppliedConfig) -> VmRole {
+    VmRole {
+        fleet: fleet.clone(),
+        group: group.name.value.clone(),
+        index: vm.index,
+        protect: vm.spec.protect,
+        after: group.after.iter().map(|name| name.value.clone()).collect(),
+        asked,
+    }
+}
+
+/// The network has settings that only cloud-init can bring into the guest.
+pub fn configures_guest(network: &Network) -> bool {
+    !(network.pools.is_empty() && network.dns.is_empty() && network.search.is_empty())
+}
+
+/// What the planner has chosen for a VM, beyond what its spec says.
+pub struct PlannedSettings<'a> {
+    /// One per data disk.
+    pub data_storages: Vec<&'a str>,
+    pub snippets: Option<(Documents, &'a pb::Storage)>,
+    /// One per address pool.
+    pub ips: &'a [IpAddr],
+    /// It begins as a bare disk, so it needs a NIC and a cloud-init drive.
+    pub from_image: bool,
+    pub guest_agent: bool,
+}
+
+/// `seal` swaps a secret for the digest that stands for it.
+pub fn vm_settings(
+    vm: &Vm,
+    planned: PlannedSettings,
+    seal: impl FnMut(Secret) -> String,
+) -> pb::Settings {
+    let PlannedSettings { data_storages, snippets, ips, from_image, guest_agent } = planned;
+    let spec = &*vm.spec;
+    let data_disks =
+        spec.data_disks.iter().zip(data_storages).map(|(disk, storage)| pb::DataDisk {
+            name: disk.name.clone(),
+            bytes: disk.size.0,
+            storage: storage.to_owned(),
+            keep: disk.keep,
+        });
+    let options = spec.options.iter().map(|(key, value)| (key.clone(), value.value.clone()));
+    pb::Settings {
+        cores: spec.cores.as_deref().copied(),
+        sockets: spec.sockets.as_deref().copied(),
+        memory_mib: spec.memory.as_ref().map(|memory| memory.mib()),
+        cpu: spec.cpu.as_deref().cloned(),
+        bios: spec.bios.as_deref().cloned(),
+        machine: spec.machine.as_deref().cloned(),
+        disk_bytes: spec.disk.as_ref().map(|disk| disk.0),
+        disk_options: spec.disk_options.as_deref().copied(),
+        data_disks: data_disks.collect(),
+        nics: nics(vm, ips, from_image),
+        pci: spec.pci.iter().map(|device| device.value.clone()).collect(),
+        cloud_init: cloud_init(spec, from_image, snippets, seal),
+        onboot: spec.onboot,
+        tags: spec.tags.clone(),
+        pool: spec.pool.as_deref().cloned(),
+        description: spec.description.clone(),
+        ha: spec.ha.as_deref() == Some(&true),
+        guest_agent,
+        options: options.collect(),
+    }
+}
+
+/// Whether the VM can take another VMID when its own turns out to be taken.
+pub fn may_be_renumbered(vm: &Vm) -> bool {
+    vm.vmid.is_none() && !vm.spec.cloud_init.as_ref().is_some_and(|init| init.uses_vmid())
+}
+
+pub fn is_from_image(spec: &VmSpec) -> bool {
+    matches!(spec.source.value, Source::Image(_))
+}
+
+fn nics(vm: &Vm, ips: &[IpAddr], from_image: bool) -> Option<pb::Nics> {
+    let mut ips = ips.iter();
+    let mut list = match &vm.spec.networks {
+        Some(networks) => networks.iter().map(|network| nic(network, &mut ips)).collect(),
+        None if from_image => {
+            vec![pb::Nic { bridge: IMAGE_BRIDGE.to_owned(), ..Default::default() }]
+        }
+        None => return None,
+    };
+    if let Some(first) = list.first_mut() {
+        first.mac = vm.mac.as_deref().cloned();
+    }
+    Some(pb::Nics { list, implied: vm.spec.networks.is_none() })
+}
+
+fn nic<'a>(network: &Network, ips: impl Iterator<Item = &'a IpAddr>) -> pb::Nic {
+    let Network { bridge, vlan, mtu, firewall, .. } = network;
+    let mut nic = pb::Nic {
+        bridge: bridge.value.clone(),
+        vlan: *vlan,
+        mtu: *mtu,
+        firewall: *firewall,
+        ..Default::default()
+    };
+    for (pool, ip) in network.pools.iter().zip(ips) {
+        let address = Some(format!("{ip}/{}", pool.subnet.prefix_len()));
+        let gateway = pool.gateway.map(|gateway| gateway.to_string());
+        match ip {
+            IpAddr::V4(_) => (nic.ipv4, nic.gateway4) = (address, gateway),
+            IpAddr::V6(_) => (nic.ipv6, nic.gateway6) = (address, gateway),
+        }
+    }
+    nic
+}
+
+/// The part of a NIC that cloud-init brings into the guest.
+pub fn ip_config(nic: &pb::Nic) -> [Option<String>; 4] {
+    [&nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6].map(Option::clone)
+}
+
+fn cloud_init(
+    spec: &VmSpec,
+    image: bool,
+    snippets: Option<(Documents, &pb::Storage)>,
+    mut seal: impl FnMut(Secret) -> String,
+) -> Option<pb::CloudInit> {
+    let networks = || spec.networks.iter().flatten();
+    if !image && spec.cloud_init.is_none() && !networks().any(|network| configures_guest(network)) {
+        return None;
+    }
+    let mut init = pb::CloudInit {
+        nameservers: distinct(networks().flat_map(|network| &network.dns).map(IpAddr::to_string)),
+        search: distinct(networks().flat_map(|network| &network.search).cloned()),
+        // Proxmox would upgrade every package at first boot.
+        upgrade: spec.cloud_init.as_ref().and_then(|init| init.upgrade).or(image.then_some(false)),
+        ..Default::default()
+    };
+    if let Some(wanted) = &spec.cloud_init {
+        init.user.clone_from(&wanted.user);
+        init.password = wanted.password.clone().map(&mut seal);
+        init.ssh_keys.clone_from(&wanted.ssh_keys);
+    }
+    if let Some((documents, storage)) = snippets {
+        let mut snippet = |body| pb::Snippet { storage: storage.id.clone(), content: seal(body) };
+        init.vendor_data = documents.vendor.map(&mut snippet);
+        init.user_data = documents.user.map(&mut snippet);
+    }
+    Some(init)
+}
+
+fn distinct(items: impl Iterator<Item = String>) -> Vec<String> {
+    let mut seen = Vec::new();
+    for item in items {
+        if !seen.contains(&item) {
+            seen.push(item);
+        }
+    }
+    seen
+}

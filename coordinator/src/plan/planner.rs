@@ -1,0 +1,76 @@
+//! Runs the stages of a plan in order.
+
+use drover_proto::pb;
+use drover_proto::pb::action::Kind;
+
+use super::adopt::adopt_vms;
+use super::allocate::{IdAllocator, VmidAllocator, assign_addresses};
+use super::cluster::Cluster;
+use super::context::{Context, Resources};
+use super::create::{Draft, create_vms};
+use super::diff::diff_fleet;
+use super::erasure::Snapshots;
+use super::model::{Input, Plan, Problems, list};
+use super::placement::{Capacity, Forecast, place_vms};
+use super::sources::TemplateCopies;
+use super::update::update_vms;
+
+/// What it would take to make the clusters match the fleet, or every reason why they cannot.
+pub fn plan(input: &Input) -> Result<Plan, Vec<pb::Problem>> {
+    plan_with(input, Snapshots::SkipVm)
+}
+
+pub fn plan_with(input: &Input, snapshots: Snapshots) -> Result<Plan, Vec<pb::Problem>> {
+    let clusters = Cluster::all(input.records, input.inventories);
+    let mut problems = Problems::default();
+    let mut plan = Plan::default();
+
+    let diff = diff_fleet(input, &clusters, &mut plan, &mut problems);
+    let addresses = assign_addresses(input, &clusters, &diff, &mut problems);
+    let mut cx = Context { input, diff: &diff, addresses: &addresses, plan, problems };
+    for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {
+        plan_cluster(&mut cx, cluster, snapshots);
+    }
+    let plan = if input.fleet.flawed { Plan::default() } else { cx.plan };
+    Ok(Plan { warnings: cx.problems.finish()?, ..plan })
+}
+
+/// Existing VMs come first, so that they reserve what they gain before new VMs are placed.
+fn plan_cluster<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>, snapshots: Snapshots) {
+    let Context { input, diff, addresses, .. } = *cx;
+    let all = diff.new_vms.iter().zip(&addresses.of_new_vms);
+    let (new_vms, ips): (Vec<_>, Vec<_>) = all.filter(|(it, _)| it.cluster == cluster.name).unzip();
+    if cluster.nodes.is_empty() && !new_vms.is_empty() {
+        let hint = format!("see `systemctl status drover-agent` on {}", list(cluster.node_names()));
+        let problem = cluster.no_agent().because(pb::Reason::Unschedulable);
+        return cx.problems.errors.add(problem.hint(hint));
+    }
+
+    let mut resources = Resources {
+        capacity: Capacity::new(cluster, input.policy, &diff.recreated),
+        copies: TemplateCopies::new(cluster),
+        ids: IdAllocator::for_fleet(input, VmidAllocator::new(cluster, &diff.recreated)),
+    };
+    let vmids = resources.ids.vmids.assign(input, &new_vms, &mut cx.problems);
+    adopt_vms(cx, &resources.ids);
+    let grown = update_vms(cx, &mut resources, snapshots);
+    if cluster.nodes.is_empty() {
+        return;
+    }
+    let acts = |it: &pb::Action| it.cluster == cluster.name.as_str() && it.kind() != Kind::Amend;
+    if !cluster.quorate && (cx.plan.actions.iter().any(acts) || !new_vms.is_empty()) {
+        cx.problems.errors.add(cluster.no_quorum());
+    }
+
+    let Resources { capacity, copies, .. } = &resources;
+    let placements = place_vms(input, diff, &new_vms, capacity, copies, &mut cx.problems);
+    let all = new_vms.into_iter().zip(ips).zip(vmids).zip(placements);
+    let drafts = all.map(|(((new, ips), vmid), placement)| Draft { new, ips, vmid, placement });
+    let created = create_vms(cx, drafts.collect(), &mut resources);
+
+    let forecast = Forecast::new(&resources.capacity, diff, &created, &grown);
+    cx.plan.loads.extend(forecast.loads());
+    if !created.is_empty() {
+        forecast.warn_of_node_loss(input, &mut cx.problems);
+    }
+}

@@ -1,0 +1,247 @@
+//! A replace that is planned from a VM's record, with no fleet file at hand: `drover replace`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use drover_proto::pb::action::Kind;
+use drover_proto::pb::errand::{Kind as OpKind, Power};
+use drover_proto::{Allow, pb};
+
+use super::checks::{blocked_by_protection_flag, check_handover, check_slots, describe_losses};
+use super::scratch::{scratch_needs, scratch_vm};
+use crate::fleet::{CloneMode, Image, ImageOrigin, Rollout};
+use crate::fleet::{Source, Span, Spanned, TemplateRef, VmSpec};
+use crate::plan::allocate::{IdAllocator, VmidAllocator};
+use crate::plan::cluster::Cluster;
+use crate::plan::context::Resources;
+use crate::plan::diff::{AppliedConfig, IMAGE_CONTENT};
+use crate::plan::erasure::{ObservedGuest, PlannedOperation, Refusal, Snapshots};
+use crate::plan::erasure::{protected, protection_of};
+use crate::plan::model::{ImageFacts, Inventories, Plan, Policy};
+use crate::plan::model::{action, is_working, no_quorum, settings_of, target_of};
+use crate::plan::placement::{Capacity, fit_on_node, no_room};
+use crate::plan::sources::find_templates;
+use crate::plan::sources::{CloneStrategy, ResolvedImage, ResolvedSource, TemplateCopies};
+use crate::store::{GuestRecord, Records, VmRole, VmVersion};
+
+/// A `replacement` that deletes no snapshot.
+pub fn replace_now(
+    record: &GuestRecord,
+    records: &Records,
+    inventories: &Inventories,
+    policy: &Policy,
+    nonce: [u8; 16],
+) -> Result<(pb::Action, Vec<GuestRecord>), pb::Failure> {
+    replacement(record, records, inventories, policy, nonce, Snapshots::SkipVm)
+        .map_err(Refusal::into_failure)
+}
+
+/// Gives a VM fresh disks from the source that it has, without waiting for a rollout.
+///
+/// Returns the records of the base or replica if its node has none, the scratch VM, and last the VM.
+pub fn replacement(
+    record: &GuestRecord,
+    records: &Records,
+    inventories: &Inventories,
+    policy: &Policy,
+    nonce: [u8; 16],
+    snapshots: Snapshots,
+) -> Result<(pb::Action, Vec<GuestRecord>), Refusal> {
+    let cluster = Cluster::new(&record.cluster, records, inventories);
+    let (role, guest) = replaceable(record, &cluster)?;
+    let mut version = record.version(role);
+    let inventory = cluster.node(&guest.node).map(|node| node.inventory);
+    let template = cluster.template_of(record);
+    let observed = ObservedGuest { record, guest: Some(guest), inventory, template };
+    let protection = &observed.protection();
+    // A halted rollout leaves `keep` out of the guest spec, where an agent of release 0.2 reads it.
+    for disk in version.recipe.settings.iter_mut().flat_map(|it| &mut it.data_disks) {
+        disk.keep = protection.keeps(&disk.name);
+    }
+    let runs = record.held_running.unwrap_or(record.recipe.start);
+    let mut operation = pb::Errand {
+        kind: OpKind::Replace.into(),
+        power: if runs { Power::On } else { Power::Keep }.into(),
+        may_restart: true,
+        ..Default::default()
+    };
+    let replacer = Replacer { record, guest, records, cluster: &cluster, policy, nonce };
+    let (mut guests, mut consent) = replacer.new_disks(&mut version, |strategy, scratch| {
+        operation.donor_uid = scratch.uid.to_string();
+        let planned = PlannedOperation { observed, operation: &operation, protection, snapshots };
+        let consent = planned.consent()?;
+        check_slots(record, guest, strategy, &consent)?;
+        Ok(consent)
+    })?;
+    let settings = settings_of(&version.recipe);
+    let why = format!("from the same source again; {}", describe_losses(settings, settings));
+    let mut action = action(Kind::Replace, record, why);
+    consent.needs.insert(Allow::Replace);
+    consent.announce(&mut action);
+    let queued = Some(consent.queue(version, operation, Rollout::ALL));
+    guests.push(GuestRecord { queued, ..record.clone() });
+    Ok((action, guests))
+}
+
+/// Another scratch VM for a queued replace, after the VM has left the node of the first.
+///
+/// Returns records as `replacement` does. What the replace may erase stays as it was agreed.
+pub fn follow_vm(
+    record: &GuestRecord,
+    records: &Records,
+    inventories: &Inventories,
+    policy: &Policy,
+    nonce: [u8; 16],
+) -> Result<Vec<GuestRecord>, pb::Failure> {
+    let cluster = Cluster::new(&record.cluster, records, inventories);
+    let Some((guest, mut queued)) = cluster.marked_guest(record).zip(record.queued.clone()) else {
+        return Err(pb::Failure::new(pb::Reason::NotOurs, "it is no longer there", "apply again"));
+    };
+    let replacer = Replacer { record, guest, records, cluster: &cluster, policy, nonce };
+    let planned = replacer.new_disks(&mut queued.version, |strategy, scratch| {
+        queued.errand.donor_uid = scratch.uid.to_string();
+        Ok(check_handover(record, strategy)?)
+    });
+    let (mut guests, ()) = planned.map_err(Refusal::into_failure)?;
+    guests.push(GuestRecord { queued: Some(queued), ..record.clone() });
+    Ok(guests)
+}
+
+struct Replacer<'a> {
+    record: &'a GuestRecord,
+    guest: &'a pb::Guest,
+    records: &'a Records,
+    cluster: &'a Cluster<'a>,
+    policy: &'a Policy,
+    nonce: [u8; 16],
+}
+
+impl Replacer<'_> {
+    /// Plans the scratch VM for `version` on the VM's node, and passes it to `check`.
+    ///
+    /// Returns the records of the base or replica if that node has none, and last the scratch VM.
+    fn new_disks<T>(
+        self,
+        version: &mut VmVersion,
+        check: impl FnOnce(&CloneStrategy, &GuestRecord) -> Result<T, Refusal>,
+    ) -> Result<(Vec<GuestRecord>, T), Refusal> {
+        let Self { record, guest, records, cluster, policy, nonce } = self;
+        let target = target_of(record);
+        let node = cluster.node(&guest.node).ok_or_else(|| disconnected(&target, &guest.node))?;
+        if !node.inventory.quorate {
+            return Err(to_failure(no_quorum(node.name())).into());
+        }
+
+        let config = &version.role.asked;
+        let spec = spec_of(config, &target)?;
+        let facts = config.get(IMAGE_CONTENT).and_then(|key| key.parse().ok());
+        let facts = facts.map(|key| ImageFacts { key, virtual_size: None, on_node: None });
+        let known = facts.as_ref().and_then(|facts| records.images.get(&facts.key));
+        let source = match (&spec.source.value, &facts) {
+            (Source::Template(named), _) => {
+                find_templates(cluster, named, &Span::default()).map_err(to_failure)?
+            }
+            (Source::Image(image), Some(facts)) => ResolvedSource::Image(ResolvedImage {
+                name: known.map_or(&image.name, |known| &known.name),
+                facts,
+                size: known.and_then(|known| known.virtual_size),
+            }),
+            _ => return Err(image_gone(&target).into()),
+        };
+        let fit = fit_on_node(cluster, node, &spec, Some(&source), Some(guest)).map_err(|all| {
+            to_failure(all.first().map(|it| it.problem(&[node.name()])).unwrap_or_default())
+        })?;
+
+        // The range that the fleet's file named is known only from the copies made in it.
+        let used = record.source_uid().and_then(|uid| records.guests.get(uid)?.vmids);
+        let vmids = VmidAllocator::new(cluster, &HashSet::new());
+        let ids = IdAllocator::new(vmids, used.unwrap_or(policy.base_vmids), nonce);
+        let capacity = Capacity::new(cluster, policy, &HashSet::new());
+        let mut resources = Resources { capacity, copies: TemplateCopies::new(cluster), ids };
+        let reserved = resources.capacity.reserve(scratch_needs(&fit.strategy, &resources));
+        reserved.map_err(|need| no_room(&resources.capacity, need, &record.name, node.name()))?;
+        let mut plan = Plan::default();
+        let scratch = scratch_vm(record, version, &fit.strategy, &mut resources, &mut plan)
+            .map_err(to_failure)?;
+        if facts.is_some() && known.is_none() && !plan.guests.is_empty() {
+            return Err(image_gone(&target).into());
+        }
+        let checked = check(&fit.strategy, &scratch)?;
+        plan.guests.push(scratch);
+        Ok((plan.guests, checked))
+    }
+}
+
+fn replaceable<'a>(
+    record: &'a GuestRecord,
+    cluster: &Cluster<'a>,
+) -> Result<(&'a VmRole, &'a pb::Guest), pb::Failure> {
+    let target = target_of(record);
+    let refuse = |reason, what: &str, hint: &str| {
+        Err(pb::Failure::new(reason, format!("{target} {what}, so it cannot be replaced"), hint))
+    };
+    let Some(role) = record.vm() else {
+        return refuse(pb::Reason::NotSupported, "is not a VM of a fleet", "name a VM");
+    };
+    if protection_of(record, cluster.guest_of(record)).protect {
+        return Err(protected(record, "be replaced"));
+    }
+    if record.is_leaving() {
+        return refuse(pb::Reason::Locked, "is leaving its fleet", "apply the file to get it back");
+    }
+    if record.queued.is_some() || is_working(record) {
+        let hint = "try again when `drover watch` ends, or run `drover cancel` first";
+        return refuse(pb::Reason::Locked, "has work under way", hint);
+    }
+    if cluster.node(record.node()).is_none() {
+        return Err(disconnected(&target, record.node()));
+    }
+    let Some(guest) = cluster.marked_guest(record) else {
+        let hint = "see `drover status`; applying the file builds a missing VM again";
+        return refuse(pb::Reason::NotOurs, "is missing or has lost drover's marker", hint);
+    };
+    blocked_by_protection_flag(record, guest).map_or(Ok((role, guest)), Err)
+}
+
+/// Rebuilds as much of a VM's spec as decides where its disks come from.
+fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> {
+    let source = match (config.get("image"), config.get("template")) {
+        (Some(name), _) => {
+            let origin = Spanned::nowhere(ImageOrigin::File(name.clone()));
+            Source::Image(Arc::new(Image { name: name.clone(), origin, checksum: None }))
+        }
+        (_, Some(name)) => Source::Template(
+            name.parse().map_or_else(|_| TemplateRef::Name(name.clone()), TemplateRef::Vmid),
+        ),
+        (None, None) => {
+            let message = format!("{target} was adopted, and has no source to be rebuilt from");
+            let hint = "give its group an `image` or `template` and apply the file";
+            return Err(pb::Failure::new(pb::Reason::NotSupported, message, hint));
+        }
+    };
+    let mut spec = VmSpec::of_source(source);
+    spec.storage = config.get("storage").and_then(|id| id.parse().ok()).map(Spanned::nowhere);
+    spec.clone.value = match config.get("clone").map(String::as_str) {
+        Some("full") => CloneMode::Full,
+        Some("linked") => CloneMode::Linked,
+        _ => CloneMode::Auto,
+    };
+    // The VM keeps its own NICs and CPUs, so the source's need not suit the node.
+    (spec.networks, spec.cores) = (Some(Vec::new()), Some(Spanned::nowhere(1)));
+    Ok(spec)
+}
+
+fn to_failure(problem: pb::Problem) -> pb::Failure {
+    pb::Failure::new(problem.reason(), problem.message, problem.hint)
+}
+
+fn disconnected(target: &str, node: &str) -> pb::Failure {
+    let message = format!("{target} cannot be replaced while {node} is disconnected");
+    pb::Failure::new(pb::Reason::Unschedulable, message, "see `drover nodes`")
+}
+
+fn image_gone(target: &str) -> pb::Failure {
+    let message = format!("the image that {target} was built from is no longer kept");
+    let hint = format!("run `drover destroy {target}` and apply the file again");
+    pb::Failure::new(pb::Reason::ImageUnavailable, message, hint)
+}

@@ -1,0 +1,9 @@
+//! A replace gives a VM new system disks under the same VMID, by way of a scratch clone.
+
+mod checks;
+mod from_record;
+mod scratch;
+
+pub use checks::{blocked_by_protection_flag, blocked_by_snapshots, check_slots, describe_losses};
+pub use from_record::{follow_vm, replace_now, replacement};
+pub use scratch::{scratch_needs, scratch_vm};

@@ -1,0 +1,215 @@
+//! What is refused before anything is made, and in which words.
+
+use drover_proto::pb;
+
+use super::testbed::*;
+
+#[test]
+fn every_group_s_errors_come_at_once_and_once_each() {
+    let bed = Testbed::new(3).with("pve1", template("local-lvm"));
+    let file = groups(
+        "absent: { count: 9, image: 'local:iso/absent.img', pool: prd }
+         small: { count: 9, template: gold, disk: 20G }
+         typo: { count: 9, template: gold, memroy: 8G }
+         nowhere: { count: 9, template: gold, storage: local-lmv, cores: 64 }
+         huge: { count: 9, template: gold, memory: 1T }
+         empty: { count: 0, template: glod }",
+    );
+    let parsed = parse(&file);
+    assert_eq!(parsed.errors.len(), 1);
+    let errors = bed.plan_fleet(&parsed.fleet.unwrap()).unwrap_err();
+    let paths: Vec<_> =
+        errors.iter().map(|error| error.path.trim_start_matches("groups.")).collect();
+    assert_eq!(
+        paths,
+        [
+            "absent.image",
+            "absent.pool",
+            "small.disk",
+            "nowhere.cores",
+            "nowhere.storage",
+            "huge.memory",
+            "empty.template"
+        ]
+    );
+    assert_eq!(errors[0].reason(), pb::Reason::ImageUnavailable);
+    assert_eq!(errors[1].hint, "did you mean `prod`?");
+    assert_eq!(errors[6].hint, "did you mean `gold`?");
+}
+
+#[test]
+fn a_missing_storage_is_told_with_what_would_work() {
+    let error = Testbed::new(2).error(&web(&format!("{IMAGE}, storage: local-lmv, nodes: [pve2]")));
+    assert_eq!(
+        error.message,
+        "no storage `local-lmv` on pve2; it has local-lvm, local-zfs, nfs, thick"
+    );
+    assert_eq!(error.hint, "did you mean `local-lvm`?");
+}
+
+#[test]
+fn a_bad_default_is_one_error() {
+    let file = format!(
+        "defaults: {{ {IMAGE}, storage: tank }}\n{}",
+        groups("a: { count: 2 }\nb: { count: 2 }")
+    );
+    assert_eq!(Testbed::new(3).error(&file).path, "defaults.storage");
+}
+
+#[test]
+fn each_key_is_checked_against_the_nodes() {
+    let mut bed = Testbed::new(2).with("pve1", template("local-lvm"));
+    bed.storages("local-zfs").for_each(|storage| storage.trouble = "pool is offline".into());
+    for (keys, path, words) in [
+        ("storage: local", "groups.web.storage", "takes no VM disks"),
+        ("storage: local-zfs", "groups.web.storage", "pool is offline"),
+        ("storage: thick, clone: linked", "groups.web.clone", "no linked clones"),
+        ("disk: 2G", "groups.web.disk", "is 2G, but image cloud"),
+        ("cores: 17, sockets: 2", "groups.web.cores", "34 vCPUs"),
+        (
+            "networks: [dmz]",
+            "networks.dmz.bridge",
+            "no bridge `vmbr7` on pve1, pve2; pve1 has vmbr0, vmbr1",
+        ),
+        ("nodes: [pve9]", "groups.web.nodes", "no node `pve9`"),
+        (
+            "overrides: { web-1: { node: pve9 } }",
+            "groups.web.overrides.web-1.node",
+            "no node `pve9`",
+        ),
+        ("pci: [{ mapping: gpu }]", "groups.web.pci", "no PCI mapping `gpu`"),
+        ("storage: local-lvm, ha: true", "groups.web.ha", "`local-lvm` is local"),
+        ("options: { args: -S }", "groups.web.options.args", "reaches the host"),
+        ("options: { scsi3: 'tank:8' }", "groups.web.options.scsi3", "no storage `tank`"),
+        (
+            "data_disks: [{ name: d, size: 1G, storage: tank }]",
+            "groups.web.data_disks",
+            "no storage `tank`",
+        ),
+        (
+            "cloud_init: { packages: [git], storage: nfs }",
+            "groups.web.cloud_init.storage",
+            "takes no snippets",
+        ),
+        ("cluster: west", "groups.web.cluster", "no cluster `west`"),
+    ] {
+        let error = bed.error(&format!(
+            "networks:\n  dmz: {{ bridge: vmbr7 }}\n{}",
+            web(&format!("{IMAGE}, {keys}"))
+        ));
+        says(&error.path, path);
+        says(&error.message, words);
+        assert!(error.line > 0 && !error.hint.is_empty(), "{error:?}");
+    }
+}
+
+#[test]
+fn a_node_that_lacks_something_is_passed_over() {
+    let mut bed = Testbed::new(3);
+    bed.node("pve1").bridges.clear();
+    bed.node("pve2").host_options = true;
+    assert_eq!(bed.plan(&cloud("count: 2")).nodes(), ["pve2", "pve3"]);
+    assert_eq!(bed.plan(&cloud("count: 2, options: { args: -S }")).nodes(), ["pve2", "pve2"]);
+    says(
+        &bed.error(&cloud("overrides: { web-1: { node: pve1 } }")).message,
+        "no bridge `vmbr0` on pve1",
+    );
+}
+
+#[test]
+fn ha_picks_shared_storage_by_itself() {
+    let plan = Testbed::new(2).plan(&web(&format!("{IMAGE}, ha: true")));
+    assert_eq!(plan.copies()[0].recipe.from_image().unwrap().storage, "nfs");
+}
+
+#[test]
+fn what_is_no_usable_template_is_named_as_what_it_is() {
+    let gold = || template("local-lvm");
+    let unconverted =
+        vec![pb::Disk { linkable: false, ..disk("sata0", "local-lvm", "vm-9000-disk-0", 8) }];
+    for (guest, keys, words) in [
+        (
+            pb::Guest { container: true, ..gold() },
+            "",
+            "container 9000 (gold) on pve1 is not a VM template",
+        ),
+        (pb::Guest { template: false, ..gold() }, "", "VM 9000 (gold) on pve1 is not a template"),
+        (
+            pb::Guest { clone_obstacles: vec!["scsi1 is /dev/sdb".into()], ..gold() },
+            "",
+            "scsi1 is /dev/sdb",
+        ),
+        (pb::Guest { lock: "backup".into(), ..gold() }, "", "locked (backup)"),
+        (pb::Guest { boot_disk: String::new(), ..gold() }, ", disk: 50G", "no boot disk"),
+        (
+            pb::Guest { disks: unconverted, ..gold() },
+            ", clone: linked",
+            "cannot have linked clones",
+        ),
+        (pb::Guest { node: "pve7".into(), ..gold() }, "", "pve7 has no connected agent"),
+    ] {
+        let mut bed = Testbed::new(2);
+        let node = if guest.node.is_empty() { "pve1".into() } else { guest.node.clone() };
+        bed.node("pve1").guests.push(pb::Guest { node, ..guest });
+        says(&bed.error(&web(&format!("template: gold{keys}"))).message, words);
+    }
+}
+
+#[test]
+fn a_template_s_own_snippets_clash_with_the_file() {
+    let bed = |part: &str| {
+        let snippets = [(part.to_owned(), "local:snippets/own.yaml".to_owned())].into();
+        Testbed::new(2).with("pve1", pb::Guest { snippets, ..template("local-lvm") })
+    };
+    let file = |keys: &str| {
+        let network =
+            "networks:\n  lan: { bridge: vmbr0, subnet: 10.0.0.0/24, range: 10.0.0.5-10.0.0.9 }\n";
+        format!("{network}{}", web(&format!("template: gold, {keys}")))
+    };
+    says(&bed("user").error(&file("cloud_init: { user: ops }")).message, "never see `user`");
+    says(&bed("network").error(&file("networks: [lan]")).message, "cicustom network=");
+    says(
+        &bed("vendor").plan(&file("cloud_init: { packages: [git] }")).warning().message,
+        "replaces the `cicustom vendor=",
+    );
+    assert_eq!(bed("vendor").plan(&file("cloud_init: { user: ops }")).warnings, []);
+    says(
+        &bed("vendor").plan(&file("count: 2")).warning().message,
+        "only if pve2 has its own local:snippets/own.yaml",
+    );
+}
+
+#[test]
+fn an_address_that_several_clones_would_inherit_is_a_warning() {
+    let bed = Testbed::new(1)
+        .with("pve1", pb::Guest { addresses: vec!["10.0.0.9".into()], ..template("local-lvm") });
+    assert_eq!(bed.plan(&web("template: gold")).warnings, []);
+    says(
+        &bed.plan(&web("template: gold, count: 2")).warning().message,
+        "inherits the address 10.0.0.9",
+    );
+}
+
+#[test]
+fn no_quorum_is_an_error_only_when_there_is_something_to_do() {
+    let mut bed = Testbed::new(2);
+    bed.apply(&cloud("count: 2"));
+    bed.node("pve1").quorate = false;
+    assert_eq!(bed.plan(&cloud("count: 3")).nodes(), ["pve2"]);
+    bed.node("pve2").quorate = false;
+    assert_eq!(bed.plan(&cloud("count: 2")).unchanged, 2);
+    for count in ["count: 1", "count: 3"] {
+        assert_eq!(bed.error(&cloud(count)).reason(), pb::Reason::NoQuorum);
+    }
+}
+
+#[test]
+fn a_fleet_needs_one_cluster_with_an_agent() {
+    let two = groups(&format!("a: {{ {IMAGE} }}\nb: {{ {IMAGE} }}"));
+    says(&Testbed::new(0).error(&two).message, "no node has joined");
+    let mut bed = Testbed::new(1);
+    bed.disconnect("pve1");
+    says(&bed.error(&two).message, "no agent of cluster main");
+    bed.join("west/pve1");
+    says(&bed.error(&web(IMAGE)).hint, "main, west");
+}

@@ -1,0 +1,52 @@
+//! The changes to one VM, and what they add up to.
+
+use drover_proto::pb;
+use drover_proto::pb::action::Kind;
+
+/// A change that cannot be made to an existing VM.
+pub struct RefusedChange {
+    pub key: String,
+    pub failure: pb::Failure,
+}
+
+#[derive(Default)]
+pub struct ChangeSet {
+    pub fields: Vec<pb::FieldChange>,
+    pub remove: pb::Removals,
+    /// The running guest has to be shut down.
+    pub restart: bool,
+    /// The guest stays down afterwards.
+    pub stop: bool,
+    /// A `keep` disk is erased, or loses its `keep`.
+    pub risks_kept_data: bool,
+    pub notes: Vec<String>,
+    /// Bytes that disks gain, by storage.
+    pub growth: Vec<(String, u64)>,
+    pub refusals: Vec<RefusedChange>,
+}
+
+impl ChangeSet {
+    /// Field changes are part of a saved plan's digest, so their wording is fixed.
+    pub fn add(&mut self, field: &str, old: &str, new: &str, takes: Kind) {
+        self.restart |= takes == Kind::Restart;
+        let (field, old, new) = (field.to_owned(), one_line(old), one_line(new));
+        self.fields.push(pb::FieldChange { field, old, new, takes: takes.into(), drift: false });
+    }
+
+    /// The VM itself has to change, not only its record.
+    pub fn touches_vm(&self) -> bool {
+        self.fields.iter().any(|field| field.takes() != Kind::Amend)
+    }
+
+    pub fn refuse(&mut self, key: &str, reason: pb::Reason, message: String, hint: &str) {
+        let failure = pb::Failure::new(reason, message, hint);
+        self.refusals.push(RefusedChange { key: key.to_owned(), failure });
+    }
+}
+
+/// One line of bounded length.
+pub fn one_line(text: &str) -> String {
+    const MOST: usize = 200;
+    let line = text.chars().take(MOST).collect::<String>().replace('\n', "\\n");
+    if text.chars().nth(MOST).is_some() { line + "..." } else { line }
+}

@@ -1,0 +1,284 @@
+//! What each changed key takes on an existing VM: a live change, a restart, or only a new record.
+
+use std::collections::BTreeSet;
+
+use drover_proto::pb::action::Kind;
+use drover_proto::{Size, pb};
+
+use super::change_set::ChangeSet;
+use super::source_changes::DiskAction;
+use crate::plan::cluster::boot_disk;
+use crate::plan::diff::{ConfigChange, ExistingVm};
+use crate::plan::guest_spec::ip_config;
+use crate::plan::model::target_of;
+use crate::plan::placement::disk_of_option;
+
+/// Options that Proxmox applies to a running VM at once, whatever its `hotplug` says.
+#[rustfmt::skip]
+const IMMEDIATE: [&str; 11] = [
+    "balloon", "citype", "cpulimit", "cpuunits", "hookscript", "migrate_downtime", "migrate_speed",
+    "protection", "shares", "startup", "vmstatestorage",
+];
+
+pub struct ChangeClassifier<'a> {
+    pub existing: &'a ExistingVm<'a>,
+    /// The node that the VM is on.
+    pub host: &'a str,
+    pub old: &'a pb::Settings,
+    pub new: &'a pb::Settings,
+    pub disk_action: DiskAction,
+}
+
+impl ChangeClassifier<'_> {
+    pub fn classify(&self, keys: &[ConfigChange], changes: &mut ChangeSet) {
+        for change in keys {
+            if change.key == "data_disks" {
+                self.data_disks(changes);
+                continue;
+            }
+            let takes = self.takes(*change, changes);
+            let [old, new] = [change.old, change.new].map(Option::unwrap_or_default);
+            match change.key {
+                "start" if change.new.is_some() => changes.add("start", "true", "false", takes),
+                "start" => changes.add("start", "false", "true", takes),
+                key => changes.add(key, old, new, takes),
+            }
+        }
+        let has_channel = self.has(|guest| guest.guest_agent);
+        if self.new.guest_agent && !self.old.guest_agent && !has_channel {
+            changes.add("guest agent channel", "off", "on", self.live_if(false));
+        }
+    }
+
+    /// A VM that is not running needs no restart: it picks up any change when it starts.
+    fn live_if(&self, live: bool) -> Kind {
+        if live || !self.existing.is_running() { Kind::Change } else { Kind::Restart }
+    }
+
+    fn hotplugs(&self, what: &str) -> bool {
+        self.has(|guest| guest.hotplug.iter().any(|kind| kind == what))
+    }
+
+    fn has(&self, holds: impl Fn(&pb::Guest) -> bool) -> bool {
+        self.existing.guest.is_some_and(holds)
+    }
+
+    fn takes(&self, change: ConfigChange, changes: &mut ChangeSet) -> Kind {
+        let (record, old, new) = (self.existing.record, self.old, self.new);
+        match (change.key, change.new) {
+            ("tags", _) => {
+                let stays = |tag: &&String| new.tags.iter().any(|it| it.eq_ignore_ascii_case(tag));
+                changes.remove.tags.extend(old.tags.iter().filter(|tag| !stays(tag)).cloned());
+                Kind::Change
+            }
+            ("ha", wanted) => {
+                changes.remove.ha = wanted.is_none();
+                Kind::Change
+            }
+            ("pci", _) => self.pci(changes),
+            ("start", _) if record.held_running.is_some() => Kind::Amend,
+            ("start", Some(_)) if self.existing.is_running() => {
+                changes.stop = true;
+                Kind::Restart
+            }
+            // `drift` decides whether it has to be started.
+            ("start", _) | (_, None) => Kind::Amend,
+            ("description" | "onboot" | "pool", _) => Kind::Change,
+            ("cores", _) => self.live_if(self.has(|guest| Some(guest.cores) == new.cores)),
+            ("sockets", _) => self.live_if(self.has(|g| Some(g.sockets.max(1)) == new.sockets)),
+            ("memory", _) => {
+                let has_it = self.has(|guest| Some(guest.memory_mib) == new.memory_mib);
+                self.live_if(has_it || self.hotplugs("memory"))
+            }
+            ("cpu" | "bios" | "machine", _) => self.live_if(false),
+            ("disk", _) => self.boot_disk(changes),
+            ("networks", _) => self.networks(),
+            ("ip", Some(ips)) => {
+                let held = |ip: &str| record.recipe.addresses().any(|held| held == ip);
+                if ips.split(", ").all(held) { Kind::Amend } else { self.networks() }
+            }
+            ("mac", Some(mac)) => {
+                let first = |guest: &pb::Guest| guest.macs.first().cloned().unwrap_or_default();
+                self.live_if(self.has(|guest| first(guest).eq_ignore_ascii_case(mac)))
+            }
+            ("vmid", Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
+            ("node", Some(node)) if node == self.host => Kind::Amend,
+            ("vmid" | "node" | "cluster", Some(wanted)) => {
+                self.refuse_move(change.key, wanted, changes)
+            }
+            (key, _) if key.starts_with("disk_options.") => self.live_if(false),
+            (key, _) => match key.strip_prefix("options.") {
+                Some(option) => self.option(option, change, changes),
+                None => Kind::Amend,
+            },
+        }
+    }
+
+    fn recreate_hint(&self) -> String {
+        let target = target_of(self.existing.record);
+        format!("run `drover destroy {target}` and apply again, which erases its disks")
+    }
+
+    fn refuse_move(&self, key: &str, wanted: &str, changes: &mut ChangeSet) -> Kind {
+        let record = self.existing.record;
+        let has = match key {
+            "vmid" => record.vmid.to_string(),
+            "node" => self.host.to_owned(),
+            _ => record.cluster.to_string(),
+        };
+        let migrate = format!("migrate it first with `qm migrate {} {wanted}`", record.vmid);
+        let remedy = if key == "node" { &migrate } else { "restore the old value" };
+        let name = &record.name;
+        let message =
+            format!("`{key}` of {name} is {wanted}, but the VM has {has}, and drover moves no VM");
+        let hint = format!("{remedy}, or {}", self.recreate_hint());
+        changes.refuse(key, pb::Reason::NotSupported, message, &hint);
+        Kind::Amend
+    }
+
+    fn option(&self, option: &str, change: ConfigChange, changes: &mut ChangeSet) -> Kind {
+        if change.old.is_some_and(|old| disk_of_option(option, old).is_some()) {
+            let message = format!(
+                "option `{option}` has made a disk for {}, which a new value would not change",
+                self.existing.record.name
+            );
+            let hint = "take the option out and change the disk in Proxmox; `data_disks` can grow";
+            changes.refuse(change.key, pb::Reason::NotSupported, message, hint);
+        }
+        self.live_if(IMMEDIATE.contains(&option))
+    }
+
+    fn pci(&self, changes: &mut ChangeSet) -> Kind {
+        let mut staying: Vec<_> = self.new.pci.iter().collect();
+        for device in &self.old.pci {
+            match staying.iter().position(|other| *other == device) {
+                Some(position) => drop(staying.remove(position)),
+                None => changes.remove.pci_mappings.push(device.mapping.clone()),
+            }
+        }
+        let retyped = staying.iter().find(|it| changes.remove.pci_mappings.contains(&it.mapping));
+        if let Some(device) = retyped {
+            let message = format!(
+                "the `mdev` of device {} cannot be changed on {}",
+                device.mapping, self.existing.record.name
+            );
+            let hint = "apply once without the device, then add it again";
+            changes.refuse("pci", pb::Reason::NotSupported, message, hint);
+        }
+        let reordered = staying.is_empty() && changes.remove.pci_mappings.is_empty();
+        if reordered { Kind::Amend } else { self.live_if(false) }
+    }
+
+    fn refuse_shrink(&self, key: &str, what: &str, has: u64, to: u64, changes: &mut ChangeSet) {
+        let (name, has, wanted) = (&self.existing.record.name, Size(has).exact(), Size(to).exact());
+        let message = format!("{what} of {name} has {has}, and cannot shrink to {wanted}");
+        let hint = format!("use {has} or more, or {}", self.recreate_hint());
+        changes.refuse(key, pb::Reason::InvalidConfiguration, message, &hint);
+    }
+
+    fn boot_disk(&self, changes: &mut ChangeSet) -> Kind {
+        let wanted = self.new.disk_bytes.unwrap_or_default();
+        let disk = self.existing.guest.and_then(boot_disk);
+        match disk {
+            // It gets other system disks, whatever size the current ones are.
+            _ if self.disk_action != DiskAction::Keep => {}
+            Some(disk) if wanted < disk.bytes => {
+                self.refuse_shrink("disk", "the boot disk", disk.bytes, wanted, changes);
+            }
+            Some(disk) => changes.growth.push((disk.storage.clone(), wanted - disk.bytes)),
+            None if self.existing.guest.is_some() => {
+                let message = format!("{} has no boot disk to resize", self.existing.record.name);
+                let hint = "leave `disk` out; `data_disks` adds empty disks";
+                changes.refuse("disk", pb::Reason::InvalidConfiguration, message, hint);
+            }
+            None => {}
+        }
+        Kind::Change
+    }
+
+    /// Data disks are on the boot disk's bus, and IDE and SATA have no hotplug.
+    fn plugs_disks(&self) -> bool {
+        let fixed =
+            |guest: &pb::Guest| ["ide", "sata"].iter().any(|b| guest.boot_disk.starts_with(b));
+        self.hotplugs("disk") && !self.has(fixed)
+    }
+
+    fn data_disks(&self, changes: &mut ChangeSet) {
+        let describe = |disk: &pb::DataDisk| {
+            let keep = if disk.keep { ", keep" } else { "" };
+            format!("{} on {}{keep}", Size(disk.bytes).exact(), disk.storage)
+        };
+        let field = |disk: &pb::DataDisk| format!("data_disks.{}", disk.name);
+        let fields_before = changes.fields.len();
+        for (disk, written) in self.new.data_disks.iter().zip(&self.existing.vm.spec.data_disks) {
+            let Some(old) = self.old.data_disks.iter().find(|old| old.name == disk.name) else {
+                changes.add(&field(disk), "", &describe(disk), self.live_if(self.plugs_disks()));
+                changes.growth.push((disk.storage.clone(), disk.bytes));
+                continue;
+            };
+            let stays = disk.keep || self.disk_action != DiskAction::Replace;
+            if let Some(wanted) = written.storage.as_ref().filter(|id| id.as_str() != disk.storage)
+            {
+                let message = format!(
+                    "data disk {} of {} is on {}, and drover moves no disk to {}",
+                    disk.name, self.existing.record.name, disk.storage, wanted.value
+                );
+                let hint =
+                    "leave its `storage` out and use `qm disk move`, or add a disk of another name";
+                changes.refuse("data_disks", pb::Reason::NotSupported, message, hint);
+            }
+            // A resize that failed left the disk as it was, so the file may go back to the old size.
+            if disk.bytes < old.bytes && stays && !self.existing.is_stuck() {
+                let what = format!("data disk {}", disk.name);
+                self.refuse_shrink("data_disks", &what, old.bytes, disk.bytes, changes);
+            }
+            if old.keep && !disk.keep {
+                changes.risks_kept_data = true;
+                changes.notes.push(format!("data disk {} is no longer marked `keep`", disk.name));
+            }
+            if old != disk {
+                let takes = if old.bytes == disk.bytes { Kind::Amend } else { Kind::Change };
+                changes.add(&field(disk), &describe(old), &describe(disk), takes);
+                changes.growth.push((disk.storage.clone(), disk.bytes.saturating_sub(old.bytes)));
+            }
+        }
+        let stays =
+            |old: &&pb::DataDisk| self.new.data_disks.iter().any(|new| new.name == old.name);
+        for old in self.old.data_disks.iter().filter(|old| !stays(old)) {
+            changes.add(&field(old), &describe(old), "", Kind::Delete);
+            changes.restart |= self.live_if(self.plugs_disks()) == Kind::Restart;
+            changes.remove.disks.push(old.name.clone());
+            changes.risks_kept_data |= old.keep;
+        }
+        if changes.fields.len() == fields_before {
+            changes.add("data_disks", "as written before", "the same disks", Kind::Amend);
+        }
+    }
+
+    fn networks(&self) -> Kind {
+        let resolver = |settings: &pb::Settings| {
+            let init = settings.cloud_init.clone().unwrap_or_default();
+            (init.nameservers, init.search)
+        };
+        let new = self.new.nics.as_ref().map_or(&[][..], |nics| &nics.list);
+        let same_resolver = resolver(self.old) == resolver(self.new);
+        let Some(old) = self.old.nics.as_ref().filter(|it| !it.implied).map(|it| &it.list) else {
+            // Of NICs that were not managed, only the bridges and addresses are known.
+            let wanted = new.iter().flat_map(|nic| nic.ipv4.iter().chain(&nic.ipv6));
+            let wanted: BTreeSet<_> = wanted.filter_map(|ip| ip.split('/').next()).collect();
+            return self.live_if(self.has(|guest| {
+                same_resolver
+                    && guest.addresses.iter().map(String::as_str).collect::<BTreeSet<_>>() == wanted
+                    && (guest.bridges.len() == new.len() || self.hotplugs("network"))
+                    && new.iter().all(|nic| nic.mtu.is_none())
+            }));
+        };
+
+        let rewired = old.iter().zip(new).all(|(old, new)| {
+            ip_config(old) == ip_config(new) && (new.mtu.is_none() || old.mtu == new.mtu)
+        });
+        let added_by_dhcp = new.iter().skip(old.len()).flat_map(ip_config).all(|it| it.is_none());
+        let plugged = old.len() == new.len() || (self.hotplugs("network") && added_by_dhcp);
+        self.live_if(same_resolver && rewired && plugged)
+    }
+}

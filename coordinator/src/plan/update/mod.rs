@@ -1,0 +1,21 @@
+//! Plans what becomes of each VM that exists and that the file still names.
+//!
+//! `vm_diff` finds what differs, `classify` and `drift` what each difference takes, and `updater`
+//! checks and reserves it. `operation` says what the agent does, `consent` what the operator must
+//! allow, and `action` writes both into the plan.
+
+mod action;
+mod change_set;
+mod classify;
+mod consent;
+mod drift;
+mod first_boot;
+mod next_version;
+mod operation;
+mod protection;
+mod source_changes;
+mod updater;
+mod vm_diff;
+mod warnings;
+
+pub use updater::update_vms;

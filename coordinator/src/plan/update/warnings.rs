@@ -1,0 +1,65 @@
+//! Warnings about what a plan will not do to an existing VM.
+
+use drover_proto::pb;
+
+use super::source_changes::SourceChange;
+use crate::fleet::Source;
+use crate::plan::cluster::Cluster;
+use crate::plan::diff::{ExistingVm, VmStatus, span_of};
+use crate::plan::model::Problems;
+use crate::plan::sources::check_node_names;
+
+pub fn check_allowed_nodes(existing: &ExistingVm, cluster: &Cluster, problems: &mut Problems) {
+    let ExistingVm { group, vm, record, .. } = existing;
+    let Some(nodes) = &vm.spec.nodes else { return };
+    check_node_names(cluster, nodes.iter(), problems);
+    let host = cluster.host_of(record);
+    if !nodes.iter().any(|node| node.as_str() == host) {
+        problems.warnings.of_vm(group, vm, "nodes", || {
+            let message = format!("{} stays on {host}, which `nodes` leaves out", *vm.name);
+            let hint = "drover moves no VM; migrate it in Proxmox and drover follows";
+            nodes.place.problem(message).hint(hint)
+        });
+    }
+}
+
+pub fn warn_of_outdated(existing: &ExistingVm, change: &SourceChange, problems: &mut Problems) {
+    let (ExistingVm { group, vm, .. }, field) = (existing, change.field);
+    problems.warnings.of_vm(group, vm, field, || {
+        let what = if change.content_changed {
+            format!("the {field}'s content")
+        } else {
+            format!("`{field}`")
+        };
+        let message = format!("{} is outdated: {what} has changed since it was built", *vm.name);
+        let hint = if vm.spec.source.value == Source::None {
+            "cloud-init runs once; change the guest itself".to_owned()
+        } else if existing.is_protected() {
+            format!("to replace it, apply `protect: false` and have `{field}` in `replace_on`")
+        } else {
+            format!("that reaches new VMs only; to replace it, add `{field}` to `replace_on`")
+        };
+        span_of(field, group, vm).problem(message).hint(hint)
+    });
+}
+
+pub fn warn_if_unreachable(existing: &ExistingVm, problems: &mut Problems) {
+    let ExistingVm { group, vm, record, .. } = existing;
+    let place = &group.name.place;
+    let (cause, problem) = match &existing.status {
+        VmStatus::Disconnected(node) => {
+            let message = format!("{} is left alone while {node} is disconnected", record.name);
+            ("disconnected", place.problem(message).hint("see `drover nodes`"))
+        }
+        VmStatus::MarkerLost => {
+            let message = format!(
+                "{} (VM {}) has lost drover's marker, so it is neither changed nor built again",
+                record.name, record.vmid
+            );
+            let hint = record.failure().map(|it| it.hint.as_str()).unwrap_or_default();
+            ("marker", place.problem(message).because(pb::Reason::MarkerLost).hint(hint))
+        }
+        VmStatus::Absent(..) | VmStatus::Stuck(_) | VmStatus::Normal => return,
+    };
+    problems.warnings.of_vm(group, vm, cause, || problem);
+}
