@@ -4,13 +4,14 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use drover_proto::files::write_private;
 use drover_proto::{BACKDATED_MS, Certificate, Credentials, Identity, SERVER_NAME, new_key_pair};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
 };
+use ring::rand::{SystemRandom, generate};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
@@ -22,10 +23,10 @@ use tokio_rustls::TlsAcceptor;
 pub const CA_FILE: &str = "ca.pem";
 pub const KEY_FILE: &str = "ca.key";
 const CA_LIFE: Duration = Duration::days(30 * 365);
-/// Also what the agents of 0.1 get, which do not renew.
-pub const LONGEST_LIFE: Duration = Duration::days(5 * 365);
-/// Certificates count in whole seconds, and a third of one's life has to be one.
-const SHORTEST_LIFE: Duration = Duration::seconds(3);
+/// Agents of release 0.1 do not renew, so they get this.
+pub const MAX_LIFE: Duration = Duration::days(5 * 365);
+/// Certificates count in whole seconds, and renewal is due after a third of the lifetime.
+const MIN_LIFE: Duration = Duration::seconds(3);
 
 /// The `[certificates]` table of the coordinator's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -51,12 +52,17 @@ fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
     (value.as_str().and_then(|text| text.parse::<jiff::Span>().ok()))
         .and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .map(|life| Duration::seconds(life.as_secs()))
-        .filter(|life| (SHORTEST_LIFE..=LONGEST_LIFE).contains(life))
+        .filter(|life| (MIN_LIFE..=MAX_LIFE).contains(life))
         .ok_or_else(|| {
             de::Error::custom(format!(
                 "{value} is not a lifetime from 3s to 1825d, such as \"12h\" or \"90d\""
             ))
         })
+}
+
+pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
+    let bytes = generate(&SystemRandom::new());
+    Ok(bytes.map_err(|_| anyhow!("the system gives no random numbers"))?.expose())
 }
 
 pub struct Authority {
@@ -77,7 +83,7 @@ fn params(name: &str, life: Duration) -> CertificateParams {
     params
 }
 
-fn client(identity: &Identity, life: Duration) -> anyhow::Result<CertificateParams> {
+fn client_params(identity: &Identity, life: Duration) -> anyhow::Result<CertificateParams> {
     let mut params = params("drover client", life);
     params.subject_alt_names = vec![SanType::URI(identity.uri().try_into()?)];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
@@ -110,7 +116,7 @@ impl Authority {
         Certificate::from_pem(&self.certificate)
     }
 
-    /// With a new key and certificate, which are never stored.
+    /// The server's side of TLS, with a new key and certificate that are never stored.
     pub fn server_tls(&self, life: Duration) -> anyhow::Result<(TlsAcceptor, Certificate)> {
         let (key, mut params) = (new_key_pair()?, params("drover coordinator", life));
         params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
@@ -143,7 +149,7 @@ impl Authority {
         Ok(Credentials {
             addresses: addresses.to_vec(),
             ca: self.certificate.clone(),
-            certificate: client(identity, life)?.signed_by(&key, &self.issuer)?.pem(),
+            certificate: client_params(identity, life)?.signed_by(&key, &self.issuer)?.pem(),
             key: key.serialize_pem(),
         })
     }
@@ -158,7 +164,7 @@ impl Authority {
     ) -> Result<Issued, tonic::Status> {
         let sign = || {
             let request = CertificateSigningRequestParams::from_pem(csr_pem)?;
-            let mut params = client(identity, life)?;
+            let mut params = client_params(identity, life)?;
             if let Some(lineage) = lineage {
                 params.distinguished_name.push(DnType::OrganizationalUnitName, lineage);
             }

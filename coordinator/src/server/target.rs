@@ -6,7 +6,7 @@ use tonic::Status;
 
 use crate::store::{GuestRecord, Records, Scope};
 
-const NAMED_IN_HINT: usize = 8;
+const MAX_NAMES_IN_HINT: usize = 8;
 
 pub enum Target {
     /// Every fleet of the scope.
@@ -17,7 +17,7 @@ pub enum Target {
 }
 
 impl Target {
-    /// Only what names its fleet, as commands that change something require. A fleet outside
+    /// Takes only a path that names its fleet, as commands that change something require. A fleet outside
     /// the scope is not found, whether or not it exists.
     pub fn exact(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
         let target = match path.trim_end_matches('/').split_once('/') {
@@ -25,27 +25,23 @@ impl Target {
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        if visible(records, scope).any(|record| target.holds(record)) {
+        if visible(records, scope).any(|record| target.contains(record)) {
             Ok(target)
         } else {
             Err(target.not_found(records, scope))
         }
     }
 
-    /// Also a VM's bare name or VMID.
+    /// Also takes a VM's bare name or VMID.
     pub fn loose(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
-        Self::exact(records, scope, path).or_else(|status| {
-            let record = one_vm(records, scope, path).map_err(|error| {
-                if error.code() == tonic::Code::NotFound { status } else { error }
-            })?;
-            Ok(Self::Part(
-                record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default(),
-                record.name.to_string(),
-            ))
+        Self::exact(records, scope, path).or_else(|status| match one_vm(records, scope, path) {
+            Ok(vm) => Ok(Self::Part(fleet_name(vm).to_owned(), vm.name.to_string())),
+            Err(error) if error.code() == tonic::Code::NotFound => Err(status),
+            Err(error) => Err(error),
         })
     }
 
-    pub fn holds(&self, record: &GuestRecord) -> bool {
+    pub fn contains(&self, record: &GuestRecord) -> bool {
         record.vm().is_some_and(|vm| match self {
             Self::All(scope) => scope.covers(&vm.fleet),
             Self::Fleet(fleet) => *vm.fleet == **fleet,
@@ -55,10 +51,10 @@ impl Target {
         })
     }
 
-    /// By fleet, group and place in the group.
+    /// Sorted by fleet, group and index.
     pub fn vms<'a>(&self, records: &'a Records) -> Vec<&'a GuestRecord> {
         let mut vms: Vec<&GuestRecord> =
-            records.guests.values().filter(|record| self.holds(record)).collect();
+            records.guests.values().filter(|record| self.contains(record)).collect();
         vms.sort_by_key(|record| record.vm().map(|vm| (&vm.fleet, &vm.group, vm.index)));
         vms
     }
@@ -67,17 +63,11 @@ impl Target {
         let vms = || visible(records, scope).filter_map(GuestRecord::vm);
         Status::not_found(match self {
             Self::Part(fleet, part) if vms().any(|vm| *vm.fleet == **fleet) => {
-                let groups = vms().filter(|vm| *vm.fleet == **fleet).map(|vm| vm.group.to_string());
-                format!(
-                    "fleet {fleet} has no group or VM `{part}`; its groups are {}",
-                    list(groups)
-                )
+                let groups = list(vms().filter(|vm| *vm.fleet == **fleet).map(|vm| &vm.group));
+                format!("fleet {fleet} has no group or VM `{part}`; its groups are {groups}")
             }
             Self::Part(fleet, _) | Self::Fleet(fleet) if vms().next().is_some() => {
-                format!(
-                    "there is no fleet `{fleet}`; there is {}",
-                    list(vms().map(|vm| vm.fleet.to_string()))
-                )
+                format!("there is no fleet `{fleet}`; there is {}", list(vms().map(|vm| &vm.fleet)))
             }
             Self::Part(fleet, _) | Self::Fleet(fleet) if !scope.is_unlimited() => {
                 format!("there is no fleet `{fleet}` among those you are limited to: {scope}")
@@ -102,14 +92,9 @@ pub fn one_vm<'a>(
 ) -> Result<&'a GuestRecord, Status> {
     let (fleet, name) =
         path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
-    let full_name = |record: &GuestRecord| {
-        format!("{}/{}", record.vm().map_or("", |vm| &vm.fleet), record.name)
-    };
-    let in_fleet = || {
-        visible(records, scope).filter(|record| {
-            record.vm().is_some_and(|vm| fleet.is_none_or(|fleet| *vm.fleet == *fleet))
-        })
-    };
+
+    let is_in_fleet = |vm: &&GuestRecord| fleet.is_none_or(|fleet| fleet_name(vm) == fleet);
+    let in_fleet = || visible(records, scope).filter(is_in_fleet);
     let named: Vec<&GuestRecord> = in_fleet()
         .filter(|record| *record.name == *name || record.vmid.to_string() == name)
         .collect();
@@ -129,11 +114,22 @@ pub fn one_vm<'a>(
     }
 }
 
-pub fn list(names: impl Iterator<Item = String>) -> String {
-    let names: BTreeSet<String> = names.collect();
-    let shown = Vec::from_iter(names.iter().take(NAMED_IN_HINT).cloned()).join(", ");
-    if names.len() > NAMED_IN_HINT {
-        format!("{shown} and {} more", names.len() - NAMED_IN_HINT)
+/// Empty for a guest that is not a VM.
+pub fn fleet_name(record: &GuestRecord) -> &str {
+    record.fleet().map_or("", |fleet| fleet)
+}
+
+/// `FLEET/VM`.
+pub fn full_name(vm: &GuestRecord) -> String {
+    format!("{}/{}", fleet_name(vm), vm.name)
+}
+
+/// The first few names in order, for a message.
+pub fn list(names: impl Iterator<Item = impl ToString>) -> String {
+    let names: BTreeSet<String> = names.map(|name| name.to_string()).collect();
+    let shown = Vec::from_iter(names.iter().take(MAX_NAMES_IN_HINT).cloned()).join(", ");
+    if names.len() > MAX_NAMES_IN_HINT {
+        format!("{shown} and {} more", names.len() - MAX_NAMES_IN_HINT)
     } else {
         shown
     }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::watch;
 
 #[derive(Clone)]
-enum Tenure {
-    Open,
-    /// By both clocks: the steady one stands still while a machine is suspended.
+enum Validity {
+    Unlimited,
+    /// By both clocks: the monotonic one stands still while a machine is suspended.
     Until(Instant, SystemTime),
     Ended(String),
 }
@@ -15,40 +15,40 @@ enum Tenure {
 const GIVEN_UP: &str = "the store was closed";
 const LAPSED: &str = "the database has not confirmed the lead in time";
 
-/// Once ended, it stays so.
+/// A lease that has ended cannot be renewed.
 #[derive(Clone)]
-pub struct Lease(watch::Sender<Tenure>);
+pub struct Lease(watch::Sender<Validity>);
 
 impl Lease {
-    /// One that does not lapse before its first renewal.
+    /// A lease that does not lapse before its first renewal.
     pub fn open() -> Self {
-        Self(watch::Sender::new(Tenure::Open))
+        Self(watch::Sender::new(Validity::Unlimited))
     }
 
-    /// Makes it last for `length` from `asked`, when the question that confirmed it was sent.
+    /// Makes it last for `length` from `asked`, when the query that confirmed it was sent.
     pub fn renew(&self, asked: Instant, length: Duration) {
         let left = length.saturating_sub(asked.elapsed());
-        self.replace(Tenure::Until(asked + length, SystemTime::now() + left));
+        self.replace(Validity::Until(asked + length, SystemTime::now() + left));
     }
 
     pub fn end(&self, why: impl Into<String>) {
-        self.replace(Tenure::Ended(why.into()));
+        self.replace(Validity::Ended(why.into()));
     }
 
     pub fn give_up(&self) {
         self.end(GIVEN_UP);
     }
 
-    /// It ended, and not because its holder gave it up.
+    /// Whether it has ended, and not because its holder gave it up.
     pub fn was_lost(&self) -> bool {
-        matches!(&*self.0.borrow(), Tenure::Ended(why) if why != GIVEN_UP)
+        matches!(&*self.0.borrow(), Validity::Ended(why) if why != GIVEN_UP)
     }
 
-    fn replace(&self, new: Tenure) {
-        self.0.send_if_modified(|tenure| {
-            let open = !matches!(tenure, Tenure::Ended(_));
+    fn replace(&self, new: Validity) {
+        self.0.send_if_modified(|validity| {
+            let open = !matches!(validity, Validity::Ended(_));
             if open {
-                *tenure = new;
+                *validity = new;
             }
             open
         });
@@ -56,17 +56,19 @@ impl Lease {
 
     pub fn holds(&self) -> bool {
         match *self.0.borrow() {
-            Tenure::Open => true,
-            Tenure::Until(steady, wall) => Instant::now() < steady && SystemTime::now() < wall,
-            Tenure::Ended(_) => false,
+            Validity::Unlimited => true,
+            Validity::Until(monotonic, wall) => {
+                Instant::now() < monotonic && SystemTime::now() < wall
+            }
+            Validity::Ended(_) => false,
         }
     }
 
-    /// Gives the reason.
+    /// Waits for it to end, and gives the reason.
     pub async fn ended(&self) -> String {
         let mut changes = self.0.subscribe();
         loop {
-            if let Tenure::Ended(why) = &*changes.borrow_and_update() {
+            if let Validity::Ended(why) = &*changes.borrow_and_update() {
                 return why.clone();
             }
             _ = changes.changed().await;
@@ -78,9 +80,9 @@ impl Lease {
         let mut changes = self.0.subscribe();
         while self.holds() {
             let until = match *changes.borrow_and_update() {
-                Tenure::Open => None,
-                Tenure::Until(steady, _) => Some(steady),
-                Tenure::Ended(_) => return,
+                Validity::Unlimited => None,
+                Validity::Until(monotonic, _) => Some(monotonic),
+                Validity::Ended(_) => return,
             };
             match until {
                 Some(until) => _ = tokio::time::timeout_at(until.into(), changes.changed()).await,

@@ -174,7 +174,7 @@ impl GuestRecord {
 
     /// Whether it has migrated away from the scratch VM that holds the new disks for this replace.
     pub fn has_left_donor(&self, replace: &pb::Errand, records: &Records) -> bool {
-        let donor = records.guests.get(replace.donor_uid.as_str());
+        let donor = records.guest(&replace.donor_uid);
         donor.is_some_and(|donor| donor.recipe.node != self.node())
     }
 
@@ -188,7 +188,7 @@ impl GuestRecord {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::testing::{Edit, vm};
+    use crate::store::tests::{Edit, vm};
 
     #[test]
     fn work_follows_from_the_goal_and_the_operation() {

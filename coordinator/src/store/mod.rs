@@ -11,7 +11,7 @@ mod rows;
 mod sealing;
 mod sqlite;
 #[cfg(test)]
-pub(crate) mod testing;
+pub(crate) mod tests;
 
 pub use backend::Store;
 pub use change::{Change, SealedSecret};

@@ -6,6 +6,7 @@ use drover_proto::{ClusterName, FleetName, ImageKey, NodeId, Uid};
 
 use super::{
     Change, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, Row, TokenRecord,
+    VmRole,
 };
 
 /// Everything in the store but its events, history and secrets.
@@ -28,6 +29,24 @@ impl Records {
             records.apply(row.decode()?);
         }
         Ok(records)
+    }
+
+    pub fn guest(&self, uid: &str) -> Option<&GuestRecord> {
+        self.guests.get(uid)
+    }
+
+    pub fn vms(&self) -> impl Iterator<Item = (&GuestRecord, &VmRole)> {
+        self.guests.values().filter_map(|record| Some((record, record.vm()?)))
+    }
+
+    /// The base or replica that a guest is cloned from.
+    pub fn source_of(&self, record: &GuestRecord) -> Option<&GuestRecord> {
+        self.guest(record.source_uid()?)
+    }
+
+    /// The image that a base is imported from.
+    pub fn image_of(&self, base: &GuestRecord) -> Option<&ImageRecord> {
+        self.images.get(base.base_image()?)
     }
 
     /// For work on every node, which would otherwise look at every guest for each.

@@ -18,8 +18,9 @@ pub struct SealingStore {
     store: Box<dyn Store>,
     files: SecretFiles,
     key: LessSafeKey,
-    /// The digests that each guest names, where it names any.
+    /// The digests of the secrets that each guest names, if it names any.
     named: HashMap<Uid, BTreeSet<String>>,
+    /// The digests of the secrets in the store.
     stored: BTreeSet<String>,
 }
 
@@ -60,7 +61,7 @@ impl SealingStore {
         let unnamed = self.stored.iter().filter(|digest| !named.contains(digest));
         let mut more: Vec<Change> = unnamed.cloned().map(Change::DropSecret).collect();
         for digest in named.into_iter().filter(|digest| !self.stored.contains(*digest)) {
-            // One whose file is lost fails the VMs that need it, and no commit.
+            // A secret whose file is lost fails the VMs that need it, not the commit.
             if let Ok(value) = self.files.get(digest) {
                 let sealed = self.seal(digest, value);
                 more.push(Change::PutSecret(sealed.ok_or(anyhow!("cannot encrypt a secret"))?));
@@ -81,7 +82,7 @@ impl SealingStore {
     }
 
     /// Gives what the guest named before, if that differs.
-    fn name(&mut self, guest: &Uid, digests: BTreeSet<String>) -> Option<BTreeSet<String>> {
+    fn set_named(&mut self, guest: &Uid, digests: BTreeSet<String>) -> Option<BTreeSet<String>> {
         if self.named.get(guest).map_or(digests.is_empty(), |named| *named == digests) {
             None
         } else if digests.is_empty() {
@@ -101,7 +102,7 @@ impl Store for SealingStore {
         self.store.has_records()
     }
 
-    /// Writes the files that this machine lacks, and seals those that the store lacks.
+    /// Also writes the secret files that this machine lacks, and seals the secrets that the store lacks.
     fn load(&mut self) -> anyhow::Result<Records> {
         let (mut records, mut values) = (Records::default(), HashMap::new());
         for row in self.store.rows()? {
@@ -116,7 +117,7 @@ impl Store for SealingStore {
         self.files.put_all(&values)?;
         self.stored.extend(values.into_keys());
         for record in records.guests.values() {
-            self.name(&record.uid, named_by(record));
+            self.set_named(&record.uid, named_by(record));
         }
         self.commit_with_secrets(&[])?;
         Ok(records)
@@ -130,13 +131,16 @@ impl Store for SealingStore {
                 Change::DropGuest(uid) => (uid, BTreeSet::new()),
                 _ => continue,
             };
-            earlier.extend(self.name(guest, digests).map(|digests| (guest, digests)));
+            earlier.extend(self.set_named(guest, digests).map(|digests| (guest, digests)));
         }
         if earlier.is_empty() {
             return self.store.commit(changes);
         }
         self.commit_with_secrets(changes).inspect_err(|_| {
-            earlier.into_iter().rev().for_each(|(guest, digests)| _ = self.name(guest, digests));
+            earlier
+                .into_iter()
+                .rev()
+                .for_each(|(guest, digests)| _ = self.set_named(guest, digests));
         })
     }
 

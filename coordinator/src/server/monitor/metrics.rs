@@ -10,23 +10,23 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::meters::{Labels, METERS};
-use crate::server::hub::{Hub, State};
+use crate::server::state::{Coordinator, State};
 use crate::server::status::phase;
+use crate::server::timeline::{COUNTERS, Labels};
 use crate::store::GuestRecord;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// A standby has no hub, and says nothing of VMs and nodes.
-pub fn scrape(hub: Option<&Hub>) -> Result<String, std::fmt::Error> {
+/// A standby passes no coordinator, and has no gauges of VMs and nodes.
+pub fn scrape(coordinator: Option<&Coordinator>) -> Result<String, std::fmt::Error> {
     let mut registry = Registry::with_prefix("drover");
     let version = Info::new([("version", env!("CARGO_PKG_VERSION"))]);
     registry.register("build", "The coordinator's release", version);
-    let leads = ConstGauge::new(i64::from(hub.is_some()));
+    let leads = ConstGauge::new(i64::from(coordinator.is_some()));
     registry.register("leader", "1 if this coordinator leads, 0 if it stands by", leads);
-    METERS.register(&mut registry);
-    if let Some(hub) = hub {
-        let state = hub.state();
+    COUNTERS.register(&mut registry);
+    if let Some(coordinator) = coordinator {
+        let state = coordinator.lock();
         fleets(&mut registry, &state);
         nodes(&mut registry, &state);
         imports(&mut registry, &state);
@@ -51,10 +51,8 @@ fn fleets(registry: &mut Registry, state: &State) {
     let drifted = gauges(registry, "vms_drifted", "VMs that have drifted or owe a restart");
     let halted = gauges(registry, "rollouts_halted", "Rollouts that have stopped short");
     let mut fleets: BTreeMap<_, Vec<&GuestRecord>> = BTreeMap::new();
-    for record in state.records.guests.values() {
-        if let Some(vm) = record.vm() {
-            fleets.entry(&vm.fleet).or_default().push(record);
-        }
+    for (record, vm) in state.records.vms() {
+        fleets.entry(&vm.fleet).or_default().push(record);
     }
     for (name, records) in fleets {
         let fleet = || ("fleet", name.to_string());
@@ -73,7 +71,7 @@ fn fleets(registry: &mut Registry, state: &State) {
             vms.get_or_create(&[fleet(), ("phase", phase.to_string())]).set(count);
         }
         let halts = state.records.fleets.get(name).map_or(0, |fleet| fleet.halts.len());
-        halted.get_or_create(&[fleet()]).set(whole(halts));
+        halted.get_or_create(&[fleet()]).set(gauge_value(halts));
     }
 }
 
@@ -84,7 +82,7 @@ fn nodes(registry: &mut Registry, state: &State) {
     let expiry = gauges(registry, name, "When the node's certificate ends");
     for node in state.records.nodes.values() {
         let labels = [("cluster", node.id.cluster.to_string()), ("node", node.id.name.to_string())];
-        connected.get_or_create(&labels).set(state.links.contains_key(&node.id).into());
+        connected.get_or_create(&labels).set(state.is_connected(&node.id).into());
         cordoned.get_or_create(&labels).set(node.cordoned.into());
         expiry.get_or_create(&labels).set(node.certificate_expires_ms / 1000);
     }
@@ -96,12 +94,12 @@ fn imports(registry: &mut Registry, state: &State) {
     let progress = building.iter().filter_map(|record| record.current_report()?.progress);
     let left = progress.map(|it| it.total_bytes.saturating_sub(it.done_bytes));
     let help = "Imports of images and copies of templates under way";
-    registry.register("imports", help, ConstGauge::new(whole(building.len())));
+    registry.register("imports", help, ConstGauge::new(gauge_value(building.len())));
     let help = "What their running steps have yet to copy";
-    let left = ConstGauge::new(whole(left.fold(0, u64::saturating_add)));
+    let left = ConstGauge::new(gauge_value(left.fold(0, u64::saturating_add)));
     registry.register("import_remaining_bytes", help, left);
 }
 
-fn whole(number: impl TryInto<i64>) -> i64 {
+fn gauge_value(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

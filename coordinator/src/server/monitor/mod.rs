@@ -1,10 +1,6 @@
-//! What the coordinator tells those who watch it: health, metrics and timelines.
+//! Health checks and Prometheus metrics.
 
-mod meters;
 mod metrics;
 mod probes;
-mod service;
-pub mod stints;
-mod timelines;
 
-pub use probes::{Probes, Settings};
+pub use probes::Probes;

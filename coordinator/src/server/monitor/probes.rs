@@ -1,6 +1,5 @@
 //! Health over gRPC, and `/healthz` and `/metrics` over plain HTTP for those without a certificate.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use anyhow::Context;
@@ -9,7 +8,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use serde::Deserialize;
+
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
@@ -17,27 +16,20 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use super::metrics;
-use crate::server::hub::Hub;
+use crate::server::data_dir::settings::MetricsSettings;
+use crate::server::state::Coordinator;
 
-/// `[metrics]` in `coordinator.toml`.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Without it, nothing is served over HTTP.
-    pub listen: Option<SocketAddr>,
-}
-
-type Leader = watch::Receiver<Weak<Hub>>;
+type Leader = watch::Receiver<Weak<Coordinator>>;
 
 /// Lasts as long as the process, through every change of leader.
 pub struct Probes {
-    leader: watch::Sender<Weak<Hub>>,
+    leader: watch::Sender<Weak<Coordinator>>,
     not_serving: HealthReporter,
 }
 
 impl Probes {
-    /// They begin by saying that it stands by.
-    pub async fn start(settings: &Settings) -> anyhow::Result<Self> {
+    /// The probes report a standby until `lead` is called.
+    pub async fn start(settings: &MetricsSettings) -> anyhow::Result<Self> {
         let probes = Self { leader: watch::Sender::default(), not_serving: HealthReporter::new() };
         probes.not_serving.set_service_status("", ServingStatus::NotServing).await;
         if let Some(listen) = settings.listen {
@@ -55,21 +47,21 @@ impl Probes {
         Ok(probes)
     }
 
-    /// They speak of this hub until the result is dropped.
+    /// The probes report this leader until the result is dropped.
     #[must_use]
-    pub fn lead(&self, hub: &Arc<Hub>) -> Leading {
-        self.leader.send_replace(Arc::downgrade(hub));
+    pub fn lead(&self, coordinator: &Arc<Coordinator>) -> Leading {
+        self.leader.send_replace(Arc::downgrade(coordinator));
         Leading(self.leader.clone())
     }
 
-    /// For one term, in which the answer does not change.
+    /// For one period as leader or standby, in which the answer does not change.
     pub fn health(&self, leads: bool) -> HealthServer<HealthService> {
         let reporter = if leads { HealthReporter::new() } else { self.not_serving.clone() };
         HealthServer::new(HealthService::from_health_reporter(reporter))
     }
 }
 
-pub struct Leading(watch::Sender<Weak<Hub>>);
+pub struct Leading(watch::Sender<Weak<Coordinator>>);
 
 impl Drop for Leading {
     fn drop(&mut self) {
@@ -78,17 +70,21 @@ impl Drop for Leading {
 }
 
 async fn scrape(State(leader): State<Leader>) -> Response {
-    let hub = leader.borrow().upgrade();
-    match tokio::task::spawn_blocking(move || metrics::scrape(hub.as_deref())).await {
+    let coordinator = leader.borrow().upgrade();
+    match tokio::task::spawn_blocking(move || metrics::scrape(coordinator.as_deref())).await {
         Ok(Ok(text)) => ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response(),
         _ => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
 
 async fn healthz(State(leader): State<Leader>) -> (StatusCode, &'static str) {
-    let hub = leader.borrow().upgrade();
-    // Taking the lock shows that it is not stuck, as on a store that hangs.
-    match tokio::task::spawn_blocking(move || hub.map(|hub| drop(hub.state()))).await {
+    let coordinator = leader.borrow().upgrade();
+    // Taking the lock shows that the leader is not stuck, as on a store that hangs.
+    match tokio::task::spawn_blocking(move || {
+        coordinator.map(|coordinator| drop(coordinator.lock()))
+    })
+    .await
+    {
         Ok(Some(())) => (StatusCode::OK, "leader\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "standby\n"),
     }

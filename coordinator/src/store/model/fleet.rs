@@ -1,6 +1,6 @@
 //! What is stored about a fleet apart from its VMs.
 
-use drover_proto::{FleetName, pb};
+use drover_proto::{FleetName, now_ms, pb};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -12,4 +12,16 @@ pub struct FleetRecord {
     /// Why rollouts have halted since that command.
     #[serde(default)]
     pub halts: Vec<pb::Failure>,
+}
+
+impl FleetRecord {
+    /// The record after a command given now, which clears earlier halts.
+    pub fn commanded_by(name: &FleetName, operator: &str) -> Self {
+        Self {
+            name: name.clone(),
+            operator: operator.into(),
+            since_ms: now_ms(),
+            halts: Vec::new(),
+        }
+    }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use drover_proto::pb::report::State;
-use drover_proto::{ClusterName, FleetName, GroupName, ImageKey, NodeId, NodeName, Size};
+use drover_proto::{
+    ClusterName, Condition, FleetName, GroupName, ImageKey, NodeId, NodeName, Size,
+};
 use drover_proto::{StorageId, Uid, VmName, Vmid, VmidRange, pb};
 use serde::{Deserialize, Serialize};
 
@@ -135,14 +137,27 @@ impl GuestRecord {
         }
     }
 
+    pub fn fleet(&self) -> Option<&FleetName> {
+        self.vm().map(|vm| &vm.fleet)
+    }
+
+    /// Set only for a base.
+    pub fn base_image(&self) -> Option<&ImageKey> {
+        if let Role::Base { image, .. } = &self.role { Some(image) } else { None }
+    }
+
     pub fn driver_id(&self) -> NodeId {
         NodeId { cluster: self.cluster.clone(), name: self.driver.clone() }
     }
 
     /// The node that it is on, or is going to be on.
     pub fn node(&self) -> &str {
-        let arrived = self.report.as_ref().is_some_and(|report| report.settled_revision > 0);
-        if arrived { &self.driver } else { &self.recipe.node }
+        if self.was_completed() { &self.driver } else { &self.recipe.node }
+    }
+
+    /// Whether any revision has been carried out in full.
+    pub fn was_completed(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.settled_revision > 0)
     }
 
     /// The base or replica it is cloned from.
@@ -159,6 +174,11 @@ impl GuestRecord {
     /// Whether it has ever existed on a node.
     pub fn was_made(&self) -> bool {
         self.report.as_ref().is_some_and(|report| !report.smbios_uuid.is_empty())
+    }
+
+    /// Whether the condition has ever been true.
+    pub fn has_reached(&self, condition: Condition) -> bool {
+        self.report.as_ref().is_some_and(|report| report.condition(condition).is_some())
     }
 
     pub fn current_report(&self) -> Option<&pb::Report> {

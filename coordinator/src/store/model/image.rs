@@ -15,6 +15,13 @@ pub struct ImageRecord {
     pub blob: Option<pb::Blob>,
 }
 
+impl ImageRecord {
+    /// The node that has it, if it comes from a volume.
+    pub fn node(&self) -> Option<&NodeId> {
+        if let ImageSource::Volume { node, .. } = &self.source { Some(node) } else { None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ImageSource {

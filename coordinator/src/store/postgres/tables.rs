@@ -25,7 +25,7 @@ pub const MIGRATIONS: &[&str] = &[r#"
     CREATE INDEX ON drover.history (fleet, id);
 "#];
 
-/// Those that every format has.
+/// The tables that every format has.
 pub const TABLES: [&str; 5] =
     ["drover.state", "drover.coordinators", "drover.records", "drover.events", "drover.history"];
 
@@ -35,12 +35,12 @@ const PUT: &str =
     "INSERT INTO drover.records SELECT * FROM unnest($1::text[], $2::text[], $3::text[])
     ON CONFLICT (kind, key) DO UPDATE SET body = excluded.body";
 const REMOVE: &str = "DELETE FROM drover.records WHERE (kind, key) IN (SELECT * FROM unnest($1::text[], $2::text[]))";
-const LOG: &str = "INSERT INTO drover.events (guest, at_ms, text) SELECT guest, at_ms, text
+const ADD_EVENTS: &str = "INSERT INTO drover.events (guest, at_ms, text) SELECT guest, at_ms, text
     FROM unnest($1::text[], $2::bigint[], $3::bytea[]) WITH ORDINALITY new(guest, at_ms, text, place) ORDER BY place";
 const TRIM_EVENTS: &str = "DELETE FROM drover.events old USING unnest($1::text[]) logged(guest),
     LATERAL (SELECT id FROM drover.events WHERE guest = logged.guest ORDER BY id DESC LIMIT 1 OFFSET $2) last
     WHERE old.guest = logged.guest AND old.id <= last.id";
-const TELL: &str = "INSERT INTO drover.history (fleet, at_ms, body) SELECT fleet, at_ms, body
+const ADD_HISTORY: &str = "INSERT INTO drover.history (fleet, at_ms, body) SELECT fleet, at_ms, body
     FROM unnest($1::text[], $2::bigint[], $3::text[]) WITH ORDINALITY new(fleet, at_ms, body, place) ORDER BY place";
 const TRIM_FLEETS: &str = "DELETE FROM drover.history old USING unnest($1::text[]) logged(fleet),
     LATERAL (SELECT id FROM drover.history WHERE fleet = logged.fleet ORDER BY id DESC LIMIT 1 OFFSET $2) last
@@ -55,7 +55,7 @@ fn column<'a, T, U>(rows: &'a [T], value: impl Fn(&'a T) -> U) -> Vec<U> {
 /// Sends each statement of one transaction.
 pub struct Writer<'a> {
     pub transaction: &'a Transaction<'a>,
-    /// Told when each statement that succeeded was sent.
+    /// Called after each statement that succeeds, with the time when it was sent.
     pub confirmed: &'a (dyn Fn(std::time::Instant) + Sync),
 }
 
@@ -82,7 +82,8 @@ impl Writer<'_> {
         }
         for rows in batch.events.chunks(ROWS_PER_STATEMENT) {
             let (guests, times) = (column(rows, |row| row.0), column(rows, |row| row.1.at_ms));
-            self.run(LOG, &[&guests, &times, &column(rows, |row| row.1.text.as_bytes())]).await?;
+            self.run(ADD_EVENTS, &[&guests, &times, &column(rows, |row| row.1.text.as_bytes())])
+                .await?;
         }
         for guests in Vec::from_iter(batch.logged_guests()).chunks(ROWS_PER_STATEMENT) {
             self.run(TRIM_EVENTS, &[&guests, &i64::from(EVENTS_PER_GUEST)]).await?;
@@ -90,7 +91,7 @@ impl Writer<'_> {
         for rows in batch.history.chunks(ROWS_PER_STATEMENT) {
             let (fleets, times) = (column(rows, |row| &row.fleet), column(rows, |row| row.at_ms));
             let bodies = rows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
-            self.run(TELL, &[&fleets, &times, &bodies]).await?;
+            self.run(ADD_HISTORY, &[&fleets, &times, &bodies]).await?;
         }
         if !batch.history.is_empty() {
             let fleets = Vec::from_iter(batch.logged_fleets());

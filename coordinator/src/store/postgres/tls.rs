@@ -19,9 +19,9 @@ use x509_parser::prelude::{ASN1Time, X509Certificate, X509Version};
 /// Where Debian and its kin keep the CAs that the system trusts.
 const SYSTEM_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-const OLD_FORM: &str = "the server's certificate is X.509 version 1, whose issuer cannot be checked; \
+const VERSION_1: &str = "the server's certificate is X.509 version 1, whose issuer cannot be checked; \
     issue it again with a subjectAltName, or name that very certificate as sslrootcert";
-const NAMELESS: &str = "the server's certificate has no subjectAltName to check its name by; \
+const NO_ALT_NAME: &str = "the server's certificate has no subjectAltName to check its name by; \
     issue it again with one, or use sslmode=verify-ca";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -118,9 +118,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
         let fields = fields(certificate)?;
-        let strictly = || {
+        let parse_version_3 = || {
             if fields.version() == X509Version::V1 {
-                return Err(Error::General(OLD_FORM.to_owned()));
+                return Err(Error::General(VERSION_1.to_owned()));
             }
             ParsedCertificate::try_from(certificate)
         };
@@ -132,13 +132,19 @@ impl ServerCertVerifier for Verifier {
             }
         } else {
             let (anchors, all) = (&roots.anchors, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(&strictly()?, anchors, chain, now, all)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &parse_version_3()?,
+                anchors,
+                chain,
+                now,
+                all,
+            )?;
         }
         if self.name && fields.subject_alternative_name().is_ok_and(|names| names.is_none()) {
-            return Err(Error::General(NAMELESS.to_owned()));
+            return Err(Error::General(NO_ALT_NAME.to_owned()));
         }
         if self.name {
-            verify_server_name(&strictly()?, name)?;
+            verify_server_name(&parse_version_3()?, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -84,7 +84,7 @@ impl FromStr for PostgresUrl {
         }
         let mut config: Config =
             format!("{base}?{}", others.join("&")).parse().map_err(|error| {
-                anyhow!("the store's URL is not valid: {}; {FORM}", super::describe(&error))
+                anyhow!("the store's URL is not valid: {}; {FORM}", super::errors::describe(&error))
             })?;
         ensure!(
             !config.get_hosts().is_empty() || !config.get_hostaddrs().is_empty(),

@@ -1,4 +1,4 @@
-//! Tells a SQLite store from what is left of one. SQLite itself takes an empty file for a new database.
+//! Detects a damaged store file. SQLite itself takes an empty file for a new database.
 
 use std::path::Path;
 
@@ -21,9 +21,9 @@ pub enum SqliteDamage {
 
 impl SqliteDamage {
     /// Migrates nothing, and leaves a damaged file and its log as they are. An error says that the
-    /// file could not be judged, as when it may not be read.
+    /// file could not be checked, as when it may not be read.
     pub fn of(path: &Path) -> anyhow::Result<Option<Self>> {
-        let judge = || {
+        let check = || {
             // Opening an empty file would delete its log, which may hold most of the records.
             match path.metadata()?.len() {
                 0 => return Ok(Some(Self::Empty)),
@@ -32,7 +32,7 @@ impl SqliteDamage {
             }
             let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-            let damage = match within(&connection, path) {
+            let damage = match check_contents(&connection, path) {
                 Err(error) if is_corruption(&error) => Some(Self::Broken),
                 other => other?,
             };
@@ -40,7 +40,7 @@ impl SqliteDamage {
                 .set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, damage.is_some())?;
             anyhow::Ok(damage)
         };
-        judge().with_context(|| format!("cannot open the store {}", path.display()))
+        check().with_context(|| format!("cannot open the store {}", path.display()))
     }
 }
 
@@ -48,7 +48,7 @@ fn is_corruption(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
-fn within(connection: &Connection, path: &Path) -> rusqlite::Result<Option<SqliteDamage>> {
+fn check_contents(connection: &Connection, path: &Path) -> rusqlite::Result<Option<SqliteDamage>> {
     let number = |sql: &str| connection.query_row(sql, [], |row| row.get::<_, u32>(0));
     let format = number("PRAGMA user_version")?;
     if super::database::is_newer(format) {
@@ -64,9 +64,9 @@ fn within(connection: &Connection, path: &Path) -> rusqlite::Result<Option<Sqlit
     let length = |path: &Path| path.metadata().map_or(0, |it| it.len());
     let mut log = path.as_os_str().to_owned();
     log.push("-wal");
-    let is_ragged = !length(path).is_multiple_of(number("PRAGMA page_size")?.into());
-    let is_cut = is_ragged && length(log.as_ref()) == 0;
-    let verdict: String =
+    let has_partial_page = !length(path).is_multiple_of(number("PRAGMA page_size")?.into());
+    let is_cut = has_partial_page && length(log.as_ref()) == 0;
+    let integrity: String =
         connection.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
-    Ok((is_cut || verdict != "ok").then_some(SqliteDamage::Broken))
+    Ok((is_cut || integrity != "ok").then_some(SqliteDamage::Broken))
 }

@@ -80,7 +80,7 @@ async fn a_revoked_agent_is_out_at_once_and_its_vms_stay_on_record() {
 
     bed.drover(&["node", "revoke", "pve1"]).ok();
     eventually("the agent turned away", || {
-        log(&bed, "pve1").contains("no longer speaks for").then_some(())
+        log(&bed, "pve1").contains("is no longer valid for").then_some(())
     });
     assert_eq!(bed.status()[0].phase, "Unknown");
     let node = bed.drover(&["nodes", "--json"]).json()["nodes"][0].take();

@@ -235,9 +235,9 @@ async fn a_used_token_and_a_removed_node_are_refused() {
     let channel = agent(&bed, "pve1").connect().await.unwrap();
     for path in calls().iter().filter(|path| path.contains("Agents/")) {
         let refusal = call(channel.clone(), path).await.unwrap_err();
-        assert!(refusal.message().contains("no longer speaks for"), "{path}: {refusal}");
+        assert!(refusal.message().contains("is no longer valid for"), "{path}: {refusal}");
     }
     eventually("the running agent turned away", || {
-        log(&bed, "pve1").contains("no longer speaks for").then_some(())
+        log(&bed, "pve1").contains("is no longer valid for").then_some(())
     });
 }

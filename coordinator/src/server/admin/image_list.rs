@@ -1,0 +1,132 @@
+//! `image list` and `image update`: the stored images, bases and replicas, and who needs each.
+
+use drover_proto::pb::image_entry::Kind;
+use drover_proto::pb::{self, Phase};
+use tonic::Status;
+
+use crate::images::{ImageStore, StoredImage};
+use crate::plan::{self, Inventories};
+use crate::server::agents;
+use crate::server::state::{Coordinator, State};
+use crate::server::status::phase;
+use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records, Role};
+
+fn origin(image: &ImageRecord) -> String {
+    match &image.source {
+        ImageSource::Url { url, .. } => url.to_string(),
+        ImageSource::File { path } => path.clone(),
+        ImageSource::Volume { file, .. } => file.volume.clone(),
+    }
+}
+
+fn template_entry(
+    state: &State,
+    record: &GuestRecord,
+    inventories: &Inventories,
+) -> Option<pb::ImageEntry> {
+    let records = &state.records;
+    let (kind, image, source, storage) = match &record.role {
+        Role::Vm(_) | Role::Scratch { .. } => return None,
+        Role::Base { storage, .. } => {
+            let image = records.image_of(record);
+            (Kind::Base, image, image.map(origin).unwrap_or_default(), Some(storage))
+        }
+        Role::Preset { .. } => {
+            let base = records.source_of(record);
+            let source = format!("a preset of base {}", base.map_or(0, |base| base.vmid.get()));
+            (Kind::Base, base.and_then(|base| records.image_of(base)), source, None)
+        }
+        Role::Replica { template, storage, .. } => {
+            (Kind::Replica, None, format!("template {template}"), storage.as_ref())
+        }
+    };
+    let storage = storage.or(record.promise.disks.keys().next());
+    Some(pb::ImageEntry {
+        kind: kind.into(),
+        id: record.uid.to_string(),
+        name: image.map_or(record.name.to_string(), |image| image.name.clone()),
+        source,
+        cluster: record.cluster.to_string(),
+        node: record.node().to_owned(),
+        storage: storage.map(ToString::to_string).unwrap_or_default(),
+        vmid: record.vmid.get(),
+        bytes: record.promise.disks.values().fold(0, |sum, size| sum.saturating_add(size.0)),
+        used_by: plan::users_of(record, records, inventories),
+        phase: phase(state, record).into(),
+        failure: record.failure().cloned(),
+        erases: Vec::new(),
+    })
+}
+
+pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<pb::ImageEntry> {
+    let guests = state.records.guests.values();
+    let mut entries =
+        Vec::from_iter(guests.filter_map(|it| template_entry(state, it, inventories)));
+    entries.sort_by(|a, b| {
+        (&a.name, &a.cluster, &a.node, a.vmid).cmp(&(&b.name, &b.cluster, &b.node, b.vmid))
+    });
+    entries
+}
+
+/// `going` are bases about to be removed, which no longer need their image.
+pub fn stored_entries(
+    images: &ImageStore,
+    records: &Records,
+    going: &[pb::ImageEntry],
+) -> Vec<pb::ImageEntry> {
+    let entry = |stored: StoredImage| {
+        let key = stored.blob.key.as_str();
+        let image = records.images.get(key);
+        let stays = |base: &&GuestRecord| !going.iter().any(|entry| entry.id == *base.uid);
+        let bases =
+            records.guests.values().filter(|it| it.base_image().is_some_and(|it| **it == *key));
+        pb::ImageEntry {
+            kind: Kind::Stored.into(),
+            id: key.to_owned(),
+            name: image.map_or_else(|| format!("{key:.12}"), |image| image.name.clone()),
+            source: image.map_or_else(|| "an upload that was never applied".to_owned(), origin),
+            bytes: stored.blob.data_bytes,
+            used_by: bases.filter(stays).map(|base| format!("base {}", base.vmid)).collect(),
+            phase: Phase::Ready.into(),
+            ..Default::default()
+        }
+    };
+    images.list().into_iter().map(entry).collect()
+}
+
+pub async fn list(coordinator: &Coordinator) -> pb::ImagesReply {
+    let inventories = agents::inventories(coordinator).await;
+    let state = coordinator.lock();
+    let mut entries = stored_entries(&coordinator.images, &state.records, &[]);
+    entries.extend(template_entries(&state, &inventories));
+    pb::ImagesReply { entries }
+}
+
+/// Unpins URLs, so that the next apply downloads what they hold now.
+pub fn update(
+    coordinator: &Coordinator,
+    request: &pb::UpdateImagesRequest,
+) -> Result<pb::UpdateImagesReply, Status> {
+    coordinator.edit(|state| {
+        let (mut changes, mut urls, mut unknown) = (Vec::new(), Vec::new(), request.only.clone());
+        for mut image in state.records.images.values().cloned() {
+            let ImageSource::Url { url, pinned, .. } = &mut image.source else { continue };
+            let named = |only: &String| {
+                [&image.name, url.expose(), &url.to_string()].contains(&only.as_str())
+            };
+            unknown.retain(|only| !named(only));
+            if (request.only.is_empty() || request.only.iter().any(named)) && std::mem::take(pinned)
+            {
+                urls.push(url.to_string());
+                changes.push(Change::PutImage(image));
+            }
+        }
+        if let Some(name) = unknown.first() {
+            let name = drover_proto::web_url::without_credentials(name);
+            return Err(Status::not_found(format!(
+                "no image `{name}` has come from a URL; `drover image list` shows those that have"
+            )));
+        }
+        state.commit(changes).map(|()| pb::UpdateImagesReply { urls })
+    })
+}

@@ -1,0 +1,10 @@
+//! Looking after the installation. `init`, `backup` and `move_store` work on the folder, without an RPC.
+
+pub mod backup;
+pub mod cleanup;
+pub mod doctor;
+pub mod image_list;
+pub mod image_prune;
+pub mod init;
+pub mod move_store;
+pub mod nodes;

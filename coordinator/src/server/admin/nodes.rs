@@ -1,0 +1,104 @@
+//! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
+
+use drover_proto::pb::change_node_request::Change as NodeChange;
+use drover_proto::{NodeId, pb};
+use tonic::Status;
+
+use crate::plan;
+use crate::server::agents;
+use crate::server::auth::join_tokens;
+use crate::server::state::{Coordinator, State};
+use crate::server::target::{self, full_name};
+use crate::store::{Change, GuestRecord, NodeRecord, Records, TokenScope};
+
+fn is_on(record: &GuestRecord, node: &NodeId) -> bool {
+    record.cluster == node.cluster && record.node() == node.name.as_str()
+}
+
+pub async fn list(coordinator: &Coordinator) -> pb::NodesReply {
+    let inventories = agents::inventories(coordinator).await;
+    let state = coordinator.lock();
+    let clusters = state.records.guests_by_cluster();
+    let describe = |node: &NodeRecord| {
+        let link = state.links.get(&node.id);
+        let guests = clusters.get(&node.id.cluster).map_or(&[][..], Vec::as_slice);
+        let vms = guests.iter().filter(|record| record.vm().is_some() && is_on(record, &node.id));
+        let mut inventory = inventories.get(&node.id).cloned();
+        inventory.iter_mut().for_each(|it| it.guests.retain(|guest| guest.node == *node.id.name));
+        pb::NodeStatus {
+            cluster: node.id.cluster.to_string(),
+            name: node.id.name.to_string(),
+            connected: link.is_some(),
+            cordoned: node.cordoned,
+            revoked: node.is_revoked(),
+            agent_version: link.map(|link| link.version.clone()).unwrap_or_default(),
+            inventory,
+            promised_memory_bytes: plan::promised_memory(&node.id, guests, &inventories).0,
+            vms: vms.count().try_into().unwrap_or(u32::MAX),
+        }
+    };
+    pb::NodesReply { nodes: state.records.nodes.values().map(describe).collect() }
+}
+
+fn find(records: &Records, name: &str) -> Result<NodeRecord, Status> {
+    let is_named = |node: &&NodeRecord| *node.id.name == *name || node.id.to_string() == name;
+    let named = Vec::from_iter(records.nodes.values().filter(is_named));
+    match named[..] {
+        [node] => Ok(node.clone()),
+        [] => Err(Status::not_found(format!(
+            "no node `{name}` has joined; `drover nodes` lists those that have"
+        ))),
+        _ => Err(Status::invalid_argument(format!(
+            "`{name}` could be {}; name one of those",
+            target::list(named.iter().map(|node| &node.id))
+        ))),
+    }
+}
+
+pub fn change(
+    coordinator: &Coordinator,
+    request: &pb::ChangeNodeRequest,
+) -> Result<pb::ChangeNodeReply, Status> {
+    coordinator.edit(|state| {
+        let node = find(&state.records, &request.node)?;
+        let (cluster, name) = (node.id.cluster.to_string(), node.id.name.to_string());
+        let mut reply = pb::ChangeNodeReply { cluster, node: name, forgotten_vms: 0 };
+        match request.change() {
+            NodeChange::Unspecified => {
+                let message = "say whether to cordon, uncordon, revoke or remove it";
+                return Err(Status::invalid_argument(message));
+            }
+            change @ (NodeChange::Cordon | NodeChange::Uncordon) => {
+                let cordoned = change == NodeChange::Cordon;
+                state.commit(vec![Change::PutNode(NodeRecord { cordoned, ..node })])?;
+            }
+            NodeChange::Revoke => {
+                // Whoever has taken over the node may have found a token there.
+                let mut changes = join_tokens::revoke(&state.records, |_| true);
+                changes.push(Change::PutNode(node.revoked()));
+                state.commit(changes)?;
+            }
+            NodeChange::Remove => reply.forgotten_vms = remove(state, &node.id, request.force)?,
+        }
+        Ok(reply)
+    })
+}
+
+/// Gives the number of VMs whose records go with the node.
+fn remove(state: &mut State, node: &NodeId, force: bool) -> Result<u32, Status> {
+    let is_there = |record: &&GuestRecord| is_on(record, node) || record.driver_id() == *node;
+    let guests = || state.records.guests.values().filter(is_there);
+    let vms: Vec<String> = guests().filter(|it| it.vm().is_some()).map(full_name).collect();
+    if !vms.is_empty() && !force {
+        let remedy = "migrate or destroy them first, or pass --force to forget them";
+        let message = format!("{node} still holds {}; {remedy}", target::list(vms.iter()));
+        return Err(Status::invalid_argument(message));
+    }
+    let mut changes = Vec::from_iter(guests().map(|record| Change::DropGuest(record.uid.clone())));
+    changes.push(Change::DropNode(node.clone()));
+    let its_cluster = TokenScope::Cluster(node.cluster.clone());
+    changes.extend(join_tokens::revoke(&state.records, |token| token.reach == its_cluster));
+    state.commit(changes)?;
+    state.links.remove(node);
+    Ok(vms.len().try_into().unwrap_or(u32::MAX))
+}

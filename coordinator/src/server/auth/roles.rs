@@ -1,0 +1,213 @@
+//! Roles. TLS has shown that the certificate is ours; every RPC then checks which role it has.
+//!
+//! An RPC for operators begins with one of [`reader`], [`operator`] and [`admin`]. The first two
+//! also admit those who are limited to some fleets, so what follows must heed [`Caller::scope`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_proto::{Certificate, FleetName, Identity, NodeId};
+use tonic::{Request, Status};
+
+use super::listener::Peer;
+use crate::server::state::Coordinator;
+use crate::store::{Change, OperatorRecord, Records, Scope};
+
+/// Lets the answer reach an operator who has revoked itself.
+const SELF_REVOKE_DELAY: Duration = Duration::from_secs(1);
+
+pub fn check_operator_name(name: &str) -> Result<(), String> {
+    name.parse::<FleetName>().map(drop).map_err(|error| {
+        format!("`{}` is not a valid operator name; {}", name.escape_debug(), error.rule)
+    })
+}
+
+/// An operator or a viewer.
+pub struct Caller {
+    pub name: String,
+    /// The fleets it may see, and if it is no viewer, change.
+    pub scope: Scope,
+    viewer: bool,
+}
+
+impl Caller {
+    /// The refusal is the same whether or not there is such a fleet.
+    pub fn may_see(&self, fleet: &str) -> Result<(), Status> {
+        if self.scope.covers(fleet) {
+            return Ok(());
+        }
+        Err(Status::permission_denied(format!(
+            "{} is limited to the fleets {}, and `{fleet}` is not one of them",
+            self.name, self.scope
+        )))
+    }
+
+    /// For what cannot be shown or done fleet by fleet.
+    pub fn may_see_all(&self) -> Result<(), Status> {
+        if self.scope.is_unlimited() {
+            return Ok(());
+        }
+        Err(Status::permission_denied(format!(
+            "this needs access to all fleets, and {} is limited to {}",
+            self.name, self.scope
+        )))
+    }
+}
+
+fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity), Status> {
+    let peer = (request.extensions().get::<Arc<Peer>>())
+        .ok_or_else(|| Status::unauthenticated("a client certificate is needed"))?;
+    let identity = (peer.certificate.identity.as_ref())
+        .ok_or_else(|| Status::unauthenticated("this certificate names no role"))?;
+    Ok((peer, identity))
+}
+
+fn denied(identity: &Identity, needed: &str) -> Status {
+    Status::permission_denied(format!(
+        "this needs {needed}, and the certificate is that of {identity}"
+    ))
+}
+
+fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller, Status> {
+    let (peer, identity) = peer(request)?;
+    let (Identity::Operator(name) | Identity::Viewer(name)) = identity else {
+        return Err(denied(identity, needed));
+    };
+    let viewer = matches!(identity, Identity::Viewer(_));
+    if !viewer && peer.certificate.lineage.is_none() {
+        record_first_operator(&peer.coordinator, name, &peer.certificate)?;
+    }
+    let state = peer.coordinator.read();
+    let record = operator_record(&state.records, name, &peer.certificate)?;
+    Ok(Caller { name: name.clone(), scope: record.scope.clone(), viewer: viewer || record.viewer })
+}
+
+/// `drover init` writes no record, so its operator gets one with its first call.
+fn record_first_operator(
+    coordinator: &Coordinator,
+    name: &str,
+    certificate: &Certificate,
+) -> Result<(), Status> {
+    if !coordinator.read().records.operators.is_empty() {
+        return Ok(());
+    }
+    let (name, expires_ms) = (name.to_owned(), certificate.expires_ms);
+    let first = Change::PutOperator(OperatorRecord { name, expires_ms, ..Default::default() });
+    coordinator.edit(|state| {
+        let is_first = state.records.operators.is_empty();
+        if is_first { state.commit(vec![first]) } else { Ok(()) }
+    })
+}
+
+fn operator_record<'a>(
+    records: &'a Records,
+    name: &str,
+    certificate: &Certificate,
+) -> Result<&'a OperatorRecord, Status> {
+    let why = match records.operators.get(name) {
+        Some(record) if record.lineage != certificate.lineage => "has been replaced".to_owned(),
+        Some(OperatorRecord { revoked_by: Some(by), .. }) => format!("was revoked by {by}"),
+        Some(record) => return Ok(record),
+        None => "is not on record".to_owned(),
+    };
+    Err(Status::permission_denied(format!(
+        "this certificate of {name} {why}; another operator can issue one with `drover operator add`, or root on the coordinator's machine with `drover operator rescue`"
+    )))
+}
+
+/// A node's first certificate begins the lineage of its renewals.
+fn node_lineage(certificate: &Certificate) -> &String {
+    certificate.lineage.as_ref().unwrap_or(&certificate.fingerprint)
+}
+
+/// Expiry is not checked: the handshake did that, and a connection outlives its certificate.
+fn check_not_revoked(records: &Records, certificate: &Certificate) -> Result<(), Status> {
+    match &certificate.identity {
+        Some(Identity::Operator(name) | Identity::Viewer(name)) => {
+            operator_record(records, name, certificate).map(drop)
+        }
+        Some(Identity::Agent(node))
+            if (records.nodes.get(node))
+                .is_none_or(|record| record.certificate != *node_lineage(certificate)) =>
+        {
+            Err(Status::permission_denied(format!(
+                "this certificate is no longer valid for {node}; join again with a new token"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// An operator or a viewer.
+pub fn reader<T>(request: &Request<T>) -> Result<Caller, Status> {
+    caller(request, "an operator or a viewer")
+}
+
+pub fn operator<T>(request: &Request<T>) -> Result<Caller, Status> {
+    match caller(request, "an operator")? {
+        Caller { name, viewer: true, .. } => Err(denied(&Identity::Viewer(name), "an operator")),
+        caller => Ok(caller),
+    }
+}
+
+/// An operator who is not limited to some fleets. Gives its name.
+pub fn admin<T>(request: &Request<T>) -> Result<String, Status> {
+    let caller = operator(request)?;
+    caller.may_see_all().map(|()| caller.name)
+}
+
+/// An [`admin`], or whoever holds the CA's key.
+pub fn admin_or_owner<T>(request: &Request<T>) -> Result<String, Status> {
+    match peer(request)? {
+        (_, owner @ Identity::Owner) => Ok(owner.to_string()),
+        _ => admin(request),
+    }
+}
+
+/// Gives the token's id.
+pub fn joiner<T>(request: &Request<T>) -> Result<String, Status> {
+    match peer(request)?.1 {
+        Identity::Joiner(token) => Ok(token.clone()),
+        other => Err(denied(other, "a join token")),
+    }
+}
+
+pub fn agent<T>(coordinator: &Coordinator, request: &Request<T>) -> Result<NodeId, Status> {
+    let (peer, identity) = peer(request)?;
+    let Identity::Agent(node) = identity else { return Err(denied(identity, "a node's agent")) };
+    check_not_revoked(&coordinator.read().records, &peer.certificate).map(|()| node.clone())
+}
+
+/// An agent, an operator or a viewer. Gives what its next certificate is to say.
+pub fn certificate_holder<T>(
+    coordinator: &Coordinator,
+    request: &Request<T>,
+) -> Result<(Identity, Option<String>), Status> {
+    let (peer, identity) = peer(request)?;
+    let lineage = match identity {
+        Identity::Agent(_) => {
+            agent(coordinator, request).map(|_| Some(node_lineage(&peer.certificate).clone()))
+        }
+        _ => caller(request, "an agent, an operator or a viewer")
+            .map(|_| peer.certificate.lineage.clone()),
+    };
+    Ok((identity.clone(), lineage?))
+}
+
+/// Ends the connections of all whom this request has revoked, with every stream on them.
+pub fn disconnect_revoked<T>(request: &Request<T>) {
+    let Ok((own, _)) = peer(request) else { return };
+    let mut revoked = own.all_peers();
+    let state = own.coordinator.lock();
+    revoked.retain(|peer| check_not_revoked(&state.records, &peer.certificate).is_err());
+    for peer in revoked {
+        if Arc::ptr_eq(&peer, own) {
+            tokio::spawn(async move {
+                tokio::time::sleep(SELF_REVOKE_DELAY).await;
+                peer.disconnect();
+            });
+        } else {
+            peer.disconnect();
+        }
+    }
+}

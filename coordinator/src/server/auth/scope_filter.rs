@@ -1,0 +1,149 @@
+//! Keeps other fleets out of the requests and replies of an operator who is limited to some fleets.
+//!
+//! Such an operator still sees what fleets share: nodes, their load, storages, templates, and which VMIDs are taken.
+
+use std::collections::BTreeSet;
+
+use drover_proto::pb;
+use drover_proto::pb::image_entry::Kind;
+use tonic::Status;
+
+use super::Caller;
+use crate::fleet;
+use crate::server::state::Coordinator;
+use crate::server::target::visible;
+use crate::store::Scope;
+
+/// What `doctor` checks of nodes alone. The other checks name guests, volumes and operators.
+const NODE_CHECKS: [&str; 5] = ["certificate", "agent", "clock", "quorum", "storage"];
+
+/// Runs before anything is looked up or fetched for the file. A file too broken to name its fleet gets only its errors.
+pub fn check_file(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    source: &pb::FleetSource,
+) -> Result<(), Status> {
+    if caller.scope.is_unlimited() {
+        return Ok(());
+    }
+    let Some(fleet) = tokio::task::block_in_place(|| fleet::parse(source)).fleet else {
+        return Ok(());
+    };
+    caller.may_see(&fleet.name)?;
+    // Whoever may adopt a VM may then destroy it, whoever it belonged to.
+    let state = coordinator.lock();
+    let held: BTreeSet<_> = (state.records.guests.values())
+        .filter(|record| record.fleet() == Some(&fleet.name.value) && record.was_made())
+        .map(|record| (&record.name, record.vmid))
+        .collect();
+    let mut adopted = fleet.groups.iter().flat_map(|group| &group.vms).filter(|vm| vm.spec.adopted);
+    let is_new = |vm: &fleet::Vm| {
+        vm.vmid.as_ref().is_some_and(|vmid| !held.contains(&(&vm.name.value, vmid.value)))
+    };
+    match adopted.find(|vm| is_new(vm)) {
+        None => Ok(()),
+        Some(vm) => Err(Status::permission_denied(format!(
+            "adopting {} needs access to all fleets, and {} is limited to {}",
+            vm.name.value, caller.name, caller.scope
+        ))),
+    }
+}
+
+/// A VMID, address or name that another fleet holds is still refused, but its holder goes unnamed.
+pub fn plan(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::PlanReply) {
+    if scope.is_unlimited() {
+        return;
+    }
+    let state = coordinator.lock();
+
+    let (mut targets, mut guests) = (BTreeSet::new(), BTreeSet::new());
+    for (record, vm) in state.records.vms().filter(|(_, vm)| !scope.covers(&vm.fleet)) {
+        targets.insert(format!("{}/{}", vm.fleet, record.name));
+        guests.insert(record.vmid.to_string());
+    }
+    for problem in reply.errors.iter_mut().chain(&mut reply.warnings) {
+        for text in [&mut problem.message, &mut problem.hint].into_iter().chain(&mut problem.notes)
+        {
+            *text = without_names(text, &targets, &guests);
+        }
+    }
+}
+
+/// The planner writes `FLEET/VM` for a record, and `VMID (NAME)` for a guest.
+fn without_names(text: &str, targets: &BTreeSet<String>, vmids: &BTreeSet<String>) -> String {
+    let (mut words, mut after_vmid) = (Vec::new(), false);
+    for word in text.split(' ') {
+        let bare = word.trim_matches(|c: char| !c.is_ascii_alphanumeric());
+        words.push(match word {
+            _ if targets.contains(bare) => word.replace(bare, "OTHER-FLEET/VM"),
+            _ if after_vmid && word.starts_with('(') => word.replace(bare, "of another fleet"),
+            _ => word.to_owned(),
+        });
+        after_vmid = vmids.contains(word);
+    }
+    words.join(" ")
+}
+
+pub fn nodes(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::NodesReply) {
+    if scope.is_unlimited() {
+        return;
+    }
+    let is_shown = |guest: &pb::Guest| match &guest.mark {
+        Some(mark) => !mark.fleet.is_empty() && scope.covers(&mark.fleet),
+        None => guest.template,
+    };
+    let state = coordinator.lock();
+    for node in &mut reply.nodes {
+        let here = visible(&state.records, scope)
+            .filter(|record| *record.cluster == *node.cluster && record.node() == node.name);
+        node.vms = here.count().try_into().unwrap_or(u32::MAX);
+        if let Some(inventory) = &mut node.inventory {
+            inventory.guests.retain(is_shown);
+            inventory.storages.iter_mut().for_each(|storage| storage.volumes.clear());
+        }
+    }
+}
+
+/// Keeps only what the operator's own VMs were made from.
+pub fn images(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::ImagesReply) {
+    if scope.is_unlimited() {
+        return;
+    }
+    let state = coordinator.lock();
+    let mut ids = BTreeSet::new();
+    for source in visible(&state.records, scope).filter_map(|vm| state.records.source_of(vm)) {
+        ids.insert(source.uid.as_str());
+        ids.extend(source.base_image().map(|image| image.as_str()));
+    }
+    reply.entries.retain(|entry| ids.contains(entry.id.as_str()));
+    for entry in reply.entries.iter_mut().filter(|entry| entry.kind() != Kind::Stored) {
+        let users = entry.used_by.len();
+        (entry.used_by)
+            .retain(|user| user.split_once('/').is_some_and(|(fleet, _)| scope.covers(fleet)));
+        if entry.used_by.len() < users {
+            entry.used_by.push("others".to_owned());
+        }
+    }
+}
+
+pub fn findings(scope: &Scope, reply: &mut pb::DoctorReply) {
+    reply.findings.retain(|finding| {
+        scope.is_unlimited()
+            || (!finding.node.is_empty() && NODE_CHECKS.contains(&finding.check.as_str()))
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_names_of_other_fleets_are_hidden() {
+        let (targets, vmids) = (["prod/db-1".to_owned()].into(), ["700".to_owned()].into());
+        let text = "`x prod/db-1`, ci-prod/db-1, prod/db-10; VM 700 (db-1), VM 701 (web)";
+        assert_eq!(
+            without_names(text, &targets, &vmids),
+            "`x OTHER-FLEET/VM`, ci-prod/db-1, prod/db-10; VM 700 (of another fleet), VM 701 (web)"
+        );
+    }
+}

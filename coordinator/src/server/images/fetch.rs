@@ -1,0 +1,159 @@
+//! Gets each image that a base waits for into the image store: once, however many nodes need it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use drover_proto::pb::{Failure, Reason, query};
+use drover_proto::{ImageKey, NodeId, Size, pb};
+use futures_util::future::{join, join_all};
+use tokio::sync::watch;
+
+use super::{lookup, supply};
+use crate::images::{Checksum, ImageStore, StoredImage};
+use crate::server::agents::{QueryError, ask_without_timeout};
+use crate::server::state::{Coordinator, ImageFetch, State};
+use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records};
+
+/// Whether this is a base that cannot begin its import before its image is fetched.
+fn lacks_image(images: &ImageStore, records: &Records, base: &GuestRecord) -> bool {
+    let is_unmade = base.base_image().is_some() && base.is_being_built() && !base.was_made();
+    is_unmade && supply::for_base(images, records, base).is_none()
+}
+
+/// Starts the fetches that are needed, and stops those that no longer are.
+pub fn start_and_stop(coordinator: &Arc<Coordinator>, state: &mut State) {
+    let records = &state.records;
+    state.image_fetches.retain(|key, _| supply::importing_bases(records, key).next().is_some());
+    let lacking =
+        records.guests.values().filter(|it| lacks_image(&coordinator.images, records, it));
+    for key in BTreeSet::from_iter(lacking.filter_map(GuestRecord::base_image)) {
+        let image = records.images.get(key);
+        let from = image.and_then(ImageRecord::node).cloned();
+        if !state.image_fetches.contains_key(key) && from.iter().all(|it| state.is_connected(it)) {
+            let (source, progress) = (image.map(|it| it.source.clone()), watch::Sender::default());
+            let invited = invite_importers(coordinator.clone(), key.clone(), progress.subscribe());
+            let fetched = fetch(coordinator.clone(), key.clone(), source, progress.clone());
+            let task = tokio::spawn(join(fetched, invited)).abort_handle();
+            let fetch = ImageFetch { progress, from, refusal: None, task };
+            state.image_fetches.insert(key.clone(), fetch);
+        }
+    }
+}
+
+/// Lets the nodes copy the image while it arrives. One that misses this, or is too old, pulls it afterwards.
+async fn invite_importers(
+    coordinator: Arc<Coordinator>,
+    key: ImageKey,
+    mut progress: watch::Receiver<pb::Progress>,
+) {
+    if progress.wait_for(|progress| progress.done_bytes > 0).await.is_err() {
+        return;
+    }
+    let nodes: BTreeSet<NodeId> = {
+        let records = &coordinator.lock().records;
+        let bases = supply::importing_bases(records, &key);
+        let lacking = bases.filter(|base| lacks_image(&coordinator.images, records, base));
+        lacking.map(GuestRecord::driver_id).collect()
+    };
+    let follow = query::Body::Follow(pb::FollowImage { key: key.to_string() });
+    join_all(nodes.iter().map(|node| ask_without_timeout(&coordinator, node, follow.clone())))
+        .await;
+}
+
+/// Transfers the image, and stores what came of that.
+async fn fetch(
+    coordinator: Arc<Coordinator>,
+    key: ImageKey,
+    source: Option<ImageSource>,
+    progress: watch::Sender<pb::Progress>,
+) {
+    let outcome = transfer(&coordinator, &key, source, &progress).await;
+    let stored = coordinator.edit(|state| {
+        let refusal = state.image_fetches.remove(&key).and_then(|mut it| it.refusal.take());
+        let (images, records) = (&coordinator.images, &state.records);
+        let changes = match (outcome, images.get(&key)) {
+            (_, Some(stored)) => arrived(records, &key, &stored),
+            (Ok(()), None) => Vec::new(),
+            (Err(failure), None) => {
+                let failure = refusal.unwrap_or(failure);
+                let bases = supply::importing_bases(records, &key);
+                let lacking = bases.filter(|base| lacks_image(images, records, base));
+                lacking.map(|base| base.given_up(failure.clone())).collect()
+            }
+        };
+        state.commit(changes)
+    });
+    if let Err(status) = stored {
+        tracing::error!("{}", status.message());
+    }
+}
+
+async fn transfer(
+    coordinator: &Coordinator,
+    key: &ImageKey,
+    source: Option<ImageSource>,
+    progress: &watch::Sender<pb::Progress>,
+) -> Result<(), Failure> {
+    let unavailable =
+        |message: &str, hint| Err(Failure::new(Reason::ImageUnavailable, message, hint));
+    match source {
+        Some(ImageSource::Url { url, checksum, pinned }) => {
+            let checksum = checksum.and_then(|checksum| checksum.parse::<Checksum>().ok());
+            let Coordinator { images, http, .. } = coordinator;
+            let download = images.download(http, key, url.expose(), checksum.as_ref(), progress);
+            let Err(mut failure) = download.await else { return Ok(()) };
+            if pinned && failure.reason() == Reason::InvalidConfiguration {
+                failure.hint =
+                    "the URL is pinned to the bytes first seen; `drover image update` unpins it"
+                        .into();
+            }
+            Err(failure)
+        }
+        Some(ImageSource::Volume { node, file, .. }) => {
+            let send = pb::SendVolume { key: key.to_string(), file: Some(file.clone()) };
+            match ask_without_timeout(coordinator, &node, query::Body::Send(send)).await {
+                // A disconnected node is asked again when it is back.
+                Ok(_) | Err(QueryError::Disconnected) => Ok(()),
+                Err(QueryError::Failed(error)) => {
+                    let message = format!("{} cannot send {}: {error}", node.name, file.volume);
+                    unavailable(&message, "apply again")
+                }
+            }
+        }
+        Some(ImageSource::File { path }) => {
+            let message = format!("this coordinator does not have the image {path}");
+            unavailable(&message, "run `drover apply` again, which uploads it")
+        }
+        None => unavailable("the coordinator no longer has the image's file", "apply again"),
+    }
+}
+
+/// Notes what only the whole image could tell, and fails the VMs whose disk it would not fit.
+fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Change> {
+    let Some(image) = records.images.get(key) else { return Vec::new() };
+    let mut changes = vec![Change::PutImage(completed(records, image.clone(), stored))];
+    let bases =
+        BTreeSet::from_iter(supply::importing_bases(records, key).map(|it| it.uid.as_str()));
+    let clones =
+        records.guests.values().filter(|it| it.source_uid().is_some_and(|uid| bases.contains(uid)));
+    for vm in clones.filter(|vm| vm.is_being_built()) {
+        let wanted = vm.recipe.settings.as_ref().and_then(|settings| settings.disk_bytes).map(Size);
+        if let Some(wanted) = wanted.filter(|wanted| *wanted < stored.virtual_size) {
+            let message =
+                format!("disk is {wanted}, but image {} needs {}", image.name, stored.virtual_size);
+            let hint = "disks cannot shrink; raise `disk` and apply again";
+            changes.push(vm.given_up(Failure::new(Reason::InvalidConfiguration, message, hint)));
+        }
+    }
+    changes
+}
+
+/// The record of an image whose bytes have arrived. The first bytes seen behind a URL pin it.
+pub fn completed(records: &Records, mut image: ImageRecord, stored: &StoredImage) -> ImageRecord {
+    (image.virtual_size, image.blob) = (Some(stored.virtual_size), Some(stored.blob.clone()));
+    if let ImageSource::Url { url, checksum, pinned } = &mut image.source {
+        checksum.get_or_insert_with(|| format!("sha256:{}", stored.sha256));
+        *pinned |= lookup::pinned(records, url).is_none();
+    }
+    image
+}

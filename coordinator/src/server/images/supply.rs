@@ -1,0 +1,60 @@
+//! Where the node of a base can read its image.
+
+use drover_proto::pb::image_supply::Source;
+use drover_proto::{ImageKey, pb};
+use tonic::Status;
+
+use crate::images::ImageStore;
+use crate::server::state::Coordinator;
+use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records};
+
+/// The bases that are being made from an image.
+pub fn importing_bases<'a>(
+    records: &'a Records,
+    key: &'a ImageKey,
+) -> impl Iterator<Item = &'a GuestRecord> {
+    records.guests.values().filter(move |it| it.base_image() == Some(key) && it.is_being_built())
+}
+
+/// Unset while the image has yet to be fetched.
+pub fn for_base(
+    images: &ImageStore,
+    records: &Records,
+    base: &GuestRecord,
+) -> Option<pb::ImageSupply> {
+    let image = records.image_of(base);
+    let (source, size) = match image.map(|image| &image.source) {
+        Some(ImageSource::Volume {
+            node,
+            file,
+            shared,
+            packed: false,
+            checksum: None,
+            gone: false,
+        }) if *shared || *node == base.driver_id() => {
+            (Source::Volume(file.clone()), image?.virtual_size.unwrap_or_default())
+        }
+        _ if let Some(stored) = images.get(base.base_image()?) => {
+            (Source::Blob(stored.blob), stored.virtual_size)
+        }
+        // To withdraw an order that its node has taken would undo an import that is under way.
+        _ if base.current_report().is_some() => {
+            (Source::Blob(image?.blob.clone()?), image?.virtual_size?)
+        }
+        _ => return None,
+    };
+    Some(pb::ImageSupply { source: Some(source), virtual_bytes: size.0 })
+}
+
+/// For a node that asks for an image. If only an earlier leader had it, this one now has to fetch it too.
+pub fn expect_stored(coordinator: &Coordinator, key: &ImageKey) -> Result<(), Status> {
+    if coordinator.images.get(key).is_some() {
+        return Ok(());
+    }
+    coordinator.edit(|state| {
+        let announced = state.records.images.get(key).filter(|image| image.blob.is_some());
+        let withdrawn = announced.map(|image| ImageRecord { blob: None, ..image.clone() });
+        state.commit(Vec::from_iter(withdrawn.map(Change::PutImage)))
+    })?;
+    Err(Status::unavailable("the coordinator is fetching the image again"))
+}

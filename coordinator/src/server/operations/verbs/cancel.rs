@@ -1,0 +1,24 @@
+//! `cancel`: ends the work under way, and drops what is queued.
+
+use drover_proto::pb::Goal;
+use drover_proto::pb::action::Kind;
+
+use super::operation::{Context, Decision, Operation, action, revised};
+use crate::store::{GuestRecord, Work};
+
+pub const CANCEL: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
+
+fn decide(vm: &GuestRecord, _: &Context) -> Decision {
+    let end_work = |why| (why, revised(vm, Goal::Cancelled));
+    let (why, record) = match vm.lifecycle().work() {
+        Some(Work::Build) => end_work("still being built"),
+        Some(Work::Adopt | Work::Update) => end_work("still being changed"),
+        Some(Work::Delete) => end_work("still being deleted"),
+        Some(Work::Release) => end_work("still being released"),
+        Some(Work::CancelBuild | Work::CancelUpdate) | None if vm.queued.is_some() => {
+            ("still queued; it stays as it is", GuestRecord { queued: None, ..vm.clone() })
+        }
+        Some(Work::CancelBuild | Work::CancelUpdate) | None => return Ok(None),
+    };
+    Ok(Some((action(vm, Kind::Cancel, why), vec![record])))
+}

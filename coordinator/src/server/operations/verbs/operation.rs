@@ -1,0 +1,59 @@
+//! What every verb defines, and the parts that several share.
+
+use std::borrow::Cow;
+
+use drover_proto::pb::{self, Failure, Goal, Reason};
+
+use crate::plan::{self, Inventories, Policy, Refusal, Snapshots};
+use crate::server::target::fleet_name;
+use crate::store::{GuestRecord, Records};
+
+pub struct Operation {
+    /// A pure function. The action names the consents that it needs and the volumes that it erases.
+    pub decide: fn(&GuestRecord, &Context) -> Decision,
+    /// Whether deciding on this VM takes fresh inventories, as everything that may erase does.
+    pub needs_inventories: fn(&GuestRecord) -> bool,
+    /// Whether it takes VMIDs or capacity, so that each decision has to see those before it.
+    pub reserves: bool,
+}
+
+pub struct Context<'a> {
+    pub records: Cow<'a, Records>,
+    /// Empty unless a VM of the target needs them.
+    pub inventories: &'a Inventories,
+    pub policy: &'a Policy,
+    pub snapshots: Snapshots,
+    /// Seeds the ids of new guests.
+    pub nonce: [u8; 16],
+}
+
+/// The action to show for one VM and the records to store, or nothing if the verb does not apply to it.
+pub type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Refusal>;
+
+/// For a verb that changes no address, and so lists none.
+pub fn action(vm: &GuestRecord, kind: pb::action::Kind, why: impl Into<String>) -> pb::Action {
+    pb::Action { ips: Vec::new(), ..plan::action(kind, vm, why.into()) }
+}
+
+/// The record with a new revision, and nothing queued.
+pub fn revised(record: &GuestRecord, goal: Goal) -> GuestRecord {
+    let mut record = GuestRecord { collisions: 0, queued: None, ..record.clone() };
+    record.revise(goal);
+    record
+}
+
+/// For a verb whose operation would take the place of one that is under way or queued.
+pub fn expect_idle(vm: &GuestRecord) -> Result<(), Failure> {
+    if !vm.is_busy() {
+        return Ok(());
+    }
+    let fleet = fleet_name(vm);
+    let hint = format!("`drover watch {fleet}` waits for that; `drover cancel {fleet}` ends it");
+    Err(Failure::new(Reason::Locked, format!("{} is still being worked on", vm.name), hint))
+}
+
+pub fn mid_replace(vm: &GuestRecord) -> Refusal {
+    let message = format!("the disks of {} are in the middle of being replaced", vm.name);
+    let hint = "`drover retry` or the new file finishes that; applying the old file goes back";
+    Failure::new(Reason::Locked, message, hint).into()
+}

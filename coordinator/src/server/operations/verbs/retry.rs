@@ -1,0 +1,39 @@
+//! `retry`: gives a failed VM its last operation again.
+
+use drover_proto::pb::{Goal, action::Kind, errand};
+
+use super::operation::{Context, Decision, Operation, action, revised};
+use crate::plan;
+use crate::store::{EndState, GuestRecord};
+
+pub const RETRY: Operation =
+    Operation { decide, needs_inventories: plan::retry_may_erase, reserves: false };
+
+fn decide(vm: &GuestRecord, context: &Context) -> Decision {
+    if vm.lifecycle().end() != Some(EndState::Failed) {
+        return Ok(None);
+    }
+    let erasure =
+        plan::retry_erasure(vm, &context.records, context.inventories, context.snapshots)?;
+    let (goal, what) = match vm.goal {
+        Goal::Absent => (Goal::Absent, "deleting it failed"),
+        Goal::Released => (Goal::Released, "releasing it failed"),
+        _ => (Goal::Present, "failed"),
+    };
+    let why = format!("{what}: {}", vm.failure().cloned().unwrap_or_default());
+    let mut action = action(vm, Kind::Retry, why);
+    erasure.announce(&mut action);
+    let mut records = vec![GuestRecord { consent: Some(erasure.consent), ..revised(vm, goal) }];
+    if goal == Goal::Present && !vm.was_made() {
+        let source = context.records.source_of(vm).filter(|source| needs_retry(source));
+        records.extend(source.map(|source| revised(source, goal)));
+    }
+    Ok(Some((action, records)))
+}
+
+/// Whether the base or replica that a VM waits for has to be made again too.
+fn needs_retry(source: &GuestRecord) -> bool {
+    let has_failed = source.goal == Goal::Present && source.is_lost_cause();
+    // One that was recovered from its marker has no origin to be made from.
+    (has_failed || source.goal == Goal::Cancelled) && source.errand.kind() != errand::Kind::Adopt
+}

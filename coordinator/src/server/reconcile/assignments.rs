@@ -1,0 +1,145 @@
+//! Each node's whole assignment, from the records.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use drover_proto::{ClusterName, NodeId, NodeName, pb};
+
+use super::dependencies::UnreadyGroups;
+use crate::server::images::supply;
+use crate::server::state::{Coordinator, WriteGuard};
+use crate::server::target::fleet_name;
+use crate::store::{GuestRecord, Records};
+
+/// An order that only borrows its record, since most turn out to have been sent already.
+struct DraftOrder<'a> {
+    record: &'a GuestRecord,
+    image: Option<pb::ImageSupply>,
+    start_after: Vec<&'a str>,
+}
+
+impl DraftOrder<'_> {
+    /// `known` is left out: a node need not be told again what it has itself reported.
+    fn matches(&self, sent: &pb::Order) -> bool {
+        let record = self.record;
+        (sent.uid.as_str(), sent.revision, sent.vmid, sent.goal())
+            == (record.uid.as_str(), record.revision, record.vmid.get(), record.goal)
+            && sent.image == self.image
+            && sent.start_after == self.start_after
+            && sent.recipe.as_ref() == Some(&record.recipe)
+            && sent.consent == record.consent
+            && sent.protection == Some(record.protection())
+    }
+
+    fn to_order(&self) -> pb::Order {
+        let record = self.record;
+        pb::Order {
+            uid: record.uid.to_string(),
+            revision: record.revision,
+            vmid: record.vmid.get(),
+            name: record.name.to_string(),
+            fleet: fleet_name(record).to_owned(),
+            goal: record.goal.into(),
+            recipe: Some(record.recipe.clone()),
+            image: self.image.clone(),
+            start_after: self.start_after.iter().map(ToString::to_string).collect(),
+            known: record.report.clone(),
+            errand: Some(record.errand.clone()),
+            consent: record.consent.clone(),
+            protection: Some(record.protection()),
+        }
+    }
+}
+
+/// A snippet's storage and the digest of its content.
+type SnippetKey<'a> = (&'a str, &'a str);
+
+/// What all nodes should hold.
+#[derive(Default)]
+pub(super) struct Desired<'a> {
+    orders: HashMap<(&'a ClusterName, &'a NodeName), Vec<DraftOrder<'a>>>,
+    /// By cluster: a VM may migrate to any of its nodes, and reads its snippets there at every start.
+    snippets: BTreeMap<&'a ClusterName, BTreeSet<SnippetKey<'a>>>,
+}
+
+impl<'a> Desired<'a> {
+    /// `supply` says where a base's node can read its image.
+    pub fn of(
+        records: &'a Records,
+        supply: impl Fn(&GuestRecord) -> Option<pb::ImageSupply>,
+    ) -> Self {
+        let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
+        for record in records.guests.values() {
+            for snippet in record.recipe.snippets() {
+                desired.snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
+            }
+            let imports = record.base_image().is_some() && record.is_being_built();
+            let image = if imports { supply(record) } else { None };
+            // An import is ordered only once there is something to read.
+            if imports && image.is_none() && !record.was_made() {
+                continue;
+            }
+            let start_after = unready.blocking(record).map(|(group, _)| group.as_str()).collect();
+            let of_node = desired.orders.entry((&record.cluster, &record.driver)).or_default();
+            of_node.push(DraftOrder { record, image, start_after });
+        }
+        desired
+    }
+
+    /// A node's orders and snippets, unless they are those last `sent`.
+    pub fn if_changed(
+        &self,
+        node: &'a NodeId,
+        sent: Option<&pb::Assignment>,
+    ) -> Option<pb::Assignment> {
+        let orders = self.orders.get(&(&node.cluster, &node.name)).map_or(&[][..], Vec::as_slice);
+        let snippets = || self.snippets.get(&node.cluster).into_iter().flatten().copied();
+        let is_current = |sent: &pb::Assignment| {
+            sent.orders.len() == orders.len()
+                && orders.iter().zip(&sent.orders).all(|(draft, order)| draft.matches(order))
+                && sent.snippets.len() == snippets().count()
+                && sent.snippets.iter().zip(snippets()).all(|(sent, due)| snippet_key(sent) == due)
+        };
+        let snippet = |(storage, content): SnippetKey| pb::Snippet {
+            storage: storage.into(),
+            content: content.into(),
+        };
+        (!sent.is_some_and(is_current)).then(|| pb::Assignment {
+            orders: orders.iter().map(DraftOrder::to_order).collect(),
+            snippets: snippets().map(snippet).collect(),
+            ..Default::default()
+        })
+    }
+}
+
+/// Sends its assignment to every connected node whose work has changed.
+pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
+    let records = &state.records;
+    let desired = Desired::of(records, |base| supply::for_base(&coordinator.images, records, base));
+    let mut generation = state.generation;
+    let mut read: HashMap<String, Option<Vec<u8>>> = HashMap::new();
+    for (node, link) in &state.links {
+        let changed = desired.if_changed(node, link.assignment.borrow().as_ref());
+        let Some(assignment) = changed else { continue };
+        let specs = assignment.orders.iter().flat_map(|order| &order.recipe);
+        let snippets = assignment.snippets.iter().map(|snippet| snippet.content.as_str());
+        let digests: BTreeSet<&str> = specs.flat_map(pb::Recipe::secrets).chain(snippets).collect();
+        // A secret that cannot be read fails the VMs that need it, on their node, and no others.
+        let secret = |digest: &str| {
+            let value = read.entry(digest.to_owned()).or_insert_with(|| {
+                coordinator.secrets.get(digest).inspect_err(|error| tracing::error!("{error}")).ok()
+            });
+            Some((digest.to_owned(), value.clone()?))
+        };
+        let (epoch, secrets) = (records.epoch, digests.into_iter().filter_map(secret).collect());
+        generation += 1;
+        let assignment = pb::Assignment { epoch, generation, secrets, ..assignment };
+        link.assignment.send_replace(Some(assignment));
+    }
+    if generation > state.generation {
+        state.edit(|state| state.generation = generation);
+    }
+}
+
+fn snippet_key(snippet: &pb::Snippet) -> SnippetKey<'_> {
+    (&snippet.storage, &snippet.content)
+}

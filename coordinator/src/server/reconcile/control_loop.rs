@@ -1,0 +1,126 @@
+//! The reconciler's tasks. A wake-up carries no data, so start-up is just another pass.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use drover_proto::pb;
+use tokio::sync::Notify;
+use tonic::Status;
+
+use super::{assignments, give_up, handover, rollout, vmid_collisions};
+use crate::plan::{self, Inventories};
+use crate::server::pki::random;
+use crate::server::state::{Coordinator, State, WriteGuard, internal};
+use crate::server::{agents, images};
+use crate::store::{Change, GuestRecord};
+
+const RETRY_DELAY: Duration = Duration::from_secs(2);
+/// Lets a burst of reports share one pass and one write.
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+/// Any longer, and the write of all that was reported meanwhile would keep other writers waiting.
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn run(coordinator: Arc<Coordinator>) {
+    loop {
+        let began = Instant::now();
+        let passed = coordinator.write_without_waking(|state| pass(&coordinator, state));
+        coordinator.wake.watchers.send_replace(());
+        if let Err(status) = passed {
+            tracing::error!("{}", status.message());
+            tokio::time::sleep(RETRY_DELAY).await;
+        } else {
+            // A pass looks at every record, so a large fleet gets fewer of them.
+            tokio::time::sleep((began.elapsed() * 2).clamp(MIN_PAUSE, MAX_PAUSE)).await;
+            coordinator.wake.reconciler.notified().await;
+        }
+    }
+}
+
+fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<(), Status> {
+    // What one rule changes may give another something to do, and no report need follow to say so.
+    let commit = |changes: Vec<Change>, state: &mut WriteGuard| {
+        if !changes.is_empty() {
+            coordinator.wake.reconciler.notify_one();
+        }
+        state.commit(changes)
+    };
+    commit(handover::changes(&state.records, &state.links), state)?;
+    let groups = state.edit(|state| std::mem::take(&mut state.groups_with_failures));
+    commit(give_up::changes(&state.records, &groups), state)?;
+    commit(rollout::advance(&state.records, |node| state.is_connected(node)), state)?;
+    state.edit(|state| images::fetch::start_and_stop(coordinator, state));
+    assignments::send(coordinator, state);
+
+    let guests = || state.records.guests.values();
+    if guests().any(GuestRecord::awaits_vmid) {
+        coordinator.wake.vmid_collisions.notify_one();
+    }
+    if guests().any(|record| is_stranded(state, record)) {
+        coordinator.wake.stranded_replaces.notify_one();
+    }
+    let fleets: BTreeSet<_> = guests().filter_map(GuestRecord::fleet).collect();
+    let emptied = state.records.fleets.keys().filter(|name| !fleets.contains(name));
+    let emptied = emptied.cloned().map(Change::DropFleet).collect();
+    state.commit(emptied)?;
+    let specs = state.records.guests.values().flat_map(GuestRecord::recipes);
+    coordinator.secrets.keep_only(&specs.flat_map(pb::Recipe::secrets).collect()).map_err(internal)
+}
+
+/// Gives another VMID to each guest whose own was taken.
+pub async fn resolve_collisions(coordinator: Arc<Coordinator>) {
+    let resolve = |state: &mut WriteGuard, inventories: &Inventories| {
+        let waiting = vmid_collisions::waiting(&state.records, inventories);
+        let any = !waiting.is_empty();
+        // One commit each, so that the next sees which VMID this one took.
+        for record in waiting {
+            let vmid = plan::another_vmid(&record, &state.records, inventories);
+            state.commit(vmid_collisions::renumber(record, vmid))?;
+        }
+        Ok(any)
+    };
+    run_with_inventories(&coordinator, &coordinator.wake.vmid_collisions, resolve).await;
+}
+
+/// Whether a VM was migrated away from its new disks while its replace was queued.
+fn is_stranded(state: &State, record: &GuestRecord) -> bool {
+    record.needs_another_donor(&state.records) && state.is_connected(&record.driver_id())
+}
+
+/// Plans new disks for stranded VMs, on the nodes that they are on now.
+pub async fn replan_stranded(coordinator: Arc<Coordinator>) {
+    let replan = |state: &mut WriteGuard, inventories: &Inventories| {
+        let is_seen_on_driver = |record: &&GuestRecord| {
+            let here = inventories.get(&record.driver_id()).filter(|it| it.quorate);
+            let node = here.and_then(|it| it.vmids.get(&record.vmid.get()));
+            node.is_some_and(|node| *node == *record.driver)
+        };
+        let (records, policy) = (&state.records, &coordinator.settings.placement);
+        let mut stranded = records.guests.values().filter(|record| is_stranded(state, record));
+        let Some(record) = stranded.find(is_seen_on_driver) else { return Ok(false) };
+        let nonce = random().map_err(internal)?;
+        let changes = match plan::follow_vm(record, records, inventories, policy, nonce) {
+            Ok(planned) => planned.into_iter().map(Change::from).collect(),
+            Err(failure) => rollout::halt_without_disks(records, record, failure),
+        };
+        state.commit(changes).map(|()| true)
+    };
+    run_with_inventories(&coordinator, &coordinator.wake.stranded_replaces, replan).await;
+}
+
+/// For work that needs fresh inventories, which a pass must not wait for. `step` tells whether it made progress.
+async fn run_with_inventories(
+    coordinator: &Coordinator,
+    wake: &Notify,
+    step: impl Fn(&mut WriteGuard, &Inventories) -> Result<bool, Status>,
+) {
+    loop {
+        wake.notified().await;
+        let inventories = agents::inventories(coordinator).await;
+        let progress = coordinator.write(|state| step(state, &inventories));
+        if !progress.inspect_err(|status| tracing::error!("{}", status.message())).unwrap_or(false)
+        {
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+    }
+}

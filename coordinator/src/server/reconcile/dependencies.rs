@@ -1,0 +1,70 @@
+//! What a guest waits for: the template it is cloned from, and the groups that its `after` names.
+
+use std::collections::HashMap;
+
+use drover_proto::pb::{Failure, Goal};
+use drover_proto::{Condition, GroupName};
+
+use crate::store::{EndState, GuestRecord, Records, VmRole};
+
+/// A fleet and a group.
+pub type GroupKey<'a> = (&'a str, &'a str);
+
+pub fn group_key(vm: &VmRole) -> GroupKey<'_> {
+    (&vm.fleet, &vm.group)
+}
+
+/// The VMs of one group that are meant to exist and are neither ready nor stopped.
+#[derive(Default)]
+pub struct UnreadyVms<'a> {
+    pub vms: Vec<&'a GuestRecord>,
+    /// The first of them that never will be.
+    pub failed: Option<&'a GuestRecord>,
+}
+
+pub struct UnreadyGroups<'a>(HashMap<GroupKey<'a>, UnreadyVms<'a>>);
+
+impl<'a> UnreadyGroups<'a> {
+    pub fn of(records: &'a Records) -> Self {
+        let mut groups: HashMap<_, UnreadyVms> = HashMap::new();
+        for (record, vm) in records.vms() {
+            // Unlike one that is being deleted, a VM that is being released is still waited for.
+            if record.goal != Goal::Absent && !record.has_succeeded() {
+                let group = groups.entry(group_key(vm)).or_default();
+                group.vms.push(record);
+                group.failed = group.failed.or(record.is_lost_cause().then_some(record));
+            }
+        }
+        Self(groups)
+    }
+
+    /// The groups that keep this VM from starting, each with its unready VMs.
+    pub fn blocking(
+        &self,
+        record: &'a GuestRecord,
+    ) -> impl Iterator<Item = (&'a GroupName, &UnreadyVms<'a>)> {
+        let will_start = || {
+            record.recipe.start
+                && record.is_being_built()
+                && !record.has_reached(Condition::Started)
+        };
+        let vm = record.vm().filter(|vm| !vm.after.is_empty() && will_start());
+        vm.into_iter().flat_map(|vm| {
+            vm.after.iter().filter_map(|group| Some((group, self.0.get(&(&*vm.fleet, &**group))?)))
+        })
+    }
+}
+
+/// The base or replica that an unmade guest is still waiting for.
+pub fn pending_source<'a>(records: &'a Records, record: &GuestRecord) -> Option<&'a GuestRecord> {
+    let uid = record.source_uid().filter(|_| record.is_being_built() && !record.was_made())?;
+    records.guest(uid).filter(|source| source.lifecycle().end() != Some(EndState::Ready))
+}
+
+/// Why waiting for the guest `uid` is pointless, if it is. `gone` is for one that left no failure to pass on.
+pub fn failure_of(records: &Records, uid: &str, gone: fn() -> Failure) -> Option<Failure> {
+    match records.guest(uid).filter(|guest| guest.goal != Goal::Absent) {
+        Some(guest) => guest.is_lost_cause().then(|| guest.failure().cloned().unwrap_or_else(gone)),
+        None => Some(gone()),
+    }
+}

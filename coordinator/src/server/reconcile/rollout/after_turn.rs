@@ -1,0 +1,70 @@
+//! What the end of one VM's work means for the rest of its group: a canary has passed, or the rollout halts.
+
+use drover_proto::pb::{Failure, Goal, Reason, report};
+
+use super::halt::halt;
+use crate::server::reconcile::dependencies::group_key;
+use crate::store::{Change, EndState, GuestRecord, QueuedChange, Records};
+
+/// `vm` has just taken a report. The caller stores it along with the changes to other records.
+pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {
+    if vm.current_report().is_none() {
+        return Vec::new();
+    }
+    let own_swap = vm.swap().filter(|swap| swap.donor_uid == vm.errand.donor_uid);
+    let old_disks_are_erased = own_swap.is_some_and(|swap| swap.finished);
+    if old_disks_are_erased || (vm.has_succeeded() && vm.open_swap().is_none()) {
+        vm.previous = None;
+    }
+    if vm.is_leaving() || !vm.errand.may_restart {
+        Vec::new()
+    } else if vm.lifecycle().end() == Some(EndState::Ready) {
+        // A stopped VM is no canary: it shows nothing of whether the change works.
+        let others = queued_in_group(records, vm).filter(|other| other.uid != vm.uid);
+        others.filter_map(with_one_canary_fewer).collect()
+    } else if requeue_if_stranded(records, vm) {
+        vec![Change::log(&vm.uid, "waits for new disks on the node it has moved to")]
+    } else if vm.is_lost_cause() {
+        let gone = Failure::new(Reason::TaskFailed, "it is no longer there", "apply again");
+        let cause = vm.failure().cloned().unwrap_or(gone);
+        vm.queued = None;
+        if vm.goal == Goal::Cancelled && vm.abandon_replace() {
+            // Its driver starts it again if it had shut it down.
+            vm.revise(Goal::Present);
+        }
+        halt(records, vm, &cause, Some(&vm.uid))
+    } else {
+        Vec::new()
+    }
+}
+
+fn queued_in_group<'a>(
+    records: &'a Records,
+    vm: &'a GuestRecord,
+) -> impl Iterator<Item = &'a GuestRecord> {
+    let queued = records.guests.values().filter(|other| other.queued.is_some());
+    queued.filter(|other| other.vm().map(group_key) == vm.vm().map(group_key))
+}
+
+fn with_one_canary_fewer(vm: &GuestRecord) -> Option<Change> {
+    let canary = vm.queued.as_ref()?.canary.checked_sub(1)?;
+    let mut vm = vm.clone();
+    vm.queued.as_mut()?.canary = canary;
+    Some(vm.into())
+}
+
+/// Queues a replace again if it failed, with no disk touched, because the VM had left its new disks behind.
+fn requeue_if_stranded(records: &Records, vm: &mut GuestRecord) -> bool {
+    let stranded = vm.goal == Goal::Present && vm.has_left_donor(&vm.errand, records);
+    let failed = vm.state() == report::State::Failed;
+    let Some(role) = vm.vm().filter(|_| stranded && failed) else { return false };
+    let other = queued_in_group(records, vm).find_map(|other| other.queued.as_deref());
+    let (canary, max_unavailable) = other.map_or((0, 1), |it| (it.canary, it.max_unavailable));
+    let (version, errand, consent) = (vm.version(role), vm.errand.clone(), vm.consent.clone());
+    if !vm.abandon_replace() {
+        return false;
+    }
+    vm.revise(Goal::Present);
+    vm.queued = Some(Box::new(QueuedChange { version, errand, canary, max_unavailable, consent }));
+    true
+}

@@ -1,0 +1,91 @@
+//! The rollouts under way: which VMs of each group are queued, and what they wait for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::group_order::GroupOrder;
+use crate::server::reconcile::dependencies::{GroupKey, group_key};
+use crate::store::{EndState, GuestRecord, Records};
+
+#[derive(Default)]
+pub(super) struct GroupRollout<'a> {
+    pub queued: Vec<&'a GuestRecord>,
+    /// The VMs whose turn it is: they are down, or may go down.
+    pub in_turn: Vec<&'a GuestRecord>,
+    /// Scratch VMs that are not made yet. No VM is stopped before all are.
+    pub unmade_donors: Vec<&'a GuestRecord>,
+}
+
+pub struct Rollouts<'a> {
+    pub(super) groups: BTreeMap<GroupKey<'a>, GroupRollout<'a>>,
+    needed_donors: BTreeSet<&'a str>,
+    order: GroupOrder<'a>,
+}
+
+impl<'a> Rollouts<'a> {
+    pub fn of(records: &'a Records) -> Self {
+        let (mut groups, mut needed_donors) = (BTreeMap::<_, GroupRollout>::new(), BTreeSet::new());
+        for (record, vm) in records.vms() {
+            if still_needs_donor(record) {
+                needed_donors.insert(record.errand.donor_uid.as_str());
+            }
+            if record.errand.may_restart && record.is_underway() && !record.is_leaving() {
+                groups.entry(group_key(vm)).or_default().in_turn.push(record);
+            }
+            if let Some(queued) = &record.queued {
+                needed_donors.insert(&queued.errand.donor_uid);
+                let group = groups.entry(group_key(vm)).or_default();
+                group.queued.push(record);
+                let donor = records.guest(&queued.errand.donor_uid);
+                group.unmade_donors.extend(donor.filter(|donor| donor.is_underway()));
+            }
+        }
+        Self { groups, needed_donors, order: GroupOrder::of(records) }
+    }
+
+    pub fn needs(&self, scratch: &GuestRecord) -> bool {
+        self.needed_donors.contains(scratch.uid.as_str())
+    }
+
+    fn group_of(&self, record: &'a GuestRecord) -> Option<&GroupRollout<'a>> {
+        self.groups.get(&group_key(record.vm()?))
+    }
+
+    /// A group that has to finish before this one begins. Records from two files may form a cycle, which is ignored.
+    pub(super) fn ahead_of(
+        &self,
+        group: GroupKey<'a>,
+    ) -> Option<(GroupKey<'a>, &GroupRollout<'a>)> {
+        let earlier = self.order.earlier(group).into_iter();
+        let mut rolling = earlier.filter_map(|other| Some((other, self.groups.get(&other)?)));
+        rolling.find(|(other, _)| !self.order.earlier(*other).contains(&group))
+    }
+
+    /// The guests whose work stands between a queued VM and its turn.
+    pub fn awaited_by(&self, record: &'a GuestRecord) -> Vec<&'a GuestRecord> {
+        let own = self.group_of(record).into_iter().flat_map(|it| [&it.unmade_donors, &it.in_turn]);
+        let ahead = record.vm().and_then(|vm| self.ahead_of(group_key(vm)));
+        let ahead = ahead.into_iter().flat_map(|(_, it)| [&it.queued, &it.in_turn]);
+        own.chain(ahead).flatten().copied().collect()
+    }
+
+    /// What a queued VM waits for, in words.
+    pub fn describe_wait(&self, record: &'a GuestRecord) -> String {
+        if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(group_key(vm))) {
+            format!("untouched until group {group} is done")
+        } else if self.group_of(record).is_some_and(|group| !group.unmade_donors.is_empty()) {
+            "untouched until the new disks are made".to_owned()
+        } else if record.queued.as_ref().is_some_and(|queued| queued.canary > 0) {
+            "untouched until the canary is ready".to_owned()
+        } else {
+            "queued in its group's rollout".to_owned()
+        }
+    }
+}
+
+/// Longer than the replace is under way: one that has failed keeps its scratch VM for a retry.
+fn still_needs_donor(vm: &GuestRecord) -> bool {
+    !vm.errand.donor_uid.is_empty()
+        && vm.current_report().is_none_or(|report| report.settled_revision < vm.revision)
+        && !vm.is_leaving()
+        && vm.lifecycle().end() != Some(EndState::Missing)
+}

@@ -1,0 +1,68 @@
+//! Which queued VMs may go down next, within `canary`, `max_unavailable` and `after`.
+
+use drover_proto::NodeId;
+use drover_proto::pb::{Failure, Goal, Reason};
+
+use super::{Rollouts, halt_without_disks};
+use crate::server::reconcile::dependencies::failure_of;
+use crate::store::{Change, GuestRecord, QueuedChange, Records, Role};
+
+/// Gives VMs their turn, and removes scratch VMs that nobody needs.
+pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {
+    let rollouts = Rollouts::of(records);
+    let scratches = records.guests.values().filter(|it| matches!(it.role, Role::Scratch { .. }));
+    let unneeded = scratches.filter(|it| it.goal != Goal::Absent && !rollouts.needs(it));
+    let mut changes: Vec<Change> = unneeded.map(|it| it.revised(Goal::Absent)).collect();
+    for (key, group) in &rollouts.groups {
+        let failed = group.queued.iter().find_map(|vm| Some((vm, donor_failure(records, vm)?)));
+        if let Some((vm, failure)) = failed {
+            changes.extend(halt_without_disks(records, vm, failure));
+            // A halt reaches into later groups, so those are looked at in the next pass.
+            break;
+        }
+        if !group.unmade_donors.is_empty() || rollouts.ahead_of(*key).is_some() {
+            continue;
+        }
+        let mut next = group.queued.clone();
+        next.retain(|vm| !vm.is_underway() && is_connected(&vm.driver_id()));
+        next.retain(|vm| !vm.needs_another_donor(records));
+        // A VM that is down already goes first, since that costs nothing more.
+        next.sort_by_key(|vm| (!vm.is_lost_cause(), vm.vm().map(|role| role.index)));
+        for (down, vm) in (group.in_turn.len()..).zip(next) {
+            if vm.queued.as_deref().is_some_and(|queued| down < max_down(queued)) {
+                changes.push(Change::log(&vm.uid, "its turn in the rollout has come"));
+                changes.push(begin_turn(records, vm.clone()).into());
+            }
+        }
+    }
+    changes
+}
+
+/// How many VMs of the group may be down at once.
+fn max_down(&QueuedChange { canary, max_unavailable, .. }: &QueuedChange) -> usize {
+    let most = if canary > 0 { canary.min(max_unavailable) } else { max_unavailable };
+    most.max(1) as usize
+}
+
+fn donor_failure(records: &Records, vm: &GuestRecord) -> Option<Failure> {
+    let uid = Some(&vm.queued.as_ref()?.errand.donor_uid).filter(|uid| !uid.is_empty())?;
+    failure_of(records, uid, || {
+        Failure::new(Reason::TaskFailed, "the scratch VM that held them is gone", "apply again")
+    })
+}
+
+/// Makes the queued change the VM's next revision.
+fn begin_turn(records: &Records, mut vm: GuestRecord) -> GuestRecord {
+    let (Some(queued), Some(role)) = (vm.queued.take(), vm.vm()) else { return vm };
+    let before = vm.version(role);
+    vm.install(queued.version);
+    vm.errand = queued.errand;
+    if let Some(donor) = records.guest(&vm.errand.donor_uid) {
+        vm.errand.donor_vmid = donor.vmid.get();
+        // After a replace that failed, the disks to go back to are still those from before it.
+        vm.previous.get_or_insert(Box::new(before));
+    }
+    vm.revise(Goal::Present);
+    vm.consent = queued.consent;
+    vm
+}

@@ -1,0 +1,126 @@
+//! The service that the `drover` command calls. Every method passes the caller's scope on, or filters its reply by it.
+
+use drover_proto::pb;
+use drover_proto::pb::operators_server::Operators;
+use futures_util::stream::{BoxStream, StreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Reply, Service};
+use crate::server::admin::{doctor, image_list, image_prune, nodes};
+use crate::server::auth::{self, join_tokens, scope_filter};
+use crate::server::images::upload;
+use crate::server::operations::{act, apply, history};
+use crate::server::status;
+use crate::server::target::Target;
+
+#[tonic::async_trait]
+impl Operators for Service {
+    type WatchStream = BoxStream<'static, Result<pb::StatusReply, Status>>;
+
+    async fn plan(&self, request: Request<pb::FleetSource>) -> Reply<pb::PlanReply> {
+        let caller = auth::reader(&request)?;
+        scope_filter::check_file(&self.0, &caller, request.get_ref())?;
+        let mut reply = apply::plan(&self.0, request.get_ref()).await?;
+        scope_filter::plan(&self.0, &caller.scope, &mut reply);
+        Ok(Response::new(reply))
+    }
+
+    async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyReply> {
+        let (caller, mut request) = (auth::operator(&request)?, request.into_inner());
+        scope_filter::check_file(&self.0, &caller, request.source.get_or_insert_default())?;
+        let mut reply = apply::apply(&self.0, &caller.name, request).await?;
+        reply.plan.iter_mut().for_each(|plan| scope_filter::plan(&self.0, &caller.scope, plan));
+        Ok(Response::new(reply))
+    }
+
+    async fn upload(&self, request: Request<Streaming<pb::UploadChunk>>) -> Reply<pb::UploadReply> {
+        auth::operator(&request)?;
+        upload::from_operator(&self.0, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn status(&self, request: Request<pb::Target>) -> Reply<pb::StatusReply> {
+        let scope = auth::reader(&request)?.scope;
+        let target = Target::loose(&self.0.read().records, &scope, &request.get_ref().path)?;
+        Ok(Response::new(status::snapshot(&self.0, &target)))
+    }
+
+    async fn watch(&self, request: Request<pb::Target>) -> Reply<Self::WatchStream> {
+        let scope = auth::reader(&request)?.scope;
+        let target = Target::loose(&self.0.read().records, &scope, &request.get_ref().path)?;
+        Ok(Response::new(status::watch(self.0.clone(), target).boxed()))
+    }
+
+    async fn act(&self, request: Request<pb::ActRequest>) -> Reply<pb::ActReply> {
+        let caller = auth::operator(&request)?;
+        act::run(&self.0, &caller.name, &caller.scope, request.into_inner())
+            .await
+            .map(Response::new)
+    }
+
+    async fn logs(&self, request: Request<pb::Target>) -> Reply<pb::LogsReply> {
+        let scope = auth::reader(&request)?.scope;
+        status::logs(&self.0, &scope, &request.get_ref().path).await.map(Response::new)
+    }
+
+    async fn explain(&self, request: Request<pb::Target>) -> Reply<pb::ExplainReply> {
+        let scope = auth::reader(&request)?.scope;
+        status::explain(&self.0, &scope, &request.get_ref().path).map(Response::new)
+    }
+
+    async fn nodes(&self, request: Request<pb::NodesRequest>) -> Reply<pb::NodesReply> {
+        let scope = auth::reader(&request)?.scope;
+        let mut reply = nodes::list(&self.0).await;
+        scope_filter::nodes(&self.0, &scope, &mut reply);
+        Ok(Response::new(reply))
+    }
+
+    async fn change_node(
+        &self,
+        request: Request<pb::ChangeNodeRequest>,
+    ) -> Reply<pb::ChangeNodeReply> {
+        auth::admin(&request)?;
+        let reply = nodes::change(&self.0, request.get_ref())?;
+        auth::disconnect_revoked(&request);
+        Ok(Response::new(reply))
+    }
+
+    async fn images(&self, request: Request<pb::ImagesRequest>) -> Reply<pb::ImagesReply> {
+        let scope = auth::reader(&request)?.scope;
+        let mut reply = image_list::list(&self.0).await;
+        scope_filter::images(&self.0, &scope, &mut reply);
+        Ok(Response::new(reply))
+    }
+
+    async fn prune_images(&self, request: Request<pb::PruneRequest>) -> Reply<pb::ImagesReply> {
+        auth::admin(&request)?;
+        image_prune::prune(&self.0, request.get_ref()).await.map(Response::new)
+    }
+
+    async fn update_images(
+        &self,
+        request: Request<pb::UpdateImagesRequest>,
+    ) -> Reply<pb::UpdateImagesReply> {
+        auth::admin(&request)?;
+        image_list::update(&self.0, request.get_ref()).map(Response::new)
+    }
+
+    async fn doctor(&self, request: Request<pb::DoctorRequest>) -> Reply<pb::DoctorReply> {
+        let (scope, fix) = (auth::reader(&request)?.scope, request.get_ref().fix);
+        if fix {
+            auth::admin(&request)?;
+        }
+        let mut reply = doctor::run(&self.0, fix).await?;
+        scope_filter::findings(&scope, &mut reply);
+        Ok(Response::new(reply))
+    }
+
+    async fn history(&self, request: Request<pb::HistoryRequest>) -> Reply<pb::HistoryReply> {
+        let scope = auth::reader(&request)?.scope;
+        history::list(&self.0, &scope, request.get_ref()).map(Response::new)
+    }
+
+    async fn token(&self, request: Request<pb::TokenRequest>) -> Reply<pb::TokenReply> {
+        auth::admin(&request)?;
+        join_tokens::issue(&self.0, request.into_inner()).map(Response::new)
+    }
+}

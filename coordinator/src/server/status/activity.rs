@@ -1,0 +1,89 @@
+//! Tells work that can go on from work that is blocked by a disconnected node.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use drover_proto::NodeId;
+
+use crate::server::reconcile::dependencies::{GroupKey, UnreadyGroups, group_key, pending_source};
+use crate::server::reconcile::rollout::Rollouts;
+use crate::server::state::State;
+use crate::store::{GuestRecord, Lifecycle};
+
+/// An answer that is the same for all that wait for one group, worked out once.
+#[derive(Default)]
+struct GroupCache<'a, T>(RefCell<HashMap<GroupKey<'a>, T>>);
+
+impl<'a, T: Clone + Default> GroupCache<'a, T> {
+    /// While `work` runs, the group's answer is the default, which ends any cycle.
+    fn get(&self, group: GroupKey<'a>, work: impl FnOnce() -> T) -> T {
+        if let Some(known) = self.0.borrow().get(&group) {
+            return known.clone();
+        }
+        self.0.borrow_mut().insert(group, T::default());
+        let answer = work();
+        self.0.borrow_mut().insert(group, answer.clone());
+        answer
+    }
+}
+
+pub struct Activity<'a> {
+    pub state: &'a State,
+    pub rollouts: Rollouts<'a>,
+    unready: UnreadyGroups<'a>,
+    /// While every node is expected, which is nearly always, there is nothing to trace.
+    any_disconnected: bool,
+    blocking_nodes: GroupCache<'a, Option<NodeId>>,
+    rollout_can_advance: GroupCache<'a, bool>,
+}
+
+impl<'a> Activity<'a> {
+    pub fn of(state: &'a State) -> Self {
+        Self {
+            state,
+            rollouts: Rollouts::of(&state.records),
+            unready: UnreadyGroups::of(&state.records),
+            any_disconnected: !state.records.nodes.keys().all(|node| state.is_expected(node)),
+            blocking_nodes: GroupCache::default(),
+            rollout_can_advance: GroupCache::default(),
+        }
+    }
+
+    /// Whether the guest has work that is worth waiting for.
+    pub fn is_active(&self, record: &'a GuestRecord) -> bool {
+        match (record.lifecycle(), record.vm()) {
+            (Lifecycle::Queued(_), Some(vm)) => {
+                // Its turn comes only if all that its group waits for can go on.
+                let can_advance =
+                    || self.rollouts.awaited_by(record).iter().all(|it| self.is_active(it));
+                self.state.is_expected(&record.driver_id())
+                    && self.rollout_can_advance.get(group_key(vm), can_advance)
+            }
+            (Lifecycle::Queued(_) | Lifecycle::Idle(_), _) if !record.awaits_protection() => false,
+            _ => self.blocking_node(record).is_none(),
+        }
+    }
+
+    /// The disconnected node that the guest's work waits for.
+    pub fn blocking_node(&self, record: &'a GuestRecord) -> Option<NodeId> {
+        self.disconnected_node_of(record).or_else(|| self.blocking_an_earlier_group(record))
+    }
+
+    /// Among its own node, that of its template, and the one that has the template's image.
+    fn disconnected_node_of(&self, record: &GuestRecord) -> Option<NodeId> {
+        let records = &self.state.records;
+        let source = pending_source(records, record);
+        let unbegun = source.filter(|source| source.current_report().is_none());
+        let image_node = unbegun.and_then(|base| records.image_of(base)?.node().cloned());
+        let needed = [Some(record.driver_id()), source.map(GuestRecord::driver_id), image_node];
+        needed.into_iter().flatten().find(|node| !self.state.is_expected(node))
+    }
+
+    fn blocking_an_earlier_group(&self, record: &'a GuestRecord) -> Option<NodeId> {
+        let fleet = record.fleet().filter(|_| self.any_disconnected)?;
+        self.unready.blocking(record).find_map(|(group, unready)| {
+            let find = || unready.vms.iter().find_map(|vm| self.blocking_node(vm));
+            self.blocking_nodes.get((fleet, group), find)
+        })
+    }
+}

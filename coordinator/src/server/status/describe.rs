@@ -1,0 +1,95 @@
+//! One line of status for a VM, or for a template that VMs wait for.
+
+use drover_proto::pb::{self, Phase};
+
+use super::{Activity, phase};
+use crate::images::ImageStore;
+use crate::server::images::supply;
+use crate::server::reconcile::dependencies::pending_source;
+use crate::server::state::State;
+use crate::server::target::fleet_name;
+use crate::store::{GuestRecord, Lifecycle, Records, Role};
+
+pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::VmStatus {
+    let nothing = pb::Report::default();
+    let last = record.report.as_ref().unwrap_or(&nothing);
+    let now = record.current_report().unwrap_or(&nothing);
+    let phase = phase(activity.state, record);
+    let detail = if phase == Phase::Unknown {
+        format!("the agent on {} is not connected", record.driver)
+    } else {
+        describe_wait(activity, record).unwrap_or_else(|| now.detail.clone())
+    };
+    let planned = || record.recipe.addresses().map(str::to_owned).collect();
+    pb::VmStatus {
+        uid: record.uid.to_string(),
+        fleet: fleet_name(record).to_owned(),
+        group: record.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),
+        index: record.vm().map_or(0, |vm| vm.index),
+        name: record.name.to_string(),
+        cluster: record.cluster.to_string(),
+        node: record.node().to_owned(),
+        vmid: record.vmid.get(),
+        phase: phase.into(),
+        failure: record.failure().filter(|_| phase == Phase::Failed).cloned(),
+        step: now.step.clone(),
+        detail,
+        progress: now.progress,
+        ips: if last.ips.is_empty() { planned() } else { last.ips.clone() },
+        warnings: last.warnings.clone(),
+        conditions: last.conditions.clone(),
+        drift: last.drift.clone(),
+        tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
+        user: record.recipe.cloud_init().and_then(|it| it.user.clone()).unwrap_or_default(),
+    }
+}
+
+/// A wait that the guest's own driver knows nothing of.
+fn describe_wait<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> Option<String> {
+    let records = &activity.state.records;
+    match record.lifecycle() {
+        Lifecycle::Idle(_) => None,
+        Lifecycle::Queued(_) => Some(activity.rollouts.describe_wait(record)),
+        _ if let Some(node) = activity.blocking_node(record) => {
+            Some(format!("waiting for {}, whose agent is not connected", node.name))
+        }
+        Lifecycle::AwaitingVmid(_) => {
+            Some(format!("VMID {} was taken; getting another", record.vmid))
+        }
+        Lifecycle::Working(_) => pending_source(records, record).map(|source| {
+            let work = if matches!(source.role, Role::Replica { .. }) { "copy" } else { "import" };
+            format!(
+                "waiting for the {work} of {} on {}",
+                origin(records, source),
+                source.recipe.node
+            )
+        }),
+    }
+}
+
+/// The image or template that a base or replica is made from.
+fn origin(records: &Records, source: &GuestRecord) -> String {
+    match &source.role {
+        Role::Replica { template, .. } => format!("template {template}"),
+        _ => records.image_of(source).map_or(source.name.to_string(), |image| image.name.clone()),
+    }
+}
+
+/// The fetch of a source's image while that lasts, and then the source's own work.
+pub fn transfer(images: &ImageStore, state: &State, source: &GuestRecord) -> pb::Transfer {
+    let (records, name) = (&state.records, origin(&state.records, source));
+    let lacking =
+        records.image_of(source).filter(|_| supply::for_base(images, records, source).is_none());
+    if let Some((key, fetch)) = lacking.and_then(|it| state.image_fetches.get_key_value(&it.key)) {
+        let (node, activity) = match &fetch.from {
+            Some(node) => (node.name.to_string(), "sending to the coordinator".into()),
+            None => (String::new(), "downloading".into()),
+        };
+        let progress = Some(*fetch.progress.borrow());
+        return pb::Transfer { id: key.to_string(), name, node, activity, progress };
+    }
+    let now = source.current_report().cloned().unwrap_or_default();
+    let activity = if now.detail.is_empty() { "waiting".to_owned() } else { now.detail };
+    let (id, node) = (format!("{}/{}", source.uid, now.step), source.driver.to_string());
+    pb::Transfer { id, name, node, activity, progress: now.progress }
+}

@@ -1,0 +1,71 @@
+//! The status of all VMs of a target, at one moment.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use drover_proto::pb::{self, Goal, Phase};
+
+use super::{Activity, describe};
+use crate::server::reconcile::dependencies::pending_source;
+use crate::server::state::Coordinator;
+use crate::server::target::{Target, fleet_name};
+use crate::store::{EndState, GuestRecord, Records, Role};
+
+pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
+    let state = coordinator.read();
+    let (activity, records) = (Activity::of(&state), &state.records);
+    let members = target.vms(records);
+    let mut vms: Vec<_> = members.iter().map(|vm| describe::vm_status(&activity, vm)).collect();
+    warn_of_shared_addresses(records, target, &mut vms);
+
+    let is_theirs = |record: &&GuestRecord| match &record.role {
+        Role::Scratch { vm } => records.guest(vm).is_some_and(|vm| target.contains(vm)),
+        _ => false,
+    };
+    let scratches: Vec<&GuestRecord> = records.guests.values().filter(is_theirs).collect();
+    let guests = || members.iter().chain(&scratches);
+    // A cancelled import is not over until it has been rolled back.
+    let used = members.iter().flat_map(|vm| [vm.source_uid(), vm.preset_uid()]);
+    let cancelled =
+        used.filter_map(|uid| records.guest(uid?)).filter(|it| it.goal == Goal::Cancelled);
+    let rolling_back = cancelled.filter(|source| activity.is_active(source));
+    let awaited = guests().filter_map(|record| pending_source(records, record));
+    let sources: BTreeMap<_, _> = awaited.chain(rolling_back).map(|it| (&it.uid, it)).collect();
+    // Bases that wait for one download share its line.
+    let transfers = sources.values().map(|it| describe::transfer(&coordinator.images, &state, it));
+    let transfers: BTreeMap<_, _> = transfers.map(|it| (it.id.clone(), it)).collect();
+    let mut transfers: Vec<pb::Transfer> = transfers.into_values().collect();
+    transfers.sort_by(|a, b| (&a.name, &a.node).cmp(&(&b.name, &b.node)));
+
+    // A scratch VM that has given its disks is about to be removed, which is part of the work.
+    let is_spent = |it: &&GuestRecord| it.goal != Goal::Absent && !activity.rollouts.needs(it);
+    let settled = !sources.values().any(|it| it.goal == Goal::Cancelled && activity.is_active(it))
+        && !scratches.iter().any(is_spent)
+        && !guests().any(|record| activity.is_active(record));
+    let fleets: BTreeSet<_> = members.iter().filter_map(|vm| vm.fleet()).collect();
+    let fleets = fleets.into_iter().filter_map(|fleet| records.fleets.get(fleet));
+    let halts = fleets.flat_map(|fleet| fleet.halts.clone()).collect();
+    pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
+}
+
+fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::VmStatus]) {
+    let mut holders: HashMap<(&str, &str), Vec<&GuestRecord>> = HashMap::new();
+    for record in records.guests.values().filter(|it| it.lifecycle().end() == Some(EndState::Ready))
+    {
+        for ip in record.report.iter().flat_map(|report| &report.ips) {
+            holders.entry((&record.cluster, ip)).or_default().push(record);
+        }
+    }
+    for vm in vms.iter_mut().filter(|vm| vm.phase() == Phase::Ready) {
+        let shared = vm.ips.iter().find_map(|ip| {
+            let holders = holders.get(&(vm.cluster.as_str(), ip.as_str()))?;
+            Some((ip, *holders.iter().find(|other| *other.uid != *vm.uid)?))
+        });
+        let Some((ip, other)) = shared else { continue };
+        let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
+        // Whoever asks may not be allowed to see other fleets.
+        let may_name = target.contains(other) || fleet_name(other) == vm.fleet;
+        let other = if may_name { other.name.as_str() } else { "a VM of another fleet" };
+        let (first, second) = (other.min(&vm.name), other.max(&vm.name));
+        vm.warnings.push(format!("{first} and {second} both have the address {ip}; {cause}"));
+    }
+}

@@ -1,0 +1,195 @@
+//! Notes in each guest's record where a command's time goes.
+//!
+//! The event log will not do for this: it does not tell a clone from the wait for one, and reading
+//! it takes a query per guest. The notes cause no write of their own, but go with the record's next.
+
+use drover_proto::pb::report::State as Reported;
+use drover_proto::pb::stint::Outcome;
+use drover_proto::pb::{Leg, Stage, Stint};
+use drover_proto::{now_ms, pb};
+
+use super::counters::COUNTERS;
+use crate::store::{Change, GuestRecord};
+
+/// How many timelines a guest keeps: that of its build, and the latest.
+const MAX_COMMANDS: usize = 5;
+const MAX_LEGS: usize = 24;
+/// Shorter waits are left out: every call queues, mostly for no time at all.
+const MIN_WAIT_MS: u32 = 50;
+
+/// Opens a timeline for each guest that a command's changes give work to.
+pub fn begin(changes: &mut [Change]) {
+    let at_ms = changes.iter().find_map(|change| match change {
+        Change::History(entry) => Some(entry.at_ms),
+        _ => None,
+    });
+    let Some(at_ms) = at_ms else { return };
+    for change in changes {
+        if let Change::PutGuest(record) = change
+            && record.is_busy()
+        {
+            open(&mut record.stints, at_ms);
+        }
+    }
+}
+
+fn open(timelines: &mut Vec<Stint>, at_ms: i64) {
+    if let Some(last) = timelines.last_mut().filter(|last| last.outcome() == Outcome::Underway) {
+        last.set_outcome(Outcome::CalledOff);
+    }
+    if timelines.len() >= MAX_COMMANDS {
+        timelines.remove(1);
+    }
+    timelines.push(Stint { at_ms, legs: vec![Leg::default()], ..Stint::default() });
+}
+
+/// To be called with each report of the current revision, before the record takes it.
+pub fn note_report(record: &mut GuestRecord, report: &pb::Report) {
+    // By report and not by lifecycle: a taken VMID counts as a failure too, once.
+    if report.state() == Reported::Failed
+        && record.state() != Reported::Failed
+        && record.vm().is_some()
+    {
+        let failure = record.verdict.as_ref().or(report.failure.as_ref());
+        COUNTERS.count_failure(failure.map(pb::Failure::reason).unwrap_or_default());
+    }
+    // While its change is queued, its reports are about the earlier revision.
+    if record.queued.is_some() {
+        return;
+    }
+    let (is_vm, is_template) = (record.vm().is_some(), record.recipe.template);
+    if let Some(timeline) = record.stints.last_mut()
+        && advance(timeline, report, now_ms())
+    {
+        if is_vm {
+            COUNTERS.time_vm(timeline);
+        } else if is_template {
+            COUNTERS.time_import(timeline);
+        }
+    }
+}
+
+/// True when this report ends the timeline with success.
+fn advance(timeline: &mut Stint, report: &pb::Report, now_ms: i64) -> bool {
+    let outcome = match report.state() {
+        Reported::Working | Reported::Moved | Reported::Unspecified => Outcome::Underway,
+        Reported::Ready | Reported::Stopped | Reported::Gone => Outcome::Done,
+        Reported::Failed | Reported::Missing => Outcome::Failed,
+    };
+    // After a collision of VMIDs, work goes on with no new command.
+    let resumes = timeline.outcome() == Outcome::Failed && report.state() == Reported::Working;
+    if timeline.outcome() != Outcome::Underway && !resumes {
+        return false;
+    }
+    timeline.took_ms = elapsed(timeline, now_ms);
+    timeline.set_outcome(outcome);
+    if report.state() == Reported::Working {
+        enter(&mut timeline.legs, stage(report), timeline.took_ms);
+    }
+    outcome == Outcome::Done
+}
+
+/// Never less than it was, even if the clock is set back.
+pub fn elapsed(timeline: &Stint, now_ms: i64) -> u32 {
+    let since = now_ms.saturating_sub(timeline.at_ms).max(timeline.took_ms.into());
+    since.try_into().unwrap_or(u32::MAX)
+}
+
+fn enter(legs: &mut Vec<Leg>, stage: Stage, now_ms: u32) {
+    let mut from_ms = now_ms;
+    if let Some(last) = legs.last().filter(|last| last.stage() != stage) {
+        let brief = now_ms.saturating_sub(last.from_ms) < MIN_WAIT_MS;
+        if legs.len() >= MAX_LEGS || (brief && last.stage() == Stage::Waiting) {
+            from_ms = last.from_ms;
+            legs.pop();
+        }
+    }
+    if legs.last().is_none_or(|last| last.stage() != stage) {
+        legs.push(Leg { stage: stage.into(), from_ms });
+    }
+}
+
+/// A report has no field for waiting, so that is read from the first words of the agent's `detail`.
+fn stage(report: &pb::Report) -> Stage {
+    let says = |words| report.detail.starts_with(words);
+    match report.step.as_str() {
+        "ready" => Stage::Ready,
+        _ if says("waiting for its template") => Stage::Image,
+        _ if says("waiting") || says("queued") || says("retry") => Stage::Waiting,
+        "" => Stage::Waiting,
+        "fetch" | "import" | "template" => Stage::Image,
+        "clone" | "migrate" => Stage::Clone,
+        "shutdown" | "stop" | "destroy" => Stage::Stop,
+        "start" => Stage::Start,
+        _ => Stage::Configure,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report(state: Reported, step: &str, detail: &str) -> pb::Report {
+        let (step, detail) = (step.into(), detail.into());
+        pb::Report { state: state.into(), step, detail, ..Default::default() }
+    }
+
+    fn opened() -> Stint {
+        let mut timelines = Vec::new();
+        open(&mut timelines, 1000);
+        timelines.remove(0)
+    }
+
+    #[test]
+    fn a_build_is_split_into_its_stages_and_long_waits() {
+        let mut timeline = opened();
+        for (now_ms, step, detail) in [
+            (1010, "clone", "waiting for its template"),
+            (5000, "clone", "waiting its turn on local before cloning"),
+            (7000, "clone", "cloning"),
+            (8000, "configure", "waiting its turn before configuring"),
+            (8001, "configure", "configuring"),
+            (8500, "grow", "waiting its turn before growing"),
+            (8502, "grow", "growing"),
+            (9000, "start", "starting"),
+            (9500, "ready", "started; waiting for port 22"),
+        ] {
+            assert!(!advance(&mut timeline, &report(Reported::Working, step, detail), now_ms));
+        }
+        assert!(advance(&mut timeline, &report(Reported::Ready, "", ""), 11_000));
+        // What is observed later is no part of it.
+        assert!(!advance(&mut timeline, &report(Reported::Stopped, "", ""), 99_000));
+        let wanted = [
+            (Stage::Image, 4000),
+            (Stage::Waiting, 2000),
+            (Stage::Clone, 1000),
+            (Stage::Configure, 1000),
+            (Stage::Start, 500),
+            (Stage::Ready, 1500),
+        ];
+        assert_eq!(Vec::from_iter(timeline.spans().map(|(leg, ms)| (leg.stage(), ms))), wanted);
+    }
+
+    #[test]
+    fn endless_retries_and_a_clock_set_back_leave_it_small_and_whole() {
+        let mut timeline = opened();
+        for second in (2..500).chain(0..10) {
+            let detail = if second % 2 == 0 { "cloning" } else { "retry 1 of 12" };
+            advance(&mut timeline, &report(Reported::Working, "clone", detail), second * 1000);
+        }
+        assert!(timeline.legs.len() <= MAX_LEGS);
+        assert_eq!(timeline.spans().map(|(_, ms)| ms).sum::<u32>(), 498_000);
+    }
+
+    #[test]
+    fn the_build_and_the_latest_commands_are_kept() {
+        let mut timelines = Vec::new();
+        (1..=9).for_each(|at_ms| open(&mut timelines, at_ms));
+        assert_eq!(
+            Vec::from_iter(timelines.iter().map(|timeline| timeline.at_ms)),
+            [1, 6, 7, 8, 9]
+        );
+        let underway = timelines.iter().filter(|timeline| timeline.outcome() == Outcome::Underway);
+        assert_eq!(underway.count(), 1);
+    }
+}

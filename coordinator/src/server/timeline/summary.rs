@@ -1,0 +1,82 @@
+//! Merges the guests' timelines into one per command.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use drover_proto::pb;
+use drover_proto::pb::stint::Outcome;
+
+use super::stages::elapsed;
+use crate::store::GuestRecord;
+
+const MAX_TIMELINES: usize = 100;
+const MAX_LANES: usize = 1000;
+
+type Lanes<'a> = Vec<(&'a GuestRecord, pb::Stint)>;
+
+pub fn summarise<'a>(
+    guests: impl Iterator<Item = &'a GuestRecord>,
+    request: &pb::TimelinesRequest,
+    now_ms: i64,
+) -> Vec<pb::Timeline> {
+    let mut commands: BTreeMap<(i64, &str), Lanes<'a>> = BTreeMap::new();
+    for record in guests.filter(|it| request.uid.is_empty() || *it.uid == *request.uid) {
+        let Some(fleet) = record.fleet().map(|fleet| fleet.as_str()) else { continue };
+        if !request.fleet.is_empty() && request.fleet != fleet {
+            continue;
+        }
+        for timeline in record.stints.iter().filter(|it| [0, it.at_ms].contains(&request.at_ms)) {
+            let mut timeline = timeline.clone();
+            match timeline.outcome() {
+                Outcome::Underway if record.is_busy() => {
+                    timeline.took_ms = elapsed(&timeline, now_ms)
+                }
+                Outcome::Underway => timeline.set_outcome(Outcome::CalledOff),
+                _ => {}
+            }
+            commands.entry((timeline.at_ms, fleet)).or_default().push((record, timeline));
+        }
+    }
+    let latest = commands.into_iter().rev().take(MAX_TIMELINES);
+    latest.map(|((at_ms, fleet), lanes)| merge(fleet, at_ms, lanes, request)).collect()
+}
+
+fn merge(
+    fleet: &str,
+    at_ms: i64,
+    mut lanes: Lanes<'_>,
+    request: &pb::TimelinesRequest,
+) -> pb::Timeline {
+    let is_failed =
+        |timeline: &pb::Stint| matches!(timeline.outcome(), Outcome::Failed | Outcome::CalledOff);
+    if request.lanes > 0 {
+        lanes.sort_by_key(|(record, timeline)| {
+            (timeline.outcome() != Outcome::Failed, Reverse(timeline.took_ms), record.vmid)
+        });
+    }
+    let timelines = || lanes.iter().map(|(_, timeline)| timeline);
+    let count = |counts: &dyn Fn(&pb::Stint) -> bool| {
+        timelines().filter(|timeline| counts(timeline)).count().try_into().unwrap_or(u32::MAX)
+    };
+    let spent = pb::Stage::ALL.map(|stage| pb::Spent {
+        stage: stage.into(),
+        ms: timelines().map(|timeline| u64::from(timeline.spent_ms(stage))).sum(),
+    });
+    let shown = lanes.iter().skip(request.skip as usize);
+    let shown =
+        shown.take(MAX_LANES.min(request.lanes as usize)).map(|(record, timeline)| pb::Lane {
+            name: record.name.to_string(),
+            node: record.node().to_owned(),
+            stint: Some(timeline.clone()),
+        });
+    pb::Timeline {
+        fleet: fleet.to_owned(),
+        at_ms,
+        took_ms: timelines().map(|timeline| timeline.took_ms).max().unwrap_or_default(),
+        vms: count(&|_| true),
+        unfinished: count(&|timeline| timeline.outcome() == Outcome::Underway),
+        failed: count(&is_failed),
+        spent: spent.into_iter().filter(|spent| spent.ms > 0).collect(),
+        lanes: shown.collect(),
+    }
+}
