@@ -11,6 +11,7 @@ mod images;
 mod monitor;
 mod operations;
 mod pki;
+mod prelude;
 mod process;
 mod reconcile;
 mod rpc;

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::transport::server::{Router, Server, TcpIncoming};
 
-use super::data_dir::settings::Settings;
+use super::data_dir::Settings;
 use super::monitor::Probes;
 use super::rpc::leadership;
 use crate::store::RosterEntry;

@@ -12,8 +12,7 @@ use tokio::task::block_in_place;
 
 use super::admin::cleanup;
 use super::auth::listener;
-use super::data_dir::stores::{self, Location};
-use super::data_dir::{files, settings};
+use super::data_dir::{self, Location, settings, stores};
 use super::monitor::Probes;
 use super::process::ProcessState;
 use super::reconcile::control_loop;
@@ -26,7 +25,7 @@ use crate::store::{Lease, Store};
 pub async fn serve(dir: &Path, store: Option<&str>) -> anyhow::Result<()> {
     let settings = settings::read(dir)?;
     let store = Location::chosen(store, &settings)?;
-    let _lock = files::lock(dir)?;
+    let _lock = data_dir::lock(dir)?;
     let listen = settings.listen;
     let listener = tokio::net::TcpListener::bind(listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {listen}"))?.into_std()?;
@@ -59,7 +58,7 @@ async fn stand_by_and_lead(process: Arc<ProcessState>, location: Location) -> an
         }
         tracing::warn!("no longer leading: {}", lease.ended().await);
         // The store has the secrets, and a standby would not drop the files of those that go out of use.
-        files::secret_files(&process.dir)?.keep_only(&Default::default())?;
+        data_dir::secret_files(&process.dir)?.keep_only(&Default::default())?;
         starting = false;
     }
 }

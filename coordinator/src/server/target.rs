@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tonic::Status;
-
-use crate::store::{GuestRecord, Records, Scope};
+use crate::server::prelude::*;
 
 const MAX_NAMES_IN_HINT: usize = 8;
 
@@ -19,7 +17,7 @@ pub enum Target {
 impl Target {
     /// Takes only a path that names its fleet, as commands that change something require. A fleet outside
     /// the scope is not found, whether or not it exists.
-    pub fn exact(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
+    pub fn exact(records: &Records, scope: &Scope, path: &str) -> Result<Self> {
         let target = match path.trim_end_matches('/').split_once('/') {
             None if path.is_empty() => return Ok(Self::All(scope.clone())),
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
@@ -33,7 +31,7 @@ impl Target {
     }
 
     /// Also takes a VM's bare name or VMID.
-    pub fn loose(records: &Records, scope: &Scope, path: &str) -> Result<Self, Status> {
+    pub fn loose(records: &Records, scope: &Scope, path: &str) -> Result<Self> {
         Self::exact(records, scope, path).or_else(|status| match one_vm(records, scope, path) {
             Ok(vm) => Ok(Self::Part(fleet_name(vm).to_owned(), vm.name.to_string())),
             Err(error) if error.code() == tonic::Code::NotFound => Err(status),
@@ -53,8 +51,7 @@ impl Target {
 
     /// Sorted by fleet, group and index.
     pub fn vms<'a>(&self, records: &'a Records) -> Vec<&'a GuestRecord> {
-        let mut vms: Vec<&GuestRecord> =
-            records.guests.values().filter(|record| self.contains(record)).collect();
+        let mut vms = Vec::from_iter(records.guests.values().filter(|it| self.contains(it)));
         vms.sort_by_key(|record| record.vm().map(|vm| (&vm.fleet, &vm.group, vm.index)));
         vms
     }
@@ -85,19 +82,13 @@ pub fn visible<'a>(records: &'a Records, scope: &Scope) -> impl Iterator<Item = 
     records.guests.values().filter(|record| record.vm().is_some_and(|vm| scope.covers(&vm.fleet)))
 }
 
-pub fn one_vm<'a>(
-    records: &'a Records,
-    scope: &Scope,
-    path: &str,
-) -> Result<&'a GuestRecord, Status> {
+pub fn one_vm<'a>(records: &'a Records, scope: &Scope, path: &str) -> Result<&'a GuestRecord> {
     let (fleet, name) =
         path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
-
     let is_in_fleet = |vm: &&GuestRecord| fleet.is_none_or(|fleet| fleet_name(vm) == fleet);
     let in_fleet = || visible(records, scope).filter(is_in_fleet);
-    let named: Vec<&GuestRecord> = in_fleet()
-        .filter(|record| *record.name == *name || record.vmid.to_string() == name)
-        .collect();
+    let is_named = |vm: &&GuestRecord| *vm.name == *name || vm.vmid.to_string() == name;
+    let named = Vec::from_iter(in_fleet().filter(is_named));
     match named[..] {
         [record] => Ok(record),
         [] => {
@@ -107,10 +98,7 @@ pub fn one_vm<'a>(
             });
             Err(Status::not_found(format!("there is no VM `{path}`; {hint}")))
         }
-        _ => Err(Status::invalid_argument(format!(
-            "`{path}` could be {}; name one of those",
-            list(named.into_iter().map(full_name))
-        ))),
+        _ => Err(ambiguous(path, named.into_iter().map(full_name))),
     }
 }
 
@@ -122,6 +110,10 @@ pub fn fleet_name(record: &GuestRecord) -> &str {
 /// `FLEET/VM`.
 pub fn full_name(vm: &GuestRecord) -> String {
     format!("{}/{}", fleet_name(vm), vm.name)
+}
+
+pub fn ambiguous(name: &str, meanings: impl Iterator<Item = impl ToString>) -> Status {
+    Status::invalid_argument(format!("`{name}` could be {}; name one of those", list(meanings)))
 }
 
 /// The first few names in order, for a message.

@@ -23,16 +23,15 @@ pub use model::image::{ImageRecord, ImageSource};
 pub use model::node::{NodeRecord, TokenRecord, TokenScope};
 pub use model::operator::{OperatorRecord, Scope};
 pub use model::url_key::UrlKey;
-pub use postgres::{Candidate, DatabaseContents, Postgres, PostgresUrl, RosterEntry, is_transient};
+pub use postgres::{Candidate, Contents, Postgres, PostgresUrl, RosterEntry, is_transient};
 pub use records::Records;
 pub use rows::{Dump, Row};
 pub use sealing::SealingStore;
-pub use sqlite::damage::SqliteDamage;
-pub use sqlite::database::Sqlite;
+pub use sqlite::{Sqlite, SqliteDamage};
 
 // The names under which earlier releases exported these.
 pub use self::{
-    DatabaseContents as Contents, QueuedChange as Queued, Reservation as Promise,
-    RosterEntry as Member, SealingStore as Sealing, SqliteDamage as Damage,
-    TokenScope as TokenReach, VmVersion as Version, is_transient as is_passing,
+    QueuedChange as Queued, Reservation as Promise, RosterEntry as Member, SealingStore as Sealing,
+    SqliteDamage as Damage, TokenScope as TokenReach, VmVersion as Version,
+    is_transient as is_passing,
 };

@@ -4,12 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_proto::{ImageKey, now_ms};
-
 use crate::images::ImageStore;
 use crate::server::auth::join_tokens;
-use crate::server::state::Coordinator;
-use crate::store::{Change, GuestRecord, Records};
+use crate::server::prelude::*;
 
 const INTERVAL: Duration = Duration::from_secs(3600);
 const DAY_MS: i64 = 24 * 3600 * 1000;

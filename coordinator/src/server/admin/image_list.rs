@@ -1,15 +1,13 @@
 //! `image list` and `image update`: the stored images, bases and replicas, and who needs each.
 
+use drover_proto::pb::Phase;
 use drover_proto::pb::image_entry::Kind;
-use drover_proto::pb::{self, Phase};
-use tonic::Status;
 
 use crate::images::{ImageStore, StoredImage};
-use crate::plan::{self, Inventories};
+use crate::plan;
 use crate::server::agents;
-use crate::server::state::{Coordinator, State};
+use crate::server::prelude::*;
 use crate::server::status::phase;
-use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records, Role};
 
 fn origin(image: &ImageRecord) -> String {
     match &image.source {
@@ -106,7 +104,7 @@ pub async fn list(coordinator: &Coordinator) -> pb::ImagesReply {
 pub fn update(
     coordinator: &Coordinator,
     request: &pb::UpdateImagesRequest,
-) -> Result<pb::UpdateImagesReply, Status> {
+) -> Result<pb::UpdateImagesReply> {
     coordinator.edit(|state| {
         let (mut changes, mut urls, mut unknown) = (Vec::new(), Vec::new(), request.only.clone());
         for mut image in state.records.images.values().cloned() {

@@ -2,19 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::pb::{self, Failure, Goal, Reason};
-use tonic::Status;
-
 use super::image_list::{stored_entries, template_entries};
-use crate::plan::{self, Inventories};
+use crate::plan;
 use crate::server::agents;
-use crate::server::state::{Coordinator, State};
-use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Role};
+use crate::server::prelude::*;
 
 pub async fn prune(
     coordinator: &Coordinator,
     request: &pb::PruneRequest,
-) -> Result<pb::ImagesReply, Status> {
+) -> Result<pb::ImagesReply> {
     let images = &coordinator.images;
     let chosen = |entry: &pb::ImageEntry| {
         let is_named = request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only));

@@ -9,8 +9,7 @@ use drover_proto::files::{create_private_dir, write_private};
 use drover_proto::{Certificate, Credentials, Identity};
 
 use crate::server::auth::check_operator_name;
-use crate::server::data_dir::files::{SECRET_KEY_FILE, STORE_FILE};
-use crate::server::data_dir::settings;
+use crate::server::data_dir::{SECRET_KEY_FILE, STORE_FILE, settings};
 use crate::server::pki::{Authority, CA_FILE, Lifetimes, random};
 use crate::store::Sqlite;
 

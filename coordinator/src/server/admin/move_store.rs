@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use drover_proto::files::{read_text, write_private};
 
-use crate::server::data_dir::files::{self, RETIRED_FILE, STORE_FILE, give_to_owner};
-use crate::server::data_dir::settings::{self, with_setting};
-use crate::server::data_dir::stores::{self, Location};
+use crate::server::data_dir::{
+    self, Location, RETIRED_FILE, STORE_FILE, give_to_owner, settings, stores, with_setting,
+};
 use crate::store::{Dump, Sqlite, Store};
 
 pub struct Moved {
@@ -20,7 +20,7 @@ pub struct Moved {
 
 pub fn move_store(dir: &Path, to: &Location) -> anyhow::Result<Moved> {
     let settings = settings::read(dir)?;
-    let moved = files::lock(dir).context("stop the coordinator first").and_then(|_lock| {
+    let moved = data_dir::lock(dir).context("stop the coordinator first").and_then(|_lock| {
         // The settings may name the new store already.
         let from = match (dir.join(STORE_FILE).exists(), to) {
             (true, Location::Sqlite) => bail!(
@@ -91,7 +91,7 @@ fn fill(dir: &Path, to: &Location, dump: &Dump) -> anyhow::Result<()> {
                 stores::create_sqlite(dir, dump, read_back)?;
             }
             Location::Postgres(url) => {
-                let mut target = stores::connect_postgres(&files::secret_key(dir)?, url)?;
+                let mut target = stores::connect_postgres(&data_dir::secret_key(dir)?, url)?;
                 target.import(dump)?;
                 if target.export()? != *dump {
                     target.retire()?;

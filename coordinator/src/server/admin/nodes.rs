@@ -1,15 +1,13 @@
 //! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
 
 use drover_proto::pb::change_node_request::Change as NodeChange;
-use drover_proto::{NodeId, pb};
-use tonic::Status;
 
 use crate::plan;
 use crate::server::agents;
 use crate::server::auth::join_tokens;
-use crate::server::state::{Coordinator, State};
+use crate::server::prelude::*;
 use crate::server::target::{self, full_name};
-use crate::store::{Change, GuestRecord, NodeRecord, Records, TokenScope};
+use crate::store::TokenScope;
 
 fn is_on(record: &GuestRecord, node: &NodeId) -> bool {
     record.cluster == node.cluster && record.node() == node.name.as_str()
@@ -40,7 +38,7 @@ pub async fn list(coordinator: &Coordinator) -> pb::NodesReply {
     pb::NodesReply { nodes: state.records.nodes.values().map(describe).collect() }
 }
 
-fn find(records: &Records, name: &str) -> Result<NodeRecord, Status> {
+fn find(records: &Records, name: &str) -> Result<NodeRecord> {
     let is_named = |node: &&NodeRecord| *node.id.name == *name || node.id.to_string() == name;
     let named = Vec::from_iter(records.nodes.values().filter(is_named));
     match named[..] {
@@ -48,17 +46,14 @@ fn find(records: &Records, name: &str) -> Result<NodeRecord, Status> {
         [] => Err(Status::not_found(format!(
             "no node `{name}` has joined; `drover nodes` lists those that have"
         ))),
-        _ => Err(Status::invalid_argument(format!(
-            "`{name}` could be {}; name one of those",
-            target::list(named.iter().map(|node| &node.id))
-        ))),
+        _ => Err(target::ambiguous(name, named.iter().map(|node| &node.id))),
     }
 }
 
 pub fn change(
     coordinator: &Coordinator,
     request: &pb::ChangeNodeRequest,
-) -> Result<pb::ChangeNodeReply, Status> {
+) -> Result<pb::ChangeNodeReply> {
     coordinator.edit(|state| {
         let node = find(&state.records, &request.node)?;
         let (cluster, name) = (node.id.cluster.to_string(), node.id.name.to_string());
@@ -85,7 +80,7 @@ pub fn change(
 }
 
 /// Gives the number of VMs whose records go with the node.
-fn remove(state: &mut State, node: &NodeId, force: bool) -> Result<u32, Status> {
+fn remove(state: &mut State, node: &NodeId, force: bool) -> Result<u32> {
     let is_there = |record: &&GuestRecord| is_on(record, node) || record.driver_id() == *node;
     let guests = || state.records.guests.values().filter(is_there);
     let vms: Vec<String> = guests().filter(|it| it.vm().is_some()).map(full_name).collect();

@@ -2,13 +2,12 @@
 
 use std::collections::HashSet;
 
-use drover_proto::NodeId;
-use drover_proto::pb::{self, answer, query};
+use drover_proto::pb::{answer, query};
 use futures_util::future::join_all;
 
 use super::ask;
-use crate::plan::{Inventories, Unseen};
-use crate::server::state::Coordinator;
+use crate::plan::Unseen;
+use crate::server::prelude::*;
 
 /// How often a cluster is asked again for guests that its first answers left out.
 const MAX_FOLLOW_UPS: usize = 2;

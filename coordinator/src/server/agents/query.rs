@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use drover_proto::NodeId;
 use drover_proto::pb::{answer, query};
 
-use crate::server::state::Coordinator;
+use crate::server::prelude::*;
 
 /// How long an agent is given once it has let a query time out.
 const OVERDUE_TIMEOUT: Duration = Duration::from_secs(1);

@@ -1,13 +1,12 @@
-//! Refuses agents and commands of a release that cannot work with this one, and remembers why.
+//! Refuses agents of a release that cannot work with this one, and remembers why.
 
-use drover_proto::{NodeId, Version, pb};
-use tonic::Status;
+use drover_proto::Version;
 
-use crate::server::state::{Coordinator, State};
+use crate::server::prelude::*;
 
 const AGENT: &str = "its agent";
 
-pub fn admit(state: &mut State, node: &NodeId, version: &str) -> Result<(), Status> {
+pub fn admit(state: &mut State, node: &NodeId, version: &str) -> Result<()> {
     let version = Version::of_peer(version);
     let Err(why) = version.check(AGENT, Version::own()) else {
         state.refused_agents.remove(node);
@@ -31,22 +30,4 @@ pub fn of_agent(state: &State, node: &NodeId) -> Option<pb::AgentVersion> {
         remark: version.remark(AGENT, Version::own()).unwrap_or_default(),
         refused: linked.is_none(),
     })
-}
-
-pub fn exchange(
-    coordinator: &Coordinator,
-    request: &pb::VersionsRequest,
-) -> Result<pb::VersionsReply, Status> {
-    let command = Version::of_peer(&request.version);
-    command.check("the command", Version::own()).map_err(|why| {
-        tracing::warn!("an operator is refused: {why}");
-        Status::failed_precondition(why)
-    })?;
-    let version = Version::own().told_to(command).to_string();
-    let mut reply = pb::VersionsReply { version, agents: Vec::new() };
-    if request.agents {
-        let state = coordinator.lock();
-        reply.agents.extend(state.records.nodes.keys().filter_map(|node| of_agent(&state, node)));
-    }
-    Ok(reply)
 }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use drover_proto::{Certificate, now_ms};
+use drover_proto::Certificate;
 use futures_util::{Stream, StreamExt, future};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::server::TcpIncoming;
 
 use super::connection::Connection;
-use crate::server::state::Coordinator;
+use crate::server::prelude::*;
 use crate::store::Lease;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -6,12 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_proto::{Certificate, FleetName, Identity, NodeId};
-use tonic::{Request, Status};
+use drover_proto::{Certificate, Identity};
+use tonic::Request;
 
 use super::listener::Peer;
-use crate::server::state::Coordinator;
-use crate::store::{Change, OperatorRecord, Records, Scope};
+use crate::server::prelude::*;
 
 /// Lets the answer reach an operator who has revoked itself.
 const SELF_REVOKE_DELAY: Duration = Duration::from_secs(1);
@@ -32,7 +31,7 @@ pub struct Caller {
 
 impl Caller {
     /// The refusal is the same whether or not there is such a fleet.
-    pub fn may_see(&self, fleet: &str) -> Result<(), Status> {
+    pub fn may_see(&self, fleet: &str) -> Result<()> {
         if self.scope.covers(fleet) {
             return Ok(());
         }
@@ -43,7 +42,7 @@ impl Caller {
     }
 
     /// For what cannot be shown or done fleet by fleet.
-    pub fn may_see_all(&self) -> Result<(), Status> {
+    pub fn may_see_all(&self) -> Result<()> {
         if self.scope.is_unlimited() {
             return Ok(());
         }
@@ -54,7 +53,7 @@ impl Caller {
     }
 }
 
-fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity), Status> {
+fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity)> {
     let peer = (request.extensions().get::<Arc<Peer>>())
         .ok_or_else(|| Status::unauthenticated("a client certificate is needed"))?;
     let identity = (peer.certificate.identity.as_ref())
@@ -63,19 +62,18 @@ fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity), Status> {
 }
 
 fn denied(identity: &Identity, needed: &str) -> Status {
-    Status::permission_denied(format!(
-        "this needs {needed}, and the certificate is that of {identity}"
-    ))
+    let message = format!("this needs {needed}, and the certificate is that of {identity}");
+    Status::permission_denied(message)
 }
 
-fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller, Status> {
+fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller> {
     let (peer, identity) = peer(request)?;
     let (Identity::Operator(name) | Identity::Viewer(name)) = identity else {
         return Err(denied(identity, needed));
     };
     let viewer = matches!(identity, Identity::Viewer(_));
     if !viewer && peer.certificate.lineage.is_none() {
-        record_first_operator(&peer.coordinator, name, &peer.certificate)?;
+        record_first_operator(peer, name)?;
     }
     let state = peer.coordinator.read();
     let record = operator_record(&state.records, name, &peer.certificate)?;
@@ -83,11 +81,7 @@ fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller, Status> {
 }
 
 /// `drover init` writes no record, so its operator gets one with its first call.
-fn record_first_operator(
-    coordinator: &Coordinator,
-    name: &str,
-    certificate: &Certificate,
-) -> Result<(), Status> {
+fn record_first_operator(Peer { coordinator, certificate, .. }: &Peer, name: &str) -> Result<()> {
     if !coordinator.read().records.operators.is_empty() {
         return Ok(());
     }
@@ -103,7 +97,7 @@ fn operator_record<'a>(
     records: &'a Records,
     name: &str,
     certificate: &Certificate,
-) -> Result<&'a OperatorRecord, Status> {
+) -> Result<&'a OperatorRecord> {
     let why = match records.operators.get(name) {
         Some(record) if record.lineage != certificate.lineage => "has been replaced".to_owned(),
         Some(OperatorRecord { revoked_by: Some(by), .. }) => format!("was revoked by {by}"),
@@ -121,7 +115,7 @@ fn node_lineage(certificate: &Certificate) -> &String {
 }
 
 /// Expiry is not checked: the handshake did that, and a connection outlives its certificate.
-fn check_not_revoked(records: &Records, certificate: &Certificate) -> Result<(), Status> {
+fn check_not_revoked(records: &Records, certificate: &Certificate) -> Result<()> {
     match &certificate.identity {
         Some(Identity::Operator(name) | Identity::Viewer(name)) => {
             operator_record(records, name, certificate).map(drop)
@@ -139,11 +133,11 @@ fn check_not_revoked(records: &Records, certificate: &Certificate) -> Result<(),
 }
 
 /// An operator or a viewer.
-pub fn reader<T>(request: &Request<T>) -> Result<Caller, Status> {
+pub fn reader<T>(request: &Request<T>) -> Result<Caller> {
     caller(request, "an operator or a viewer")
 }
 
-pub fn operator<T>(request: &Request<T>) -> Result<Caller, Status> {
+pub fn operator<T>(request: &Request<T>) -> Result<Caller> {
     match caller(request, "an operator")? {
         Caller { name, viewer: true, .. } => Err(denied(&Identity::Viewer(name), "an operator")),
         caller => Ok(caller),
@@ -151,13 +145,13 @@ pub fn operator<T>(request: &Request<T>) -> Result<Caller, Status> {
 }
 
 /// An operator who is not limited to some fleets. Gives its name.
-pub fn admin<T>(request: &Request<T>) -> Result<String, Status> {
+pub fn admin<T>(request: &Request<T>) -> Result<String> {
     let caller = operator(request)?;
     caller.may_see_all().map(|()| caller.name)
 }
 
 /// An [`admin`], or whoever holds the CA's key.
-pub fn admin_or_owner<T>(request: &Request<T>) -> Result<String, Status> {
+pub fn admin_or_owner<T>(request: &Request<T>) -> Result<String> {
     match peer(request)? {
         (_, owner @ Identity::Owner) => Ok(owner.to_string()),
         _ => admin(request),
@@ -165,29 +159,24 @@ pub fn admin_or_owner<T>(request: &Request<T>) -> Result<String, Status> {
 }
 
 /// Gives the token's id.
-pub fn joiner<T>(request: &Request<T>) -> Result<String, Status> {
+pub fn joiner<T>(request: &Request<T>) -> Result<String> {
     match peer(request)?.1 {
         Identity::Joiner(token) => Ok(token.clone()),
         other => Err(denied(other, "a join token")),
     }
 }
 
-pub fn agent<T>(coordinator: &Coordinator, request: &Request<T>) -> Result<NodeId, Status> {
+pub fn agent<T>(request: &Request<T>) -> Result<NodeId> {
     let (peer, identity) = peer(request)?;
     let Identity::Agent(node) = identity else { return Err(denied(identity, "a node's agent")) };
-    check_not_revoked(&coordinator.read().records, &peer.certificate).map(|()| node.clone())
+    check_not_revoked(&peer.coordinator.read().records, &peer.certificate).map(|()| node.clone())
 }
 
 /// An agent, an operator or a viewer. Gives what its next certificate is to say.
-pub fn certificate_holder<T>(
-    coordinator: &Coordinator,
-    request: &Request<T>,
-) -> Result<(Identity, Option<String>), Status> {
+pub fn certificate_holder<T>(request: &Request<T>) -> Result<(Identity, Option<String>)> {
     let (peer, identity) = peer(request)?;
     let lineage = match identity {
-        Identity::Agent(_) => {
-            agent(coordinator, request).map(|_| Some(node_lineage(&peer.certificate).clone()))
-        }
+        Identity::Agent(_) => agent(request).map(|_| Some(node_lineage(&peer.certificate).clone())),
         _ => caller(request, "an agent, an operator or a viewer")
             .map(|_| peer.certificate.lineage.clone()),
     };

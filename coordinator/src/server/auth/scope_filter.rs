@@ -4,15 +4,12 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::pb;
 use drover_proto::pb::image_entry::Kind;
-use tonic::Status;
 
 use super::Caller;
 use crate::fleet;
-use crate::server::state::Coordinator;
+use crate::server::prelude::*;
 use crate::server::target::visible;
-use crate::store::Scope;
 
 /// What `doctor` checks of nodes alone. The other checks name guests, volumes and operators.
 const NODE_CHECKS: [&str; 5] = ["certificate", "agent", "clock", "quorum", "storage"];
@@ -22,7 +19,7 @@ pub fn check_file(
     coordinator: &Coordinator,
     caller: &Caller,
     source: &pb::FleetSource,
-) -> Result<(), Status> {
+) -> Result<()> {
     if caller.scope.is_unlimited() {
         return Ok(());
     }
@@ -55,7 +52,6 @@ pub fn plan(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::PlanReply)
         return;
     }
     let state = coordinator.lock();
-
     let (mut targets, mut guests) = (BTreeSet::new(), BTreeSet::new());
     for (record, vm) in state.records.vms().filter(|(_, vm)| !scope.covers(&vm.fleet)) {
         targets.insert(format!("{}/{}", vm.fleet, record.name));

@@ -1,5 +1,9 @@
 //! The coordinator's folder: its files, its settings, and opening the store that they name.
 
-pub mod files;
+mod files;
 pub mod settings;
 pub mod stores;
+
+pub use files::*;
+pub use settings::{Settings, with_setting};
+pub use stores::Location;

@@ -10,8 +10,7 @@ use ring::hmac;
 use super::files::{RETIRED_FILE, STORE_FILE, secret_files, secret_key};
 use super::settings::{self, Settings};
 use crate::store::{
-    Change, DatabaseContents, Dump, Postgres, PostgresUrl, SealingStore, Sqlite, SqliteDamage,
-    Store,
+    Change, Contents, Dump, Postgres, PostgresUrl, SealingStore, Sqlite, SqliteDamage, Store,
 };
 
 pub const STORE_VARIABLE: &str = "DROVER_STORE";
@@ -133,7 +132,7 @@ pub fn connect_postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<
 
 pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     ensure!(
-        matches!(store.contents()?, DatabaseContents::Store { .. }),
+        matches!(store.contents()?, Contents::Store { .. }),
         "{url} holds no store; fill it with `drover store move`, run where the records are. \
          If they are lost, {RESTORE_HINT}"
     );

@@ -3,30 +3,29 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use drover_proto::pb::{Failure, Reason, query};
-use drover_proto::{ImageKey, NodeId, Size, pb};
+use drover_proto::pb::query;
 use futures_util::future::{join, join_all};
 use tokio::sync::watch;
 
 use super::{lookup, supply};
 use crate::images::{Checksum, ImageStore, StoredImage};
 use crate::server::agents::{QueryError, ask_without_timeout};
-use crate::server::state::{Coordinator, ImageFetch, State};
-use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records};
+use crate::server::prelude::*;
+use crate::server::state::ImageFetch;
 
-/// Whether this is a base that cannot begin its import before its image is fetched.
-fn lacks_image(images: &ImageStore, records: &Records, base: &GuestRecord) -> bool {
-    let is_unmade = base.base_image().is_some() && base.is_being_built() && !base.was_made();
-    is_unmade && supply::for_base(images, records, base).is_none()
+/// The bases that cannot begin their import before their image is fetched.
+fn waiting_bases<'a>(images: &ImageStore, records: &'a Records) -> Vec<&'a GuestRecord> {
+    let bases = records.guests.values().filter(|it| it.base_image().is_some());
+    let unmade = bases.filter(|base| base.is_being_built() && !base.was_made());
+    unmade.filter(|base| supply::for_base(images, records, base).is_none()).collect()
 }
 
 /// Starts the fetches that are needed, and stops those that no longer are.
 pub fn start_and_stop(coordinator: &Arc<Coordinator>, state: &mut State) {
     let records = &state.records;
     state.image_fetches.retain(|key, _| supply::importing_bases(records, key).next().is_some());
-    let lacking =
-        records.guests.values().filter(|it| lacks_image(&coordinator.images, records, it));
-    for key in BTreeSet::from_iter(lacking.filter_map(GuestRecord::base_image)) {
+    let waiting = waiting_bases(&coordinator.images, records).into_iter();
+    for key in BTreeSet::from_iter(waiting.filter_map(GuestRecord::base_image)) {
         let image = records.images.get(key);
         let from = image.and_then(ImageRecord::node).cloned();
         if !state.image_fetches.contains_key(key) && from.iter().all(|it| state.is_connected(it)) {
@@ -49,12 +48,12 @@ async fn invite_importers(
     if progress.wait_for(|progress| progress.done_bytes > 0).await.is_err() {
         return;
     }
-    let nodes: BTreeSet<NodeId> = {
-        let records = &coordinator.lock().records;
-        let bases = supply::importing_bases(records, &key);
-        let lacking = bases.filter(|base| lacks_image(&coordinator.images, records, base));
-        lacking.map(GuestRecord::driver_id).collect()
-    };
+    let driver = |base: &GuestRecord| (base.base_image() == Some(&key)).then(|| base.driver_id());
+    let nodes = BTreeSet::from_iter(
+        waiting_bases(&coordinator.images, &coordinator.lock().records)
+            .into_iter()
+            .filter_map(driver),
+    );
     let follow = query::Body::Follow(pb::FollowImage { key: key.to_string() });
     join_all(nodes.iter().map(|node| ask_without_timeout(&coordinator, node, follow.clone())))
         .await;
@@ -75,10 +74,9 @@ async fn fetch(
             (_, Some(stored)) => arrived(records, &key, &stored),
             (Ok(()), None) => Vec::new(),
             (Err(failure), None) => {
-                let failure = refusal.unwrap_or(failure);
-                let bases = supply::importing_bases(records, &key);
-                let lacking = bases.filter(|base| lacks_image(images, records, base));
-                lacking.map(|base| base.given_up(failure.clone())).collect()
+                let (failure, bases) = (refusal.unwrap_or(failure), waiting_bases(images, records));
+                let its = bases.iter().filter(|base| base.base_image() == Some(&key));
+                its.map(|base| base.given_up(failure.clone())).collect()
             }
         };
         state.commit(changes)
@@ -103,9 +101,9 @@ async fn transfer(
             let download = images.download(http, key, url.expose(), checksum.as_ref(), progress);
             let Err(mut failure) = download.await else { return Ok(()) };
             if pinned && failure.reason() == Reason::InvalidConfiguration {
-                failure.hint =
-                    "the URL is pinned to the bytes first seen; `drover image update` unpins it"
-                        .into();
+                let hint =
+                    "the URL is pinned to the bytes first seen; `drover image update` unpins it";
+                failure.hint = hint.into();
             }
             Err(failure)
         }
@@ -132,10 +130,8 @@ async fn transfer(
 fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Change> {
     let Some(image) = records.images.get(key) else { return Vec::new() };
     let mut changes = vec![Change::PutImage(completed(records, image.clone(), stored))];
-    let bases =
-        BTreeSet::from_iter(supply::importing_bases(records, key).map(|it| it.uid.as_str()));
-    let clones =
-        records.guests.values().filter(|it| it.source_uid().is_some_and(|uid| bases.contains(uid)));
+    let imports_it = |base: &GuestRecord| base.base_image() == Some(key) && base.is_being_built();
+    let clones = records.guests.values().filter(|it| records.source_of(it).is_some_and(imports_it));
     for vm in clones.filter(|vm| vm.is_being_built()) {
         let wanted = vm.recipe.settings.as_ref().and_then(|settings| settings.disk_bytes).map(Size);
         if let Some(wanted) = wanted.filter(|wanted| *wanted < stored.virtual_size) {

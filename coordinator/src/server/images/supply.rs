@@ -1,12 +1,9 @@
 //! Where the node of a base can read its image.
 
 use drover_proto::pb::image_supply::Source;
-use drover_proto::{ImageKey, pb};
-use tonic::Status;
 
 use crate::images::ImageStore;
-use crate::server::state::Coordinator;
-use crate::store::{Change, GuestRecord, ImageRecord, ImageSource, Records};
+use crate::server::prelude::*;
 
 /// The bases that are being made from an image.
 pub fn importing_bases<'a>(
@@ -23,31 +20,29 @@ pub fn for_base(
     base: &GuestRecord,
 ) -> Option<pb::ImageSupply> {
     let image = records.image_of(base);
-    let (source, size) = match image.map(|image| &image.source) {
-        Some(ImageSource::Volume {
-            node,
-            file,
-            shared,
-            packed: false,
-            checksum: None,
-            gone: false,
-        }) if *shared || *node == base.driver_id() => {
-            (Source::Volume(file.clone()), image?.virtual_size.unwrap_or_default())
-        }
-        _ if let Some(stored) = images.get(base.base_image()?) => {
-            (Source::Blob(stored.blob), stored.virtual_size)
-        }
+    let (source, size) = if let Some(file) = image.and_then(|it| readable_volume(it, base)) {
+        (Source::Volume(file.clone()), image?.virtual_size.unwrap_or_default())
+    } else if let Some(stored) = images.get(base.base_image()?) {
+        (Source::Blob(stored.blob), stored.virtual_size)
+    } else {
         // To withdraw an order that its node has taken would undo an import that is under way.
-        _ if base.current_report().is_some() => {
-            (Source::Blob(image?.blob.clone()?), image?.virtual_size?)
-        }
-        _ => return None,
+        let announced = image.filter(|_| base.current_report().is_some())?;
+        (Source::Blob(announced.blob.clone()?), announced.virtual_size?)
     };
     Some(pb::ImageSupply { source: Some(source), virtual_bytes: size.0 })
 }
 
+/// The volume itself, if the base's node has it and it needs no unpacking or checking.
+fn readable_volume<'a>(image: &'a ImageRecord, base: &GuestRecord) -> Option<&'a pb::VolumeFile> {
+    let ImageSource::Volume { node, file, shared, packed, checksum, gone } = &image.source else {
+        return None;
+    };
+    (!packed && checksum.is_none() && !gone && (*shared || *node == base.driver_id()))
+        .then_some(file)
+}
+
 /// For a node that asks for an image. If only an earlier leader had it, this one now has to fetch it too.
-pub fn expect_stored(coordinator: &Coordinator, key: &ImageKey) -> Result<(), Status> {
+pub fn expect_stored(coordinator: &Coordinator, key: &ImageKey) -> Result<()> {
     if coordinator.images.get(key).is_some() {
         return Ok(());
     }

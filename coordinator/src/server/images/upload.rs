@@ -1,13 +1,11 @@
 //! Receives an image from a node's volume or an operator's file.
 
-use drover_proto::{ImageKey, NodeId, pb};
 use futures_util::stream::{self, Stream, StreamExt};
 use tokio::sync::watch;
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Streaming};
 
 use crate::images::Checksum;
-use crate::server::state::Coordinator;
-use crate::store::ImageSource;
+use crate::server::prelude::*;
 
 type Chunks = Streaming<pb::UploadChunk>;
 
@@ -15,7 +13,7 @@ pub async fn from_node(
     coordinator: &Coordinator,
     node: &NodeId,
     chunks: Chunks,
-) -> Result<pb::UploadReply, Status> {
+) -> Result<pb::UploadReply> {
     let (key, total, bytes) = open(chunks).await?;
     let (progress, image) = {
         let state = coordinator.lock();
@@ -39,10 +37,7 @@ pub async fn from_node(
 }
 
 /// An operator's file is stored under its SHA-256, which is checked here.
-pub async fn from_operator(
-    coordinator: &Coordinator,
-    chunks: Chunks,
-) -> Result<pb::UploadReply, Status> {
+pub async fn from_operator(coordinator: &Coordinator, chunks: Chunks) -> Result<pb::UploadReply> {
     let (key, total, bytes) = open(chunks).await?;
     let (name, checksum) = ("the uploaded image", Checksum::Sha256(key.to_string()));
     let progress = watch::Sender::default();
@@ -56,13 +51,13 @@ pub async fn from_operator(
 /// Gives the image's key, its length and its bytes.
 async fn open(
     mut chunks: Chunks,
-) -> Result<(ImageKey, u64, impl Stream<Item = Result<Vec<u8>, Status>>), Status> {
+) -> Result<(ImageKey, u64, impl Stream<Item = Result<Vec<u8>>>), Status> {
     let first = chunks.message().await?;
     let first = first.ok_or_else(|| Status::invalid_argument("the upload is empty"))?;
     let bytes = stream::iter([Ok(first.data)]).chain(chunks.map(|chunk| Ok(chunk?.data)));
     Ok((parse_key(&first.key)?, first.total_bytes, bytes))
 }
 
-pub fn parse_key(key: &str) -> Result<ImageKey, Status> {
+pub fn parse_key(key: &str) -> Result<ImageKey> {
     key.parse().map_err(|_| Status::invalid_argument("that is not an image key"))
 }

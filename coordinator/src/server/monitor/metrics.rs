@@ -10,10 +10,9 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use crate::server::state::{Coordinator, State};
+use crate::server::prelude::*;
 use crate::server::status::phase;
 use crate::server::timeline::{COUNTERS, Labels};
-use crate::store::GuestRecord;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

@@ -8,7 +8,6 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic_health::ServingStatus;
@@ -80,11 +79,7 @@ async fn scrape(State(leader): State<Leader>) -> Response {
 async fn healthz(State(leader): State<Leader>) -> (StatusCode, &'static str) {
     let coordinator = leader.borrow().upgrade();
     // Taking the lock shows that the leader is not stuck, as on a store that hangs.
-    match tokio::task::spawn_blocking(move || {
-        coordinator.map(|coordinator| drop(coordinator.lock()))
-    })
-    .await
-    {
+    match tokio::task::spawn_blocking(move || coordinator.map(|it| drop(it.lock()))).await {
         Ok(Some(())) => (StatusCode::OK, "leader\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "standby\n"),
     }

@@ -2,25 +2,23 @@
 
 use std::borrow::Cow;
 
+use drover_proto::Allow;
 use drover_proto::pb::apply_reply::Outcome;
-use drover_proto::{Allow, pb};
-use tonic::Status;
 
 use super::verbs::{self, Context};
 use super::{consent, history};
-use crate::plan::{Inventories, Refusal, Snapshots};
+use crate::plan::{Refusal, Snapshots};
 use crate::server::pki::random;
-use crate::server::state::{Coordinator, internal};
+use crate::server::prelude::*;
 use crate::server::target::Target;
 use crate::server::{agents, timeline};
-use crate::store::{Change, FleetRecord, Scope};
 
 pub async fn run(
     coordinator: &Coordinator,
     operator: &str,
     scope: &Scope,
     request: pb::ActRequest,
-) -> Result<pb::ActReply, Status> {
+) -> Result<pb::ActReply> {
     let (verb, path) = (request.verb(), request.target.clone().unwrap_or_default().path);
     let Some(operation) = verbs::operation(verb).filter(|_| !path.is_empty()) else {
         let message = "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it";

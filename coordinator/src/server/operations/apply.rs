@@ -3,27 +3,21 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::apply_reply::Outcome;
-use drover_proto::{FleetName, ImageKey, pb};
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tokio::task::block_in_place;
-use tonic::Status;
 
 use super::facts::Facts;
 use super::{consent, history};
 use crate::fleet::{self, Fleet};
-use crate::plan::{self, Inventories, Plan, Snapshots};
+use crate::plan::{self, Plan, Snapshots};
 use crate::server::images::fetch;
 use crate::server::pki::random;
-use crate::server::state::{Coordinator, State, WriteGuard, internal};
+use crate::server::prelude::*;
 use crate::server::status::Activity;
 use crate::server::timeline;
-use crate::store::{Change, FleetRecord, GuestRecord, ImageSource, Records};
 
-pub async fn plan(
-    coordinator: &Coordinator,
-    source: &pb::FleetSource,
-) -> Result<pb::PlanReply, Status> {
+pub async fn plan(coordinator: &Coordinator, source: &pb::FleetSource) -> Result<pb::PlanReply> {
     let (mut reply, facts) = prepare(coordinator, source).await;
     let Some(facts) = facts else { return Ok(reply) };
     // On a copy, so that a plan holds up nobody's work.
@@ -40,7 +34,7 @@ pub async fn apply(
     coordinator: &Coordinator,
     operator: &str,
     request: pb::ApplyRequest,
-) -> Result<pb::ApplyReply, Status> {
+) -> Result<pb::ApplyReply> {
     let source = request.source.unwrap_or_default();
     let answer =
         |outcome: Outcome, plan| pb::ApplyReply { outcome: outcome.into(), plan: Some(plan) };
@@ -95,7 +89,7 @@ fn decide(
     records: &Records,
     busy: Option<pb::Holder>,
     reply: &mut pb::PlanReply,
-) -> Result<Plan, Status> {
+) -> Result<Plan> {
     let input = facts.input(records, random().map_err(internal)?);
     let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
     let mut plan = plan::plan_with(&input, snapshots).unwrap_or_else(|errors| {
@@ -167,7 +161,7 @@ fn running_command(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
     })
 }
 
-fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> Result<(), Status> {
+fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> Result<()> {
     let (records, fleet) = (&state.records, &facts.fleet.name.value);
     let (mut changes, needed) = (Vec::new(), needed_images(&plan));
     for image in facts.images.records.values() {

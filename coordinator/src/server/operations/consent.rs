@@ -1,8 +1,8 @@
 //! Whether the operator has agreed to what a command would do: to each kind of disruption with
 //! `--allow`, and to these very actions by their digest.
 
-use drover_proto::Allow;
-use drover_proto::pb::{self, action::Kind};
+use drover_proto::pb::action::Kind;
+use drover_proto::{Allow, pb};
 use prost::Message;
 use sha2::{Digest, Sha256};
 

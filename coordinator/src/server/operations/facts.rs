@@ -1,14 +1,10 @@
 //! What the planner needs to know of nodes and images. It is gathered before the lock is taken.
 
-use drover_proto::pb;
-use tonic::Status;
-
 use crate::fleet::Fleet;
-use crate::plan::{Input, Inventories, Plan};
+use crate::plan::{Input, Plan};
 use crate::server::agents;
 use crate::server::images::lookup::{self, FleetImages};
-use crate::server::state::{Coordinator, internal};
-use crate::store::Records;
+use crate::server::prelude::*;
 
 pub struct Facts<'a> {
     pub coordinator: &'a Coordinator,
@@ -43,7 +39,7 @@ impl<'a> Facts<'a> {
     }
 
     /// Must come before the commit of the records that name them.
-    pub fn save_secrets(&self, plan: &Plan) -> Result<(), Status> {
+    pub fn save_secrets(&self, plan: &Plan) -> Result<()> {
         for (digest, secret) in &plan.secrets {
             self.coordinator.secrets.put(digest, secret.expose().as_bytes()).map_err(internal)?;
         }

@@ -1,10 +1,6 @@
 //! Who did what to a fleet. An entry is stored in the same commit as the work that it describes.
 
-use drover_proto::{now_ms, pb};
-use tonic::Status;
-
-use crate::server::state::Coordinator;
-use crate::store::{Change, Scope};
+use crate::server::prelude::*;
 
 /// Names, and fields, kept per kind of action, so that an entry stays small however large its fleet.
 const MAX_NAMES: usize = 20;
@@ -41,7 +37,7 @@ pub fn list(
     coordinator: &Coordinator,
     scope: &Scope,
     request: &pb::HistoryRequest,
-) -> Result<pb::HistoryReply, Status> {
+) -> Result<pb::HistoryReply> {
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MAX_LISTED);
     let mut entries = tokio::task::block_in_place(|| {

@@ -1,23 +1,20 @@
 //! `recover`: makes records again for the marked guests of a fleet.
 
 use drover_proto::pb::apply_reply::Outcome;
-use drover_proto::{now_ms, pb};
-use tonic::Status;
 
 use super::facts::Facts;
 use super::{consent, history};
 use crate::fleet;
 use crate::plan::{self, Recovered, Recovery};
 use crate::server::images::fetch;
-use crate::server::state::{Coordinator, State};
-use crate::store::{Change, FleetRecord, ImageSource};
+use crate::server::prelude::*;
 
 /// A request without a digest is a dry run.
 pub async fn recover(
     coordinator: &Coordinator,
     operator: &str,
     request: &pb::RecoverRequest,
-) -> Result<pb::RecoverReply, Status> {
+) -> Result<pb::RecoverReply> {
     let answer = |outcome: Outcome, plan, left| pb::RecoverReply {
         outcome: outcome.into(),
         plan: Some(plan),
@@ -58,12 +55,7 @@ pub async fn recover(
     })
 }
 
-fn store(
-    state: &mut State,
-    facts: &Facts,
-    recovered: Recovered,
-    operator: &str,
-) -> Result<(), Status> {
+fn store(state: &mut State, facts: &Facts, recovered: Recovered, operator: &str) -> Result<()> {
     let (Recovered { plan, forgotten, .. }, records) = (recovered, &state.records);
     facts.save_secrets(&plan)?;
     let mut changes: Vec<Change> = forgotten.into_iter().map(Change::DropGuest).collect();

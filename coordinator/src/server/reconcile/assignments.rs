@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use drover_proto::{ClusterName, NodeId, NodeName, pb};
+use drover_proto::NodeName;
 
 use super::dependencies::UnreadyGroups;
 use crate::server::images::supply;
-use crate::server::state::{Coordinator, WriteGuard};
+use crate::server::prelude::*;
 use crate::server::target::fleet_name;
-use crate::store::{GuestRecord, Records};
 
 /// An order that only borrows its record, since most turn out to have been sent already.
 struct DraftOrder<'a> {

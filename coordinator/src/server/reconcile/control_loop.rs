@@ -4,16 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use drover_proto::pb;
 use tokio::sync::Notify;
-use tonic::Status;
 
 use super::{assignments, give_up, handover, rollout, vmid_collisions};
-use crate::plan::{self, Inventories};
+use crate::plan;
 use crate::server::pki::random;
-use crate::server::state::{Coordinator, State, WriteGuard, internal};
+use crate::server::prelude::*;
 use crate::server::{agents, images};
-use crate::store::{Change, GuestRecord};
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
@@ -37,7 +34,7 @@ pub async fn run(coordinator: Arc<Coordinator>) {
     }
 }
 
-fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<(), Status> {
+fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     // What one rule changes may give another something to do, and no report need follow to say so.
     let commit = |changes: Vec<Change>, state: &mut WriteGuard| {
         if !changes.is_empty() {
@@ -112,7 +109,7 @@ pub async fn replan_stranded(coordinator: Arc<Coordinator>) {
 async fn run_with_inventories(
     coordinator: &Coordinator,
     wake: &Notify,
-    step: impl Fn(&mut WriteGuard, &Inventories) -> Result<bool, Status>,
+    step: impl Fn(&mut WriteGuard, &Inventories) -> Result<bool>,
 ) {
     loop {
         wake.notified().await;

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use drover_proto::pb::{Failure, Goal};
-use drover_proto::{Condition, GroupName};
+use drover_proto::Condition;
 
-use crate::store::{EndState, GuestRecord, Records, VmRole};
+use crate::server::prelude::*;
+use crate::store::VmRole;
 
 /// A fleet and a group.
 pub type GroupKey<'a> = (&'a str, &'a str);

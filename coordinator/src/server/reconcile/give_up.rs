@@ -2,11 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use drover_proto::pb::{Failure, Goal, Reason};
-use drover_proto::{FleetName, GroupName};
-
 use super::dependencies::{GroupKey, UnreadyGroups, failure_of, group_key};
-use crate::store::{Change, GuestRecord, Records, Role};
+use crate::server::prelude::*;
 
 /// This many failures with one reason are a fault of the group, not of its VMs.
 const GROUP_FAILURE_THRESHOLD: usize = 5;

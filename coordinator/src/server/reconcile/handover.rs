@@ -3,10 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use drover_proto::NodeId;
-
+use crate::server::prelude::*;
 use crate::server::state::AgentLink;
-use crate::store::{Change, GuestRecord, Records};
 
 pub fn changes(records: &Records, links: &BTreeMap<NodeId, AgentLink>) -> Vec<Change> {
     let mut changes = Vec::new();

@@ -1,14 +1,12 @@
 //! Takes in what a guest's driver reports of it.
 
+use drover_proto::logging;
 use drover_proto::pb::report::State as Reported;
-use drover_proto::pb::{Goal, Reason};
-use drover_proto::{FleetName, GroupName, NodeId, logging, pb};
 use tracing::Level;
 
 use super::rollout;
-use crate::server::state::State;
+use crate::server::prelude::*;
 use crate::server::timeline;
-use crate::store::{Change, GuestRecord, Records};
 
 /// True when the reconciler should look again. Progress alone is neither stored nor acted on.
 pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {

@@ -1,10 +1,9 @@
 //! Guests whose VMID someone else took between the plan and the build.
 
 use drover_proto::Vmid;
-use drover_proto::pb::Goal;
 
-use crate::plan::Inventories;
-use crate::store::{Change, GuestRecord, MAX_COLLISIONS, Records};
+use crate::server::prelude::*;
+use crate::store::MAX_COLLISIONS;
 
 /// Those that await a VMID, and whose node has said which are free.
 pub fn waiting(records: &Records, inventories: &Inventories) -> Vec<GuestRecord> {

@@ -1,14 +1,13 @@
 //! `operator add`, `list` and `revoke`.
 
+use drover_proto::Identity;
 use drover_proto::pb::access_server::Access;
-use drover_proto::{Identity, now_ms, pb};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{Reply, Service};
 use crate::server::auth::{self, join_tokens};
 use crate::server::pki::random;
-use crate::server::state::{State, internal};
-use crate::store::{Change, OperatorRecord, Scope};
+use crate::server::prelude::*;
 
 fn entry(record: &OperatorRecord) -> pb::OperatorEntry {
     pb::OperatorEntry {
@@ -22,7 +21,7 @@ fn entry(record: &OperatorRecord) -> pb::OperatorEntry {
 }
 
 /// Stores a record, which invalidates the certificates of any earlier operator of that name.
-fn supersede(state: &mut State, record: &OperatorRecord) -> Result<(), Status> {
+fn supersede(state: &mut State, record: &OperatorRecord) -> Result<()> {
     let (operators, name) = (&state.records.operators, &record.name);
     let mut changes = vec![Change::PutOperator(record.clone())];
     if operators.get(name).is_some_and(OperatorRecord::is_full) {

@@ -3,32 +3,32 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use drover_proto::Version;
 use drover_proto::pb::agent_message::Body as Up;
 use drover_proto::pb::agents_server::Agents;
 use drover_proto::pb::coordinator_message::Body as Down;
-use drover_proto::{NodeId, Version, pb};
 use futures_util::stream::{self, BoxStream, StreamExt};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::{Reply, Service};
 use crate::server::agents::versions;
 use crate::server::auth;
 use crate::server::images::{supply, upload};
+use crate::server::prelude::*;
 use crate::server::reconcile::reports;
-use crate::server::state::{AgentLink, Coordinator, Outbox, State};
-use crate::store::Change;
+use crate::server::state::{AgentLink, Outbox};
 
 #[tonic::async_trait]
 impl Agents for Service {
-    type AttachStream = BoxStream<'static, Result<pb::CoordinatorMessage, Status>>;
-    type PullImageStream = BoxStream<'static, Result<pb::Chunk, Status>>;
+    type AttachStream = BoxStream<'static, Result<pb::CoordinatorMessage>>;
+    type PullImageStream = BoxStream<'static, Result<pb::Chunk>>;
 
     async fn attach(
         &self,
         request: Request<Streaming<pb::AgentMessage>>,
     ) -> Reply<Self::AttachStream> {
         let queued = self.0.agents_queue.lock().await;
-        let (node, mut incoming) = (auth::agent(&self.0, &request)?, request.into_inner());
+        let (node, mut incoming) = (auth::agent(&request)?, request.into_inner());
         drop(queued);
         let Some(Up::Hello(hello)) = incoming.message().await?.and_then(|message| message.body)
         else {
@@ -51,11 +51,10 @@ impl Agents for Service {
         request: Request<pb::PullImageRequest>,
     ) -> Reply<Self::PullImageStream> {
         let _queued = self.0.agents_queue.lock().await;
-        let (node, request) = (auth::agent(&self.0, &request)?, request.into_inner());
+        let (node, request) = (auth::agent(&request)?, request.into_inner());
         let key = upload::parse_key(&request.key)?;
-        if !supply::importing_bases(&self.0.read().records, &key)
-            .any(|base| base.driver_id() == node)
-        {
+        let is_its = |base: &GuestRecord| base.driver_id() == node;
+        if !supply::importing_bases(&self.0.read().records, &key).any(is_its) {
             let message = format!("{node} has no import of that image to do");
             return Err(Status::permission_denied(message));
         }
@@ -71,12 +70,12 @@ impl Agents for Service {
         &self,
         request: Request<Streaming<pb::UploadChunk>>,
     ) -> Reply<pb::UploadReply> {
-        let node = auth::agent(&self.0, &request)?;
+        let node = auth::agent(&request)?;
         upload::from_node(&self.0, &node, request.into_inner()).await.map(Response::new)
     }
 }
 
-fn admit(state: &mut State, node: &NodeId, link: AgentLink, epoch: u64) -> Result<(), Status> {
+fn admit(state: &mut State, node: &NodeId, link: AgentLink, epoch: u64) -> Result<()> {
     versions::admit(state, node, &link.version)?;
     // A store restored from a backup may be behind, or level with what an earlier run has sent.
     let is_first_link = !state.is_connected(node) && !state.disconnected_at.contains_key(node);
@@ -89,9 +88,7 @@ fn admit(state: &mut State, node: &NodeId, link: AgentLink, epoch: u64) -> Resul
     Ok(())
 }
 
-async fn next_message(
-    mut outbox: Outbox,
-) -> Option<(Result<pb::CoordinatorMessage, Status>, Outbox)> {
+async fn next_message(mut outbox: Outbox) -> Option<(Result<pb::CoordinatorMessage>, Outbox)> {
     let body = tokio::select! {
         biased;
         changed = outbox.assignment.changed() => {

@@ -1,13 +1,13 @@
 //! Trades a join token for a node's certificate.
 
+use drover_proto::Identity;
 use drover_proto::pb::enrolment_server::Enrolment;
-use drover_proto::{Identity, NodeId, pb};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{Reply, Service};
 use crate::server::auth::{self, join_tokens};
 use crate::server::pki;
-use crate::store::{Change, NodeRecord};
+use crate::server::prelude::*;
 
 #[tonic::async_trait]
 impl Enrolment for Service {

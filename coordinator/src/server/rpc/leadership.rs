@@ -1,13 +1,13 @@
 //! Tells clients which coordinators there are, and which one leads. A standby serves this too.
 
-use drover_proto::pb;
 use drover_proto::pb::leadership_server::{Leadership, LeadershipServer};
 use futures_util::stream::{BoxStream, StreamExt};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
+use crate::server::prelude::*;
 use crate::store::RosterEntry;
 
 pub struct RosterService {
@@ -24,7 +24,7 @@ pub fn service(
 
 #[tonic::async_trait]
 impl Leadership for RosterService {
-    type FollowStream = BoxStream<'static, Result<pb::Roster, Status>>;
+    type FollowStream = BoxStream<'static, Result<pb::Roster>>;
 
     /// Every role needs this to find the leader, and TLS has shown that the caller has a role.
     async fn follow(&self, _: Request<pb::FollowRequest>) -> Reply<Self::FollowStream> {

@@ -5,9 +5,8 @@ use drover_proto::{now_ms, pb};
 use tonic::{Request, Response};
 
 use super::{Reply, Service};
-use crate::server::auth;
 use crate::server::target::visible;
-use crate::server::timeline;
+use crate::server::{auth, timeline};
 
 #[tonic::async_trait]
 impl Monitor for Service {

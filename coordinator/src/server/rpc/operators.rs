@@ -1,21 +1,21 @@
 //! The service that the `drover` command calls. Every method passes the caller's scope on, or filters its reply by it.
 
-use drover_proto::pb;
 use drover_proto::pb::operators_server::Operators;
 use futures_util::stream::{BoxStream, StreamExt};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::{Reply, Service};
 use crate::server::admin::{doctor, image_list, image_prune, nodes};
 use crate::server::auth::{self, join_tokens, scope_filter};
 use crate::server::images::upload;
 use crate::server::operations::{act, apply, history};
+use crate::server::prelude::*;
 use crate::server::status;
 use crate::server::target::Target;
 
 #[tonic::async_trait]
 impl Operators for Service {
-    type WatchStream = BoxStream<'static, Result<pb::StatusReply, Status>>;
+    type WatchStream = BoxStream<'static, Result<pb::StatusReply>>;
 
     async fn plan(&self, request: Request<pb::FleetSource>) -> Reply<pb::PlanReply> {
         let caller = auth::reader(&request)?;

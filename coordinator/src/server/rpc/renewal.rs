@@ -4,20 +4,20 @@
 //! a lost reply, nor a crash, nor a store from an earlier backup can lock anybody out.
 
 use drover_proto::pb::renewal_server::Renewal;
-use drover_proto::{Certificate, Identity, now_ms, pb};
+use drover_proto::{Certificate, Identity};
 use time::Duration;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{Reply, Service};
 use crate::server::auth;
-use crate::store::{Change, NodeRecord, OperatorRecord, Records};
+use crate::server::prelude::*;
 
 #[tonic::async_trait]
 impl Renewal for Service {
     async fn renew(&self, request: Request<pb::RenewRequest>) -> Reply<pb::RenewReply> {
         let coordinator = &self.0;
         let ((identity, lineage), request) =
-            (auth::certificate_holder(coordinator, &request)?, request.into_inner());
+            (auth::certificate_holder(&request)?, request.into_inner());
         let held = (Certificate::from_pem(&request.held_pem).ok())
             .filter(|held| held.identity.as_ref() == Some(&identity))
             .ok_or_else(|| Status::invalid_argument("`held_pem` is not the caller's"))?;
@@ -32,12 +32,8 @@ impl Renewal for Service {
         let due_in_ms = due_in_ms(&held, life, now_ms());
         let mut reply = pb::RenewReply { certificate_pem: String::new(), due_in_ms };
         if !request.csr_pem.is_empty() && (request.now || due_in_ms == 0) {
-            let issued = coordinator.authority.sign(
-                &identity,
-                lineage.as_deref(),
-                life,
-                &request.csr_pem,
-            )?;
+            let lineage = lineage.as_deref();
+            let issued = coordinator.authority.sign(&identity, lineage, life, &request.csr_pem)?;
             tracing::info!("renewed the certificate of {identity}: {}", issued.certificate.serial);
             reply.certificate_pem = issued.pem;
         }

@@ -15,11 +15,10 @@ use tonic::service::Routes;
 use crate::images::Http;
 use crate::server::admin::move_store::move_records;
 use crate::server::auth::listener;
-use crate::server::data_dir::files::{self, STORE_FILE};
-use crate::server::data_dir::stores::{self, Location};
+use crate::server::data_dir::{self, Location, STORE_FILE, stores};
 use crate::server::pki::Authority;
 use crate::server::process::ProcessState;
-use crate::store::{Candidate, DatabaseContents, Postgres, PostgresUrl, Store, is_transient};
+use crate::store::{Candidate, Contents, Postgres, PostgresUrl, Store, is_transient};
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -29,11 +28,10 @@ pub async fn stand_by(
     url: PostgresUrl,
     starting: bool,
 ) -> anyhow::Result<Postgres> {
+    let ProcessState { dir, settings, .. } = &*process;
     // A mistake in these settings is better found now than at a takeover.
-    Http::new(&process.settings.images)
-        .map_err(|failure| anyhow!("{failure}; {}", failure.hint))?;
-    let (authority, life) =
-        (Authority::load(&process.dir)?, process.settings.certificates.coordinator);
+    Http::new(&settings.images).map_err(|failure| anyhow!("{failure}; {}", failure.hint))?;
+    let (authority, life) = (Authority::load(dir)?, settings.certificates.coordinator);
     let incoming = listener::with_tls(process.incoming()?, move || authority.server_tls(life))?;
     let refuse = async || {
         Status::unavailable("this coordinator is standing by; ask the one that leads")
@@ -41,13 +39,13 @@ pub async fn stand_by(
     };
     let server = process.grpc_server(Routes::from(axum::Router::new().fallback(refuse)), false);
     tokio::spawn(server.serve_with_incoming(incoming.map(Ok::<_, Infallible>)));
-    await_lead(process, url, starting).await
+    await_lead(&process, &url, starting).await
 }
 
 /// While `starting`, a mistake in the settings ends the wait; later, every error of the database is retried.
 async fn await_lead(
-    process: Arc<ProcessState>,
-    url: PostgresUrl,
+    process: &ProcessState,
+    url: &PostgresUrl,
     mut starting: bool,
 ) -> anyhow::Result<Postgres> {
     let candidate =
@@ -64,7 +62,7 @@ async fn await_lead(
             tokio::time::sleep(RETRY_DELAY).await;
         }
         let tried = block_in_place(|| {
-            let mut store = session.take().map_or_else(|| open_shared(&process.dir, &url), Ok)?;
+            let mut store = session.take().map_or_else(|| open_shared(&process.dir, url), Ok)?;
             anyhow::Ok((store.try_to_lead(&candidate)?, store))
         });
         let status = match tried {
@@ -81,13 +79,13 @@ async fn await_lead(
             Err(error) => return Err(error),
         };
         if last_status != status {
-            last_status = status;
-            service::ready(&last_status);
+            service::ready(&status);
             if session.is_some() {
-                tracing::info!("{last_status}")
+                tracing::info!("{status}")
             } else {
-                tracing::warn!("{last_status}")
+                tracing::warn!("{status}")
             }
+            last_status = status;
         }
     }
 }
@@ -95,10 +93,10 @@ async fn await_lead(
 /// Connects to the shared store. The unused SQLite store of a fresh `drover init` is moved there first.
 fn open_shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
     let (store, file) =
-        (stores::connect_postgres(&files::secret_key(dir)?, url)?, dir.join(STORE_FILE));
+        (stores::connect_postgres(&data_dir::secret_key(dir)?, url)?, dir.join(STORE_FILE));
     if file.exists() {
         ensure!(
-            store.contents()? == DatabaseContents::Nothing,
+            store.contents()? == Contents::Nothing,
             "both {url} and {} hold a store of this coordinator; remove the file if it is the stale one, \
              or else run `DROP SCHEMA drover CASCADE` in the database and then `drover store move`",
             file.display()

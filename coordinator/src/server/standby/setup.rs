@@ -8,9 +8,9 @@ use drover_proto::files::{create_private_dir, read_text, write_private};
 use serde::{Deserialize, Serialize};
 
 use crate::server::admin::init::with_default_port;
-use crate::server::data_dir::files::{self, SECRET_KEY_FILE, give_to_owner};
-use crate::server::data_dir::settings::{self, Settings, with_setting};
-use crate::server::data_dir::stores::{self, Location};
+use crate::server::data_dir::{
+    self, Location, SECRET_KEY_FILE, Settings, give_to_owner, settings, stores, with_setting,
+};
 use crate::server::pki::{CA_FILE, KEY_FILE};
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub fn export_standby(dir: &Path, file: &Path) -> anyhow::Result<()> {
     let bundle = StandbyBundle {
         ca: read(CA_FILE)?,
         ca_key: read(KEY_FILE)?,
-        secret_key: hex::encode(files::secret_key(dir)?),
+        secret_key: hex::encode(data_dir::secret_key(dir)?),
         settings: with_setting(&read(settings::FILE)?, "store", store.expose().into())?,
     };
     write_private(file, &serde_json::to_vec_pretty(&bundle)?)
@@ -73,9 +73,8 @@ pub fn join_standby(
     }
     let store = Location::chosen(None, &first)?;
     let Location::Postgres(url) = &store else { bail!("a standby needs a store in PostgreSQL") };
-    stores::connect_postgres(&secret_key, url)
-        .and_then(|store| stores::expect_store(store, url))
-        .map_err(|error| {
+    let connected = stores::connect_postgres(&secret_key, url);
+    connected.and_then(|store| stores::expect_store(store, url)).map_err(|error| {
         let variable = stores::STORE_VARIABLE;
         anyhow!("{error:#}; if this machine reaches it by another URL, put that in {variable}")
     })?;

@@ -26,7 +26,7 @@ pub struct AgentLink {
     pub overdue: bool,
     /// Why the last failed request for an inventory failed.
     pub inventory_error: Option<String>,
-    /// The guests whose config is on this node, though they are not assigned to it.
+    /// The uids of marked guests on this node that it has no order for.
     pub sightings: Vec<String>,
 }
 

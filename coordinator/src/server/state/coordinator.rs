@@ -13,8 +13,7 @@ use tokio::task::block_in_place;
 use super::{State, WriteGuard};
 use crate::images::{Http, ImageStore};
 use crate::plan::SecretKey;
-use crate::server::data_dir::files;
-use crate::server::data_dir::settings::Settings;
+use crate::server::data_dir::{self, Settings};
 use crate::server::pki::Authority;
 use crate::store::{RosterEntry, Store};
 
@@ -57,11 +56,11 @@ impl Coordinator {
         let state = RwLock::new(State::load(store)?);
         let explain = |failure: pb::Failure| anyhow!("{failure}; {}", failure.hint);
         Ok(Self {
-            secret_key: SecretKey::new(&files::secret_key(dir)?),
+            secret_key: SecretKey::new(&data_dir::secret_key(dir)?),
             authority: Authority::load(dir)?,
             images: ImageStore::open(&dir.join("images"), &settings.images).map_err(explain)?,
             http: Http::new(&settings.images).map_err(explain)?,
-            secrets: files::secret_files(dir)?,
+            secrets: data_dir::secret_files(dir)?,
             settings,
             roster,
             state,
@@ -138,7 +137,7 @@ mod tests {
             may_exist: false,
         })
         .unwrap();
-        let store = Box::new(Sqlite::open(&dir.join(files::STORE_FILE)).unwrap());
+        let store = Box::new(Sqlite::open(&dir.join(data_dir::STORE_FILE)).unwrap());
         let roster = watch::Sender::default().subscribe();
         Coordinator::open(dir, settings::read(dir).unwrap(), roster, store).unwrap()
     }

@@ -3,12 +3,9 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use drover_proto::NodeId;
-
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::{GroupKey, UnreadyGroups, group_key, pending_source};
 use crate::server::reconcile::rollout::Rollouts;
-use crate::server::state::State;
-use crate::store::{GuestRecord, Lifecycle};
 
 /// An answer that is the same for all that wait for one group, worked out once.
 #[derive(Default)]

@@ -1,14 +1,13 @@
 //! One line of status for a VM, or for a template that VMs wait for.
 
-use drover_proto::pb::{self, Phase};
+use drover_proto::pb::Phase;
 
 use super::{Activity, phase};
 use crate::images::ImageStore;
 use crate::server::images::supply;
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::state::State;
 use crate::server::target::fleet_name;
-use crate::store::{GuestRecord, Lifecycle, Records, Role};
 
 pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::VmStatus {
     let nothing = pb::Report::default();

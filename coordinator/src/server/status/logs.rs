@@ -1,24 +1,17 @@
 //! `logs` and `explain`: all that is known of one VM.
 
 use drover_proto::pb::{answer, query};
-use drover_proto::{NodeId, pb};
 use futures_util::future::join_all;
-use tonic::Status;
 
 use super::Activity;
 use super::describe::vm_status;
 use crate::server::agents;
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::state::Coordinator;
 use crate::server::target::one_vm;
-use crate::store::Scope;
 
 /// The task logs of a VM and its source. They stay on the nodes, where Proxmox keeps them.
-pub async fn logs(
-    coordinator: &Coordinator,
-    scope: &Scope,
-    path: &str,
-) -> Result<pb::LogsReply, Status> {
+pub async fn logs(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<pb::LogsReply> {
     let (vm, cluster, tasks) = {
         let state = coordinator.lock();
         let record = one_vm(&state.records, scope, path)?;
@@ -43,11 +36,7 @@ pub async fn logs(
     Ok(pb::LogsReply { vm: Some(vm), tasks: join_all(tasks.into_iter().map(read)).await })
 }
 
-pub fn explain(
-    coordinator: &Coordinator,
-    scope: &Scope,
-    path: &str,
-) -> Result<pb::ExplainReply, Status> {
+pub fn explain(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<pb::ExplainReply> {
     coordinator.edit(|state| {
         let record = one_vm(&state.records, scope, path)?.clone();
         let events = state.events(&record.uid)?;

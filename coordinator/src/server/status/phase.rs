@@ -2,9 +2,8 @@
 
 use drover_proto::pb::Phase;
 
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::state::State;
-use crate::store::{EndState, GuestRecord, Lifecycle, Records, Work};
 
 pub fn phase(state: &State, record: &GuestRecord) -> Phase {
     let is_connected = state.is_connected(&record.driver_id());

@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use drover_proto::pb::{self, Goal, Phase};
+use drover_proto::pb::Phase;
 
 use super::{Activity, describe};
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::state::Coordinator;
 use crate::server::target::{Target, fleet_name};
-use crate::store::{EndState, GuestRecord, Records, Role};
 
 pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
     let state = coordinator.read();

@@ -4,12 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use drover_proto::pb;
 use futures_util::{Stream, stream};
-use tonic::Status;
 
 use super::snapshot;
-use crate::server::state::Coordinator;
+use crate::server::prelude::*;
 use crate::server::target::Target;
 
 const MIN_PAUSE: Duration = Duration::from_millis(50);
@@ -23,7 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 pub fn watch(
     coordinator: Arc<Coordinator>,
     target: Target,
-) -> impl Stream<Item = Result<pb::StatusReply, Status>> {
+) -> impl Stream<Item = Result<pb::StatusReply>> {
     let watcher = (coordinator.wake.watchers.subscribe(), coordinator, target, None, MIN_PAUSE);
     stream::unfold(watcher, |(mut changes, coordinator, target, sent, mut pause)| async move {
         loop {

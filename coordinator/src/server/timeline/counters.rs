@@ -51,7 +51,7 @@ impl Counters {
         for stage in pb::Stage::ALL {
             let ms = timeline.spent_ms(stage);
             if ms > 0 {
-                self.stages.get_or_create(&[("stage", stage.word())]).observe(seconds(ms));
+                self.stages.get_or_create(&[("stage", stage.to_string())]).observe(seconds(ms));
             }
         }
     }

@@ -6,10 +6,9 @@
 use drover_proto::pb::report::State as Reported;
 use drover_proto::pb::stint::Outcome;
 use drover_proto::pb::{Leg, Stage, Stint};
-use drover_proto::{now_ms, pb};
 
 use super::counters::COUNTERS;
-use crate::store::{Change, GuestRecord};
+use crate::server::prelude::*;
 
 /// How many timelines a guest keeps: that of its build, and the latest.
 const MAX_COMMANDS: usize = 5;
@@ -46,10 +45,8 @@ fn open(timelines: &mut Vec<Stint>, at_ms: i64) {
 /// To be called with each report of the current revision, before the record takes it.
 pub fn note_report(record: &mut GuestRecord, report: &pb::Report) {
     // By report and not by lifecycle: a taken VMID counts as a failure too, once.
-    if report.state() == Reported::Failed
-        && record.state() != Reported::Failed
-        && record.vm().is_some()
-    {
+    let has_just_failed = report.state() == Reported::Failed && record.state() != Reported::Failed;
+    if has_just_failed && record.vm().is_some() {
         let failure = record.verdict.as_ref().or(report.failure.as_ref());
         COUNTERS.count_failure(failure.map(pb::Failure::reason).unwrap_or_default());
     }

@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use drover_proto::pb;
 use drover_proto::pb::stint::Outcome;
 
 use super::stages::elapsed;
-use crate::store::GuestRecord;
+use crate::server::prelude::*;
 
 const MAX_TIMELINES: usize = 100;
 const MAX_LANES: usize = 1000;
@@ -47,8 +46,7 @@ fn merge(
     mut lanes: Lanes<'_>,
     request: &pb::TimelinesRequest,
 ) -> pb::Timeline {
-    let is_failed =
-        |timeline: &pb::Stint| matches!(timeline.outcome(), Outcome::Failed | Outcome::CalledOff);
+    let is_failed = |it: &pb::Stint| matches!(it.outcome(), Outcome::Failed | Outcome::CalledOff);
     if request.lanes > 0 {
         lanes.sort_by_key(|(record, timeline)| {
             (timeline.outcome() != Outcome::Failed, Reverse(timeline.took_ms), record.vmid)
@@ -56,25 +54,25 @@ fn merge(
     }
     let timelines = || lanes.iter().map(|(_, timeline)| timeline);
     let count = |counts: &dyn Fn(&pb::Stint) -> bool| {
-        timelines().filter(|timeline| counts(timeline)).count().try_into().unwrap_or(u32::MAX)
+        timelines().filter(|it| counts(it)).count().try_into().unwrap_or(u32::MAX)
     };
     let spent = pb::Stage::ALL.map(|stage| pb::Spent {
         stage: stage.into(),
-        ms: timelines().map(|timeline| u64::from(timeline.spent_ms(stage))).sum(),
+        ms: timelines().map(|it| u64::from(it.spent_ms(stage))).sum(),
     });
-    let shown = lanes.iter().skip(request.skip as usize);
     let shown =
-        shown.take(MAX_LANES.min(request.lanes as usize)).map(|(record, timeline)| pb::Lane {
-            name: record.name.to_string(),
-            node: record.node().to_owned(),
-            stint: Some(timeline.clone()),
-        });
+        lanes.iter().skip(request.skip as usize).take(MAX_LANES.min(request.lanes as usize));
+    let shown = shown.map(|(record, timeline)| pb::Lane {
+        name: record.name.to_string(),
+        node: record.node().to_owned(),
+        stint: Some(timeline.clone()),
+    });
     pb::Timeline {
         fleet: fleet.to_owned(),
         at_ms,
-        took_ms: timelines().map(|timeline| timeline.took_ms).max().unwrap_or_default(),
+        took_ms: timelines().map(|it| it.took_ms).max().unwrap_or_default(),
         vms: count(&|_| true),
-        unfinished: count(&|timeline| timeline.outcome() == Outcome::Underway),
+        unfinished: count(&|it| it.outcome() == Outcome::Underway),
         failed: count(&is_failed),
         spent: spent.into_iter().filter(|spent| spent.ms > 0).collect(),
         lanes: shown.collect(),

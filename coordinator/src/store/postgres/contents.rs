@@ -7,7 +7,7 @@ use super::tables::{MIGRATIONS, TABLES};
 use crate::store::backend::refuse_newer;
 
 #[derive(Debug, PartialEq)]
-pub enum DatabaseContents {
+pub enum Contents {
     Nothing,
     /// Some of the tables, with no record in them.
     Remains,
@@ -34,22 +34,19 @@ pub async fn has_records(client: &impl GenericClient) -> anyhow::Result<bool> {
 }
 
 /// For a store that lacks some of its tables.
-async fn remains(client: &impl GenericClient) -> anyhow::Result<DatabaseContents> {
+async fn remains(client: &impl GenericClient) -> anyhow::Result<Contents> {
     ensure!(
         !has_records(client).await?,
         "it has records, but has lost other tables or their rows; restore the database, or run \
          `DROP SCHEMA drover CASCADE` there and then `drover restore`"
     );
-    Ok(DatabaseContents::Remains)
+    Ok(Contents::Remains)
 }
 
-pub async fn contents(
-    client: &impl GenericClient,
-    owner: &str,
-) -> anyhow::Result<DatabaseContents> {
+pub async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Contents> {
     let tables = count_tables(client, &TABLES).await?;
     if tables == 0 {
-        return Ok(DatabaseContents::Nothing);
+        return Ok(Contents::Nothing);
     }
     if !has_tables(client).await? {
         return remains(client).await;
@@ -69,9 +66,5 @@ pub async fn contents(
         "its records were moved to another store, and what is left is stale; \
          `DROP SCHEMA drover CASCADE` empties the database"
     );
-    if tables < TABLES.len() {
-        remains(client).await
-    } else {
-        Ok(DatabaseContents::Store { format })
-    }
+    if tables < TABLES.len() { remains(client).await } else { Ok(Contents::Store { format }) }
 }

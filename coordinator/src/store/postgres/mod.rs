@@ -8,7 +8,7 @@ mod tables;
 mod tls;
 mod url;
 
-pub use contents::DatabaseContents;
+pub use contents::Contents;
 pub use election::{Candidate, RosterEntry};
 pub use errors::is_transient;
 pub use session::Postgres;

@@ -13,7 +13,7 @@ use tokio_postgres::{Client, IsolationLevel};
 use super::contents::{contents, has_records, has_tables};
 use super::errors::{TimedOut, describe};
 use super::tables::{self, MIGRATIONS, TABLES, Writer};
-use super::{Candidate, DatabaseContents, PostgresUrl, election};
+use super::{Candidate, Contents, PostgresUrl, election};
 use crate::store::rows::Batch;
 use crate::store::{Change, Dump, Lease, Row, Store};
 
@@ -93,7 +93,7 @@ impl Postgres {
     }
 
     /// Refuses a store that this coordinator must not use.
-    pub fn contents(&self) -> anyhow::Result<DatabaseContents> {
+    pub fn contents(&self) -> anyhow::Result<Contents> {
         self.wait(BRIEF, async { contents(&*self.client.lock().await, &self.owner).await })
             .with_context(|| format!("cannot use the store {}", self.url))
     }
@@ -121,7 +121,7 @@ impl Postgres {
         let locked = self.try_lock()?;
         let term = self.wait(BRIEF, async {
             let mut client = self.client.lock().await;
-            let DatabaseContents::Store { format } = contents(&*client, &self.owner).await? else {
+            let Contents::Store { format } = contents(&*client, &self.owner).await? else {
                 bail!("it is empty");
             };
             election::campaign(&mut client, locked, format, candidate, &self.lease).await

@@ -51,7 +51,7 @@ fn is_corruption(error: &rusqlite::Error) -> bool {
 fn check_contents(connection: &Connection, path: &Path) -> rusqlite::Result<Option<SqliteDamage>> {
     let number = |sql: &str| connection.query_row(sql, [], |row| row.get::<_, u32>(0));
     let format = number("PRAGMA user_version")?;
-    if super::database::is_newer(format) {
+    if format as usize > super::MIGRATIONS.len() {
         return Ok(None);
     }
     let tables = number(

@@ -14,9 +14,9 @@ use rusqlite::{Connection, OpenFlags};
 
 use self::archive::{Archive, Unreadable};
 pub use self::restore::{ExistingStore, restore, start_empty};
-use crate::server::data_dir::files::{SECRET_KEY_FILE, SECRETS_DIR, STORE_FILE};
-use crate::server::data_dir::settings;
-use crate::server::data_dir::stores::{self, Location};
+use crate::server::data_dir::{
+    Location, SECRET_KEY_FILE, SECRETS_DIR, STORE_FILE, settings, stores,
+};
 use crate::server::pki::{CA_FILE, KEY_FILE};
 use crate::store::{Dump, Records, Sqlite, Store};
 
@@ -150,7 +150,7 @@ fn summarise(archive: &Archive) -> anyhow::Result<Summary> {
         version: archive.version.clone(),
         made_ms: archive.made_ms,
         fleets: records.fleets.len(),
-        vms: records.guests.values().filter(|record| record.vm().is_some()).count(),
+        vms: records.vms().count(),
         nodes: records.nodes.len(),
     })
 }

@@ -8,10 +8,10 @@ use anyhow::Context;
 use drover_proto::files::{read_text, write_private};
 
 use super::{Error, IDENTITY_FILES, Summary, expect_access, read, read_folder, refuse};
-use crate::server::data_dir::files::{LOCK_FILE, SECRET_KEY_FILE, STORE_FILE, give_to_owner};
-use crate::server::data_dir::settings::{self, with_setting};
-use crate::server::data_dir::stores::{self, Location};
-use crate::store::{DatabaseContents, Dump, Sqlite, SqliteDamage, Store};
+use crate::server::data_dir::{
+    LOCK_FILE, Location, SECRET_KEY_FILE, STORE_FILE, give_to_owner, settings, stores, with_setting,
+};
+use crate::store::{Contents, Dump, Sqlite, SqliteDamage, Store};
 
 /// What to do if PostgreSQL still holds this coordinator's store.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,20 +61,20 @@ fn fill(
             let key = files.get(SECRET_KEY_FILE).map(Vec::as_slice).unwrap_or_default();
             let mut database = stores::connect_postgres(key, url)?;
             let contents = match database.contents()? {
-                DatabaseContents::Store { .. } if stores::is_wiped(dir, &mut database)? => {
-                    DatabaseContents::Remains
+                Contents::Store { .. } if stores::is_wiped(dir, &mut database)? => {
+                    Contents::Remains
                 }
                 contents => contents,
             };
             match contents {
-                DatabaseContents::Nothing | DatabaseContents::Remains if keep => {
+                Contents::Nothing | Contents::Remains if keep => {
                     return nothing_to_keep();
                 }
-                DatabaseContents::Remains if !database.try_lock()? => {
+                Contents::Remains if !database.try_lock()? => {
                     let message = format!("a coordinator leads on {url}");
                     return refuse("Running", message, "stop every coordinator first");
                 }
-                DatabaseContents::Store { .. } if !keep => {
+                Contents::Store { .. } if !keep => {
                     let hint = "if it is sound, --keep-store restores only the keys and settings; if it is to be \
                             replaced, stop every coordinator and run `DROP SCHEMA drover CASCADE` there";
                     return refuse("NotEmpty", format!("there is a store at {url}"), hint);
@@ -92,7 +92,7 @@ fn fill(
         match database {
             Some(_) if keep => {}
             Some(mut database) => {
-                if database.contents()? != DatabaseContents::Nothing {
+                if database.contents()? != Contents::Nothing {
                     database.clear_remains()?;
                 }
                 database.import(dump)?;

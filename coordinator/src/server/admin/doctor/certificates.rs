@@ -1,11 +1,10 @@
 //! Finds the certificates that are about to expire.
 
+use drover_proto::is_near_its_end;
 use drover_proto::pb::finding::Level;
-use drover_proto::{is_near_its_end, now_ms, pb};
 use time::Duration;
 
-use crate::server::state::Coordinator;
-use crate::store::Records;
+use crate::server::prelude::*;
 
 /// `remedies` are the commands for before and after its expiry.
 fn finding(whose: &str, expires_ms: i64, life_ms: i64, remedies: [&str; 2]) -> pb::Finding {

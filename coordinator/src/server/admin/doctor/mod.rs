@@ -7,16 +7,13 @@ mod unused_volumes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::pb::finding::Level;
-use drover_proto::{Uid, now_ms, pb};
-use tonic::Status;
 
 use self::node_checks::{Diagnosis, NodeChecks};
 use crate::plan::Unseen;
 use crate::server::agents::{self, versions};
-use crate::server::state::Coordinator;
-use crate::store::GuestRecord;
+use crate::server::prelude::*;
 
-pub async fn run(coordinator: &Coordinator, fix: bool) -> Result<pb::DoctorReply, Status> {
+pub async fn run(coordinator: &Coordinator, fix: bool) -> Result<pb::DoctorReply> {
     let found = examine(coordinator).await;
     let ours: BTreeSet<Uid> = found.iter().filter_map(|it| it.fixable_by.clone()).collect();
     let mut findings = Vec::from_iter(found.into_iter().map(|it| it.finding));
@@ -27,8 +24,8 @@ pub async fn run(coordinator: &Coordinator, fix: bool) -> Result<pb::DoctorReply
                 (pb::Goal::Absent, _) | (_, None) => record.revised(record.goal),
                 (_, Some(failure)) => record.given_up(failure.clone()),
             };
-            state
-                .commit(ours.iter().filter_map(|uid| state.records.guest(uid)).map(again).collect())
+            let failed = ours.iter().filter_map(|uid| state.records.guest(uid));
+            state.commit(failed.map(again).collect())
         })?;
         coordinator.wait_until(|state| !ours.iter().any(|uid| state.is_worked_on(uid))).await;
         let left = examine(coordinator).await;

@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use drover_proto::pb::finding::Level;
-use drover_proto::pb::{Goal, Reason};
-use drover_proto::{NodeId, Size, Uid, pb};
 
 use super::unused_volumes::unused;
-use crate::plan::{Inventories, Unseen};
-use crate::store::{GuestRecord, Records};
+use crate::plan::Unseen;
+use crate::server::prelude::*;
 
 const CLOCK_SLACK_MS: i64 = 5000;
 const FULL_PERCENT: u128 = 90;
@@ -154,18 +152,12 @@ impl NodeChecks<'_> {
         }
         let message =
             format!("guest {vmid} has `lock: {}`, and no task on its node holds it", guest.lock);
-        let unlock = format!("{tool} unlock {vmid}");
         let is_half_made = matches!(guest.lock.as_str(), "create" | "clone" | "destroyed");
+        let destroy =
+            if is_half_made { format!(" && {tool} destroy {vmid}") } else { String::new() };
+        self.report(Level::Warning, "lock", message, &format!("{tool} unlock {vmid}{destroy}"));
         if is_half_made {
-            self.report(
-                Level::Warning,
-                "lock",
-                message,
-                &format!("{unlock} && {tool} destroy {vmid}"),
-            );
             self.claim_last(vmid);
-        } else {
-            self.report(Level::Warning, "lock", message, &unlock);
         }
     }
 

@@ -1,10 +1,9 @@
 //! `cancel`: ends the work under way, and drops what is queued.
 
-use drover_proto::pb::Goal;
 use drover_proto::pb::action::Kind;
 
 use super::operation::{Context, Decision, Operation, action, revised};
-use crate::store::{GuestRecord, Work};
+use crate::server::prelude::*;
 
 pub const CANCEL: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
 

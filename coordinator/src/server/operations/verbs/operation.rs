@@ -2,11 +2,9 @@
 
 use std::borrow::Cow;
 
-use drover_proto::pb::{self, Failure, Goal, Reason};
-
-use crate::plan::{self, Inventories, Policy, Refusal, Snapshots};
+use crate::plan::{self, Policy, Refusal, Snapshots};
+use crate::server::prelude::*;
 use crate::server::target::fleet_name;
-use crate::store::{GuestRecord, Records};
 
 pub struct Operation {
     /// A pure function. The action names the consents that it needs and the volumes that it erases.

@@ -1,12 +1,12 @@
 //! `start` and `stop`, which override the file's `start` until the VM is back in line with it.
 
 use drover_proto::Condition;
+use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{self, Power};
-use drover_proto::pb::{self, Goal, action::Kind};
 
 use super::operation::{Context, Decision, Operation, action, expect_idle, mid_replace, revised};
 use crate::plan;
-use crate::store::{EndState, GuestRecord};
+use crate::server::prelude::*;
 
 pub const START: Operation = Operation {
     decide: |vm, context| decide(vm, Power::On, context),

@@ -1,10 +1,9 @@
 //! `release`: removes the marker, and leaves the VM as it is.
 
-use drover_proto::pb::Goal;
 use drover_proto::pb::action::Kind;
 
 use super::operation::{Context, Decision, Operation, action, expect_idle, mid_replace, revised};
-use crate::store::{EndState, GuestRecord, Lifecycle};
+use crate::server::prelude::*;
 
 pub const RELEASE: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
 

@@ -1,10 +1,11 @@
 //! `retry`: gives a failed VM its last operation again.
 
-use drover_proto::pb::{Goal, action::Kind, errand};
+use drover_proto::pb::action::Kind;
+use drover_proto::pb::errand;
 
 use super::operation::{Context, Decision, Operation, action, revised};
 use crate::plan;
-use crate::store::{EndState, GuestRecord};
+use crate::server::prelude::*;
 
 pub const RETRY: Operation =
     Operation { decide, needs_inventories: plan::retry_may_erase, reserves: false };

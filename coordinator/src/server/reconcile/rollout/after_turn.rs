@@ -1,10 +1,11 @@
 //! What the end of one VM's work means for the rest of its group: a canary has passed, or the rollout halts.
 
-use drover_proto::pb::{Failure, Goal, Reason, report};
+use drover_proto::pb::report;
 
 use super::halt::halt;
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::group_key;
-use crate::store::{Change, EndState, GuestRecord, QueuedChange, Records};
+use crate::store::QueuedChange;
 
 /// `vm` has just taken a report. The caller stores it along with the changes to other records.
 pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::GroupName;
-
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::{GroupKey, group_key};
-use crate::store::Records;
 
 pub struct GroupOrder<'a>(BTreeMap<GroupKey<'a>, &'a [GroupName]>);
 

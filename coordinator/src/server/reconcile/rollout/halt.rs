@@ -1,11 +1,8 @@
 //! Halts a rollout: the VMs that have not begun stay as they are, in its group and in those after it.
 
-use drover_proto::Uid;
-use drover_proto::pb::Failure;
-
 use super::group_order::GroupOrder;
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::group_key;
-use crate::store::{Change, GuestRecord, Records};
 
 /// For a queued replace whose scratch VM has failed, or cannot be planned.
 pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure) -> Vec<Change> {

@@ -1,11 +1,9 @@
 //! Which queued VMs may go down next, within `canary`, `max_unavailable` and `after`.
 
-use drover_proto::NodeId;
-use drover_proto::pb::{Failure, Goal, Reason};
-
 use super::{Rollouts, halt_without_disks};
+use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::failure_of;
-use crate::store::{Change, GuestRecord, QueuedChange, Records, Role};
+use crate::store::QueuedChange;
 
 /// Gives VMs their turn, and removes scratch VMs that nobody needs.
 pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {

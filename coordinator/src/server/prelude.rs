@@ -1,0 +1,13 @@
+//! The vocabulary of the whole server: ids, messages, records and the shared state. It holds only what
+//! lies below every job, so a file still names each sibling that it depends on.
+
+pub use drover_proto::pb::{self, Failure, Goal, Reason};
+pub use drover_proto::{ClusterName, FleetName, GroupName, ImageKey, NodeId, Size, Uid, now_ms};
+pub use tonic::{Result, Status};
+
+pub use super::state::{Coordinator, State, WriteGuard, internal};
+pub use crate::plan::Inventories;
+pub use crate::store::{
+    Change, EndState, FleetRecord, GuestRecord, ImageRecord, ImageSource, Lifecycle, NodeRecord,
+    OperatorRecord, Records, Role, Scope, Work,
+};
