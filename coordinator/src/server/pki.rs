@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow};
 use drover_proto::files::write_private;
 use drover_proto::{BACKDATED_MS, Certificate, Credentials, Identity, SERVER_NAME, new_key_pair};
 use rcgen::{
@@ -60,7 +60,7 @@ fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
         })
 }
 
-pub fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
+pub fn random<const N: usize>() -> Result<[u8; N]> {
     let bytes = generate(&SystemRandom::new());
     Ok(bytes.map_err(|_| anyhow!("the system gives no random numbers"))?.expose())
 }
@@ -83,7 +83,7 @@ fn params(name: &str, life: Duration) -> CertificateParams {
     params
 }
 
-fn client_params(identity: &Identity, life: Duration) -> anyhow::Result<CertificateParams> {
+fn client_params(identity: &Identity, life: Duration) -> Result<CertificateParams> {
     let mut params = params("drover client", life);
     params.subject_alt_names = vec![SanType::URI(identity.uri().try_into()?)];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
@@ -91,7 +91,7 @@ fn client_params(identity: &Identity, life: Duration) -> anyhow::Result<Certific
 }
 
 impl Authority {
-    pub fn create(dir: &Path) -> anyhow::Result<Self> {
+    pub fn create(dir: &Path) -> Result<Self> {
         let (key, mut params) = (new_key_pair()?, params("drover CA", CA_LIFE));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -100,7 +100,7 @@ impl Authority {
         Self::load(dir)
     }
 
-    pub fn load(dir: &Path) -> anyhow::Result<Self> {
+    pub fn load(dir: &Path) -> Result<Self> {
         let load = || {
             let (certificate, key) =
                 (fs::read_to_string(dir.join(CA_FILE))?, fs::read_to_string(dir.join(KEY_FILE))?);
@@ -112,12 +112,12 @@ impl Authority {
         load().with_context(|| format!("cannot read {CA_FILE} and {KEY_FILE} in {}", dir.display()))
     }
 
-    pub fn certificate(&self) -> anyhow::Result<Certificate> {
+    pub fn certificate(&self) -> Result<Certificate> {
         Certificate::from_pem(&self.certificate)
     }
 
     /// The server's side of TLS, with a new key and certificate that are never stored.
-    pub fn server_tls(&self, life: Duration) -> anyhow::Result<(TlsAcceptor, Certificate)> {
+    pub fn server_tls(&self, life: Duration) -> Result<(TlsAcceptor, Certificate)> {
         let (key, mut params) = (new_key_pair()?, params("drover coordinator", life));
         params.subject_alt_names = vec![SanType::DnsName(SERVER_NAME.try_into()?)];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -144,7 +144,7 @@ impl Authority {
         identity: &Identity,
         life: Duration,
         addresses: &[String],
-    ) -> anyhow::Result<Credentials> {
+    ) -> Result<Credentials> {
         let key = new_key_pair()?;
         Ok(Credentials {
             addresses: addresses.to_vec(),

@@ -5,7 +5,7 @@ pub use drover_proto::pb::{self, Failure, Goal, Reason};
 pub use drover_proto::{ClusterName, FleetName, GroupName, ImageKey, NodeId, Size, Uid, now_ms};
 pub use tonic::{Result, Status};
 
-pub use super::state::{Coordinator, State, WriteGuard, internal};
+pub use super::state::{Coordinator, State, WriteGuard, internal, or_log};
 pub use crate::plan::Inventories;
 pub use crate::store::{
     Change, EndState, FleetRecord, GuestRecord, ImageRecord, ImageSource, Lifecycle, NodeRecord,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use drover_proto::service;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,7 +22,7 @@ use super::state::Coordinator;
 use crate::store::{Lease, Store};
 
 /// Runs until told to stop. Agents go on with what they have accepted.
-pub async fn serve(dir: &Path, store: Option<&str>) -> anyhow::Result<()> {
+pub async fn serve(dir: &Path, store: Option<&str>) -> Result<()> {
     let settings = settings::read(dir)?;
     let store = Location::chosen(store, &settings)?;
     let _lock = data_dir::lock(dir)?;
@@ -41,7 +41,7 @@ pub async fn serve(dir: &Path, store: Option<&str>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn stand_by_and_lead(process: Arc<ProcessState>, location: Location) -> anyhow::Result<()> {
+async fn stand_by_and_lead(process: Arc<ProcessState>, location: Location) -> Result<()> {
     let Location::Postgres(url) = location else {
         let store = Box::new(stores::open_sqlite(&process.dir)?);
         return own_runtime::run(lead(process, store, Lease::open())).await;
@@ -64,11 +64,7 @@ async fn stand_by_and_lead(process: Arc<ProcessState>, location: Location) -> an
 }
 
 /// Serves as the leader until the lease is lost.
-async fn lead(
-    process: Arc<ProcessState>,
-    mut store: Box<dyn Store>,
-    lease: Lease,
-) -> anyhow::Result<()> {
+async fn lead(process: Arc<ProcessState>, mut store: Box<dyn Store>, lease: Lease) -> Result<()> {
     let (dir, listen) = (&process.dir, process.settings.listen);
     block_in_place(|| stores::begin_serving(dir, store.as_mut()))?;
     let store = stores::with_sealed_secrets(dir, store)?;

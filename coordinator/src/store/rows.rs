@@ -1,8 +1,8 @@
 //! Changes as the rows that every store holds. A new kind of record is named here, and in no store.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use drover_proto::pb;
 use serde::{Deserialize, Serialize};
 use serde_json::{from_str, to_string};
@@ -18,7 +18,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn decode(&self) -> anyhow::Result<Change> {
+    pub fn decode(&self) -> Result<Change> {
         let Self { kind, key, body } = self;
         let change = match kind.as_str() {
             "guest" => from_str(body).map(Change::PutGuest),
@@ -57,7 +57,7 @@ impl Dump {
     }
 
     /// A restore voids every consent: since the backup it may have been withdrawn, or its disks made anew.
-    pub fn without_consents(mut self) -> anyhow::Result<Self> {
+    pub fn without_consents(mut self) -> Result<Self> {
         for row in &mut self.rows {
             if let Change::PutGuest(mut record) = row.decode()? {
                 record.void_consent();
@@ -82,7 +82,7 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn of(changes: &'a [Change]) -> anyhow::Result<Self> {
+    pub fn of(changes: &'a [Change]) -> Result<Self> {
         let mut batch = Self::default();
         // Backwards, so that a record is encoded only as it ends up.
         for change in changes.iter().rev() {
@@ -116,7 +116,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Refuses a dump that could not be loaded afterwards.
-    pub fn of_dump(dump: &'a Dump) -> anyhow::Result<Self> {
+    pub fn of_dump(dump: &'a Dump) -> Result<Self> {
         dump.rows.iter().try_for_each(|row| row.decode().map(drop))?;
         let entry = |row: &'a Row| ((row.kind.as_str(), row.key.clone()), Some(row.body.clone()));
         Ok(Self {
@@ -135,15 +135,8 @@ impl<'a> Batch<'a> {
         self.history.iter().map(|entry| entry.fleet.as_str()).collect()
     }
 
-    fn put(
-        &mut self,
-        kind: &'a str,
-        key: &impl ToString,
-        record: &impl Serialize,
-    ) -> serde_json::Result<()> {
-        if let std::collections::btree_map::Entry::Vacant(row) =
-            self.rows.entry((kind, key.to_string()))
-        {
+    fn put(&mut self, kind: &'a str, key: &impl ToString, record: &impl Serialize) -> Result<()> {
+        if let btree_map::Entry::Vacant(row) = self.rows.entry((kind, key.to_string())) {
             row.insert(Some(to_string(record)?));
         }
         Ok(())
@@ -154,6 +147,6 @@ impl<'a> Batch<'a> {
     }
 }
 
-pub fn history_entry(body: &str) -> anyhow::Result<pb::HistoryEntry> {
+pub fn history_entry(body: &str) -> Result<pb::HistoryEntry> {
     from_str(body).context("an entry of the history is damaged")
 }

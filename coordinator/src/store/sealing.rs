@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use drover_proto::{SecretFiles, Uid, pb};
@@ -29,11 +29,7 @@ fn named_by(record: &GuestRecord) -> BTreeSet<String> {
 }
 
 impl SealingStore {
-    pub fn new(
-        store: Box<dyn Store>,
-        files: SecretFiles,
-        secret_key: &[u8],
-    ) -> anyhow::Result<Self> {
+    pub fn new(store: Box<dyn Store>, files: SecretFiles, secret_key: &[u8]) -> Result<Self> {
         let source = Salt::new(HKDF_SHA256, b"drover").extract(secret_key);
         let derived = source.expand(&[b"sealed secrets"], &CHACHA20_POLY1305);
         let key = LessSafeKey::new(derived.map_err(|_| anyhow!("cannot derive a key"))?.into());
@@ -56,7 +52,7 @@ impl SealingStore {
     }
 
     /// Commits `changes` along with whatever makes the stored secrets those that are named.
-    fn commit_with_secrets(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+    fn commit_with_secrets(&mut self, changes: &[Change]) -> Result<()> {
         let named: BTreeSet<&String> = self.named.values().flatten().collect();
         let unnamed = self.stored.iter().filter(|digest| !named.contains(digest));
         let mut more: Vec<Change> = unnamed.cloned().map(Change::DropSecret).collect();
@@ -94,16 +90,16 @@ impl SealingStore {
 }
 
 impl Store for SealingStore {
-    fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
+    fn rows(&mut self) -> Result<Vec<Row>> {
         self.store.rows()
     }
 
-    fn has_records(&mut self) -> anyhow::Result<bool> {
+    fn has_records(&mut self) -> Result<bool> {
         self.store.has_records()
     }
 
     /// Also writes the secret files that this machine lacks, and seals the secrets that the store lacks.
-    fn load(&mut self) -> anyhow::Result<Records> {
+    fn load(&mut self) -> Result<Records> {
         let (mut records, mut values) = (Records::default(), HashMap::new());
         for row in self.store.rows()? {
             match row.decode()? {
@@ -123,7 +119,7 @@ impl Store for SealingStore {
         Ok(records)
     }
 
-    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+    fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let mut earlier = Vec::new();
         for change in changes {
             let (guest, digests) = match change {
@@ -144,27 +140,23 @@ impl Store for SealingStore {
         })
     }
 
-    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
+    fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>> {
         self.store.events(guest)
     }
 
-    fn history(
-        &mut self,
-        fleet: Option<&str>,
-        limit: u32,
-    ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+    fn history(&mut self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
         self.store.history(fleet, limit)
     }
 
-    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+    fn history_fleets(&mut self) -> Result<Vec<String>> {
         self.store.history_fleets()
     }
 
-    fn export(&mut self) -> anyhow::Result<Dump> {
+    fn export(&mut self) -> Result<Dump> {
         self.store.export()
     }
 
-    fn import(&mut self, dump: &Dump) -> anyhow::Result<()> {
+    fn import(&mut self, dump: &Dump) -> Result<()> {
         self.store.import(dump)
     }
 }

@@ -16,7 +16,7 @@ const UNUSED_IMAGE_LIFE: Duration = Duration::from_secs(7 * 86_400);
 pub async fn run(coordinator: Arc<Coordinator>) {
     loop {
         // Under the lock, so that no apply comes to rely on an image as it goes.
-        let cleaned = coordinator.edit(|state| {
+        or_log(coordinator.edit(|state| {
             remove_unused_images(&coordinator.images, &state.records);
             let mut changes = join_tokens::revoke(&state.records, |it| it.expires_ms < now_ms());
             // The store itself limits events and history by number.
@@ -24,10 +24,7 @@ pub async fn run(coordinator: Arc<Coordinator>) {
                 changes.push(Change::Expire(now_ms() - i64::from(days.get()) * DAY_MS));
             }
             state.commit(changes)
-        });
-        if let Err(status) = cleaned {
-            tracing::error!("{}", status.message());
-        }
+        }));
         tokio::time::sleep(INTERVAL).await;
     }
 }

@@ -1,7 +1,7 @@
 //! `image list` and `image update`: the stored images, bases and replicas, and who needs each.
 
-use drover_proto::pb::Phase;
 use drover_proto::pb::image_entry::Kind;
+use drover_proto::pb::{ImageEntry, Phase};
 
 use crate::images::{ImageStore, StoredImage};
 use crate::plan;
@@ -17,11 +17,7 @@ fn origin(image: &ImageRecord) -> String {
     }
 }
 
-fn template_entry(
-    state: &State,
-    record: &GuestRecord,
-    inventories: &Inventories,
-) -> Option<pb::ImageEntry> {
+fn template_entry(state: &State, record: &GuestRecord, seen: &Inventories) -> Option<ImageEntry> {
     let records = &state.records;
     let (kind, image, source, storage) = match &record.role {
         Role::Vm(_) | Role::Scratch { .. } => return None,
@@ -39,7 +35,7 @@ fn template_entry(
         }
     };
     let storage = storage.or(record.promise.disks.keys().next());
-    Some(pb::ImageEntry {
+    Some(ImageEntry {
         kind: kind.into(),
         id: record.uid.to_string(),
         name: image.map_or(record.name.to_string(), |image| image.name.clone()),
@@ -49,17 +45,16 @@ fn template_entry(
         storage: storage.map(ToString::to_string).unwrap_or_default(),
         vmid: record.vmid.get(),
         bytes: record.promise.disks.values().fold(0, |sum, size| sum.saturating_add(size.0)),
-        used_by: plan::users_of(record, records, inventories),
+        used_by: plan::users_of(record, records, seen),
         phase: phase(state, record).into(),
         failure: record.failure().cloned(),
         erases: Vec::new(),
     })
 }
 
-pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<pb::ImageEntry> {
-    let guests = state.records.guests.values();
-    let mut entries =
-        Vec::from_iter(guests.filter_map(|it| template_entry(state, it, inventories)));
+pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<ImageEntry> {
+    let entry = |record| template_entry(state, record, inventories);
+    let mut entries = Vec::from_iter(state.records.guests.values().filter_map(entry));
     entries.sort_by(|a, b| {
         (&a.name, &a.cluster, &a.node, a.vmid).cmp(&(&b.name, &b.cluster, &b.node, b.vmid))
     });
@@ -70,15 +65,15 @@ pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<pb::Ima
 pub fn stored_entries(
     images: &ImageStore,
     records: &Records,
-    going: &[pb::ImageEntry],
-) -> Vec<pb::ImageEntry> {
+    going: &[ImageEntry],
+) -> Vec<ImageEntry> {
     let entry = |stored: StoredImage| {
         let key = stored.blob.key.as_str();
         let image = records.images.get(key);
         let stays = |base: &&GuestRecord| !going.iter().any(|entry| entry.id == *base.uid);
         let bases =
             records.guests.values().filter(|it| it.base_image().is_some_and(|it| **it == *key));
-        pb::ImageEntry {
+        ImageEntry {
             kind: Kind::Stored.into(),
             id: key.to_owned(),
             name: image.map_or_else(|| format!("{key:.12}"), |image| image.name.clone()),
@@ -113,8 +108,8 @@ pub fn update(
                 [&image.name, url.expose(), &url.to_string()].contains(&only.as_str())
             };
             unknown.retain(|only| !named(only));
-            if (request.only.is_empty() || request.only.iter().any(named)) && std::mem::take(pinned)
-            {
+            let is_chosen = request.only.is_empty() || request.only.iter().any(named);
+            if is_chosen && std::mem::take(pinned) {
                 urls.push(url.to_string());
                 changes.push(Change::PutImage(image));
             }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use drover_proto::files::{create_private_dir, write_private};
 use drover_proto::{Certificate, Credentials, Identity};
 
@@ -32,7 +32,7 @@ pub struct Initialised {
 }
 
 /// Keeps whatever an earlier run that did not finish has made.
-pub fn init(options: InitOptions) -> anyhow::Result<Initialised> {
+pub fn init(options: InitOptions) -> Result<Initialised> {
     let InitOptions { dir, listen, addresses, operator, config, may_exist } = options;
     let exists = dir.join(settings::FILE).exists();
     ensure!(
@@ -101,7 +101,7 @@ fn operator_of(config: &Path, dir: &Path) -> Option<String> {
 }
 
 /// For a moment's access by whoever can read the CA's key. The coordinator on this machine is tried first.
-pub fn owner_credentials(dir: &Path) -> anyhow::Result<Credentials> {
+pub fn owner_credentials(dir: &Path) -> Result<Credentials> {
     let mut settings = settings::read(dir)?;
     match settings.listen.ip() {
         IpAddr::V4(ip) if ip.is_unspecified() => settings.listen.set_ip(Ipv4Addr::LOCALHOST.into()),
@@ -114,7 +114,7 @@ pub fn owner_credentials(dir: &Path) -> anyhow::Result<Credentials> {
 }
 
 /// This host's name, and then its first address, because nodes often know no names but their own.
-fn own_addresses(listen: SocketAddr) -> anyhow::Result<Vec<String>> {
+fn own_addresses(listen: SocketAddr) -> Result<Vec<String>> {
     let name = format!("{}:{}", nix::unistd::gethostname()?.to_string_lossy(), listen.port());
     let listed =
         Command::new("hostname").arg("-I").output().map(|ran| ran.stdout).unwrap_or_default();
@@ -125,7 +125,7 @@ fn own_addresses(listen: SocketAddr) -> anyhow::Result<Vec<String>> {
     Ok([name].into_iter().chain(address).collect())
 }
 
-pub fn with_default_port(addresses: &[String], port: u16) -> anyhow::Result<Vec<String>> {
+pub fn with_default_port(addresses: &[String], port: u16) -> Result<Vec<String>> {
     let complete = |address: &String| match address.parse::<tonic::codegen::http::uri::Authority>()
     {
         Ok(parsed) if parsed.port_u16().is_some() && !address.contains('@') => Ok(address.clone()),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use drover_proto::files::{read_text, write_private};
 
 use crate::server::data_dir::{
@@ -18,7 +18,7 @@ pub struct Moved {
     pub history: usize,
 }
 
-pub fn move_store(dir: &Path, to: &Location) -> anyhow::Result<Moved> {
+pub fn move_store(dir: &Path, to: &Location) -> Result<Moved> {
     let settings = settings::read(dir)?;
     let moved = data_dir::lock(dir).context("stop the coordinator first").and_then(|_lock| {
         // The settings may name the new store already.
@@ -43,7 +43,7 @@ pub fn move_store(dir: &Path, to: &Location) -> anyhow::Result<Moved> {
 }
 
 /// The caller holds the folder's lock.
-pub fn move_records(dir: &Path, from: &Location, to: &Location) -> anyhow::Result<Moved> {
+pub fn move_records(dir: &Path, from: &Location, to: &Location) -> Result<Moved> {
     let dump = match from {
         Location::Sqlite => {
             let mut source = stores::with_sealed_secrets(dir, Box::new(stores::open_sqlite(dir)?))?;
@@ -79,7 +79,7 @@ pub fn move_records(dir: &Path, from: &Location, to: &Location) -> anyhow::Resul
     Ok(Moved { from: from.clone(), records, events, history })
 }
 
-fn fill(dir: &Path, to: &Location, dump: &Dump) -> anyhow::Result<()> {
+fn fill(dir: &Path, to: &Location, dump: &Dump) -> Result<()> {
     const DIFFERS: &str = "what was read back differs from what was written";
     let filled = || {
         match to {

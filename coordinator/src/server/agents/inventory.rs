@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use drover_proto::pb::{answer, query};
+use drover_proto::pb::{Inventory, Survey, answer, query};
 use futures_util::future::join_all;
 
 use super::ask;
@@ -23,7 +23,7 @@ async fn of_cluster(coordinator: &Coordinator, nodes: &[NodeId]) -> Inventories 
     let answers = nodes.iter().enumerate().map(|(position, node)| async move {
         // The first node also describes the guests of nodes without an agent.
         let covered = nodes.iter().filter(|_| position == 0).map(|node| node.name.to_string());
-        let request = pb::Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
+        let request = Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
         Some((node.clone(), of_node(coordinator, node, request).await?))
     });
     let mut inventories: Inventories = join_all(answers).await.into_iter().flatten().collect();
@@ -36,7 +36,7 @@ async fn of_cluster(coordinator: &Coordinator, nodes: &[NodeId]) -> Inventories 
         if Unseen::of(&witness.cluster, &inventories).describe(|_, _| true).is_none() {
             break;
         }
-        let request = pb::Survey { covered_nodes: Vec::new(), other_nodes: true };
+        let request = Survey { covered_nodes: Vec::new(), other_nodes: true };
         if let Some(whole) = of_node(coordinator, witness, request).await.filter(|it| it.quorate) {
             fill_in(&mut inventories, witness, whole);
         }
@@ -44,11 +44,7 @@ async fn of_cluster(coordinator: &Coordinator, nodes: &[NodeId]) -> Inventories 
     inventories
 }
 
-async fn of_node(
-    coordinator: &Coordinator,
-    node: &NodeId,
-    request: pb::Survey,
-) -> Option<pb::Inventory> {
+async fn of_node(coordinator: &Coordinator, node: &NodeId, request: Survey) -> Option<Inventory> {
     let why = match ask(coordinator, node, query::Body::Survey(request)).await {
         Ok(answer::Body::Inventory(inventory)) => return Some(inventory),
         Ok(_) => "its agent answered with something else".to_owned(),
@@ -60,7 +56,7 @@ async fn of_node(
 }
 
 /// Takes from a later inventory of the whole cluster its list of VMIDs, and the guests that the others lack.
-fn fill_in(inventories: &mut Inventories, witness: &NodeId, mut whole: pb::Inventory) {
+fn fill_in(inventories: &mut Inventories, witness: &NodeId, mut whole: Inventory) {
     inventories.remove(witness);
     let current = inventories.values().filter(|inventory| inventory.quorate);
     let described: HashSet<u32> = current.flat_map(|it| &it.guests).map(|it| it.vmid).collect();

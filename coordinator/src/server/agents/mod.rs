@@ -5,4 +5,4 @@ mod query;
 pub mod versions;
 
 pub use inventory::inventories;
-pub use query::{QueryError, ask, ask_without_timeout};
+pub use query::{QueryError, ask, ask_untimed};

@@ -20,11 +20,7 @@ pub enum QueryError {
 type Answer = Result<answer::Body, QueryError>;
 
 /// Waits for as long as the agent stays connected.
-pub async fn ask_without_timeout(
-    coordinator: &Coordinator,
-    node: &NodeId,
-    body: query::Body,
-) -> Answer {
+pub async fn ask_untimed(coordinator: &Coordinator, node: &NodeId, body: query::Body) -> Answer {
     let sent = coordinator.lock().links.get_mut(node).map(|link| link.send_query(body));
     let unread = || QueryError::Failed("its agent has stopped reading".to_owned());
     let answer = sent.ok_or(QueryError::Disconnected)?.ok_or_else(unread)?;
@@ -40,7 +36,7 @@ pub async fn ask(coordinator: &Coordinator, node: &NodeId, body: query::Body) ->
     let (serial, overdue) = link.ok_or(QueryError::Disconnected)?;
     let full = Duration::from_secs(coordinator.settings.answer_seconds.get().into());
     let limit = if overdue { OVERDUE_TIMEOUT } else { full };
-    let asked = ask_without_timeout(coordinator, node, body);
+    let asked = ask_untimed(coordinator, node, body);
     if let Ok(answer) = tokio::time::timeout(limit, asked).await {
         return answer;
     }

@@ -27,7 +27,7 @@ impl<S: Unpin, P: Unpin> Connection<S, P> {
     }
 
     /// Also has the task woken by a revocation.
-    fn checked(self: Pin<&mut Self>, cx: &mut Context<'_>) -> io::Result<Pin<&mut S>> {
+    fn checked(self: Pin<&mut Self>, cx: &mut Context) -> io::Result<Pin<&mut S>> {
         let this = self.get_mut();
         if !this.lease.holds() {
             Err(io::Error::other("this coordinator no longer leads"))
@@ -50,7 +50,7 @@ impl<S, P: Clone + Send + Sync + 'static> Connected for Connection<S, P> {
 impl<S: AsyncRead + Unpin, P: Unpin> AsyncRead for Connection<S, P> {
     fn poll_read(
         self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         self.checked(cx)?.poll_read(cx, buffer)
@@ -58,17 +58,13 @@ impl<S: AsyncRead + Unpin, P: Unpin> AsyncRead for Connection<S, P> {
 }
 
 impl<S: AsyncWrite + Unpin, P: Unpin> AsyncWrite for Connection<S, P> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.checked(cx)?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
         self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
+        cx: &mut Context,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.checked(cx)?.poll_write_vectored(cx, slices)
@@ -78,11 +74,11 @@ impl<S: AsyncWrite + Unpin, P: Unpin> AsyncWrite for Connection<S, P> {
         self.stream.is_write_vectored()
     }
 
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         self.checked(cx)?.poll_flush(cx)
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         self.checked(cx)?.poll_shutdown(cx)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use drover_proto::files::write_private;
 use ring::hmac;
 
@@ -27,12 +27,12 @@ pub enum Location {
 }
 
 impl Location {
-    pub fn parse(text: &str) -> anyhow::Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         Ok(if text.trim() == "sqlite" { Self::Sqlite } else { Self::Postgres(text.parse()?) })
     }
 
     /// From the flag, else the environment, else the settings.
-    pub(crate) fn chosen(flag: Option<&str>, settings: &Settings) -> anyhow::Result<Self> {
+    pub(crate) fn chosen(flag: Option<&str>, settings: &Settings) -> Result<Self> {
         let variable = std::env::var(STORE_VARIABLE).ok().filter(|text| !text.is_empty());
         let named = [("--store", flag), (STORE_VARIABLE, variable.as_deref())];
         let mut named = named.into_iter().chain([(settings::FILE, settings.store.as_deref())]);
@@ -61,14 +61,14 @@ impl fmt::Display for Location {
 }
 
 /// Whichever store the folder names. It can be read while a coordinator runs.
-pub fn open_store(dir: &Path) -> anyhow::Result<Box<dyn Store>> {
+pub fn open_store(dir: &Path) -> Result<Box<dyn Store>> {
     Ok(match Location::chosen(None, &settings::read(dir)?)? {
         Location::Sqlite => Box::new(open_sqlite(dir)?),
         Location::Postgres(url) => Box::new(open_postgres(dir, &url)?),
     })
 }
 
-pub fn open_sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
+pub fn open_sqlite(dir: &Path) -> Result<Sqlite> {
     let path = dir.join(STORE_FILE);
     // A new, empty store would hand out VMIDs and addresses that are in use, and let in the revoked.
     if path.exists() {
@@ -87,7 +87,7 @@ pub fn open_sqlite(dir: &Path) -> anyhow::Result<Sqlite> {
     }
 }
 
-pub fn expect_undamaged(file: &Path) -> anyhow::Result<()> {
+pub fn expect_undamaged(file: &Path) -> Result<()> {
     match SqliteDamage::of(file)? {
         Some(damage) => bail!("the store {} {damage}; {RESTORE_HINT}", file.display()),
         None => Ok(()),
@@ -95,21 +95,17 @@ pub fn expect_undamaged(file: &Path) -> anyhow::Result<()> {
 }
 
 /// Whether a store with all its tables has lost the records that this folder has seen in it.
-pub fn is_wiped(dir: &Path, store: &mut dyn Store) -> anyhow::Result<bool> {
+pub fn is_wiped(dir: &Path, store: &mut dyn Store) -> Result<bool> {
     Ok(dir.join(SERVED_FILE).exists() && !store.has_records()?)
 }
 
-pub fn expect_records(
-    dir: &Path,
-    store: &mut dyn Store,
-    name: impl fmt::Display,
-) -> anyhow::Result<()> {
+pub fn expect_records(dir: &Path, store: &mut dyn Store, name: impl fmt::Display) -> Result<()> {
     ensure!(!is_wiped(dir, store)?, "the store {name} has lost all its records; {RESTORE_HINT}");
     Ok(())
 }
 
 /// Gives a new store a record, so that from here on a store without any is known to have been wiped.
-pub fn begin_serving(dir: &Path, store: &mut dyn Store) -> anyhow::Result<()> {
+pub fn begin_serving(dir: &Path, store: &mut dyn Store) -> Result<()> {
     expect_records(dir, store, "of this coordinator")?;
     if !store.has_records()? {
         store.commit(&[Change::SetEpoch(0)])?;
@@ -117,7 +113,7 @@ pub fn begin_serving(dir: &Path, store: &mut dyn Store) -> anyhow::Result<()> {
     note_served(dir)
 }
 
-pub fn note_served(dir: &Path) -> anyhow::Result<()> {
+pub fn note_served(dir: &Path) -> Result<()> {
     let file = dir.join(SERVED_FILE);
     if !file.exists() {
         write_private(&file, b"").with_context(|| format!("cannot write {}", file.display()))?;
@@ -125,12 +121,12 @@ pub fn note_served(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn connect_postgres(secret_key: &[u8], url: &PostgresUrl) -> anyhow::Result<Postgres> {
+pub fn connect_postgres(secret_key: &[u8], url: &PostgresUrl) -> Result<Postgres> {
     let owner = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret_key), b"\0owner of the store");
     Postgres::connect(url, &hex::encode(owner))
 }
 
-pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+pub fn expect_store(store: Postgres, url: &PostgresUrl) -> Result<Postgres> {
     ensure!(
         matches!(store.contents()?, Contents::Store { .. }),
         "{url} holds no store; fill it with `drover store move`, run where the records are. \
@@ -140,13 +136,13 @@ pub fn expect_store(store: Postgres, url: &PostgresUrl) -> anyhow::Result<Postgr
 }
 
 /// Refuses a database that does not hold this coordinator's store.
-pub fn open_postgres(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+pub fn open_postgres(dir: &Path, url: &PostgresUrl) -> Result<Postgres> {
     let mut store = expect_store(connect_postgres(&secret_key(dir)?, url)?, url)?;
     expect_records(dir, &mut store, url)?;
     Ok(store)
 }
 
-pub fn with_sealed_secrets(dir: &Path, store: Box<dyn Store>) -> anyhow::Result<Box<dyn Store>> {
+pub fn with_sealed_secrets(dir: &Path, store: Box<dyn Store>) -> Result<Box<dyn Store>> {
     Ok(Box::new(SealingStore::new(store, secret_files(dir)?, &secret_key(dir)?)?))
 }
 
@@ -154,8 +150,8 @@ pub fn with_sealed_secrets(dir: &Path, store: Box<dyn Store>) -> anyhow::Result<
 pub fn create_sqlite(
     dir: &Path,
     dump: &Dump,
-    verify: impl FnOnce(&Path) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
+    verify: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let draft = tempfile::NamedTempFile::new_in(dir)?.into_temp_path();
     Sqlite::open(&draft)?.import(dump)?;
     verify(&draft)?;

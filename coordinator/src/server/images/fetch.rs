@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::{lookup, supply};
 use crate::images::{Checksum, ImageStore, StoredImage};
-use crate::server::agents::{QueryError, ask_without_timeout};
+use crate::server::agents::{QueryError, ask_untimed};
 use crate::server::prelude::*;
 use crate::server::state::ImageFetch;
 
@@ -55,8 +55,7 @@ async fn invite_importers(
             .filter_map(driver),
     );
     let follow = query::Body::Follow(pb::FollowImage { key: key.to_string() });
-    join_all(nodes.iter().map(|node| ask_without_timeout(&coordinator, node, follow.clone())))
-        .await;
+    join_all(nodes.iter().map(|node| ask_untimed(&coordinator, node, follow.clone()))).await;
 }
 
 /// Transfers the image, and stores what came of that.
@@ -67,7 +66,7 @@ async fn fetch(
     progress: watch::Sender<pb::Progress>,
 ) {
     let outcome = transfer(&coordinator, &key, source, &progress).await;
-    let stored = coordinator.edit(|state| {
+    or_log(coordinator.edit(|state| {
         let refusal = state.image_fetches.remove(&key).and_then(|mut it| it.refusal.take());
         let (images, records) = (&coordinator.images, &state.records);
         let changes = match (outcome, images.get(&key)) {
@@ -80,10 +79,7 @@ async fn fetch(
             }
         };
         state.commit(changes)
-    });
-    if let Err(status) = stored {
-        tracing::error!("{}", status.message());
-    }
+    }));
 }
 
 async fn transfer(
@@ -92,8 +88,7 @@ async fn transfer(
     source: Option<ImageSource>,
     progress: &watch::Sender<pb::Progress>,
 ) -> Result<(), Failure> {
-    let unavailable =
-        |message: &str, hint| Err(Failure::new(Reason::ImageUnavailable, message, hint));
+    let fail = |message: &str, hint| Err(Failure::new(Reason::ImageUnavailable, message, hint));
     match source {
         Some(ImageSource::Url { url, checksum, pinned }) => {
             let checksum = checksum.and_then(|checksum| checksum.parse::<Checksum>().ok());
@@ -109,20 +104,20 @@ async fn transfer(
         }
         Some(ImageSource::Volume { node, file, .. }) => {
             let send = pb::SendVolume { key: key.to_string(), file: Some(file.clone()) };
-            match ask_without_timeout(coordinator, &node, query::Body::Send(send)).await {
+            match ask_untimed(coordinator, &node, query::Body::Send(send)).await {
                 // A disconnected node is asked again when it is back.
                 Ok(_) | Err(QueryError::Disconnected) => Ok(()),
                 Err(QueryError::Failed(error)) => {
                     let message = format!("{} cannot send {}: {error}", node.name, file.volume);
-                    unavailable(&message, "apply again")
+                    fail(&message, "apply again")
                 }
             }
         }
         Some(ImageSource::File { path }) => {
             let message = format!("this coordinator does not have the image {path}");
-            unavailable(&message, "run `drover apply` again, which uploads it")
+            fail(&message, "run `drover apply` again, which uploads it")
         }
-        None => unavailable("the coordinator no longer has the image's file", "apply again"),
+        None => fail("the coordinator no longer has the image's file", "apply again"),
     }
 }
 

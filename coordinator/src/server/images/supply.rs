@@ -1,6 +1,6 @@
 //! Where the node of a base can read its image.
 
-use drover_proto::pb::image_supply::Source;
+use drover_proto::pb::{ImageSupply, image_supply::Source};
 
 use crate::images::ImageStore;
 use crate::server::prelude::*;
@@ -14,11 +14,7 @@ pub fn importing_bases<'a>(
 }
 
 /// Unset while the image has yet to be fetched.
-pub fn for_base(
-    images: &ImageStore,
-    records: &Records,
-    base: &GuestRecord,
-) -> Option<pb::ImageSupply> {
+pub fn for_base(images: &ImageStore, records: &Records, base: &GuestRecord) -> Option<ImageSupply> {
     let image = records.image_of(base);
     let (source, size) = if let Some(file) = image.and_then(|it| readable_volume(it, base)) {
         (Source::Volume(file.clone()), image?.virtual_size.unwrap_or_default())
@@ -29,7 +25,7 @@ pub fn for_base(
         let announced = image.filter(|_| base.current_report().is_some())?;
         (Source::Blob(announced.blob.clone()?), announced.virtual_size?)
     };
-    Some(pb::ImageSupply { source: Some(source), virtual_bytes: size.0 })
+    Some(ImageSupply { source: Some(source), virtual_bytes: size.0 })
 }
 
 /// The volume itself, if the base's node has it and it needs no unpacking or checking.

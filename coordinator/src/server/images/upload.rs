@@ -49,9 +49,7 @@ pub async fn from_operator(coordinator: &Coordinator, chunks: Chunks) -> Result<
 }
 
 /// Gives the image's key, its length and its bytes.
-async fn open(
-    mut chunks: Chunks,
-) -> Result<(ImageKey, u64, impl Stream<Item = Result<Vec<u8>>>), Status> {
+async fn open(mut chunks: Chunks) -> Result<(ImageKey, u64, impl Stream<Item = Result<Vec<u8>>>)> {
     let first = chunks.message().await?;
     let first = first.ok_or_else(|| Status::invalid_argument("the upload is empty"))?;
     let bytes = stream::iter([Ok(first.data)]).chain(chunks.map(|chunk| Ok(chunk?.data)));

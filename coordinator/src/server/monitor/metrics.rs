@@ -34,12 +34,10 @@ pub fn scrape(coordinator: Option<&Coordinator>) -> Result<String, std::fmt::Err
     encode(&mut text, &registry).map(|()| text)
 }
 
-fn gauges<const N: usize>(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-) -> Family<Labels<N>, Gauge> {
-    let family = Family::<Labels<N>, Gauge>::default();
+type Gauges<const N: usize> = Family<Labels<N>, Gauge>;
+
+fn gauges<const N: usize>(registry: &mut Registry, name: &str, help: &str) -> Gauges<N> {
+    let family = Gauges::default();
     registry.register(name, help, family.clone());
     family
 }

@@ -3,11 +3,12 @@
 use std::borrow::Cow;
 
 use drover_proto::Allow;
-use drover_proto::pb::apply_reply::Outcome;
+use drover_proto::pb::{ActReply, ActRequest, apply_reply::Outcome};
 
 use super::verbs::{self, Context};
 use super::{consent, history};
 use crate::plan::{Refusal, Snapshots};
+use crate::server::auth::Caller;
 use crate::server::pki::random;
 use crate::server::prelude::*;
 use crate::server::target::Target;
@@ -15,23 +16,20 @@ use crate::server::{agents, timeline};
 
 pub async fn run(
     coordinator: &Coordinator,
-    operator: &str,
-    scope: &Scope,
-    request: pb::ActRequest,
-) -> Result<pb::ActReply> {
+    caller: Caller,
+    request: ActRequest,
+) -> Result<ActReply> {
+    let (operator, scope) = (&caller.name, &caller.scope);
     let (verb, path) = (request.verb(), request.target.clone().unwrap_or_default().path);
     let Some(operation) = verbs::operation(verb).filter(|_| !path.is_empty()) else {
         let message = "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it";
         return Err(Status::invalid_argument(message));
     };
-    let (target, needs_inventories) = {
+    let (needs_inventories, target) = {
         let records = &coordinator.read().records;
         let target = Target::exact(records, scope, &path)?;
-        let needs = records
-            .guests
-            .values()
-            .any(|vm| target.contains(vm) && (operation.needs_inventories)(vm));
-        (target, needs)
+        let mut vms = records.guests.values().filter(|vm| target.contains(vm));
+        (vms.any(operation.needs_inventories), target)
     };
     let inventories =
         if needs_inventories { agents::inventories(coordinator).await } else { Inventories::new() };
@@ -44,7 +42,7 @@ pub async fn run(
             snapshots: Snapshots::deleted_if(deletes_snapshots),
             nonce: random().map_err(internal)?,
         };
-        let (vms, mut reply) = (target.vms(&state.records), pb::ActReply::default());
+        let (vms, mut reply) = (target.vms(&state.records), ActReply::default());
         // The uids go into the digest: another VM may have taken a name and VMID since the operator looked.
         let (mut changes, mut uids, mut skipped) = (Vec::new(), String::new(), Vec::new());
         for vm in &vms {

@@ -98,9 +98,8 @@ fn decide(
     });
     let mut lacking = needed_images(&plan);
     lacking.retain(|key| facts.coordinator.images.get(key).is_none());
-    reply
-        .errors
-        .extend(lacking.iter().filter_map(|key| facts.images.unobtainable(key, &facts.fleet)));
+    let unobtainable = lacking.iter().filter_map(|it| facts.images.unobtainable(it, &facts.fleet));
+    reply.errors.extend(unobtainable);
     if !reply.errors.is_empty() {
         reply.errors.sort_by_key(|error| (error.line, error.start));
         return Ok(Plan::default());

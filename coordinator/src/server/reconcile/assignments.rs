@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use drover_proto::NodeName;
+use drover_proto::pb::{Assignment, ImageSupply, Order, Snippet};
 
 use super::dependencies::UnreadyGroups;
 use crate::server::images::supply;
@@ -12,13 +13,13 @@ use crate::server::target::fleet_name;
 /// An order that only borrows its record, since most turn out to have been sent already.
 struct DraftOrder<'a> {
     record: &'a GuestRecord,
-    image: Option<pb::ImageSupply>,
+    image: Option<ImageSupply>,
     start_after: Vec<&'a str>,
 }
 
 impl DraftOrder<'_> {
     /// `known` is left out: a node need not be told again what it has itself reported.
-    fn matches(&self, sent: &pb::Order) -> bool {
+    fn matches(&self, sent: &Order) -> bool {
         let record = self.record;
         (sent.uid.as_str(), sent.revision, sent.vmid, sent.goal())
             == (record.uid.as_str(), record.revision, record.vmid.get(), record.goal)
@@ -29,9 +30,9 @@ impl DraftOrder<'_> {
             && sent.protection == Some(record.protection())
     }
 
-    fn to_order(&self) -> pb::Order {
+    fn to_order(&self) -> Order {
         let record = self.record;
-        pb::Order {
+        Order {
             uid: record.uid.to_string(),
             revision: record.revision,
             vmid: record.vmid.get(),
@@ -62,10 +63,7 @@ pub(super) struct Desired<'a> {
 
 impl<'a> Desired<'a> {
     /// `supply` says where a base's node can read its image.
-    pub fn of(
-        records: &'a Records,
-        supply: impl Fn(&GuestRecord) -> Option<pb::ImageSupply>,
-    ) -> Self {
+    pub fn of(records: &'a Records, supply: impl Fn(&GuestRecord) -> Option<ImageSupply>) -> Self {
         let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
         for record in records.guests.values() {
             for snippet in record.recipe.snippets() {
@@ -85,24 +83,17 @@ impl<'a> Desired<'a> {
     }
 
     /// A node's orders and snippets, unless they are those last `sent`.
-    pub fn if_changed(
-        &self,
-        node: &'a NodeId,
-        sent: Option<&pb::Assignment>,
-    ) -> Option<pb::Assignment> {
+    pub fn if_changed(&self, node: &'a NodeId, sent: Option<&Assignment>) -> Option<Assignment> {
         let orders = self.orders.get(&(&node.cluster, &node.name)).map_or(&[][..], Vec::as_slice);
         let snippets = || self.snippets.get(&node.cluster).into_iter().flatten().copied();
-        let is_current = |sent: &pb::Assignment| {
+        let is_current = |sent: &Assignment| {
             sent.orders.len() == orders.len()
                 && orders.iter().zip(&sent.orders).all(|(draft, order)| draft.matches(order))
                 && sent.snippets.len() == snippets().count()
                 && sent.snippets.iter().zip(snippets()).all(|(sent, due)| snippet_key(sent) == due)
         };
-        let snippet = |(storage, content): SnippetKey| pb::Snippet {
-            storage: storage.into(),
-            content: content.into(),
-        };
-        (!sent.is_some_and(is_current)).then(|| pb::Assignment {
+        let snippet = |key: SnippetKey| Snippet { storage: key.0.into(), content: key.1.into() };
+        (!sent.is_some_and(is_current)).then(|| Assignment {
             orders: orders.iter().map(DraftOrder::to_order).collect(),
             snippets: snippets().map(snippet).collect(),
             ..Default::default()
@@ -131,7 +122,7 @@ pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
         };
         let (epoch, secrets) = (records.epoch, digests.into_iter().filter_map(secret).collect());
         generation += 1;
-        let assignment = pb::Assignment { epoch, generation, secrets, ..assignment };
+        let assignment = Assignment { epoch, generation, secrets, ..assignment };
         link.assignment.send_replace(Some(assignment));
     }
     if generation > state.generation {
@@ -139,6 +130,6 @@ pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
     }
 }
 
-fn snippet_key(snippet: &pb::Snippet) -> SnippetKey<'_> {
+fn snippet_key(snippet: &Snippet) -> SnippetKey<'_> {
     (&snippet.storage, &snippet.content)
 }

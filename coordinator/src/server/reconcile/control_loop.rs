@@ -23,8 +23,7 @@ pub async fn run(coordinator: Arc<Coordinator>) {
         let began = Instant::now();
         let passed = coordinator.write_without_waking(|state| pass(&coordinator, state));
         coordinator.wake.watchers.send_replace(());
-        if let Err(status) = passed {
-            tracing::error!("{}", status.message());
+        if or_log(passed).is_none() {
             tokio::time::sleep(RETRY_DELAY).await;
         } else {
             // A pass looks at every record, so a large fleet gets fewer of them.
@@ -114,9 +113,7 @@ async fn run_with_inventories(
     loop {
         wake.notified().await;
         let inventories = agents::inventories(coordinator).await;
-        let progress = coordinator.write(|state| step(state, &inventories));
-        if !progress.inspect_err(|status| tracing::error!("{}", status.message())).unwrap_or(false)
-        {
+        if or_log(coordinator.write(|state| step(state, &inventories))) != Some(true) {
             tokio::time::sleep(RETRY_DELAY).await;
         }
     }

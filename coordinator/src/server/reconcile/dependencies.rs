@@ -43,12 +43,8 @@ impl<'a> UnreadyGroups<'a> {
         &self,
         record: &'a GuestRecord,
     ) -> impl Iterator<Item = (&'a GroupName, &UnreadyVms<'a>)> {
-        let will_start = || {
-            record.recipe.start
-                && record.is_being_built()
-                && !record.has_reached(Condition::Started)
-        };
-        let vm = record.vm().filter(|vm| !vm.after.is_empty() && will_start());
+        let vm = record.vm().filter(|vm| !vm.after.is_empty() && record.recipe.start);
+        let vm = vm.filter(|_| record.is_being_built() && !record.has_reached(Condition::Started));
         vm.into_iter().flat_map(|vm| {
             vm.after.iter().filter_map(|group| Some((group, self.0.get(&(&*vm.fleet, &**group))?)))
         })

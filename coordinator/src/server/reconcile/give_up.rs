@@ -8,14 +8,11 @@ use crate::server::prelude::*;
 /// This many failures with one reason are a fault of the group, not of its VMs.
 const GROUP_FAILURE_THRESHOLD: usize = 5;
 
-/// Only the groups in `with_new_failures` are checked for having failed as a whole.
-pub fn changes(
-    records: &Records,
-    with_new_failures: &BTreeSet<(FleetName, GroupName)>,
-) -> Vec<Change> {
+/// Only the groups in `new_failures` are checked for having failed as a whole.
+pub fn changes(records: &Records, new_failures: &BTreeSet<(FleetName, GroupName)>) -> Vec<Change> {
     let guests = || records.guests.values();
     let unready = UnreadyGroups::of(records);
-    let failed_groups = failed_groups(records, with_new_failures);
+    let failed_groups = failed_groups(records, new_failures);
     let referenced: HashSet<&str> = guests().filter_map(GuestRecord::source_uid).collect();
     let awaited: HashSet<&str> = (guests().filter(|record| record.is_being_built()))
         .flat_map(|record| record.source_uid().into_iter().chain(record.preset_uid()))

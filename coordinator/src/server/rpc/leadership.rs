@@ -1,6 +1,6 @@
 //! Tells clients which coordinators there are, and which one leads. A standby serves this too.
 
-use drover_proto::pb::leadership_server::{Leadership, LeadershipServer};
+use drover_proto::pb::leadership_server::Leadership;
 use futures_util::stream::{BoxStream, StreamExt};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
@@ -11,15 +11,8 @@ use crate::server::prelude::*;
 use crate::store::RosterEntry;
 
 pub struct RosterService {
-    leads: bool,
-    roster: watch::Receiver<Vec<RosterEntry>>,
-}
-
-pub fn service(
-    roster: &watch::Sender<Vec<RosterEntry>>,
-    leads: bool,
-) -> LeadershipServer<RosterService> {
-    LeadershipServer::new(RosterService { leads, roster: roster.subscribe() })
+    pub leads: bool,
+    pub roster: watch::Receiver<Vec<RosterEntry>>,
 }
 
 #[tonic::async_trait]

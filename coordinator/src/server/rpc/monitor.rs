@@ -27,11 +27,8 @@ impl Monitor for Service {
     async fn timelines(&self, request: Request<pb::TimelinesRequest>) -> Reply<pb::TimelinesReply> {
         let scope = auth::reader(&request)?.scope;
         let timelines = tokio::task::block_in_place(|| {
-            timeline::summarise(
-                visible(&self.0.lock().records, &scope),
-                request.get_ref(),
-                now_ms(),
-            )
+            let state = self.0.lock();
+            timeline::summarise(visible(&state.records, &scope), request.get_ref(), now_ms())
         });
         Ok(Response::new(pb::TimelinesReply { timelines }))
     }

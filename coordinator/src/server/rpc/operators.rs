@@ -52,9 +52,7 @@ impl Operators for Service {
 
     async fn act(&self, request: Request<pb::ActRequest>) -> Reply<pb::ActReply> {
         let caller = auth::operator(&request)?;
-        act::run(&self.0, &caller.name, &caller.scope, request.into_inner())
-            .await
-            .map(Response::new)
+        act::run(&self.0, caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn logs(&self, request: Request<pb::Target>) -> Reply<pb::LogsReply> {

@@ -15,9 +15,8 @@ use crate::server::prelude::*;
 #[tonic::async_trait]
 impl Renewal for Service {
     async fn renew(&self, request: Request<pb::RenewRequest>) -> Reply<pb::RenewReply> {
-        let coordinator = &self.0;
-        let ((identity, lineage), request) =
-            (auth::certificate_holder(&request)?, request.into_inner());
+        let (identity, lineage) = auth::certificate_holder(&request)?;
+        let (coordinator, request) = (&self.0, request.into_inner());
         let held = (Certificate::from_pem(&request.held_pem).ok())
             .filter(|held| held.identity.as_ref() == Some(&identity))
             .ok_or_else(|| Status::invalid_argument("`held_pem` is not the caller's"))?;

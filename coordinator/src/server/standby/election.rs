@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use drover_proto::service;
 use futures_util::{FutureExt, StreamExt};
 use tokio::task::block_in_place;
@@ -27,7 +27,7 @@ pub async fn stand_by(
     process: Arc<ProcessState>,
     url: PostgresUrl,
     starting: bool,
-) -> anyhow::Result<Postgres> {
+) -> Result<Postgres> {
     let ProcessState { dir, settings, .. } = &*process;
     // A mistake in these settings is better found now than at a takeover.
     Http::new(&settings.images).map_err(|failure| anyhow!("{failure}; {}", failure.hint))?;
@@ -47,7 +47,7 @@ async fn await_lead(
     process: &ProcessState,
     url: &PostgresUrl,
     mut starting: bool,
-) -> anyhow::Result<Postgres> {
+) -> Result<Postgres> {
     let candidate =
         Candidate { addresses: process.settings.addresses.clone(), roster: process.roster.clone() };
     let (mut session, mut last_status) = (None, String::new());
@@ -91,7 +91,7 @@ async fn await_lead(
 }
 
 /// Connects to the shared store. The unused SQLite store of a fresh `drover init` is moved there first.
-fn open_shared(dir: &Path, url: &PostgresUrl) -> anyhow::Result<Postgres> {
+fn open_shared(dir: &Path, url: &PostgresUrl) -> Result<Postgres> {
     let (store, file) =
         (stores::connect_postgres(&data_dir::secret_key(dir)?, url)?, dir.join(STORE_FILE));
     if file.exists() {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use drover_proto::files::{create_private_dir, read_text, write_private};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ struct StandbyBundle {
     settings: String,
 }
 
-pub fn export_standby(dir: &Path, file: &Path) -> anyhow::Result<()> {
+pub fn export_standby(dir: &Path, file: &Path) -> Result<()> {
     let store = Location::chosen(None, &settings::read(dir)?)?;
     ensure!(
         matches!(store, Location::Postgres(_)),
@@ -50,7 +50,7 @@ pub fn join_standby(
     file: &Path,
     listen: SocketAddr,
     addresses: &[String],
-) -> anyhow::Result<(Location, Vec<String>)> {
+) -> Result<(Location, Vec<String>)> {
     ensure!(
         !dir.join(settings::FILE).exists(),
         "{} already holds a coordinator; pass another --dir",

@@ -8,7 +8,7 @@ use drover_proto::{FleetName, GroupName, ImageKey, NodeId, Uid, Version, pb};
 use parking_lot::{Mutex, RwLockUpgradableReadGuard};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
-use tonic::Status;
+use tonic::{Result, Status};
 
 use super::AgentLink;
 use crate::store::{Change, Records, Store};
@@ -67,7 +67,7 @@ impl WriteGuard<'_> {
     }
 
     /// As [`State::commit`], with readers kept out only once the store has been written.
-    pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
+    pub fn commit(&mut self, changes: Vec<Change>) -> Result<()> {
         if changes.is_empty() && self.unsaved.is_empty() {
             return Ok(());
         }
@@ -101,7 +101,7 @@ impl State {
     }
 
     /// Stores the changes, and only then applies them to the records.
-    pub fn commit(&mut self, changes: Vec<Change>) -> Result<(), Status> {
+    pub fn commit(&mut self, changes: Vec<Change>) -> Result<()> {
         let unsaved = std::mem::take(&mut self.unsaved);
         self.apply_written(self.write(unsaved, changes))
     }
@@ -117,7 +117,7 @@ impl State {
         })
     }
 
-    fn apply_written(&mut self, written: Written) -> Result<(), Status> {
+    fn apply_written(&mut self, written: Written) -> Result<()> {
         let changes = written.map_err(|(status, unsaved)| {
             self.unsaved = unsaved;
             status
@@ -132,7 +132,7 @@ impl State {
         self.records.apply(change);
     }
 
-    pub fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>, Status> {
+    pub fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>> {
         self.commit(Vec::new())?;
         let mut events = self.store.get_mut().events(guest).map_err(internal)?;
         // Releases up to 0.2 logged URLs whole.
@@ -140,15 +140,11 @@ impl State {
         Ok(events)
     }
 
-    pub fn history(
-        &self,
-        fleet: Option<&str>,
-        limit: u32,
-    ) -> Result<Vec<pb::HistoryEntry>, Status> {
+    pub fn history(&self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
         self.store.lock().history(fleet, limit).map_err(internal)
     }
 
-    pub fn history_fleets(&self) -> Result<Vec<String>, Status> {
+    pub fn history_fleets(&self) -> Result<Vec<String>> {
         self.store.lock().history_fleets().map_err(internal)
     }
 
@@ -168,6 +164,11 @@ impl State {
         let record = self.records.guest(uid);
         record.is_some_and(|it| it.is_underway() && self.is_expected(&it.driver_id()))
     }
+}
+
+/// For a background task, which has no caller to tell.
+pub fn or_log<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|status| tracing::error!("{}", status.message())).ok()
 }
 
 pub fn internal(error: impl std::fmt::Display) -> Status {

@@ -6,4 +6,4 @@ mod locked;
 
 pub use agent_link::{AgentLink, Outbox};
 pub use coordinator::Coordinator;
-pub use locked::{ImageFetch, State, WriteGuard, internal};
+pub use locked::{ImageFetch, State, WriteGuard, internal, or_log};

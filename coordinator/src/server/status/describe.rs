@@ -57,11 +57,8 @@ fn describe_wait<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> Option
         }
         Lifecycle::Working(_) => pending_source(records, record).map(|source| {
             let work = if matches!(source.role, Role::Replica { .. }) { "copy" } else { "import" };
-            format!(
-                "waiting for the {work} of {} on {}",
-                origin(records, source),
-                source.recipe.node
-            )
+            let (origin, node) = (origin(records, source), &source.recipe.node);
+            format!("waiting for the {work} of {origin} on {node}")
         }),
     }
 }

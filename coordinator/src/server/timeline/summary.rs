@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use drover_proto::pb::stint::Outcome;
+use drover_proto::pb::{Timeline, TimelinesRequest, stint::Outcome};
 
 use super::stages::elapsed;
 use crate::server::prelude::*;
@@ -15,9 +15,9 @@ type Lanes<'a> = Vec<(&'a GuestRecord, pb::Stint)>;
 
 pub fn summarise<'a>(
     guests: impl Iterator<Item = &'a GuestRecord>,
-    request: &pb::TimelinesRequest,
+    request: &TimelinesRequest,
     now_ms: i64,
-) -> Vec<pb::Timeline> {
+) -> Vec<Timeline> {
     let mut commands: BTreeMap<(i64, &str), Lanes<'a>> = BTreeMap::new();
     for record in guests.filter(|it| request.uid.is_empty() || *it.uid == *request.uid) {
         let Some(fleet) = record.fleet().map(|fleet| fleet.as_str()) else { continue };
@@ -40,12 +40,7 @@ pub fn summarise<'a>(
     latest.map(|((at_ms, fleet), lanes)| merge(fleet, at_ms, lanes, request)).collect()
 }
 
-fn merge(
-    fleet: &str,
-    at_ms: i64,
-    mut lanes: Lanes<'_>,
-    request: &pb::TimelinesRequest,
-) -> pb::Timeline {
+fn merge(fleet: &str, at_ms: i64, mut lanes: Lanes<'_>, request: &TimelinesRequest) -> Timeline {
     let is_failed = |it: &pb::Stint| matches!(it.outcome(), Outcome::Failed | Outcome::CalledOff);
     if request.lanes > 0 {
         lanes.sort_by_key(|(record, timeline)| {
@@ -67,7 +62,7 @@ fn merge(
         node: record.node().to_owned(),
         stint: Some(timeline.clone()),
     });
-    pb::Timeline {
+    Timeline {
         fleet: fleet.to_owned(),
         at_ms,
         took_ms: timelines().map(|it| it.took_ms).max().unwrap_or_default(),

@@ -1,6 +1,6 @@
 //! What a database holds of drover's, and whether this coordinator may use it.
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use tokio_postgres::GenericClient;
 
 use super::tables::{MIGRATIONS, TABLES};
@@ -16,25 +16,25 @@ pub enum Contents {
     },
 }
 
-pub async fn has_tables(client: &impl GenericClient) -> anyhow::Result<bool> {
+pub async fn has_tables(client: &impl GenericClient) -> Result<bool> {
     let found = "SELECT to_regclass('drover.state') IS NOT NULL";
     Ok(client.query_one(found, &[]).await?.try_get(0)?)
 }
 
 /// How many of these exist.
-async fn count_tables(client: &impl GenericClient, names: &[&str]) -> anyhow::Result<usize> {
+async fn count_tables(client: &impl GenericClient, names: &[&str]) -> Result<usize> {
     let count = "SELECT count(to_regclass(name)) FROM unnest($1::text[]) name";
     Ok(client.query_one(count, &[&names]).await?.try_get::<_, i64>(0)?.try_into()?)
 }
 
-pub async fn has_records(client: &impl GenericClient) -> anyhow::Result<bool> {
+pub async fn has_records(client: &impl GenericClient) -> Result<bool> {
     let any = "SELECT EXISTS (SELECT 1 FROM drover.records)";
     Ok(count_tables(client, &["drover.records"]).await? == 1
         && client.query_one(any, &[]).await?.try_get(0)?)
 }
 
 /// For a store that lacks some of its tables.
-async fn remains(client: &impl GenericClient) -> anyhow::Result<Contents> {
+async fn remains(client: &impl GenericClient) -> Result<Contents> {
     ensure!(
         !has_records(client).await?,
         "it has records, but has lost other tables or their rows; restore the database, or run \
@@ -43,7 +43,7 @@ async fn remains(client: &impl GenericClient) -> anyhow::Result<Contents> {
     Ok(Contents::Remains)
 }
 
-pub async fn contents(client: &impl GenericClient, owner: &str) -> anyhow::Result<Contents> {
+pub async fn contents(client: &impl GenericClient, owner: &str) -> Result<Contents> {
     let tables = count_tables(client, &TABLES).await?;
     if tables == 0 {
         return Ok(Contents::Nothing);

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::{Mutex, watch};
 use tokio_postgres::{Client, GenericClient};
 
@@ -56,7 +56,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    async fn sign_in(&self, client: &Client) -> anyhow::Result<()> {
+    async fn sign_in(&self, client: &Client) -> Result<()> {
         client.execute(SIGN_IN, &[&self.addresses]).await?;
         let mut all = Vec::new();
         for row in client.query(ROSTER, &[&LEASE.as_secs_f64()]).await? {
@@ -74,13 +74,13 @@ pub fn renew(lease: &Lease, asked: Instant) {
 }
 
 /// Within a transaction it also locks the row, so that a new leader's term begins only after the commit.
-pub async fn fence(client: &impl GenericClient, term: i64) -> anyhow::Result<()> {
+pub async fn fence(client: &impl GenericClient, term: i64) -> Result<()> {
     let beat = "UPDATE drover.state SET beat = clock_timestamp() WHERE term = $1";
     ensure!(client.execute(beat, &[&term]).await? == 1, "another coordinator has taken the lead");
     Ok(())
 }
 
-pub async fn try_lock(client: &Client) -> anyhow::Result<bool> {
+pub async fn try_lock(client: &Client) -> Result<bool> {
     Ok(client.query_one("SELECT pg_try_advisory_lock($1)", &[&LOCK]).await?.try_get(0)?)
 }
 
@@ -91,7 +91,7 @@ pub async fn campaign(
     format: usize,
     candidate: &Candidate,
     lease: &Lease,
-) -> anyhow::Result<Option<i64>> {
+) -> Result<Option<i64>> {
     let asked = Instant::now();
     let term = if has_lock {
         Some(begin_term(client, format, candidate).await?)
@@ -103,11 +103,7 @@ pub async fn campaign(
     Ok(term.inspect(|_| renew(lease, asked)))
 }
 
-async fn begin_term(
-    client: &mut Client,
-    format: usize,
-    candidate: &Candidate,
-) -> anyhow::Result<i64> {
+async fn begin_term(client: &mut Client, format: usize, candidate: &Candidate) -> Result<i64> {
     let ms = LEASE.as_millis();
     let timers = format!(
         "SET idle_session_timeout = {ms}; SET idle_in_transaction_session_timeout = {ms}; SET tcp_user_timeout = {ms}"

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use drover_proto::{Uid, pb};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
@@ -39,8 +39,8 @@ pub struct Postgres {
 fn wait<T: Send>(
     runtime: Option<&Runtime>,
     limit: Duration,
-    work: impl Future<Output = anyhow::Result<T>> + Send,
-) -> anyhow::Result<T> {
+    work: impl Future<Output = Result<T>> + Send,
+) -> Result<T> {
     let runtime = runtime.context("the session is closed")?;
     let limited = async { tokio::time::timeout(limit, work).await.map_err(|_| TimedOut)? };
     std::thread::scope(|scope| scope.spawn(|| runtime.block_on(limited)).join())
@@ -49,7 +49,7 @@ fn wait<T: Send>(
 
 impl Postgres {
     /// Changes nothing in the database, and does not lead.
-    pub fn connect(url: &PostgresUrl, owner: &str) -> anyhow::Result<Self> {
+    pub fn connect(url: &PostgresUrl, owner: &str) -> Result<Self> {
         let failed = || format!("cannot connect to the store {url}");
         let (config, tls) = (url.config(), url.tls.connector().with_context(failed)?);
         let runtime = Some(Builder::new_multi_thread().worker_threads(1).enable_all().build()?);
@@ -87,19 +87,19 @@ impl Postgres {
     fn wait<T: Send>(
         &self,
         limit: Duration,
-        work: impl Future<Output = anyhow::Result<T>> + Send,
-    ) -> anyhow::Result<T> {
+        work: impl Future<Output = Result<T>> + Send,
+    ) -> Result<T> {
         wait(self.runtime.as_ref(), limit, work)
     }
 
     /// Refuses a store that this coordinator must not use.
-    pub fn contents(&self) -> anyhow::Result<Contents> {
+    pub fn contents(&self) -> Result<Contents> {
         self.wait(BRIEF, async { contents(&*self.client.lock().await, &self.owner).await })
             .with_context(|| format!("cannot use the store {}", self.url))
     }
 
     /// Drops the tables of a store that has lost its records, so that it can be filled again.
-    pub fn clear_remains(&self) -> anyhow::Result<()> {
+    pub fn clear_remains(&self) -> Result<()> {
         self.wait(BRIEF, async {
             let client = self.client.lock().await;
             ensure!(!has_records(&*client).await?, "it has records again");
@@ -112,12 +112,12 @@ impl Postgres {
     }
 
     /// Takes the leader's lock, if it is free, for as long as this session lasts.
-    pub fn try_lock(&self) -> anyhow::Result<bool> {
+    pub fn try_lock(&self) -> Result<bool> {
         self.wait(BRIEF, async { election::try_lock(&*self.client.lock().await).await })
     }
 
     /// Signs the candidate in, and makes it the leader if there is none.
-    pub fn try_to_lead(&mut self, candidate: &Candidate) -> anyhow::Result<bool> {
+    pub fn try_to_lead(&mut self, candidate: &Candidate) -> Result<bool> {
         let locked = self.try_lock()?;
         let term = self.wait(BRIEF, async {
             let mut client = self.client.lock().await;
@@ -139,7 +139,7 @@ impl Postgres {
     }
 
     /// Marks the store as one that no coordinator may serve again.
-    pub fn retire(&self) -> anyhow::Result<()> {
+    pub fn retire(&self) -> Result<()> {
         self.wait(BRIEF, async {
             let retire = "UPDATE drover.state SET moved = true, term = term + 1";
             Ok(self.client.lock().await.batch_execute(retire).await?)
@@ -155,17 +155,17 @@ impl Drop for Postgres {
 }
 
 impl Store for Postgres {
-    fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
+    fn rows(&mut self) -> Result<Vec<Row>> {
         let rows = self.wait(LONG, async { tables::rows(&*self.client.lock().await).await });
         rows.inspect_err(|error| self.lease.end(format!("a read failed: {error:#}")))
     }
 
-    fn has_records(&mut self) -> anyhow::Result<bool> {
+    fn has_records(&mut self) -> Result<bool> {
         self.wait(BRIEF, async { has_records(&*self.client.lock().await).await })
     }
 
     /// A failure ends the lead, since the changes may have been stored all the same.
-    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+    fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let (term, batch) = (self.term.context("only the leader writes")?, Batch::of(changes)?);
         let confirmed = |asked| election::renew(&self.lease, asked);
         let committed = self.wait(LONG, async {
@@ -178,20 +178,16 @@ impl Store for Postgres {
         committed.inspect_err(|error| self.lease.end(format!("a write failed: {error:#}")))
     }
 
-    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
+    fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>> {
         let read = async { tables::events(&*self.client.lock().await, Some(guest.as_str())).await };
         Ok(self.wait(LONG, read)?.into_iter().map(|(_, event)| event).collect())
     }
 
-    fn history(
-        &mut self,
-        fleet: Option<&str>,
-        limit: u32,
-    ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+    fn history(&mut self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
         self.wait(LONG, async { tables::history(&*self.client.lock().await, fleet, limit).await })
     }
 
-    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+    fn history_fleets(&mut self) -> Result<Vec<String>> {
         self.wait(LONG, async {
             let select = "SELECT DISTINCT fleet FROM drover.history ORDER BY 1";
             let rows = self.client.lock().await.query(select, &[]).await?;
@@ -199,7 +195,7 @@ impl Store for Postgres {
         })
     }
 
-    fn export(&mut self) -> anyhow::Result<Dump> {
+    fn export(&mut self) -> Result<Dump> {
         self.wait(LONG, async {
             let mut client = self.client.lock().await;
             let begin = client.build_transaction().isolation_level(IsolationLevel::RepeatableRead);
@@ -216,7 +212,7 @@ impl Store for Postgres {
     }
 
     /// Makes the tables too, so a database has them only once it has all the records.
-    fn import(&mut self, dump: &Dump) -> anyhow::Result<()> {
+    fn import(&mut self, dump: &Dump) -> Result<()> {
         let batch = Batch::of_dump(dump)?;
         self.wait(LONG, async {
             let mut client = self.client.lock().await;

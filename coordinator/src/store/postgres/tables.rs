@@ -1,5 +1,6 @@
 //! The tables, and reading and writing them. Rows travel as arrays, so that a large commit takes few round trips.
 
+use anyhow::Result;
 use drover_proto::pb;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{GenericClient, Transaction};
@@ -60,14 +61,14 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    async fn run(&self, sql: &str, values: &[&(dyn ToSql + Sync)]) -> anyhow::Result<()> {
+    async fn run(&self, sql: &str, values: &[&(dyn ToSql + Sync)]) -> Result<()> {
         let asked = std::time::Instant::now();
         self.transaction.execute(sql, values).await?;
         (self.confirmed)(asked);
         Ok(())
     }
 
-    pub async fn write(&self, batch: &Batch<'_>) -> anyhow::Result<()> {
+    pub async fn write(&self, batch: &Batch<'_>) -> Result<()> {
         let (put, removed): (Vec<_>, Vec<_>) = batch.rows.iter().partition(|row| row.1.is_some());
         for rows in put.chunks(ROWS_PER_STATEMENT) {
             let (kinds, keys) = (column(rows, |row| row.0.0), column(rows, |row| &row.0.1));
@@ -106,7 +107,7 @@ impl Writer<'_> {
     }
 }
 
-pub async fn rows(client: &impl GenericClient) -> anyhow::Result<Vec<Row>> {
+pub async fn rows(client: &impl GenericClient) -> Result<Vec<Row>> {
     let select = "SELECT kind, key, body FROM drover.records ORDER BY kind, key";
     let read = |row: &tokio_postgres::Row| {
         Ok(Row { kind: row.try_get(0)?, key: row.try_get(1)?, body: row.try_get(2)? })
@@ -118,7 +119,7 @@ pub async fn rows(client: &impl GenericClient) -> anyhow::Result<Vec<Row>> {
 pub async fn events(
     client: &impl GenericClient,
     guest: Option<&str>,
-) -> anyhow::Result<Vec<(String, pb::Event)>> {
+) -> Result<Vec<(String, pb::Event)>> {
     let select = "SELECT guest, at_ms, text FROM drover.events WHERE $1::text IS NULL OR guest = $1 ORDER BY id";
     let read = |row: &tokio_postgres::Row| {
         let text = String::from_utf8_lossy(row.try_get(2)?).into_owned();
@@ -131,7 +132,7 @@ pub async fn history(
     client: &impl GenericClient,
     fleet: Option<&str>,
     limit: u32,
-) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+) -> Result<Vec<pb::HistoryEntry>> {
     if fleet.is_some_and(|fleet| fleet.contains('\0')) {
         return Ok(Vec::new());
     }

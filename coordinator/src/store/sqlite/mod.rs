@@ -4,7 +4,7 @@ mod damage;
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use drover_proto::{Uid, pb};
 use rusqlite::{Connection, ToSql, TransactionBehavior, params};
 use rusqlite_migration::{M, Migrations};
@@ -35,7 +35,7 @@ const MIGRATIONS: &[M] = &[
 pub struct Sqlite(Connection);
 
 impl Sqlite {
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let mut connection = Connection::open(path)?;
             let version: u32 =
@@ -49,7 +49,7 @@ impl Sqlite {
     }
 }
 
-fn write(connection: &Connection, batch: &Batch) -> anyhow::Result<()> {
+fn write(connection: &Connection, batch: &Batch) -> Result<()> {
     let run = |sql: &str, values: &[&dyn ToSql]| connection.prepare_cached(sql)?.execute(values);
     for ((kind, key), body) in &batch.rows {
         match body {
@@ -90,7 +90,7 @@ fn write(connection: &Connection, batch: &Batch) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn rows(connection: &Connection) -> anyhow::Result<Vec<Row>> {
+fn rows(connection: &Connection) -> Result<Vec<Row>> {
     let mut select =
         connection.prepare("SELECT kind, key, body FROM records ORDER BY kind, key")?;
     let rows = select
@@ -102,7 +102,7 @@ fn history(
     connection: &Connection,
     fleet: Option<&str>,
     limit: u32,
-) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+) -> Result<Vec<pb::HistoryEntry>> {
     // One condition for both would keep SQLite from using the index.
     let wanted = if fleet.is_some() { "fleet = ?1" } else { "?1 IS NULL" };
     let mut select = connection.prepare_cached(&format!(
@@ -118,41 +118,37 @@ fn event(row: &rusqlite::Row) -> rusqlite::Result<pb::Event> {
 }
 
 impl Store for Sqlite {
-    fn rows(&mut self) -> anyhow::Result<Vec<Row>> {
+    fn rows(&mut self) -> Result<Vec<Row>> {
         rows(&self.0)
     }
 
-    fn has_records(&mut self) -> anyhow::Result<bool> {
+    fn has_records(&mut self) -> Result<bool> {
         Ok(self.0.query_row("SELECT EXISTS (SELECT 1 FROM records)", [], |row| row.get(0))?)
     }
 
-    fn commit(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+    fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let transaction = self.0.transaction()?;
         write(&transaction, &Batch::of(changes)?)?;
         Ok(transaction.commit()?)
     }
 
-    fn events(&mut self, guest: &Uid) -> anyhow::Result<Vec<pb::Event>> {
+    fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>> {
         let mut select =
             self.0.prepare_cached("SELECT at_ms, text FROM events WHERE guest = ?1 ORDER BY id")?;
         let events = select.query_map([guest.as_str()], event)?;
         Ok(events.collect::<Result<_, _>>()?)
     }
 
-    fn history(
-        &mut self,
-        fleet: Option<&str>,
-        limit: u32,
-    ) -> anyhow::Result<Vec<pb::HistoryEntry>> {
+    fn history(&mut self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
         history(&self.0, fleet, limit)
     }
 
-    fn history_fleets(&mut self) -> anyhow::Result<Vec<String>> {
+    fn history_fleets(&mut self) -> Result<Vec<String>> {
         let mut select = self.0.prepare_cached("SELECT DISTINCT fleet FROM history ORDER BY 1")?;
         Ok(select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
-    fn export(&mut self) -> anyhow::Result<Dump> {
+    fn export(&mut self) -> Result<Dump> {
         let snapshot = self.0.transaction()?;
         let mut select = snapshot.prepare("SELECT guest, at_ms, text FROM events ORDER BY id")?;
         let events = select.query_map([], |row| Ok((row.get("guest")?, event(row)?)))?;
@@ -160,7 +156,7 @@ impl Store for Sqlite {
         Ok(Dump { rows: rows(&snapshot)?, events, history: history(&snapshot, None, u32::MAX)? })
     }
 
-    fn import(&mut self, dump: &Dump) -> anyhow::Result<()> {
+    fn import(&mut self, dump: &Dump) -> Result<()> {
         let transaction = self.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let used = "SELECT EXISTS (SELECT 1 FROM records UNION ALL SELECT 1 FROM events UNION ALL SELECT 1 FROM history)";
         ensure!(!transaction.query_row(used, [], |row| row.get::<_, bool>(0))?, NOT_EMPTY);

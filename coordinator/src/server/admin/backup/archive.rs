@@ -26,9 +26,11 @@ pub struct Archive {
     pub version: String,
     pub made_ms: i64,
     pub store: Dump,
-    /// By their paths within the coordinator's folder.
-    pub files: BTreeMap<String, Vec<u8>>,
+    pub files: Files,
 }
+
+/// By their paths within the coordinator's folder.
+pub type Files = BTreeMap<String, Vec<u8>>;
 
 /// Every later format keeps the first two fields.
 #[derive(Default, Serialize, Deserialize)]
@@ -55,7 +57,7 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 impl Archive {
-    pub fn new(store: Dump, files: BTreeMap<String, Vec<u8>>) -> Self {
+    pub fn new(store: Dump, files: Files) -> Self {
         Self { version: Version::own().to_string(), made_ms: now_ms(), store, files }
     }
 
@@ -109,7 +111,7 @@ impl Archive {
             .map_err(Unreadable::Damaged)
     }
 
-    fn verify(manifest: Manifest, mut files: BTreeMap<String, Vec<u8>>) -> anyhow::Result<Self> {
+    fn verify(manifest: Manifest, mut files: Files) -> anyhow::Result<Self> {
         for name in manifest.sha256.keys().chain(files.keys()) {
             let found = files.get(name).map(|bytes| sha256(bytes));
             ensure!(

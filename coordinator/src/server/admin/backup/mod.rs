@@ -4,7 +4,6 @@
 mod archive;
 mod restore;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
@@ -12,7 +11,7 @@ use std::path::Path;
 use anyhow::Context;
 use rusqlite::{Connection, OpenFlags};
 
-use self::archive::{Archive, Unreadable};
+use self::archive::{Archive, Files, Unreadable};
 pub use self::restore::{ExistingStore, restore, start_empty};
 use crate::server::data_dir::{
     Location, SECRET_KEY_FILE, SECRETS_DIR, STORE_FILE, settings, stores,
@@ -37,13 +36,15 @@ pub enum Error {
     Failed(anyhow::Error),
 }
 
+type Result<T> = std::result::Result<T, Error>;
+
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         Self::Failed(error)
     }
 }
 
-fn refuse<T>(reason: &'static str, message: String, hint: impl Into<String>) -> Result<T, Error> {
+fn refuse<T>(reason: &'static str, message: String, hint: impl Into<String>) -> Result<T> {
     Err(Error::Refused { reason, message, hint: hint.into() })
 }
 
@@ -57,12 +58,7 @@ pub struct Summary {
 }
 
 /// Consistent while the coordinator runs. `file` appears whole, and only once it has been read back.
-pub fn backup(
-    dir: &Path,
-    file: &Path,
-    replace: bool,
-    store: Option<&str>,
-) -> Result<Summary, Error> {
+pub fn backup(dir: &Path, file: &Path, replace: bool, store: Option<&str>) -> Result<Summary> {
     let exists = || {
         let hint = "give another name, or pass --force to replace it";
         refuse("FileExists", format!("{} exists", file.display()), hint)
@@ -101,7 +97,7 @@ pub fn backup(
     Ok(summary)
 }
 
-fn expect_access(dir: &Path) -> Result<(), Error> {
+fn expect_access(dir: &Path) -> Result<()> {
     if fs::read_dir(dir).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
         let message = format!("you have no access to {}", dir.display());
         let hint = "run this as root or as the coordinator's user";
@@ -111,11 +107,11 @@ fn expect_access(dir: &Path) -> Result<(), Error> {
 }
 
 /// Reads a backup as `restore` would, and changes nothing.
-pub fn check(file: &Path) -> Result<Summary, Error> {
+pub fn check(file: &Path) -> Result<Summary> {
     read(file).map(|(_, summary)| summary)
 }
 
-fn read(file: &Path) -> Result<(Archive, Summary), Error> {
+fn read(file: &Path) -> Result<(Archive, Summary)> {
     let opened = File::open(file)
         .or_else(|error| refuse("Usage", format!("cannot read {}: {error}", file.display()), ""))?;
     let whole = Archive::read(BufReader::new(opened)).and_then(|archive| {
@@ -179,9 +175,9 @@ fn export_sqlite(dir: &Path) -> anyhow::Result<Dump> {
     store.export().map_err(unreadable)
 }
 
-fn read_folder(dir: &Path) -> anyhow::Result<BTreeMap<String, Vec<u8>>> {
+fn read_folder(dir: &Path) -> anyhow::Result<Files> {
     let unreadable = |name: &str| format!("cannot read {}", dir.join(name).display());
-    let mut files = BTreeMap::new();
+    let mut files = Files::new();
     for name in IDENTITY_FILES.into_iter().chain([settings::FILE]) {
         files.insert(name.to_owned(), fs::read(dir.join(name)).with_context(|| unreadable(name))?);
     }

@@ -1,13 +1,12 @@
 //! Fills a folder whose store is lost. A restore that was cut short can be run again.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::Context;
 use drover_proto::files::{read_text, write_private};
 
-use super::{Error, IDENTITY_FILES, Summary, expect_access, read, read_folder, refuse};
+use super::{Files, IDENTITY_FILES, Result, Summary, expect_access, read, read_folder, refuse};
 use crate::server::data_dir::{
     LOCK_FILE, Location, SECRET_KEY_FILE, STORE_FILE, give_to_owner, settings, stores, with_setting,
 };
@@ -27,14 +26,14 @@ pub fn restore(
     file: &Path,
     store: Option<&str>,
     existing: ExistingStore,
-) -> Result<Summary, Error> {
+) -> Result<Summary> {
     let (archive, summary) = read(file)?;
     expect_access(dir)?;
     fill(dir, archive.files, &archive.store.without_consents()?, store, existing).map(|()| summary)
 }
 
 /// For a coordinator that has kept its CA, but has neither store nor backup.
-pub fn start_empty(dir: &Path, store: Option<&str>) -> Result<(), Error> {
+pub fn start_empty(dir: &Path, store: Option<&str>) -> Result<()> {
     expect_access(dir)?;
     settings::read(dir)?;
     fill(dir, read_folder(dir)?, &Dump::default(), store, ExistingStore::Refuse)
@@ -42,11 +41,11 @@ pub fn start_empty(dir: &Path, store: Option<&str>) -> Result<(), Error> {
 
 fn fill(
     dir: &Path,
-    mut files: BTreeMap<String, Vec<u8>>,
+    mut files: Files,
     dump: &Dump,
     flag: Option<&str>,
     existing: ExistingStore,
-) -> Result<(), Error> {
+) -> Result<()> {
     let _lock = lock_if_restorable(dir, &files)?;
     let (location, settings) = choose_store(dir, &files, flag)?;
     let keep = existing == ExistingStore::Keep;
@@ -105,10 +104,7 @@ fn fill(
 }
 
 /// Refuses a folder that is in use, has a store or is another coordinator's, without writing to it.
-fn lock_if_restorable(
-    dir: &Path,
-    files: &BTreeMap<String, Vec<u8>>,
-) -> Result<Option<File>, Error> {
+fn lock_if_restorable(dir: &Path, files: &Files) -> Result<Option<File>> {
     let lock = File::open(dir.join(LOCK_FILE)).ok();
     if lock.as_ref().is_some_and(|lock| lock.try_lock().is_err()) {
         let message = format!("a coordinator is serving {}", dir.display());
@@ -139,9 +135,8 @@ fn is_lost(dir: &Path) -> bool {
             }
         }
         let copy = scratch.path().join(STORE_FILE);
-        anyhow::Ok(
-            SqliteDamage::of(&copy)?.is_some() || stores::is_wiped(dir, &mut Sqlite::open(&copy)?)?,
-        )
+        let is_damaged = SqliteDamage::of(&copy)?.is_some();
+        anyhow::Ok(is_damaged || stores::is_wiped(dir, &mut Sqlite::open(&copy)?)?)
     };
     check().unwrap_or(false)
 }
@@ -160,11 +155,7 @@ fn set_aside(dir: &Path) -> std::io::Result<()> {
 }
 
 /// Where the store goes, and the settings that say so. The folder's own may be newer than the backup's.
-fn choose_store(
-    dir: &Path,
-    files: &BTreeMap<String, Vec<u8>>,
-    flag: Option<&str>,
-) -> Result<(Location, String), Error> {
+fn choose_store(dir: &Path, files: &Files, flag: Option<&str>) -> Result<(Location, String)> {
     let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
     let mut home = dir;
     if !dir.join(settings::FILE).exists() {

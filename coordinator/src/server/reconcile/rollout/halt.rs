@@ -11,17 +11,11 @@ pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure)
 }
 
 /// `skip` is a record that the caller stores itself.
-pub fn halt(
-    records: &Records,
-    at: &GuestRecord,
-    cause: &Failure,
-    skip: Option<&Uid>,
-) -> Vec<Change> {
+pub fn halt(records: &Records, at: &GuestRecord, why: &Failure, skip: Option<&Uid>) -> Vec<Change> {
     let Some(vm) = at.vm() else { return Vec::new() };
     let (order, halted) = (GroupOrder::of(records), group_key(vm));
     let is_affected = |group| group == halted || order.earlier(group).contains(&halted);
-    let mut left: Vec<&GuestRecord> =
-        records.guests.values().filter(|it| it.queued.is_some()).collect();
+    let mut left = Vec::from_iter(records.guests.values().filter(|it| it.queued.is_some()));
     left.retain(|it| Some(&it.uid) != skip && it.vm().map(group_key).is_some_and(is_affected));
     let Some(mut fleet) = records.fleets.get(&vm.fleet).cloned() else { return Vec::new() };
     let untouched = match left.len() {
@@ -30,11 +24,11 @@ pub fn halt(
         count => format!("{count} VMs are"),
     };
     let message = format!(
-        "the rollout of {}/{} halted at {}, and {untouched} untouched: {cause}",
+        "the rollout of {}/{} halted at {}, and {untouched} untouched: {why}",
         vm.fleet, vm.group, at.name
     );
     let hint = "apply the old file to go back, or a corrected one to go on";
-    fleet.halts.push(Failure::new(cause.reason(), message, hint));
+    fleet.halts.push(Failure::new(why.reason(), message, hint));
     let event = format!("left untouched, because the rollout halted at {}", at.name);
     let mut changes = vec![Change::PutFleet(fleet)];
     for record in left {

@@ -51,13 +51,10 @@ impl<'a> Rollouts<'a> {
     }
 
     /// A group that has to finish before this one begins. Records from two files may form a cycle, which is ignored.
-    pub(super) fn ahead_of(
-        &self,
-        group: GroupKey<'a>,
-    ) -> Option<(GroupKey<'a>, &GroupRollout<'a>)> {
-        let earlier = self.order.earlier(group).into_iter();
+    pub(super) fn ahead_of(&self, key: GroupKey<'a>) -> Option<(GroupKey<'a>, &GroupRollout<'a>)> {
+        let earlier = self.order.earlier(key).into_iter();
         let mut rolling = earlier.filter_map(|other| Some((other, self.groups.get(&other)?)));
-        rolling.find(|(other, _)| !self.order.earlier(*other).contains(&group))
+        rolling.find(|(other, _)| !self.order.earlier(*other).contains(&key))
     }
 
     /// The guests whose work stands between a queued VM and its turn.
