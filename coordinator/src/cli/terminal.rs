@@ -7,8 +7,8 @@ use console::{Term, style};
 
 use super::render::text::printable;
 
-/// Writes whole lines to stdout. False once nobody reads them.
-pub fn data(text: &str) -> bool {
+/// Writes whole lines to stdout. False once the pipe is closed.
+pub fn stdout(text: &str) -> bool {
     let mut stdout = io::stdout().lock();
     let written = text.lines().try_for_each(|line| writeln!(stdout, "{}", printable(line)));
     match written.and_then(|()| stdout.flush()) {
@@ -16,14 +16,14 @@ pub fn data(text: &str) -> bool {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => false,
         // Such as a full disk: a script must not take half a document for success.
         Err(error) => {
-            note(&format!("error: cannot write to stdout: {error}"));
+            stderr(&format!("error: cannot write to stdout: {error}"));
             std::process::exit(1)
         }
     }
 }
 
 /// Writes whole lines to stderr.
-pub fn note(text: &str) {
+pub fn stderr(text: &str) {
     let lines: String = text.lines().map(|line| coloured(printable(line)) + "\n").collect();
     let _ = io::stderr().write_all(lines.as_bytes());
 }
@@ -40,22 +40,22 @@ pub fn stdout_is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
-pub fn can_ask() -> bool {
+pub fn can_prompt() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
 /// The answer in lower case; empty when input has ended.
-pub async fn ask(question: &str) -> String {
+pub async fn prompt(question: &str) -> String {
     let _ = write!(io::stderr(), "{} ", printable(question));
     let read = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
     read.await.ok().flatten().unwrap_or_default().trim().to_lowercase()
 }
 
-/// Lines at the foot of the terminal that are drawn again and again, and wiped when it is dropped.
-/// The cursor is never hidden, so no way of ending can leave it so.
+/// Lines at the foot of the terminal that are redrawn in place, and wiped when it is dropped.
+/// The cursor is never hidden, so no exit can leave it hidden.
 pub struct Screen {
     term: Term,
-    /// The width of each line on show.
+    /// The width of each line on screen.
     drawn: Vec<usize>,
 }
 

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::Result;
 use super::checksum_list;
 pub use super::checksum_list::Checksum;
-use super::flaw::Other;
-use super::http::{Address, Http};
+use super::error::{FileKind, invalid};
+use super::http::{Http, ImageUrl};
 use super::sniff::text_kind;
 use crate::fleet::ChecksumSpec;
 
 const MAX_LIST: Size = Size::from_mib(4);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 impl FromStr for Checksum {
     type Err = pb::Failure;
@@ -29,11 +29,7 @@ impl FromStr for Checksum {
     }
 }
 
-fn invalid(message: String, hint: &str) -> pb::Failure {
-    pb::Failure::new(pb::Reason::InvalidConfiguration, message, hint)
-}
-
-/// Takes SHA-256 always, and SHA-512 when that is what must be checked.
+/// Computes SHA-256 always, and SHA-512 when that is what must be checked.
 pub struct Hasher {
     sha256: Context,
     sha512: Option<Context>,
@@ -101,28 +97,26 @@ pub async fn resolve_checksum(
         ChecksumSpec::Sha256(hex) => format!("sha256:{hex}").parse(),
         ChecksumSpec::Sha512(hex) => format!("sha512:{hex}").parse(),
         ChecksumSpec::List(url) => {
-            let address = Address::parse(url)?;
-            let fetched = tokio::time::timeout(PATIENCE, fetch_list(http, &address)).await;
-            let list = fetched.map_err(|_| address.silent(PATIENCE))??;
-            find(&list, &path_of(image_url)).map_err(|why| {
-                invalid(
-                    format!("{} {why}", address.shown),
-                    "use the list published beside the image, or write `sha256:HEX`",
-                )
-            })
+            let address = ImageUrl::parse(url)?;
+            let fetched = tokio::time::timeout(TIMEOUT, fetch_list(http, &address)).await;
+            let list = fetched.map_err(|_| address.timed_out(TIMEOUT))??;
+            let hint = "use the list published beside the image, or write `sha256:HEX`";
+            find(&list, &path_of(image_url))
+                .map_err(|why| invalid(format!("{} {why}", address.redacted), hint))
         }
     }
 }
 
-async fn fetch_list(http: &Http, address: &Address) -> Result<Vec<u8>> {
-    let mut response =
-        address.send(http.get(&address.url)).await.map_err(|trouble| trouble.failure)?;
+async fn fetch_list(http: &Http, address: &ImageUrl) -> Result<Vec<u8>> {
+    let mut response = address.send(http.get(&address.url)).await.map_err(|error| error.failure)?;
     let mut list = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(|error| address.broken(error).failure)? {
+    while let Some(chunk) =
+        response.chunk().await.map_err(|error| address.request_error(error).failure)?
+    {
         list.extend_from_slice(&chunk);
         if list.len() as u64 > MAX_LIST.0 {
             let message =
-                format!("{} is over {MAX_LIST}, too long for a checksum list", address.shown);
+                format!("{} is over {MAX_LIST}, too long for a checksum list", address.redacted);
             return Err(invalid(message, "give `checksum` the list's URL, not the image's"));
         }
     }
@@ -131,7 +125,7 @@ async fn fetch_list(http: &Http, address: &Address) -> Result<Vec<u8>> {
 
 /// A URL's path as a list would spell it. A local path or a volume stands for itself.
 fn path_of(image: &str) -> String {
-    match Address::parse(image) {
+    match ImageUrl::parse(image) {
         Ok(address) => percent_encoding::percent_decode_str(address.url.path())
             .decode_utf8_lossy()
             .into_owned(),
@@ -139,10 +133,10 @@ fn path_of(image: &str) -> String {
     }
 }
 
-/// The error follows the list's name.
+/// The error is a predicate, whose subject is the list's URL.
 fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     checksum_list::find(list, image_path).map_err(|why| match text_kind(list) {
-        Some(page @ (Other::Html | Other::Xml | Other::Json)) => {
+        Some(page @ (FileKind::Html | FileKind::Xml | FileKind::Json)) => {
             format!("is {page}, not a checksum list")
         }
         _ => why,

@@ -78,7 +78,7 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// The error follows the list's name.
+/// The error is a predicate, whose subject is the list's URL.
 pub fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     let text = decode_text(list);
     let lines: Vec<Line> = text.split(['\n', '\r']).filter_map(read_line).collect();
@@ -89,7 +89,7 @@ pub fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     let all_bare = lines.iter().all(|line| line.path.is_empty());
     let mut named: Vec<&Line> =
         lines.iter().filter(|line| all_bare || file_name(line.path) == name).collect();
-    // Among namesakes in several folders, the one that shares most of the image's path.
+    // Among files of that name in several folders, the one that shares most of the image's path.
     let shared =
         |line: &Line| image_path.ends_with(&format!("/{}", line.path)).then_some(line.path.len());
     let best = named.iter().filter_map(|line| shared(line)).max();

@@ -1,39 +1,18 @@
-//! One file's bytes in order, over as many connections as it takes.
+//! Downloads one file's bytes in order, over as many connections as it takes.
 
 use std::time::Duration;
 
-use drover_proto::pb;
 use futures_util::Stream;
 use reqwest::header::HeaderValue;
 use reqwest::{Response, Url};
 use tokio_util::bytes::Bytes;
 
 use super::Result;
-use super::http::{Address, Http, Trouble, content_range};
-
-/// Why a stream of bytes ended early.
-pub enum Stop {
-    Failed(pb::Failure),
-    /// It broke and cannot be resumed, but may succeed from its start.
-    Restart(pb::Failure),
-}
-
-impl Stop {
-    pub fn failure(self) -> pb::Failure {
-        let (Self::Failed(failure) | Self::Restart(failure)) = self;
-        failure
-    }
-}
-
-impl From<pb::Failure> for Stop {
-    fn from(failure: pb::Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
+use super::http::{Http, ImageUrl, TransferError, content_range};
 
 pub struct Download<'a> {
     http: &'a Http,
-    address: &'a Address,
+    address: &'a ImageUrl,
     response: Response,
     /// Tells this version of the file from a later one.
     validator: Option<HeaderValue>,
@@ -43,7 +22,7 @@ pub struct Download<'a> {
     pub length: Option<u64>,
 }
 
-/// Spaces out tries, up to a limit.
+/// Backs off between tries, up to a limit.
 pub struct Retries {
     used: u8,
     allowed: u8,
@@ -55,11 +34,11 @@ impl Retries {
     }
 
     /// Returns when it is time to try again, or gives up with the failure.
-    pub async fn after(&mut self, trouble: Trouble) -> Result<()> {
-        if !trouble.transient || self.used >= self.allowed {
-            return Err(trouble.failure);
+    pub async fn after(&mut self, error: TransferError) -> Result<()> {
+        if !error.transient || self.used >= self.allowed {
+            return Err(error.failure);
         }
-        tracing::info!("{}; trying again", trouble.failure);
+        tracing::info!("{}; trying again", error.failure);
         tokio::time::sleep(Duration::from_millis(250 << self.used.min(7))).await;
         self.used += 1;
         Ok(())
@@ -67,12 +46,12 @@ impl Retries {
 }
 
 impl<'a> Download<'a> {
-    pub async fn start(http: &'a Http, address: &'a Address) -> Result<Self> {
+    pub async fn start(http: &'a Http, address: &'a ImageUrl) -> Result<Self> {
         let mut retries = Retries::new(http);
         let response = loop {
             match address.send(http.get(&address.url)).await {
                 Ok(response) => break response,
-                Err(trouble) => retries.after(trouble).await?,
+                Err(error) => retries.after(error).await?,
             }
         };
         let mirror =
@@ -81,16 +60,17 @@ impl<'a> Download<'a> {
         Ok(Self { http, address, response, validator, mirror, position: 0, length })
     }
 
-    pub fn into_stream(self) -> impl Stream<Item = Result<Bytes, Stop>> + Send + 'a {
+    /// A transient error means that it cannot be resumed, but may succeed from its start.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Bytes, TransferError>> + Send + 'a {
         futures_util::stream::try_unfold(self, |mut download| async move {
             Ok(download.next().await?.map(|chunk| (chunk, download)))
         })
     }
 
-    async fn next(&mut self) -> Result<Option<Bytes>, Stop> {
+    async fn next(&mut self) -> Result<Option<Bytes>, TransferError> {
         let mut retries = Retries::new(self.http);
         loop {
-            let mut trouble = match self.response.chunk().await {
+            let mut error = match self.response.chunk().await {
                 Ok(Some(chunk)) => {
                     self.position += chunk.len() as u64;
                     return Ok(Some(chunk));
@@ -101,30 +81,29 @@ impl<'a> Download<'a> {
                 Ok(None) => {
                     let failure =
                         self.address.unavailable("the server sent only a part", "use a mirror");
-                    Trouble { failure, transient: true }
+                    TransferError { failure, transient: true }
                 }
-                Err(error) => self.address.broken(error),
+                Err(error) => self.address.request_error(error),
             };
             let Some(validator) = self.validator.clone() else {
-                return Err(Stop::Restart(trouble.failure));
+                return Err(TransferError { transient: true, ..error });
             };
             self.response = loop {
-                retries.after(trouble).await?;
+                retries.after(error).await?;
                 match self.ask_for_rest(&validator).await {
                     Ok(response) => break response,
-                    Err(next) => trouble = next,
+                    Err(next) => error = next,
                 }
             };
-            if !self.continues() {
+            if !self.resumes_correctly() {
                 let why = "the connection broke, and the file changed or its server cannot resume";
-                return Err(Stop::Restart(
-                    self.address.unavailable(why, "try again later, or use a mirror"),
-                ));
+                let failure = self.address.unavailable(why, "try again later, or use a mirror");
+                return Err(TransferError { failure, transient: true });
             }
         }
     }
 
-    async fn ask_for_rest(&self, validator: &HeaderValue) -> Result<Response, Trouble> {
+    async fn ask_for_rest(&self, validator: &HeaderValue) -> Result<Response, TransferError> {
         let ask = |url| {
             let request = self.http.get(url).header("range", format!("bytes={}-", self.position));
             self.address.send(request.header("if-range", validator))
@@ -138,7 +117,7 @@ impl<'a> Download<'a> {
     }
 
     /// Checks for itself, since some servers honour `Range` and ignore `If-Range`.
-    fn continues(&self) -> bool {
+    fn resumes_correctly(&self) -> bool {
         let same_version = validator(&self.response).is_none_or(|now| Some(now) == self.validator);
         same_version
             && content_range(&self.response).is_some_and(|(start, total)| {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use drover_proto::pb;
 use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url};
 
+use super::error::{invalid, unavailable};
 use super::{Result, Settings};
 
 /// Follows redirects, and honours `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`.
@@ -61,7 +62,7 @@ fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
 fn bad_ca(message: String) -> pb::Failure {
     let hint =
         "set `ca_file` under [images] in the coordinator's settings to a file of PEM certificates";
-    pb::Failure::new(pb::Reason::InvalidConfiguration, message, hint)
+    invalid(message, hint)
 }
 
 /// A URL without its user, password and query, any of which may be a secret.
@@ -77,44 +78,46 @@ pub fn shown_url(url: &str) -> String {
     }
 }
 
-/// A request that failed.
-pub struct Trouble {
+/// Why a request failed, or a stream of bytes ended early.
+pub struct TransferError {
     pub failure: pb::Failure,
     /// Trying again may help.
     pub transient: bool,
 }
 
-pub struct Address {
-    pub url: Url,
-    pub shown: String,
+impl From<pb::Failure> for TransferError {
+    fn from(failure: pb::Failure) -> Self {
+        Self { failure, transient: false }
+    }
 }
 
-impl Address {
+pub struct ImageUrl {
+    pub url: Url,
+    /// Without credentials, for messages.
+    pub redacted: String,
+}
+
+impl ImageUrl {
     pub fn parse(text: &str) -> Result<Self> {
-        let shown = shown_url(text);
+        let redacted = shown_url(text);
         match Url::parse(text) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { url, shown }),
-            _ => Err(pb::Failure::new(
-                pb::Reason::InvalidConfiguration,
-                format!("`{shown}` is not an http or https URL"),
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { url, redacted }),
+            _ => Err(invalid(
+                format!("`{redacted}` is not an http or https URL"),
                 "write it as https://HOST/PATH, with special characters percent-encoded",
             )),
         }
     }
 
     pub fn unavailable(&self, why: &str, hint: &str) -> pb::Failure {
-        pb::Failure::new(
-            pb::Reason::ImageUnavailable,
-            format!("cannot fetch {}: {why}", self.shown),
-            hint,
-        )
+        unavailable(format!("cannot fetch {}: {why}", self.redacted), hint)
     }
 
-    pub fn silent(&self, waited: Duration) -> pb::Failure {
+    pub fn timed_out(&self, waited: Duration) -> pb::Failure {
         self.unavailable(&format!("no answer in {}s", waited.as_secs()), CHECK_NETWORK)
     }
 
-    pub fn broken(&self, error: reqwest::Error) -> Trouble {
+    pub fn request_error(&self, error: reqwest::Error) -> TransferError {
         let error = error.without_url();
         let cause = cause(&error);
         let (why, hint, transient) = if error.is_timeout() {
@@ -122,46 +125,37 @@ impl Address {
         } else if error.is_redirect() || error.is_builder() {
             (cause.as_str(), "use the direct link to the file", false)
         } else if cause.contains("certificate") {
-            (
-                cause.as_str(),
-                "for a private CA, set `ca_file` under [images] in the coordinator's settings",
-                false,
-            )
+            (cause.as_str(), TRUST_THE_CA, false)
         } else {
             (cause.as_str(), CHECK_NETWORK, true)
         };
-        Trouble { failure: self.unavailable(why, hint), transient }
+        TransferError { failure: self.unavailable(why, hint), transient }
     }
 
     /// Passes a response that carries the file or a part of it.
-    pub fn accept(&self, response: Response) -> Result<Response, Trouble> {
+    pub fn accept(&self, response: Response) -> Result<Response, TransferError> {
         let status = response.status();
-        let (hint, transient) = match status.as_u16() {
+        let hint = match status.as_u16() {
             200 | 203 | 206 => return Ok(response),
-            404 | 410 => (
-                "check the URL; publishers remove dated builds, so a newer one may be needed",
-                false,
-            ),
-            401 | 403 => {
-                ("check the URL's credentials, and that a signed link has not expired", false)
+            404 | 410 => {
+                "check the URL; publishers remove dated builds, so a newer one may be needed"
             }
-            407 => {
-                ("put the proxy's user and password in the coordinator's proxy variables", false)
-            }
-            408 | 429 | 500.. => ("try again later, or use a mirror", true),
-            _ => ("use the direct link to the file", false),
+            401 | 403 => "check the URL's credentials, and that a signed link has not expired",
+            407 => "put the proxy's user and password in the coordinator's proxy variables",
+            408 | 429 | 500.. => "try again later, or use a mirror",
+            _ => "use the direct link to the file",
         };
-        Err(Trouble {
-            failure: self.unavailable(&format!("the server answered {status}"), hint),
-            transient,
-        })
+        let failure = self.unavailable(&format!("the server answered {status}"), hint);
+        Err(TransferError { failure, transient: matches!(status.as_u16(), 408 | 429 | 500..) })
     }
 
-    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Trouble> {
-        self.accept(request.send().await.map_err(|error| self.broken(error))?)
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, TransferError> {
+        self.accept(request.send().await.map_err(|error| self.request_error(error))?)
     }
 }
 
+const TRUST_THE_CA: &str =
+    "for a private CA, set `ca_file` under [images] in the coordinator's settings";
 const CHECK_NETWORK: &str =
     "check that the coordinator can reach the host, through `https_proxy` if it needs one";
 

@@ -16,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::checksum::{Checksum, Hasher, Sums};
 use super::disk::{self, Format, View};
-use super::download::Stop;
-use super::flaw::Flaw;
+use super::error::ImageError;
+use super::http::TransferError;
 use super::unpack::{Limits, unpack};
 use super::{Result, Settings};
 
@@ -41,16 +41,16 @@ impl Ingest<'_> {
     /// Fills the empty `file`, telling `grown` as it goes. Dropping the future stops every stage.
     pub async fn run(
         &self,
-        source: impl Stream<Item = Result<Bytes, Stop>>,
+        source: impl Stream<Item = Result<Bytes, TransferError>>,
         file: File,
         grown: watch::Sender<()>,
-    ) -> Result<(Written, Sums), Stop> {
+    ) -> Result<(Written, Sums), TransferError> {
         let cancel = CancellationToken::new();
         let _stop_stages = cancel.clone().drop_guard();
         let limits =
             Limits { size: self.settings.max_size, window: self.settings.max_window, cancel };
         if self.length.is_some_and(|length| length > limits.size.0) {
-            return Err(Flaw::TooLarge(limits.size).about(self.name).into());
+            return Err(ImageError::TooLarge(limits.size).failure(self.name).into());
         }
         let (to_hash, received) = mpsc::channel(QUEUE);
         let (to_unpack, hashed) = mpsc::channel(QUEUE);
@@ -60,9 +60,9 @@ impl Ingest<'_> {
             Output { file, grown, keep_free: self.settings.keep_free, received: self.length };
         let verifying = self.checksum.is_some();
         let mut unpacking = spawn_blocking(move || {
-            let mut input = Queued { queue: hashed, chunk: Bytes::new() };
+            let mut input = QueueReader { queue: hashed, chunk: Bytes::new() };
             let written = output.fill(&mut input, &limits);
-            if verifying && written.as_ref().is_err_and(Flaw::is_corruption) {
+            if verifying && written.as_ref().is_err_and(ImageError::is_corruption) {
                 // The checksum will tell whether the file was published like this.
                 io::copy(&mut input, &mut io::sink())?;
             }
@@ -70,22 +70,22 @@ impl Ingest<'_> {
         });
         let written = tokio::select! {
             biased;
-            fed = self.feed(source, to_hash) => { fed?; unpacking.await }
+            received_all = self.receive(source, to_hash) => { received_all?; unpacking.await }
             written = &mut unpacking => written,
         };
-        let lost = |error| Flaw::Io(io::Error::other(error)).about(self.name);
-        let (written, sums) = (written.map_err(lost)?, hashing.await.map_err(lost)?);
-        if written.as_ref().err().is_none_or(Flaw::is_corruption) {
+        let panicked = |error| ImageError::Io(io::Error::other(error)).failure(self.name);
+        let (written, sums) = (written.map_err(panicked)?, hashing.await.map_err(panicked)?);
+        if written.as_ref().err().is_none_or(ImageError::is_corruption) {
             sums.verify(self.checksum, self.name)?;
         }
-        Ok((written.map_err(|flaw| flaw.about(self.name))?, sums))
+        Ok((written.map_err(|error| error.failure(self.name))?, sums))
     }
 
-    async fn feed(
+    async fn receive(
         &self,
-        source: impl Stream<Item = Result<Bytes, Stop>>,
+        source: impl Stream<Item = Result<Bytes, TransferError>>,
         queue: mpsc::Sender<Bytes>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), TransferError> {
         let mut source = pin!(source);
         let mut progress = pb::Progress { done_bytes: 0, total_bytes: self.length.unwrap_or(0) };
         self.progress.send_replace(progress);
@@ -114,12 +114,12 @@ fn hash(
     hasher.finish()
 }
 
-struct Queued {
+struct QueueReader {
     queue: mpsc::Receiver<Bytes>,
     chunk: Bytes,
 }
 
-impl Read for Queued {
+impl Read for QueueReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.is_empty() {
             let Some(chunk) = self.queue.blocking_recv() else { return Ok(0) };
@@ -138,11 +138,11 @@ struct Output {
 }
 
 impl Output {
-    fn fill(&self, input: &mut dyn Read, limits: &Limits) -> Result<Written, Flaw> {
+    fn fill(&self, input: &mut dyn Read, limits: &Limits) -> Result<Written, ImageError> {
         let mut disk = None;
         unpack(input, self.received, limits, &mut |found| {
             if found.length.is_some_and(|length| length > limits.size.0) {
-                return Err(Flaw::TooLarge(limits.size));
+                return Err(ImageError::TooLarge(limits.size));
             }
             disk::inspect(found.format, &View::of_ends(found.head, &[], found.length))?;
             // Plain raw data may be mostly zeros; anything else takes about its own length or more.
@@ -151,11 +151,11 @@ impl Output {
             disk = Some((found.format, self.write(found.data)?));
             Ok(())
         })?;
-        let (format, mut writer) = disk.ok_or(Flaw::Unseen)?;
+        let (format, mut writer) = disk.ok_or(ImageError::Unread)?;
         let mut length = writer.position();
         self.file.set_len(length)?;
         let virtual_size =
-            disk::inspect(format, &View::of_file(&self.file, length))?.ok_or(Flaw::Unseen)?;
+            disk::inspect(format, &View::of_file(&self.file, length))?.ok_or(ImageError::Unread)?;
         if format == Format::Raw && virtual_size.0 < length {
             // Proxmox would import a fixed VHD's footer as one more sector of the disk.
             length = virtual_size.0;
@@ -164,7 +164,7 @@ impl Output {
         Ok(Written { summary: writer.finish(length)?, virtual_size })
     }
 
-    fn write(&self, data: &mut dyn Read) -> Result<sparse::Writer, Flaw> {
+    fn write(&self, data: &mut dyn Read) -> Result<sparse::Writer, ImageError> {
         let (queue, chunks) = std::sync::mpsc::sync_channel::<Vec<u8>>(QUEUE);
         std::thread::scope(|scope| {
             let writing = scope.spawn(move || {
@@ -187,16 +187,16 @@ impl Output {
                 }
             }
             drop(queue);
-            writing.join().unwrap_or(Err(Flaw::Unseen))
+            writing.join().unwrap_or(Err(ImageError::Unread))
         })
     }
 
-    fn check_space(&self, needed: u64) -> Result<(), Flaw> {
+    fn check_space(&self, needed: u64) -> Result<(), ImageError> {
         let (free, kept) = (Size(sparse::free_bytes(&self.file)?), self.keep_free);
         if free.0 >= needed.saturating_add(kept.0) {
             return Ok(());
         }
         let needs = if needed > 0 { format!("it needs {}; ", Size(needed)) } else { String::new() };
-        Err(Flaw::NoSpace(format!("{needs}{free} of space is left, and {kept} is kept free")))
+        Err(ImageError::NoSpace(format!("{needs}{free} of space is left, and {kept} is kept free")))
     }
 }

@@ -6,14 +6,14 @@
 //! ```
 
 mod archive;
-mod arrivals;
 mod checksum;
 mod checksum_list;
 mod disk;
 mod download;
-mod flaw;
+mod error;
 mod http;
 mod ingest;
+mod partial;
 mod probe;
 mod settings;
 mod sniff;

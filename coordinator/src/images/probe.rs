@@ -12,17 +12,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::checksum::{Hasher, Sums};
 use super::disk::{self, View};
-use super::flaw::{Flaw, Other};
-use super::http::{self, Address, Http};
+use super::error::{FileKind, ImageError, unavailable};
+use super::http::{self, Http, ImageUrl};
 use super::sniff::{HEAD, Kind, sniff};
-use super::unpack::{Found, Limits, Unseen, unpack};
+use super::unpack::{Found, Limits, UnreadRest, unpack};
 use super::{Result, Settings};
 
 /// Most images tell their size at once; bzip2 and VHDX need the longer head.
 const SHORT_HEAD: usize = 2 * HEAD;
 const LONG_HEAD: usize = 4 << 20;
 const MAX_UNPACKED: Size = Size::from_mib(16);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Probe {
@@ -44,13 +44,9 @@ pub fn probe_file_with_sha512(path: &Path, sha512: bool) -> pb::LocalImage {
     let image = open_regular(path)
         .map_err(|error| {
             let hint = "check the path; a relative one starts at the fleet file's folder";
-            pb::Failure::new(
-                pb::Reason::ImageUnavailable,
-                format!("cannot read {name}: {error}"),
-                hint,
-            )
+            unavailable(format!("cannot read {name}: {error}"), hint)
         })
-        .and_then(|file| read_local(&file, sha512).map_err(|flaw| flaw.about(&name)));
+        .and_then(|file| read_local(&file, sha512).map_err(|error| error.failure(&name)));
     image.unwrap_or_else(|failure| pb::LocalImage { failure: Some(failure), ..Default::default() })
 }
 
@@ -62,7 +58,7 @@ fn open_regular(path: &Path) -> io::Result<File> {
     File::open(path)
 }
 
-fn read_local(mut file: &File, sha512: bool) -> Result<pb::LocalImage, Flaw> {
+fn read_local(mut file: &File, sha512: bool) -> Result<pb::LocalImage, ImageError> {
     let bytes = file.metadata()?.len();
     let mut head = Vec::new();
     file.take(HEAD as u64).read_to_end(&mut head)?;
@@ -86,20 +82,21 @@ fn read_local(mut file: &File, sha512: bool) -> Result<pb::LocalImage, Flaw> {
 pub fn probe_peek(peek: &pb::Peek) -> Result<Probe> {
     let file = peek.file.as_ref();
     probe_ends(&peek.head, &peek.tail, file.map(|file| file.bytes))
-        .map_err(|flaw| flaw.about(file.map_or("the volume", |file| &file.volume)))
+        .map_err(|error| error.failure(file.map_or("the volume", |file| &file.volume)))
 }
 
 /// Looks at the head of a download, and abandons the rest.
 pub async fn probe_url(http: &Http, url: &str) -> Result<Probe> {
-    let address = Address::parse(url)?;
-    let deadline = Instant::now() + PATIENCE;
+    let address = ImageUrl::parse(url)?;
+    let deadline = Instant::now() + TIMEOUT;
     let request = http.get(&address.url).header("range", format!("bytes=0-{}", LONG_HEAD - 1));
-    let sent = timeout_at(deadline, request.send()).await.map_err(|_| address.silent(PATIENCE))?;
-    let response = sent.map_err(|error| address.broken(error).failure)?;
+    let sent =
+        timeout_at(deadline, request.send()).await.map_err(|_| address.timed_out(TIMEOUT))?;
+    let response = sent.map_err(|error| address.request_error(error).failure)?;
     if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
-        return Err(Flaw::Other(Other::Empty).about(&address.shown));
+        return Err(ImageError::NotADisk(FileKind::Empty).failure(&address.redacted));
     }
-    let mut response = address.accept(response).map_err(|trouble| trouble.failure)?;
+    let mut response = address.accept(response).map_err(|error| error.failure)?;
     let ranged = response.status() == StatusCode::PARTIAL_CONTENT;
     let mut length = if ranged {
         http::content_range(&response).and_then(|(_, total)| total)
@@ -107,42 +104,44 @@ pub async fn probe_url(http: &Http, url: &str) -> Result<Probe> {
         response.content_length()
     };
 
-    let (mut head, mut flowing, mut probe) = (Vec::new(), true, Probe::default());
+    let (mut head, mut is_open, mut probe) = (Vec::new(), true, Probe::default());
     for wanted in [SHORT_HEAD, LONG_HEAD] {
-        while flowing && head.len() < wanted {
+        while is_open && head.len() < wanted {
             match timeout_at(deadline, response.chunk()).await {
                 Ok(Ok(Some(chunk))) => head.extend_from_slice(&chunk),
-                Ok(Ok(None)) if !ranged => (length, flowing) = (Some(head.len() as u64), false),
+                Ok(Ok(None)) if !ranged => (length, is_open) = (Some(head.len() as u64), false),
                 // A slow or broken connection is for the download to deal with.
-                _ => flowing = false,
+                _ => is_open = false,
             }
         }
         let seen = head.clone();
-        let looked = tokio::task::spawn_blocking(move || probe_ends(&seen, &[], length)).await;
-        probe = looked.unwrap_or(Err(Flaw::Unseen)).map_err(|flaw| flaw.about(&address.shown))?;
-        if probe.virtual_size.is_some() || !flowing {
+        let probed = tokio::task::spawn_blocking(move || probe_ends(&seen, &[], length)).await;
+        probe = probed
+            .unwrap_or(Err(ImageError::Unread))
+            .map_err(|error| error.failure(&address.redacted))?;
+        if probe.virtual_size.is_some() || !is_open {
             break;
         }
     }
     Ok(probe)
 }
 
-fn probe_ends(mut head: &[u8], tail: &[u8], length: Option<u64>) -> Result<Probe, Flaw> {
+fn probe_ends(mut head: &[u8], tail: &[u8], length: Option<u64>) -> Result<Probe, ImageError> {
     let whole = length.is_some_and(|length| head.len() as u64 >= length);
     let (packed, virtual_size) = match sniff(head) {
         Ok(Kind::Disk(format)) => {
             (false, disk::inspect(format, &View::of_ends(head, tail, length))?)
         }
         Ok(_) if whole => (true, size_inside(&mut head, length)?),
-        Ok(_) => (true, size_inside(&mut head.chain(Unseen), length)?),
+        Ok(_) => (true, size_inside(&mut head.chain(UnreadRest), length)?),
         Err(_) if !whole && head.len() < 512 => (false, None),
-        Err(flaw) => return Err(flaw),
+        Err(error) => return Err(error),
     };
     Ok(Probe { packed, virtual_size, download_size: length.map(Size) })
 }
 
 /// Unpacks the beginning of a stream to find the size of the disk in it.
-fn size_inside(input: &mut dyn Read, length: Option<u64>) -> Result<Option<Size>, Flaw> {
+fn size_inside(input: &mut dyn Read, length: Option<u64>) -> Result<Option<Size>, ImageError> {
     let mut size = None;
     let mut look = |found: Found| {
         let mut head = Vec::new();
@@ -159,7 +158,9 @@ fn size_inside(input: &mut dyn Read, length: Option<u64>) -> Result<Option<Size>
     };
     match unpack(input, length, &limits, &mut look) {
         // These limits are the probe's own; the store applies the operator's.
-        Ok(()) | Err(Flaw::Unseen | Flaw::TooLarge(_) | Flaw::Window(_)) => Ok(size),
-        Err(flaw) => Err(flaw),
+        Ok(()) | Err(ImageError::Unread | ImageError::TooLarge(_) | ImageError::Window(_)) => {
+            Ok(size)
+        }
+        Err(error) => Err(error),
     }
 }

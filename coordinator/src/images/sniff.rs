@@ -1,7 +1,7 @@
 //! Tells what a file is from its first bytes.
 
 use super::disk::Format;
-use super::flaw::{Flaw, Other};
+use super::error::{FileKind, ImageError};
 use super::text::decode_text;
 
 /// Enough to reach an ISO's volume descriptor.
@@ -23,13 +23,13 @@ pub enum Compression {
 }
 
 /// `head` is the first `HEAD` bytes, or all of a shorter file.
-pub fn sniff(head: &[u8]) -> Result<Kind, Flaw> {
+pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
     let at = |offset: usize, magic: &[u8]| {
         head.get(offset..).is_some_and(|rest| rest.starts_with(magic))
     };
-    let other = |other| Err(Flaw::Other(other));
+    let not_a_disk = |kind| Err(ImageError::NotADisk(kind));
     match head {
-        [] => other(Other::Empty),
+        [] => not_a_disk(FileKind::Empty),
         // First, because a tar begins with a file name, which can spell any magic.
         _ if at(257, b"ustar\0") || at(257, b"ustar  \0") => Ok(Kind::Tar),
         [0x1f, 0x8b, 8, ..] => Ok(Kind::Compressed(Compression::Gzip)),
@@ -44,42 +44,44 @@ pub fn sniff(head: &[u8]) -> Result<Kind, Flaw> {
         _ if at(0, b"conectix") => Ok(Kind::Disk(Format::Vhd)),
         _ if at(0, b"vhdxfile") => Ok(Kind::Disk(Format::Vhdx)),
         _ if at(64, b"\x7f\x10\xda\xbe") => Ok(Kind::Disk(Format::Vdi)),
-        _ if at(0, b"COWD") => Err(Flaw::Dependent("a parent disk")),
-        _ if at(0, b"LUKS\xba\xbe") => Err(Flaw::Encrypted),
+        _ if at(0, b"COWD") => Err(ImageError::Dependent("a parent disk")),
+        _ if at(0, b"LUKS\xba\xbe") => Err(ImageError::Encrypted),
         _ if at(0, b"PK\x03\x04") || at(0, b"PK\x05\x06") => {
-            Err(Flaw::Unsupported("a zip archive"))
+            Err(ImageError::Unsupported("a zip archive"))
         }
-        _ if at(0, b"7z\xbc\xaf\x27\x1c") => Err(Flaw::Unsupported("a 7z archive")),
-        _ if at(0, b"Rar!\x1a\x07") => Err(Flaw::Unsupported("a rar archive")),
-        _ if at(0, b"\x04\x22\x4d\x18") => Err(Flaw::Unsupported("an lz4 file")),
-        _ if at(0, b"\x89LZO\0") => Err(Flaw::Unsupported("an lzo file")),
-        _ if at(0, b"LZIP\x01") => Err(Flaw::Unsupported("an lzip file")),
-        _ if at(0, b"\x5d\0\0") && at(5, &[0xff; 8]) => Err(Flaw::Unsupported("an lzma file")),
-        _ if at(0, b"QED\0") => Err(Flaw::Unsupported("a QED image")),
+        _ if at(0, b"7z\xbc\xaf\x27\x1c") => Err(ImageError::Unsupported("a 7z archive")),
+        _ if at(0, b"Rar!\x1a\x07") => Err(ImageError::Unsupported("a rar archive")),
+        _ if at(0, b"\x04\x22\x4d\x18") => Err(ImageError::Unsupported("an lz4 file")),
+        _ if at(0, b"\x89LZO\0") => Err(ImageError::Unsupported("an lzo file")),
+        _ if at(0, b"LZIP\x01") => Err(ImageError::Unsupported("an lzip file")),
+        _ if at(0, b"\x5d\0\0") && at(5, &[0xff; 8]) => {
+            Err(ImageError::Unsupported("an lzma file"))
+        }
+        _ if at(0, b"QED\0") => Err(ImageError::Unsupported("a QED image")),
         _ if at(0, b"WithoutFreeSpace") || at(0, b"WithouFreSpacExt") => {
-            Err(Flaw::Unsupported("a Parallels image"))
+            Err(ImageError::Unsupported("a Parallels image"))
         }
-        _ if at(0, b"VMA\0") => other(Other::Backup),
-        _ if at(0, b"hsqs") => other(Other::Container),
-        _ if at(0, b"\x7fELF") => other(Other::Program),
+        _ if at(0, b"VMA\0") => not_a_disk(FileKind::Backup),
+        _ if at(0, b"hsqs") => not_a_disk(FileKind::Container),
+        _ if at(0, b"\x7fELF") => not_a_disk(FileKind::Program),
         // A hybrid ISO also has a partition table, so this comes before raw.
-        _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => other(Other::Iso),
+        _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => not_a_disk(FileKind::Iso),
         // Its text is often padded with zeros to a whole sector.
         _ if head.split(|byte| *byte == 0).next().and_then(text_kind)
-            == Some(Other::VmdkDescriptor) =>
+            == Some(FileKind::VmdkDescriptor) =>
         {
-            other(Other::VmdkDescriptor)
+            not_a_disk(FileKind::VmdkDescriptor)
         }
         _ => match text_kind(head) {
-            Some(kind) => other(kind),
-            None if head.len() < 512 => other(Other::Stub),
+            Some(kind) => not_a_disk(kind),
+            None if head.len() < 512 => not_a_disk(FileKind::TooShort),
             None => Ok(Kind::Disk(Format::Raw)),
         },
     }
 }
 
 /// What kind of text this begins, if it is text.
-pub fn text_kind(head: &[u8]) -> Option<Other> {
+pub fn text_kind(head: &[u8]) -> Option<FileKind> {
     let text = decode_text(head.get(..4096).unwrap_or(head)).to_ascii_lowercase();
     // A few stray bytes pass, for Latin-1 pages and a character cut in two.
     let stray = text.matches(char::REPLACEMENT_CHARACTER).count();
@@ -88,11 +90,11 @@ pub fn text_kind(head: &[u8]) -> Option<Other> {
         return None;
     }
     Some(match text.trim_start() {
-        text if text.contains("<html") || text.starts_with("<!doctype html") => Other::Html,
-        text if text.starts_with('<') => Other::Xml,
-        text if text.starts_with(['{', '[']) => Other::Json,
-        text if text.starts_with("version https://git-lfs") => Other::LfsPointer,
-        text if text.contains("createtype") => Other::VmdkDescriptor,
-        _ => Other::Text,
+        text if text.contains("<html") || text.starts_with("<!doctype html") => FileKind::Html,
+        text if text.starts_with('<') => FileKind::Xml,
+        text if text.starts_with(['{', '[']) => FileKind::Json,
+        text if text.starts_with("version https://git-lfs") => FileKind::LfsPointer,
+        text if text.contains("createtype") => FileKind::VmdkDescriptor,
+        _ => FileKind::Text,
     })
 }

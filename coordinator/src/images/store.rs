@@ -6,25 +6,26 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use drover_proto::{ImageKey, Size, files, pb, sparse};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::bytes::Bytes;
 use tonic::Status;
 
-use super::arrivals::{Arrivals, BATCH};
 use super::checksum::{Checksum, Sums};
-use super::download::{Download, Retries, Stop};
-use super::flaw::Flaw;
-use super::http::{Address, Http, Trouble};
+use super::download::{Download, Retries};
+use super::error::{ImageError, unavailable};
+use super::http::{Http, ImageUrl, TransferError};
 use super::ingest::{Ingest, Written};
+use super::partial::{BATCH, PartialImages};
 use super::{Result, Settings};
 
-const PARTIAL: &str = ".tmp";
+const TEMP_PREFIX: &str = ".tmp";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredImage {
@@ -50,8 +51,8 @@ impl From<Record> for StoredImage {
 pub struct ImageStore {
     dir: PathBuf,
     settings: Settings,
-    arrivals: Arrivals,
-    turns: Mutex<BTreeMap<ImageKey, Weak<tokio::sync::Mutex<()>>>>,
+    partial: PartialImages,
+    write_locks: Mutex<BTreeMap<ImageKey, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl ImageStore {
@@ -60,12 +61,12 @@ impl ImageStore {
         let store = Self {
             dir: dir.to_owned(),
             settings: settings.clone(),
-            arrivals: Arrivals::default(),
-            turns: Mutex::default(),
+            partial: PartialImages::default(),
+            write_locks: Mutex::default(),
         };
         files::create_private_dir(dir)
-            .and_then(|()| store.sweep())
-            .map_err(|error| store.broken(&error))?;
+            .and_then(|()| store.remove_leftovers())
+            .map_err(|error| store.store_error(&error))?;
         Ok(store)
     }
 
@@ -73,7 +74,7 @@ impl ImageStore {
         self.record(key).map(Into::into)
     }
 
-    /// Since it arrived; zero for one that is absent.
+    /// The time since the image was stored; zero for one that is absent.
     pub fn age(&self, key: &ImageKey) -> std::time::Duration {
         let arrived = self.record_path(key).metadata().and_then(|file| file.modified());
         arrived.ok().and_then(|at| at.elapsed().ok()).unwrap_or_default()
@@ -92,7 +93,7 @@ impl ImageStore {
     pub fn remove(&self, key: &ImageKey) -> Result<()> {
         remove_if_present(&self.record_path(key))
             .and_then(|()| remove_if_present(&self.path(key)))
-            .map_err(|error| self.broken(&error))
+            .map_err(|error| self.store_error(&error))
     }
 
     /// Downloads an image, unless `key` already holds one that passes `checksum`.
@@ -104,21 +105,19 @@ impl ImageStore {
         checksum: Option<&Checksum>,
         progress: &watch::Sender<pb::Progress>,
     ) -> Result<StoredImage> {
-        let address = Address::parse(url)?;
-        let _turn = self.turn(key).await;
+        let address = ImageUrl::parse(url)?;
+        let _lock = self.lock_for_writing(key).await;
         if let Some(image) = self.verified(key, checksum) {
             return Ok(image);
         }
         let mut restarts = Retries::new(http);
         loop {
             let download = Download::start(http, &address).await?;
-            let (name, length) = (address.shown.as_str(), download.length);
+            let (name, length) = (address.redacted.as_str(), download.length);
             let ingest = Ingest { name, length, checksum, settings: &self.settings, progress };
             match self.add(key, &ingest, download.into_stream()).await {
-                Err(Stop::Restart(failure)) => {
-                    restarts.after(Trouble { failure, transient: true }).await?
-                }
-                ended => return ended.map_err(Stop::failure),
+                Ok(image) => return Ok(image),
+                Err(error) => restarts.after(error).await?,
             }
         }
     }
@@ -133,18 +132,15 @@ impl ImageStore {
         checksum: Option<&Checksum>,
         progress: &watch::Sender<pb::Progress>,
     ) -> Result<StoredImage> {
-        let _turn = self.turn(key).await;
+        let _lock = self.lock_for_writing(key).await;
         if let Some(image) = self.verified(key, checksum) {
             return Ok(image);
         }
-        let ingest = Ingest {
-            name,
-            length: Some(total_bytes),
-            checksum,
-            settings: &self.settings,
-            progress,
-        };
-        self.add(key, &ingest, upload(name, total_bytes, chunks)).await.map_err(Stop::failure)
+        let (length, settings) = (Some(total_bytes), &self.settings);
+        let ingest = Ingest { name, length, checksum, settings, progress };
+        self.add(key, &ingest, upload(name, total_bytes, chunks))
+            .await
+            .map_err(|error| error.failure)
     }
 
     /// The image's data from `offset` on, without its zero blocks.
@@ -155,14 +151,10 @@ impl ImageStore {
     ) -> Result<impl Stream<Item = Result<pb::Chunk, Status>> + Send + use<>> {
         if self.record(key).is_none() {
             let message = format!("the coordinator does not hold image {key}");
-            return Err(pb::Failure::new(
-                pb::Reason::ImageUnavailable,
-                message,
-                "run `drover apply` again",
-            ));
+            return Err(unavailable(message, "run `drover apply` again"));
         }
         let chunks = File::open(self.path(key)).and_then(|file| sparse::Chunks::new(file, offset));
-        let chunks = chunks.map_err(|error| self.broken(&error))?;
+        let chunks = chunks.map_err(|error| self.store_error(&error))?;
         let batches = stream::unfold(chunks, |mut chunks| async move {
             let read = move || (chunks.by_ref().take(BATCH).collect::<Vec<_>>(), chunks);
             let (batch, chunks) = spawn_blocking(read).await.ok()?;
@@ -176,34 +168,31 @@ impl ImageStore {
         &self,
         key: &ImageKey,
     ) -> impl Stream<Item = Result<pb::Chunk, Status>> + Send + use<> {
-        self.arrivals.follow(key).map_err(unreadable)
+        self.partial.follow(key).map_err(unreadable)
     }
 
     async fn add(
         &self,
         key: &ImageKey,
         ingest: &Ingest<'_>,
-        source: impl Stream<Item = Result<Bytes, Stop>>,
-    ) -> Result<StoredImage, Stop> {
-        let failed = |error: io::Error| Flaw::from(error).about(ingest.name);
-        // `partial` removes the file when dropped, whatever ends this future.
-        let (file, partial) = tempfile::Builder::new()
-            .prefix(PARTIAL)
+        source: impl Stream<Item = Result<Bytes, TransferError>>,
+    ) -> Result<StoredImage, TransferError> {
+        let failed = |error: io::Error| ImageError::from(error).failure(ingest.name);
+        // `temp_path` removes the file when dropped, whatever ends this future.
+        let (file, temp_path) = tempfile::Builder::new()
+            .prefix(TEMP_PREFIX)
             .tempfile_in(&self.dir)
             .map_err(failed)?
             .into_parts();
         let (grown, growth) = watch::channel(());
-        let _on_offer = self.arrivals.begin(key, file.try_clone().map_err(failed)?, growth);
+        let _published = self.partial.publish(key, file.try_clone().map_err(failed)?, growth);
         let (Written { summary, virtual_size }, sums) = ingest.run(source, file, grown).await?;
         let sparse::Summary { digest, bytes, data_bytes } = summary;
-        let record = Record {
-            blob: pb::Blob { key: key.to_string(), digest, bytes, data_bytes },
-            virtual_size,
-            sums,
-        };
+        let blob = pb::Blob { key: key.to_string(), digest, bytes, data_bytes };
+        let record = Record { blob, virtual_size, sums };
         let commit = || {
             remove_if_present(&self.record_path(key))?;
-            partial.persist(self.path(key))?;
+            temp_path.persist(self.path(key))?;
             files::write_private(&self.record_path(key), &serde_json::to_vec(&record)?)
         };
         if let Err(error) = commit() {
@@ -214,12 +203,12 @@ impl ImageStore {
     }
 
     /// Waits until no other call is filling `key`.
-    async fn turn(&self, key: &ImageKey) -> OwnedMutexGuard<()> {
+    async fn lock_for_writing(&self, key: &ImageKey) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-            turns.retain(|_, lock| lock.strong_count() > 0);
-            let lock = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(key.clone(), Arc::downgrade(&lock));
+            let mut write_locks = self.write_locks.lock();
+            write_locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = write_locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+            write_locks.insert(key.clone(), Arc::downgrade(&lock));
             lock
         };
         lock.lock_owned().await
@@ -234,12 +223,12 @@ impl ImageStore {
         (self.path(key).metadata().ok()?.len() == record.blob.bytes).then_some(record)
     }
 
-    fn sweep(&self) -> io::Result<()> {
+    fn remove_leftovers(&self) -> io::Result<()> {
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
             let key = name.trim_end_matches(".json").parse::<ImageKey>();
-            if name.starts_with(PARTIAL) || key.is_ok_and(|key| self.record(&key).is_none()) {
+            if name.starts_with(TEMP_PREFIX) || key.is_ok_and(|key| self.record(&key).is_none()) {
                 remove_if_present(&entry.path())?;
             }
         }
@@ -254,13 +243,9 @@ impl ImageStore {
         self.dir.join(format!("{key}.json"))
     }
 
-    fn broken(&self, error: &io::Error) -> pb::Failure {
+    fn store_error(&self, error: &io::Error) -> pb::Failure {
         let message = format!("cannot use the image store {}: {error}", self.dir.display());
-        pb::Failure::new(
-            pb::Reason::ImageUnavailable,
-            message,
-            "check that folder's owner and its disk",
-        )
+        unavailable(message, "check that folder's owner and its disk")
     }
 }
 
@@ -280,7 +265,7 @@ fn upload(
     name: &str,
     total: u64,
     chunks: impl Stream<Item = Result<Vec<u8>, Status>>,
-) -> impl Stream<Item = Result<Bytes, Stop>> {
+) -> impl Stream<Item = Result<Bytes, TransferError>> {
     stream::try_unfold((Box::pin(chunks), 0_u64), move |(mut chunks, done)| async move {
         let why = match chunks.next().await {
             Some(Ok(data)) if data.len() as u64 <= total - done => {
@@ -295,11 +280,6 @@ fn upload(
             }
         };
         let hint = "try again, and leave the file unchanged meanwhile";
-        Err(pb::Failure::new(
-            pb::Reason::ImageUnavailable,
-            format!("the upload of {name} {why}"),
-            hint,
-        )
-        .into())
+        Err(unavailable(format!("the upload of {name} {why}"), hint).into())
     })
 }

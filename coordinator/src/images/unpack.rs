@@ -1,19 +1,20 @@
-//! Peels compression and archives off a stream until it reaches the disk.
+//! Unpacks layers of compression and archives until it reaches the one disk in a stream.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, Read};
 
 use drover_proto::Size;
 use tokio_util::sync::CancellationToken;
 
-use super::archive::{self, Member};
+use super::archive::{self, Member, SparseReader};
 use super::disk::Format;
-use super::flaw::{Flaw, Other};
+use super::error::{FileKind, ImageError};
 use super::sniff::{Compression, HEAD, Kind, sniff};
 
 /// As in a compressed OVA whose disk is compressed again, and one to spare.
 const MAX_LAYERS: u8 = 4;
 
-/// The disk's file, as found inside its wrappings.
+/// The disk's file, as found inside its layers.
 pub struct Found<'a> {
     pub format: Format,
     pub length: Option<u64>,
@@ -23,23 +24,23 @@ pub struct Found<'a> {
 }
 
 pub struct Limits {
-    /// For what any one layer gives.
+    /// The most that any one layer may unpack to.
     pub size: Size,
     pub window: Size,
     pub cancel: CancellationToken,
 }
 
-/// Where in the wrappings a stream lies.
+/// Where among the layers a stream lies.
 #[derive(Clone, Copy)]
-pub struct Layer<'a> {
-    pub depth: u8,
-    pub length: Option<u64>,
-    pub member: Option<&'a Member>,
+struct Layer<'a> {
+    depth: u8,
+    length: Option<u64>,
+    member: Option<&'a Member>,
 }
 
-pub struct Unpacker<'a> {
+struct Unpacker<'a> {
     limits: &'a Limits,
-    take: &'a mut dyn FnMut(Found) -> Result<(), Flaw>,
+    take: &'a mut dyn FnMut(Found) -> Result<(), ImageError>,
     /// The name in its archive of the disk that was taken.
     taken: Option<String>,
 }
@@ -49,34 +50,27 @@ pub fn unpack(
     input: &mut dyn Read,
     length: Option<u64>,
     limits: &Limits,
-    take: &mut dyn FnMut(Found) -> Result<(), Flaw>,
-) -> Result<(), Flaw> {
+    take: &mut dyn FnMut(Found) -> Result<(), ImageError>,
+) -> Result<(), ImageError> {
     Unpacker { limits, take, taken: None }.open(input, Layer { depth: 0, length, member: None })
 }
 
 impl<'a> Unpacker<'a> {
-    pub fn has_disk(&self) -> bool {
-        self.taken.is_some()
+    fn limited<R: Read>(&self, inner: R) -> SizeLimit<'a, R> {
+        SizeLimit { inner, limits: self.limits, bytes_read: 0 }
     }
 
-    pub fn is_taken(&self, member: &Member) -> bool {
-        self.taken.as_ref() == Some(&member.name)
-    }
-
-    pub fn limited<R: Read>(&self, inner: R) -> Limited<'a, R> {
-        Limited { inner, limits: self.limits, given: 0 }
-    }
-
-    pub fn open(&mut self, input: &mut dyn Read, layer: Layer) -> Result<(), Flaw> {
+    fn open(&mut self, input: &mut dyn Read, layer: Layer) -> Result<(), ImageError> {
         if layer.depth > MAX_LAYERS {
-            return Err(Flaw::Unsupported("packed in more than four layers"));
+            return Err(ImageError::Unsupported("packed in more than four layers"));
         }
         let mut input = self.limited(input);
         let mut head = Vec::with_capacity(HEAD);
-        match input.by_ref().take(HEAD as u64).read_to_end(&mut head).map_err(Flaw::from) {
+        match input.by_ref().take(HEAD as u64).read_to_end(&mut head).map_err(ImageError::from) {
             // An archive's first names may already tell what it is.
-            Err(Flaw::Unseen) if matches!(sniff(&head), Ok(Kind::Tar)) => {
-                return archive::search(self, &mut head.as_slice().chain(Unseen), layer.depth + 1);
+            Err(ImageError::Unread) if matches!(sniff(&head), Ok(Kind::Tar)) => {
+                return self
+                    .search_archive(&mut head.as_slice().chain(UnreadRest), layer.depth + 1);
             }
             read => read?,
         };
@@ -86,16 +80,16 @@ impl<'a> Unpacker<'a> {
                 let mut plain = decoder(compression, &mut data, self.limits.window)?;
                 self.open(&mut plain, Layer { depth: layer.depth + 1, length: None, ..layer })?;
             }
-            Kind::Tar => archive::search(self, &mut data, layer.depth + 1)?,
+            Kind::Tar => self.search_archive(&mut data, layer.depth + 1)?,
             Kind::Disk(format) => {
                 if format == Format::Raw
                     && layer.member.is_some_and(|member| !member.is_raw_disk(&head))
                 {
-                    return Err(Flaw::Other(Other::NoDisk));
+                    return Err(ImageError::NotADisk(FileKind::NoDisk));
                 }
                 let name = layer.member.map(|member| member.name.clone()).unwrap_or_default();
                 if let Some(first) = self.taken.replace(name.clone()) {
-                    return Err(Flaw::SeveralDisks(first, name));
+                    return Err(ImageError::SeveralDisks(first, name));
                 }
                 let length = layer.length;
                 (self.take)(Found { format, length, head: &head, data: &mut data })?;
@@ -103,6 +97,51 @@ impl<'a> Unpacker<'a> {
         }
         io::copy(&mut data, &mut io::sink())?;
         Ok(())
+    }
+
+    /// Takes the archive's one disk, or else tells what the archive is instead.
+    fn search_archive(&mut self, input: &mut dyn Read, depth: u8) -> Result<(), ImageError> {
+        let (mut root_folders, mut entries_in_root_folders) = (BTreeSet::new(), 0_u64);
+        // Why the likeliest member is no disk.
+        let mut near_miss = ImageError::NotADisk(FileKind::NoDisk);
+        let walked = archive::walk(input, |member, stored| {
+            if let Some(folder) = member.root_folder().filter(|_| !member.is_named_as_disk()) {
+                root_folders.insert(folder);
+                entries_in_root_folders += 1;
+            }
+            // One such folder alone may only be the path that a disk was archived by.
+            if self.taken.is_none() && (root_folders.len() >= 3 || entries_in_root_folders >= 16) {
+                return Err(ImageError::NotADisk(FileKind::Container));
+            }
+            let layer = Layer { depth, length: Some(member.bytes), member: Some(member) };
+            let opened = match member {
+                Member { is_file: false, .. } => Ok(()),
+                Member { is_pax_sparse: false, .. } => self.open(stored, layer),
+                _ => self.open(&mut SparseReader::new(&mut *stored, member.bytes)?, layer),
+            };
+            match opened {
+                Err(
+                    error @ (ImageError::NotADisk(
+                        FileKind::Iso | FileKind::Container | FileKind::VmdkDescriptor,
+                    )
+                    | ImageError::Unsupported(_)),
+                ) if self.taken.is_none() => near_miss = error,
+                Err(ImageError::NotADisk(_)) => {}
+                Err(ImageError::Unsupported(_)) if self.taken.as_ref() != Some(&member.name) => {}
+                opened => opened?,
+            }
+            Ok(io::copy(&mut self.limited(stored), &mut io::sink()).map(drop)?)
+        });
+        match walked {
+            _ if self.taken.is_some() => walked,
+            Ok(()) | Err(ImageError::Unread | ImageError::TooLarge(_))
+                if !root_folders.is_empty() =>
+            {
+                Err(ImageError::NotADisk(FileKind::Container))
+            }
+            Ok(()) => Err(near_miss),
+            Err(_) => walked,
+        }
     }
 }
 
@@ -120,12 +159,12 @@ fn decoder<'a>(
             // The limit also counts the decoder's own tables.
             let stream =
                 Stream::new_stream_decoder(window.0.saturating_add(Size::MIB.0), CONCATENATED)?;
-            Box::new(Windowed(liblzma::bufread::XzDecoder::new_stream(input, stream), window))
+            Box::new(WindowLimit(liblzma::bufread::XzDecoder::new_stream(input, stream), window))
         }
         Compression::Zstd => {
             let mut decoder = zstd::Decoder::with_buffer(input)?;
             decoder.window_log_max(window.0.clamp(1 << 10, 1 << 31).ilog2())?;
-            Box::new(Windowed(decoder, window))
+            Box::new(WindowLimit(decoder, window))
         }
     })
 }
@@ -149,9 +188,9 @@ impl<R: BufRead> Read for Gzip<R> {
 }
 
 /// Tells a decoder's refusal of a large window from damage.
-struct Windowed<R>(R, Size);
+struct WindowLimit<R>(R, Size);
 
-impl<R: Read> Read for Windowed<R> {
+impl<R: Read> Read for WindowLimit<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|error| {
             let xz =
@@ -159,37 +198,37 @@ impl<R: Read> Read for Windowed<R> {
             // zstd gives its errors only as text.
             let too_wide = matches!(xz, Some(liblzma::stream::Error::MemLimit))
                 || error.to_string().contains("too much memory");
-            if too_wide { Flaw::Window(self.1).into() } else { error }
+            if too_wide { ImageError::Window(self.1).into() } else { error }
         })
     }
 }
 
 /// Fails past the size limit, and as soon as nobody waits for the result.
-pub struct Limited<'a, R> {
+struct SizeLimit<'a, R> {
     inner: R,
     limits: &'a Limits,
-    given: u64,
+    bytes_read: u64,
 }
 
-impl<R: Read> Read for Limited<'_, R> {
+impl<R: Read> Read for SizeLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.limits.cancel.is_cancelled() {
-            return Err(Flaw::Unseen.into());
+            return Err(ImageError::Unread.into());
         }
         let read = self.inner.read(buffer)?;
-        self.given = self.given.saturating_add(read as u64);
-        if self.given > self.limits.size.0 {
-            return Err(Flaw::TooLarge(self.limits.size).into());
+        self.bytes_read = self.bytes_read.saturating_add(read as u64);
+        if self.bytes_read > self.limits.size.0 {
+            return Err(ImageError::TooLarge(self.limits.size).into());
         }
         Ok(read)
     }
 }
 
-/// Stands for the rest of a file, so that the end of its head is not taken for truncation.
-pub struct Unseen;
+/// Stands for the unread rest of a file, so that the end of its head is not taken for truncation.
+pub struct UnreadRest;
 
-impl Read for Unseen {
+impl Read for UnreadRest {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        Err(Flaw::Unseen.into())
+        Err(ImageError::Unread.into())
     }
 }

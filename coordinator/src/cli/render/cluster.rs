@@ -1,38 +1,41 @@
 //! Nodes, images and the doctor's findings.
 
+use drover_client::Versions;
 use drover_proto::pb::finding::Level;
 use drover_proto::{Size, pb};
 
-use super::text::{counted, grouped, joined, lower, printable, row, some_of, table};
+use super::text::{self, counted, grouped, joined, printable, row, some_of, table};
 
 pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
     if nodes.is_empty() {
         return "No node has joined.\n".into();
     }
     let header =
-        ["CLUSTER", "NODE", "STATE", "PVE", "CORES", "PROMISED", "GUESTS", "OURS", "BRIDGES"];
+        ["CLUSTER", "NODE", "STATE", "PVE", "CORES", "RESERVED", "GUESTS", "OURS", "BRIDGES"];
     let mut tables = vec![table("", &header, nodes.iter().map(node).collect())];
-    let seen = || nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?)));
+    let answered = || nodes.iter().filter_map(|node| Some((node, node.inventory.as_ref()?)));
 
-    let storages = seen().flat_map(|(node, seen)| seen.storages.iter().map(move |it| (node, it)));
+    let storages = answered()
+        .flat_map(|(node, inventory)| inventory.storages.iter().map(move |it| (node, it)));
     // A shared storage is listed once, unless nodes disagree on its health.
     let mut storages = grouped(storages, |&(node, it)| {
         (&node.cluster, &it.id, (!it.shared).then_some(&node.name), &it.trouble)
     });
     storages.sort_by_key(|(key, _)| *key);
-    let rows = storages.iter().filter_map(|(_, alike)| {
-        let (_, it) = alike.first()?;
+    let rows = storages.iter().map(|(_, alike)| {
+        let (_, it) = alike[0];
         let nodes = some_of(alike.iter().map(|(node, _)| &node.name));
         let kind = format!("{}{}", it.r#type, if it.shared { ", shared" } else { "" });
         let free = format!("{} of {}", Size(it.free_bytes()), Size(it.total_bytes));
-        Some(row([&it.id, &nodes, &kind, &free, &it.content.join(","), &it.trouble]))
+        row([&it.id, &nodes, &kind, &free, &it.content.join(","), &it.trouble])
     });
-    let header = ["STORAGE", "NODE", "TYPE", "FREE", "CONTENT", "TROUBLE"];
+    let header = ["STORAGE", "NODE", "TYPE", "FREE", "CONTENT", "ERROR"];
     tables.push(table("", &header, rows.collect()));
 
-    let templates = seen().flat_map(|(node, seen)| {
-        let theirs = |it: &&pb::Guest| it.template && it.mark.is_none() && it.node == node.name;
-        seen.guests.iter().filter(theirs).map(|it| row([&it.name, &it.vmid, &it.node]))
+    let templates = answered().flat_map(|(node, inventory)| {
+        let is_unmanaged =
+            |it: &&pb::Guest| it.template && it.mark.is_none() && it.node == node.name;
+        inventory.guests.iter().filter(is_unmanaged).map(|it| row([&it.name, &it.vmid, &it.node]))
     });
     tables.push(table("", &["TEMPLATE", "VMID", "NODE"], templates.collect()));
     tables.retain(|table| !table.is_empty());
@@ -44,7 +47,7 @@ fn node(node: &pb::NodeStatus) -> Vec<String> {
         _ if node.revoked => "revoked",
         (_, false) => "disconnected",
         (None, true) => "not answering",
-        (Some(seen), true) if !seen.quorate => "no quorum",
+        (Some(inventory), true) if !inventory.quorate => "no quorum",
         (Some(_), true) => "connected",
     }];
     state.extend(node.cordoned.then_some("cordoned"));
@@ -55,18 +58,30 @@ fn node(node: &pb::NodeStatus) -> Vec<String> {
         &node.cluster,
         &node.name,
         &joined(state),
-        &known(&|seen| seen.pve_version.clone()),
-        &known(&|seen| seen.cores.to_string()),
-        &known(&|seen| {
-            format!("{} of {}", Size(node.promised_memory_bytes), Size(seen.memory_bytes))
+        &known(&|inventory| inventory.pve_version.clone()),
+        &known(&|inventory| inventory.cores.to_string()),
+        &known(&|inventory| {
+            format!("{} of {}", Size(node.promised_memory_bytes), Size(inventory.memory_bytes))
         }),
-        &known(&|seen| seen.guests.iter().filter(here).count().to_string()),
+        &known(&|inventory| inventory.guests.iter().filter(here).count().to_string()),
         &node.vms,
-        &known(&|seen| some_of(&seen.bridges)),
+        &known(&|inventory| some_of(&inventory.bridges)),
     ])
 }
 
-fn place(entry: &pb::ImageEntry) -> String {
+/// A line for each version that is not the coordinator's.
+pub fn version_warnings(versions: &Versions) -> String {
+    let own = versions.warning().map(|warning| format!("warning: {warning}\n"));
+    let differing = versions.agents.iter().filter(|agent| !agent.remark.is_empty());
+    let alike = grouped(differing, |agent| (agent.refused, &agent.remark));
+    let lines = alike.into_iter().map(|((refused, remark), agents)| {
+        let level = if refused { "error" } else { "warning" };
+        format!("{level}: {}: {remark}\n", some_of(agents.iter().map(|agent| &agent.node)))
+    });
+    own.into_iter().chain(lines).collect()
+}
+
+fn location(entry: &pb::ImageEntry) -> String {
     if entry.node.is_empty() {
         return "coordinator".into();
     }
@@ -84,16 +99,8 @@ pub fn images(entries: &[pb::ImageEntry]) -> String {
             pb::Phase::Ready | pb::Phase::Unspecified => String::new(),
             phase => phase.to_string(),
         };
-        row([
-            &it.name,
-            &lower(it.kind()),
-            &place(it),
-            &vmid,
-            &Size(it.bytes),
-            &state,
-            &users,
-            &it.source,
-        ])
+        let (kind, size) = (it.kind().name(), Size(it.bytes));
+        row([&it.name, &kind, &location(it), &vmid, &size, &state, &users, &it.source])
     });
     let header = ["NAME", "KIND", "WHERE", "VMID", "SIZE", "PHASE", "USED BY", "SOURCE"];
     let erases = entries.iter().flat_map(|entry| &entry.erases);
@@ -106,8 +113,8 @@ pub fn images(entries: &[pb::ImageEntry]) -> String {
 fn failures(entries: &[pb::ImageEntry]) -> String {
     let failed = entries.iter().filter_map(|entry| {
         let failure = entry.failure.as_ref()?;
-        let message = format!("{} on {}: {failure}", entry.name, place(entry));
-        Some(super::error(&printable(&message), &printable(&failure.hint)))
+        let message = format!("{} on {}: {failure}", entry.name, location(entry));
+        Some(text::error(&printable(&message), &printable(&failure.hint)))
     });
     failed.collect()
 }
@@ -119,24 +126,24 @@ pub fn pruned(entries: &[pb::ImageEntry]) -> String {
 
 pub fn findings(findings: &[pb::Finding]) -> String {
     let mut rows = Vec::new();
-    let (well, mut ill): (Vec<_>, Vec<_>) =
+    let (passed, mut others): (Vec<_>, Vec<_>) =
         findings.iter().partition(|it| it.level() == Level::Ok && !it.fixed);
-    for (check, alike) in grouped(well, |it| &it.check) {
+    for (check, alike) in grouped(passed, |it| &it.check) {
         rows.push(match alike.as_slice() {
             [it] => row([&"ok", check, &it.node, &it.message]),
             _ => row([&"ok", check, &"", &format!("{} passed", counted(alike.len(), "check"))]),
         });
     }
     // The worst comes last, where it stays on the screen.
-    ill.sort_by_key(|it| (!it.fixed, it.level));
-    for it in &ill {
-        let level = if it.fixed { "fixed".into() } else { lower(it.level()) };
+    others.sort_by_key(|it| (!it.fixed, it.level));
+    for it in &others {
+        let level = if it.fixed { "fixed" } else { it.level().name() };
         rows.push(row([&level, &it.check, &it.node, &it.message]));
         if !it.fixed && !it.command.is_empty() {
-            rows.push(row([&"", &"", &"", &format!("to clear: {}", it.command)]));
+            rows.push(row([&"", &"", &"", &format!("to fix: {}", it.command)]));
         }
     }
-    let open = |level| ill.iter().filter(|it| !it.fixed && it.level() == level).count();
+    let open = |level| others.iter().filter(|it| !it.fixed && it.level() == level).count();
     let (errors, warnings) = (open(Level::Error), open(Level::Warning));
     format!(
         "{}\n{}, {}.\n",

@@ -2,8 +2,8 @@
 
 use drover_proto::pb;
 
-use super::text::{grouped, joined, printable, some_of, value};
-use super::trouble::who;
+use super::failures;
+use super::text::{grouped, joined, printable, setting_value, some_of};
 
 pub fn has_drifted(vm: &pb::VmStatus) -> bool {
     vm.drift.iter().any(|it| !it.pending)
@@ -15,13 +15,13 @@ pub fn owes_restart(vm: &pb::VmStatus) -> bool {
 
 /// For a table's cell.
 pub fn label(vm: &pb::VmStatus) -> String {
-    let parts = grouped(&vm.drift, |it| heading(it)).into_iter();
+    let parts = grouped(&vm.drift, |it| category(it)).into_iter();
     let parts =
         parts.map(|(what, all)| format!("{what}: {}", some_of(all.iter().map(|it| &it.key))));
     Vec::from_iter(parts).join("; ")
 }
 
-fn heading(difference: &pb::Difference) -> &'static str {
+fn category(difference: &pb::Difference) -> &'static str {
     if difference.pending { "restart owed" } else { "drift" }
 }
 
@@ -37,7 +37,8 @@ pub fn counts<'a>(vms: impl IntoIterator<Item = &'a pb::VmStatus> + Clone) -> St
 }
 
 pub fn describe(it: &pb::Difference) -> String {
-    let (key, held, wanted) = (printable(&it.key), value(&it.held), value(&it.wanted));
+    let (key, held, wanted) =
+        (printable(&it.key), setting_value(&it.held), setting_value(&it.wanted));
     match (it.pending, it.held == it.wanted) {
         (true, true) => format!("{key} is pending until a restart"),
         (true, false) => format!("{key} {held} -> {wanted} is pending until a restart"),
@@ -48,17 +49,17 @@ pub fn describe(it: &pb::Difference) -> String {
 
 /// One paragraph for the VMs that differ in the same keys; with `all`, in the same values.
 pub fn report(vms: &[pb::VmStatus], all: bool) -> String {
-    let likeness = |vm: &&pb::VmStatus| {
+    let group_key = |vm: &&pb::VmStatus| {
         let part =
             |it: &pb::Difference| (it.pending, if all { describe(it) } else { it.key.clone() });
         Vec::from_iter(vm.drift.iter().map(part))
     };
     let mut text = String::new();
-    for (_, alike) in grouped(vms.iter().filter(|vm| !vm.drift.is_empty()), likeness) {
-        let Some(first) = alike.first() else { continue };
-        text += &format!("\n{}\n", who(&alike));
+    for (_, alike) in grouped(vms.iter().filter(|vm| !vm.drift.is_empty()), group_key) {
+        let first = alike[0];
+        text += &format!("\n{}\n", failures::heading(&alike));
         for it in &first.drift {
-            text += &format!("  {}: {}", heading(it), describe(it));
+            text += &format!("  {}: {}", category(it), describe(it));
             if !alike.iter().all(|vm| vm.drift.contains(it)) {
                 text +=
                     &format!(" (on {}; --all shows the others' values)", printable(&first.name));

@@ -2,9 +2,9 @@
 
 use drover_proto::pb;
 
-use super::text::{joined, lower, row, table, timestamp};
+use super::text::{joined, row, table, timestamp};
 
-const NAMED: usize = 3;
+const MAX_NAMES: usize = 3;
 
 pub fn history(entries: &[pb::HistoryEntry]) -> String {
     if entries.is_empty() {
@@ -19,13 +19,13 @@ pub fn history(entries: &[pb::HistoryEntry]) -> String {
 
 /// Such as `restart web-1, web-2, web-3 and 4 more (cores)`.
 fn tally(tally: &pb::Tally) -> String {
-    let (kind, count) = (lower(tally.kind()), tally.count as usize);
+    let (kind, count) = (tally.kind().name(), tally.count as usize);
     if matches!(tally.kind(), pb::action::Kind::Import | pb::action::Kind::Replicate) {
         return format!("{kind} {count}");
     }
-    let mut text = format!("{kind} {}", joined(tally.names.iter().take(NAMED)));
-    if count > NAMED {
-        text += &format!(" and {} more", count - NAMED);
+    let mut text = format!("{kind} {}", joined(tally.names.iter().take(MAX_NAMES)));
+    if count > MAX_NAMES {
+        text += &format!(" and {} more", count - MAX_NAMES);
     }
     if !tally.fields.is_empty() {
         text += &format!(" ({})", joined(&tally.fields));

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::owned_volume::{Attachment, Role};
-use drover_proto::{Size, pb};
+use drover_proto::{Allow, Size, pb};
 
-use super::FOLD_ABOVE;
-use super::text::{self, counted, grouped, joined, lower, row, some_of, table, value};
+use super::text::{self, FOLD_ABOVE, counted, grouped, joined, row, setting_value, some_of, table};
 
 pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
     let busy = plan.busy.as_ref().map(|busy| format!("Busy: {}.\n", holder(&plan.fleet, busy)));
@@ -25,14 +24,14 @@ pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
         joined(clusters),
         list(&plan.actions, all),
         loads(&plan.loads, several),
-        alarms(&plan.actions, &plan.removed_groups),
+        alerts(&plan.actions, &plan.removed_groups),
         summary(&plan.actions),
         plan.unchanged,
     )
 }
 
 pub fn actions(actions: &[pb::Action], all: bool) -> String {
-    format!("{}{}{}.\n", list(actions, all), alarms(actions, &[]), summary(actions))
+    format!("{}{}{}.\n", list(actions, all), alerts(actions, &[]), summary(actions))
 }
 
 pub fn skipped(refusals: &[pb::Failure]) -> String {
@@ -49,23 +48,12 @@ pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
     )
 }
 
-/// From the mildest to the gravest.
-const KINDS: [Kind; 15] = [
-    Kind::Create,
-    Kind::Import,
-    Kind::Replicate,
-    Kind::Adopt,
-    Kind::Retry,
-    Kind::Amend,
-    Kind::Change,
-    Kind::Start,
-    Kind::Release,
-    Kind::Cancel,
-    Kind::Stop,
-    Kind::Restart,
-    Kind::Revert,
-    Kind::Replace,
-    Kind::Delete,
+/// The kinds of action under their signs, from the mildest to the gravest.
+const SIGNS: [(char, &[Kind]); 4] = [
+    ('+', &[Kind::Create, Kind::Import, Kind::Replicate, Kind::Adopt]),
+    ('~', &[Kind::Retry, Kind::Amend, Kind::Change, Kind::Start, Kind::Release]),
+    ('!', &[Kind::Cancel, Kind::Stop, Kind::Restart, Kind::Revert, Kind::Replace]),
+    ('-', &[Kind::Delete]),
 ];
 
 /// Clauses that would make a longer line than this get a line each.
@@ -73,12 +61,12 @@ const CLAUSES_WIDTH: usize = 72;
 
 fn by_kind(actions: &[pb::Action]) -> Vec<(Kind, Vec<&pb::Action>)> {
     let mut kinds = grouped(actions, |action| action.kind());
-    kinds.sort_by_key(|(kind, _)| KINDS.iter().position(|known| known == kind));
+    kinds.sort_by_key(|(kind, _)| SIGNS.iter().flat_map(|(_, all)| *all).position(|it| it == kind));
     kinds
 }
 
 fn summary(actions: &[pb::Action]) -> String {
-    joined(by_kind(actions).iter().map(|(kind, all)| format!("{} to {}", all.len(), lower(kind))))
+    joined(by_kind(actions).iter().map(|(kind, all)| format!("{} to {kind}", all.len())))
 }
 
 fn erases_added_disk(action: &pb::Action) -> bool {
@@ -86,56 +74,52 @@ fn erases_added_disk(action: &pb::Action) -> bool {
     disks.any(|disk| disk.role() == Role::Added)
 }
 
-/// What must not be missed, next to the summary, where no long list scrolls it away.
-fn alarms(actions: &[pb::Action], removed_groups: &[String]) -> String {
+/// The disruptive effects. They stand next to the summary, where a long list cannot scroll them away.
+fn alerts(actions: &[pb::Action], removed_groups: &[String]) -> String {
     let mut rows = Vec::new();
-    let mut alarm = |word: &str, concerned: &[&pb::Action], effect: &str| {
-        let names = some_of(concerned.iter().map(|action| &action.name));
-        let words = format!("{} ({names}): {effect}", counted(concerned.len(), "VM"));
-        rows.extend((!concerned.is_empty()).then(|| row([&format!("! {word}"), &words])));
+    let mut alert = |word: &str, affected: &[&pb::Action], effect: &str| {
+        let names = some_of(affected.iter().map(|action| &action.name));
+        let words = format!("{} ({names}): {effect}", counted(affected.len(), "VM"));
+        rows.extend((!affected.is_empty()).then(|| row([&format!("! {word}"), &words])));
     };
     for (kind, all) in by_kind(actions) {
         match kind {
-            Kind::Stop => alarm("STOP", &all, "shut down"),
-            Kind::Restart => alarm("RESTART", &all, "shut down and started again"),
-            Kind::Revert => alarm("REVERT", &all, "back on the old system disks"),
-            Kind::Replace => alarm("REPLACE", &all, "the system disks are erased"),
-            Kind::Delete => alarm("DELETE", &all, "gone for good, disks included"),
+            Kind::Stop => alert("STOP", &all, "shut down"),
+            Kind::Restart => alert("RESTART", &all, "shut down and started again"),
+            Kind::Revert => alert("REVERT", &all, "back on the old system disks"),
+            Kind::Replace => alert("REPLACE", &all, "the system disks are erased"),
+            Kind::Delete => alert("DELETE", &all, "deleted with all disks"),
             _ => {}
         }
     }
     for group in removed_groups {
         let deleted = |it: &&pb::Action| it.kind() == Kind::Delete && it.group == *group;
         let effect = format!("group {group} is not in the file; a renamed group is deleted too");
-        alarm("GROUP GONE", &Vec::from_iter(actions.iter().filter(deleted)), &effect);
+        alert("GROUP GONE", &Vec::from_iter(actions.iter().filter(deleted)), &effect);
     }
-    let needing = |need: &'static str| {
-        actions.iter().filter(move |it| it.needs.iter().any(|needed| needed == need))
-    };
-    let shrunk = needing("delete").filter(|it| it.kind() != Kind::Delete);
-    // The lines above say it for these three.
-    let unsaid = actions.iter().filter(|it| {
+    let all =
+        |test: &dyn Fn(&pb::Action) -> bool| Vec::from_iter(actions.iter().filter(|it| test(it)));
+    let mut erasing = all(&|it| it.requires(Allow::Delete) && it.kind() != Kind::Delete);
+    erasing.extend(all(&|it| {
+        // The lines above already cover these three kinds.
         ![Kind::Delete, Kind::Replace, Kind::Revert].contains(&it.kind())
             && !it.erases.is_empty()
-            && !it.needs.iter().any(|need| need == "delete")
-    });
-    alarm("ERASES DISK", &Vec::from_iter(shrunk.chain(unsaid)), "the disks named above are erased");
-    let (erased, exposed): (Vec<_>, Vec<_>) = needing("delete-data").partition(|it| {
-        it.kind() == Kind::Delete || it.erases.iter().any(|it| it.role() == Role::Kept)
-    });
-    alarm("ERASES KEPT DISK", &erased, "a data disk marked `keep` is erased");
-    alarm("LIFTS KEEP", &exposed, "a data disk is no longer marked `keep`");
-    let effect = "a volume that drover did not make is erased";
-    alarm(
+            && !it.requires(Allow::Delete)
+    }));
+    alert("ERASES DISK", &erasing, "the disks named above are erased");
+    let (erased, exposed): (Vec<_>, Vec<_>) =
+        all(&|it| it.requires(Allow::DeleteData)).into_iter().partition(|it| {
+            it.kind() == Kind::Delete || it.erases.iter().any(|it| it.role() == Role::Kept)
+        });
+    alert("ERASES KEPT DISK", &erased, "a data disk marked `keep` is erased");
+    alert("LIFTS KEEP", &exposed, "a data disk is no longer marked `keep`");
+    alert(
         "ERASES ADDED DISK",
-        &Vec::from_iter(actions.iter().filter(|it| erases_added_disk(it))),
-        effect,
+        &all(&erases_added_disk),
+        "a volume that drover did not make is erased",
     );
-    alarm(
-        "DELETES SNAPSHOTS",
-        &Vec::from_iter(needing("delete-snapshots")),
-        "all snapshots are deleted",
-    );
+    let with_snapshots = all(&|it| it.requires(Allow::DeleteSnapshots));
+    alert("DELETES SNAPSHOTS", &with_snapshots, "all snapshots are deleted");
     if rows.is_empty() { String::new() } else { table("", &[], rows) + "\n" }
 }
 
@@ -145,7 +129,7 @@ fn list(actions: &[pb::Action], all: bool) -> String {
     let mut footer = "";
     if !all && actions.len() > FOLD_ABOVE {
         // What needs other consent than its neighbours, or changes other fields, stays apart.
-        let likeness = |it: &&pb::Action| {
+        let group_key = |it: &&pb::Action| {
             let fields = it.changes.iter().map(|it| (it.field.clone(), it.takes, it.drift));
             (
                 it.kind,
@@ -157,7 +141,7 @@ fn list(actions: &[pb::Action], all: bool) -> String {
                 erases_added_disk(it).then(|| it.name.clone()),
             )
         };
-        for (_, alike) in grouped(actions, likeness) {
+        for (_, alike) in grouped(actions, group_key) {
             match alike.as_slice() {
                 [first, _, _, .., last] if !first.group.is_empty() => {
                     rows.extend(folded(first, last, &alike, several));
@@ -172,19 +156,9 @@ fn list(actions: &[pb::Action], all: bool) -> String {
     format!("{}{footer}\n", table("  ", &[], rows))
 }
 
-fn verb(action: &pb::Action) -> String {
-    let sign = match action.kind() {
-        Kind::Create | Kind::Import | Kind::Replicate | Kind::Adopt => '+',
-        Kind::Delete => '-',
-        Kind::Retry | Kind::Amend | Kind::Change | Kind::Start | Kind::Release => '~',
-        Kind::Restart
-        | Kind::Replace
-        | Kind::Revert
-        | Kind::Stop
-        | Kind::Cancel
-        | Kind::Unspecified => '!',
-    };
-    format!("{sign} {}", lower(action.kind()))
+fn signed_verb(action: &pb::Action) -> String {
+    let known = SIGNS.iter().find(|(_, kinds)| kinds.contains(&action.kind()));
+    format!("{} {}", known.map_or('!', |(sign, _)| *sign), action.kind())
 }
 
 /// Such as `disk 40G -> 80G, live`. A field that does not say what it takes is one that forces the action.
@@ -196,7 +170,7 @@ fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String
         Kind::Delete => ", erased",
         _ => "",
     };
-    let (field, old, new) = (&change.field, value(&change.old), value(&change.new));
+    let (field, old, new) = (&change.field, setting_value(&change.old), setting_value(&change.new));
     match () {
         () if !values => format!("{drift}{field} (values differ by VM){takes}"),
         () if change.old == change.new => format!("{drift}{field} changed{takes}"),
@@ -204,7 +178,7 @@ fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String
     }
 }
 
-/// Its reasons, but for those that only repeat a field's change.
+/// The clauses of `why`, less those that only repeat a field's change. The protocol has them only as text.
 fn reasons(action: &pb::Action) -> impl Iterator<Item = &str> {
     let repeats = |clause: &str| {
         action.changes.iter().any(|it| {
@@ -227,18 +201,18 @@ fn rows(head: Vec<String>, clauses: Vec<String>, may_wrap: bool) -> Vec<Vec<Stri
 fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
     let changes = action.changes.iter().map(|it| change(action, it, true));
     let mut clauses: Vec<_> = changes.chain(reasons(action).map(str::to_owned)).collect();
-    let unsaid: Vec<_> = action.ips.iter().filter(|ip| !action.why.contains(*ip)).collect();
-    if action.kind() == Kind::Create && !unsaid.is_empty() {
-        clauses.push(format!("address {}", joined(unsaid)));
+    let unmentioned: Vec<_> = action.ips.iter().filter(|ip| !action.why.contains(*ip)).collect();
+    if action.kind() == Kind::Create && !unmentioned.is_empty() {
+        clauses.push(format!("address {}", joined(unmentioned)));
     }
-    // Their own names are long and made up, and the reason names the source.
+    // Their names are long and generated, and the reason names the source.
     let name = match action.kind() {
         Kind::Import => "(base)",
         Kind::Replicate => "(copy)",
         _ => &action.name,
     };
     let cluster = if name_cluster { action.cluster.as_str() } else { "" };
-    let head = row([&verb(action), &name, &action.vmid, &cluster, &action.node]);
+    let head = row([&signed_verb(action), &name, &action.vmid, &cluster, &action.node]);
     rows(head, clauses, !action.changes.is_empty() || !action.erases.is_empty())
 }
 
@@ -250,7 +224,7 @@ fn folded(
 ) -> Vec<Vec<String>> {
     let names = format!("{} .. {} ({})", first.name, last.name, alike.len());
     let vmids = text::ranges(alike.iter().map(|action| action.vmid));
-    let nodes = text::nodes(alike.iter().map(|action| &action.node));
+    let nodes = text::node_list(alike.iter().map(|action| &action.node));
     let cluster = if name_cluster { first.cluster.as_str() } else { "" };
     let changes = (first.changes.iter())
         .map(|it| change(first, it, alike.iter().all(|other| other.changes.contains(it))));
@@ -262,7 +236,11 @@ fn folded(
         .then(|| format!("erases {} ({bytes})", counted(erases.len(), "volume")));
     let clauses =
         changes.chain(reasons(first).filter(shared).map(str::to_owned)).chain(erases).collect();
-    rows(row([&verb(first), &names, &vmids, &cluster, &nodes]), clauses, !first.changes.is_empty())
+    rows(
+        row([&signed_verb(first), &names, &vmids, &cluster, &nodes]),
+        clauses,
+        !first.changes.is_empty(),
+    )
 }
 
 fn loads(loads: &[pb::NodeLoad], name_cluster: bool) -> String {

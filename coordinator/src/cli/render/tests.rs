@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use drover_client::{Update, WatchState};
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::{Phase, Reason};
 use drover_proto::{Size, pb};
 use insta::assert_snapshot;
 
+use super::progress_log::{ProgressLog, Verbosity};
 use super::*;
-use crate::cli::board::Board;
 
 const NOON_MS: i64 = 1_767_268_800_000;
 
@@ -63,11 +64,14 @@ fn midway(count: u32, second: u64) -> pb::StatusReply {
 }
 
 fn frame(count: u32, size: (usize, usize)) -> String {
-    let mut board = Board::default();
+    let mut state = WatchState::default();
     for second in [0, 9] {
-        board.absorb(midway(count, second), true, Duration::from_secs(second));
+        state.merge(
+            Update { status: midway(count, second), is_complete: true },
+            Duration::from_secs(second),
+        );
     }
-    live::frame("Applying lab", &board, Duration::from_secs(9), size)
+    live_view::frame("Applying lab", &state, Duration::from_secs(9), size)
 }
 
 #[test]
@@ -90,24 +94,84 @@ fn the_live_view_fits_any_window() {
 
 #[test]
 fn plain_lines() {
-    let (mut board, mut lines) = (Board::default(), lines::Lines::default());
+    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(Verbosity::EveryEvent));
     let mut updates: Vec<_> = (0..7).map(|second| midway(8, second)).collect();
     let vms = vec![vm(6, Phase::Failed, ""), vm(7, Phase::Ready, "")];
     updates.push(pb::StatusReply { vms, removed: vec!["uid0".into()], ..Default::default() });
     let mut log = String::new();
     for (second, update) in (0..).zip(updates) {
         let now = Duration::from_secs(second);
-        let changes = board.absorb(update, false, now);
-        log += &lines.next(&board, &changes, now);
+        let changes = state.merge(Update { status: update, is_complete: false }, now);
+        log += &lines.next(&state, &changes, now);
     }
     assert_snapshot!(log);
+}
+
+/// The summary log of one update a second.
+fn summaries(seconds: u64, update: impl Fn(u64) -> pb::StatusReply) -> String {
+    let (mut state, mut log) = (WatchState::default(), ProgressLog::new(Verbosity::Summary));
+    let next = |second| {
+        let now = Duration::from_secs(second);
+        let changes = state.merge(Update { status: update(second), is_complete: true }, now);
+        log.next(&state, &changes, now)
+    };
+    (0..seconds).map(next).collect()
+}
+
+fn status(vms: impl IntoIterator<Item = pb::VmStatus>) -> pb::StatusReply {
+    pb::StatusReply { vms: vms.into_iter().collect(), ..Default::default() }
+}
+
+#[test]
+fn a_busy_apply_gets_a_summary_every_five_seconds() {
+    assert_eq!(
+        summaries(8, |second| midway(8, second)),
+        "[0s] web-6 on pve3: Failed (StorageFull): local-lvm on pve3 has no room for vm-705-disk-0\n\
+         [0s] 5 of 8 ready, 1 failed, 2 provisioning; \
+         ubuntu on pve3: importing to local-lvm  39%  900M/2.2G; \
+         web-7 on pve1: copying its disk  0%  0B/20G\n\
+         [5s] 5 of 8 ready, 1 failed, 2 provisioning; \
+         ubuntu on pve3: importing to local-lvm  50%  1.1G/2.2G  48M/s  24s left; \
+         web-7 on pve1: copying its disk  2%  500M/20G  100M/s  3m20s left\n"
+    );
+}
+
+#[test]
+fn a_long_wait_is_named_now_and_then_and_a_change_at_once() {
+    let log = summaries(70, |second| {
+        let detail = if second < 67 { "waiting for the ubuntu import" } else { "cloning" };
+        status([vm(0, Phase::Pending, "queued"), vm(1, Phase::Provisioning, detail)])
+    });
+    assert_eq!(
+        log,
+        "[0s] 1 pending, 1 provisioning; web-2 on pve2: waiting for the ubuntu import\n\
+         [30s] 1 pending, 1 provisioning; web-2 on pve2: waiting for the ubuntu import (30s)\n\
+         [1m00s] 1 pending, 1 provisioning; web-2 on pve2: waiting for the ubuntu import (1m00s)\n\
+         [1m07s] 1 pending, 1 provisioning; web-2 on pve2: cloning (1m07s)\n"
+    );
+}
+
+#[test]
+fn failures_and_warnings_do_not_wait_for_a_summary() {
+    let log = summaries(4, |second| {
+        let warnings = Vec::from_iter((second >= 2).then(|| "no guest agent answered".to_owned()));
+        let first = vm(0, if second < 1 { Phase::Pending } else { Phase::Failed }, "queued");
+        let other = vm(1, if second < 3 { Phase::Pending } else { Phase::Ready }, "queued");
+        status([first, pb::VmStatus { warnings, ..other }])
+    });
+    assert_eq!(
+        log,
+        "[0s] 2 pending; web-1 and 1 more: queued\n\
+         [1s] web-1 on pve1: Failed (StorageFull): local-lvm on pve1 has no room for vm-700-disk-0\n\
+         [2s] web-2 on pve2: warning: no guest agent answered\n"
+    );
 }
 
 #[test]
 fn status_tables() {
     let mut few = midway(8, 9).vms;
     few[0].warnings.push("no guest agent answered".into());
-    let tables = [vms::status(&few, false), vms::next_move(&few) + "\n"];
+    let tables = [vms::status(&few, false), vms::next_step(&few) + "\n"];
     assert_snapshot!(tables.concat() + "-----\n" + &vms::status(&midway(500, 9).vms, false));
 }
 
@@ -121,7 +185,7 @@ fn all_lists_every_vm() {
 fn failures_with_different_causes_stay_apart() {
     let mut vms = [0, 1, 2].map(|index| vm(index, Phase::Failed, ""));
     vms[2].failure.as_mut().unwrap().message = "nfs is read-only".into();
-    let kinds = vms.each_ref().map(trouble::kind);
+    let kinds = vms.each_ref().map(failures::group_key);
     assert!(kinds[0] == kinds[1] && kinds[1] != kinds[2], "{kinds:?}");
 }
 
@@ -239,14 +303,14 @@ fn drift_and_owed_restarts() {
     ];
     let many = Vec::from_iter((0..500).map(|index| differing(index, "cores", "2", true)));
     assert_snapshot!(
-        [vms::status(&few, false), vms::status(&many, false) + &vms::next_move(&many)]
+        [vms::status(&few, false), vms::status(&many, false) + &vms::next_step(&many)]
             .join("-----\n")
     );
 }
 
 #[test]
 fn many_vms_waiting_alike_make_one_line_and_brief_steps_none() {
-    let (mut board, mut lines) = (Board::default(), lines::Lines::default());
+    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(Verbosity::EveryEvent));
     let mut log = String::new();
     for second in 0..20 {
         let vms = (0..500).map(|index| match second {
@@ -259,8 +323,8 @@ fn many_vms_waiting_alike_make_one_line_and_brief_steps_none() {
         });
         let now = Duration::from_secs(second);
         let update = pb::StatusReply { vms: vms.collect(), ..Default::default() };
-        let changes = board.absorb(update, false, now);
-        log += &lines.next(&board, &changes, now);
+        let changes = state.merge(Update { status: update, is_complete: false }, now);
+        log += &lines.next(&state, &changes, now);
     }
     assert_eq!(
         log,
@@ -298,7 +362,7 @@ fn a_refused_file() {
     let nowhere = pb::Problem { message: "no node has joined".into(), ..Default::default() };
     let errors = [typo.hint("did you mean `memory`?"), unplaced.hint("lower memory"), nowhere];
     let warning = problem(text, "web:\r\n    memroy", "web would not survive losing a node");
-    assert_snapshot!(problems::refusal(&source(text), &errors, &[warning]));
+    assert_snapshot!(diagnostics::refusal(&source(text), &errors, &[warning]));
 }
 
 #[test]
@@ -313,7 +377,7 @@ fn a_line_that_may_hold_a_secret_is_not_quoted() {
         "x: -----BEGIN OPENSSH PRIVATE KEY-----\nhunter2",
         "url: https://ops:hunter2@images.example/x.img",
     ] {
-        let shown = problems::refusal(&source(text), &[problem(text, "hunter2", "wrong")], &[]);
+        let shown = diagnostics::refusal(&source(text), &[problem(text, "hunter2", "wrong")], &[]);
         assert!(!shown.contains("hunter2") && shown.contains("fleet.yaml:"), "{shown}");
     }
 }
@@ -324,7 +388,7 @@ fn any_span_is_rendered_with_its_message() {
     for (start, end) in (0..22).flat_map(|start| (0..22).map(move |end| (start, end))) {
         let problem =
             pb::Problem { line: 1, start, end, message: "bad".into(), ..Default::default() };
-        let shown = problems::warnings(&source, &[problem]);
+        let shown = diagnostics::warnings(&source, &[problem]);
         assert!(shown.starts_with("warning: bad\n") && !shown.contains('\u{1b}'), "{shown}");
     }
 }

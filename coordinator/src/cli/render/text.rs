@@ -1,18 +1,22 @@
 //! Words, numbers and columns.
 
 use std::collections::BTreeMap;
-use std::fmt::{Debug, Display};
+use std::fmt::Display;
+use std::path::Path;
 use std::time::Duration;
 
 use comfy_table::{Table, presets};
 use drover_proto::{Size, pb};
 
-/// A terminal would act on it, or reorder the text around it.
+/// A list longer than this is folded by group.
+pub const FOLD_ABOVE: usize = 40;
+
+/// Whether a terminal would act on it, or reorder the text around it.
 pub fn is_unsafe(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// One line, with what is unsafe spelt out.
+/// One line, with unsafe characters escaped.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -25,9 +29,19 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// An enum's variant in lower case.
-pub fn lower(variant: impl Debug) -> String {
-    format!("{variant:?}").to_lowercase()
+/// As a shell takes it.
+pub fn shell_quoted(path: &Path) -> String {
+    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
+}
+
+pub fn error(message: &str, hint: &str) -> String {
+    let hint = if hint.is_empty() { String::new() } else { format!("hint: {hint}\n") };
+    format!("error: {message}\n{hint}")
+}
+
+/// A phase's name as a word in a sentence, and as a CSS class.
+pub fn phase_word(phase: pb::Phase) -> String {
+    phase.name().to_lowercase()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {
@@ -49,7 +63,7 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
 }
 
 /// A setting's value, short enough for a line.
-pub fn value(text: &str) -> String {
+pub fn setting_value(text: &str) -> String {
     match text {
         "" => "(none)".into(),
         text => console::truncate_str(&printable(text), 100, "..").into_owned(),
@@ -68,12 +82,12 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
 }
 
 /// Names the nodes if they are few.
-pub fn nodes<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+pub fn node_list<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     let names = std::collections::BTreeSet::from_iter(names);
     if names.len() <= 3 { joined(names) } else { counted(names.len(), "node") }
 }
 
-/// Groups in the order of their first members.
+/// Groups in the order of their first members. No group is empty.
 pub fn grouped<T, K: Ord + Clone>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
@@ -99,7 +113,7 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
-/// How many of `parts` are done; unset when the total is unknown.
+/// How many of `parts` are done; `None` when the total is unknown.
 pub fn share(progress: pb::Progress, parts: usize) -> Option<usize> {
     let done = u128::from(progress.done_bytes.min(progress.total_bytes));
     usize::try_from((done * parts as u128).checked_div(progress.total_bytes.into())?).ok()

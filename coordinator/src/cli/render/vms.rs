@@ -1,46 +1,41 @@
-//! VMs as they are.
+//! The state of VMs: tables, counts, logs and explanations.
 
-use drover_proto::pb;
+use std::time::Duration;
 
-use super::text::{self, counted, grouped, joined, printable, row, table};
-use super::{FOLD_ABOVE, drift, is_ill, is_well, phase_counts, trouble};
+use drover_client::{Health, TrackedVm};
+use drover_proto::pb::{self, Phase};
+
+use super::text::{self, FOLD_ABOVE, counted, grouped, joined, printable, row, table};
+use super::{drift, failures};
 
 pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
     if vms.is_empty() {
         return "No VMs.\n".into();
     }
-    let list = if all || vms.len() <= FOLD_ABOVE { each(vms) } else { by_group(vms) };
+    let list = if all || vms.len() <= FOLD_ABOVE { by_vm(vms) } else { by_group(vms) };
     format!(
         "{list}{}{}\n{}: {}{}.\n",
-        trouble::report(vms),
+        failures::report(vms),
         drift::report(vms, all),
         counted(vms.len(), "VM"),
-        phase_counts(vms),
+        phase_counts(vms, None),
         drift::counts(vms)
     )
 }
 
-fn each(vms: &[pb::VmStatus]) -> String {
+fn by_vm(vms: &[pb::VmStatus]) -> String {
     let several = vms.iter().zip(vms.iter().skip(1)).any(|(a, b)| a.cluster != b.cluster);
     let rows = vms.iter().map(|vm| {
         let cluster = if several { vm.cluster.as_str() } else { "" };
         let detail = match (&vm.failure, vm.progress) {
             (Some(failure), _) => failure.reason().to_string(),
-            _ if is_well(vm) => drift::label(vm),
-            _ if is_ill(vm) => String::new(),
+            _ if Health::of(vm) == Health::Healthy => drift::label(vm),
+            _ if Health::of(vm) == Health::Unhealthy => String::new(),
             (None, Some(progress)) => format!("{} {}", vm.detail, text::amounts(progress, None)),
             (None, None) => vm.detail.clone(),
         };
-        row([
-            &vm.fleet,
-            &vm.name,
-            &vm.vmid,
-            &cluster,
-            &vm.node,
-            &vm.phase(),
-            &joined(&vm.ips),
-            &detail,
-        ])
+        let (phase, ips) = (vm.phase(), joined(&vm.ips));
+        row([&vm.fleet, &vm.name, &vm.vmid, &cluster, &vm.node, &phase, &ips, &detail])
     });
     let header = ["FLEET", "VM", "VMID", "CLUSTER", "NODE", "PHASE", "ADDRESS", "DETAIL"];
     table("", &header, rows.collect())
@@ -50,33 +45,68 @@ fn by_group(vms: &[pb::VmStatus]) -> String {
     let rows =
         grouped(vms, |vm| (&vm.fleet, &vm.group)).into_iter().map(|((fleet, group), vms)| {
             let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
-            let nodes = text::nodes(vms.iter().map(|vm| &vm.node));
-            let counts = phase_counts(vms.iter().copied()) + &drift::counts(vms);
+            let nodes = text::node_list(vms.iter().map(|vm| &vm.node));
+            let counts = phase_counts(vms.iter().copied(), None) + &drift::counts(vms);
             row([fleet, group, &vmids, &nodes, &counts])
         });
     table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"
 }
 
-pub fn next_move(vms: &[pb::VmStatus]) -> String {
+/// Such as `17 ready, 1 failed, 2 provisioning`, or with a `total`, `17 of 20 ready, ...`.
+/// Unhealthy phases come early, where a narrow window does not cut them off.
+pub fn phase_counts<'a>(
+    vms: impl IntoIterator<Item = &'a pb::VmStatus>,
+    total: Option<usize>,
+) -> String {
+    let mut counts = grouped(vms, |vm| vm.phase());
+    counts.sort_by_key(|(phase, vms)| {
+        (*phase != Phase::Ready, Health::of(vms[0]) != Health::Unhealthy, *phase)
+    });
+    joined(counts.iter().map(|(phase, vms)| match (phase, total) {
+        (Phase::Ready, Some(total)) => format!("{} of {total} ready", vms.len()),
+        _ => format!("{} {}", vms.len(), text::phase_word(*phase)),
+    }))
+}
+
+/// The VMs in progress, the longest wait first, and those that are only queued last.
+pub fn longest_waiting<'a>(vms: &[&'a TrackedVm]) -> Vec<&'a TrackedVm> {
+    let mut waiting = vms.to_vec();
+    waiting.retain(|it| Health::of(&it.vm) == Health::InProgress);
+    waiting.sort_by_key(|it| (it.vm.phase() == Phase::Pending, it.since));
+    waiting
+}
+
+/// What a VM does or waits for, and for how long: `waiting for 192.0.2.7:22 (12s)`.
+pub fn wait(TrackedVm { vm, since, .. }: &TrackedVm, now: Duration) -> String {
+    let what = if vm.detail.is_empty() { text::phase_word(vm.phase()) } else { vm.detail.clone() };
+    let waited = now.saturating_sub(*since);
+    if waited.as_secs() < 2 { what } else { format!("{what} ({})", text::duration(waited)) }
+}
+
+pub fn reattach_hint(target: &str) -> String {
+    format!("Work goes on; `{}` re-attaches.", format!("drover watch {target}").trim_end())
+}
+
+pub fn next_step(vms: &[pb::VmStatus]) -> String {
     let with = |phase| vms.iter().find(|vm| vm.phase() == phase);
-    let next = if let Some(vm) = with(pb::Phase::Failed) {
+    let next = if let Some(vm) = with(Phase::Failed) {
         format!(
             "`drover explain {0}/{1}` for the cause, then `drover retry {0}`",
             vm.fleet, vm.name
         )
-    } else if with(pb::Phase::Unknown).is_some() {
-        "`drover doctor` says which nodes are silent".into()
-    } else if let Some(vm) = with(pb::Phase::Missing) {
+    } else if with(Phase::Unknown).is_some() {
+        "`drover doctor` shows which nodes are disconnected".into()
+    } else if let Some(vm) = with(Phase::Missing) {
         format!("drover explain {}/{}", vm.fleet, vm.name)
-    } else if let Some(vm) = vms.iter().find(|vm| !is_well(vm)) {
+    } else if let Some(vm) = vms.iter().find(|vm| Health::of(vm) != Health::Healthy) {
         format!("drover watch {}", vm.fleet)
     } else if vms.iter().any(drift::owes_restart) {
-        "`drover apply FILE --allow restart` gives the restarts that are owed".into()
+        "`drover apply FILE --allow restart` restarts the VMs that owe a restart".into()
     } else if vms.iter().any(drift::has_drifted) {
         "`drover plan FILE` shows what undoing the drift takes; only `apply` undoes it".into()
     } else if let Some(vm) = vms.first() {
-        format!("`drover explain {}/{}` tells a VM's story", vm.fleet, vm.name)
+        format!("`drover explain {}/{}` shows a VM's placement and events", vm.fleet, vm.name)
     } else {
         return String::new();
     };
@@ -85,13 +115,13 @@ pub fn next_move(vms: &[pb::VmStatus]) -> String {
 
 /// `before` are the VMs as they were last seen.
 pub fn released(before: &[pb::VmStatus]) -> String {
-    let fates = grouped(before, |vm| match vm.phase() {
-        pb::Phase::Ready => "left running",
-        pb::Phase::Stopped => "left stopped",
+    let states = grouped(before, |vm| match vm.phase() {
+        Phase::Ready => "left running",
+        Phase::Stopped => "left stopped",
         _ => "left untouched",
     });
-    let fates = joined(fates.iter().map(|(fate, vms)| format!("{} {fate}", vms.len())));
-    format!("Released {}: {fates}.", counted(before.len(), "VM"))
+    let states = joined(states.iter().map(|(state, vms)| format!("{} {state}", vms.len())));
+    format!("Released {}: {states}.", counted(before.len(), "VM"))
 }
 
 pub fn transfers(transfers: &[pb::Transfer]) -> String {
@@ -102,7 +132,7 @@ pub fn transfers(transfers: &[pb::Transfer]) -> String {
         let amounts = it.progress.map(|progress| text::amounts(progress, None));
         row([&it.name, &it.node, &it.activity, &amounts.unwrap_or_default()])
     });
-    format!("\nUnder way:\n{}", table("  ", &[], rows.collect()))
+    format!("\nIn progress:\n{}", table("  ", &[], rows.collect()))
 }
 
 fn heading(vm: &pb::VmStatus) -> String {
@@ -128,19 +158,24 @@ pub fn logs(logs: &pb::LogsReply) -> String {
     text
 }
 
+/// The warnings and drift of a VM, each under its label.
+pub fn remarks(vm: &pb::VmStatus) -> impl Iterator<Item = (&'static str, String)> {
+    let warnings = vm.warnings.iter().map(|warning| ("Warning", warning.clone()));
+    warnings.chain(vm.drift.iter().map(|it| ("Differs", drift::describe(it))))
+}
+
 pub fn explain(reply: &pb::ExplainReply) -> String {
     let vm = reply.vm.clone().unwrap_or_default();
     let hint = vm.failure.as_ref().map(|failure| failure.hint.clone());
     let mut facts = vec![
-        ("State", trouble::state(&vm)),
+        ("State", failures::describe(&vm)),
         ("Progress", vm.progress.map(|it| text::amounts(it, None)).unwrap_or_default()),
-        ("Remedy", hint.unwrap_or_default()),
+        ("Hint", hint.unwrap_or_default()),
         ("Address", joined(&vm.ips)),
-        ("Why here", reply.placement.clone()),
+        ("Placement", reply.placement.clone()),
         ("Made from", reply.source.clone()),
     ];
-    facts.extend(vm.warnings.iter().map(|warning| ("Warning", warning.clone())));
-    facts.extend(vm.drift.iter().map(|it| ("Differs", drift::describe(it))));
+    facts.extend(remarks(&vm));
     facts.retain(|(_, fact)| !fact.is_empty());
     let facts = facts.iter().map(|(name, fact)| row([name, fact]));
     let mut text = format!("{}\n{}", heading(&vm), table("  ", &[], facts.collect()));

@@ -1,4 +1,4 @@
-//! What each address needs from the mirror and the coordinator.
+//! The page's URLs, and what each needs from the mirror and the coordinator.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,17 +10,18 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, middleware};
+use drover_client::{Client, Error, Health};
 use drover_proto::pb;
+use parking_lot::MutexGuard;
 use prost::Message;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use tonic::{Code, Response as Answer, Status};
 
-use super::feed::{Feed, Link, answer, cause};
-use super::gate::{self, Gate};
-use super::pages::{self, Asked, ROWS};
+use super::auth::{self, Auth};
+use super::mirror::{Mirror, State, with_timeout};
+use super::pages::{self, Fetched, ROWS};
 
-/// How many commands the list of them shows.
+/// How many commands the list of applies shows.
 const COMMANDS: u32 = 100;
 /// As far back as the history of a fleet goes.
 const ALL_COMMANDS: u32 = 1000;
@@ -31,8 +32,8 @@ const ASSETS: [(&str, &str, &str); 3] = [
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 
-pub fn router(gate: Gate, feed: Arc<Feed>) -> Router {
-    let at = |name: &str| format!("{}{name}", gate.base);
+pub fn router(auth: Auth, mirror: Arc<Mirror>) -> Router {
+    let at = |name: &str| format!("{}{name}", auth.base);
     let mut router = Router::new()
         .route(&at(""), get(overview))
         .route(&at("vms"), get(vms))
@@ -46,159 +47,158 @@ pub fn router(gate: Gate, feed: Arc<Feed>) -> Router {
     }
     router
         .fallback(|| async { (StatusCode::NOT_FOUND, "There is no such page.\n") })
-        .layer(middleware::from_fn_with_state(Arc::new(gate), gate::guard))
-        .with_state(feed)
+        .layer(middleware::from_fn_with_state(Arc::new(auth), auth::middleware))
+        .with_state(mirror)
 }
 
-/// A request for a page that the browser does not hold as it is now. Any other is answered with
+/// A request for a page of which the browser has no current copy. Any other is answered with
 /// 304, so an open page costs next to nothing while nothing happens.
-struct Visit {
-    feed: Arc<Feed>,
-    link: Option<Link>,
-    held: Option<HeaderValue>,
-    tag: String,
+struct PageRequest {
+    mirror: Arc<Mirror>,
+    client: Option<Client>,
+    if_none_match: Option<HeaderValue>,
+    etag: String,
 }
 
-impl FromRequestParts<Arc<Feed>> for Visit {
+impl FromRequestParts<Arc<Mirror>> for PageRequest {
     type Rejection = StatusCode;
 
-    async fn from_request_parts(parts: &mut Parts, feed: &Arc<Feed>) -> Result<Self, StatusCode> {
-        let mut picture = feed.picture();
-        picture.looked_at = Instant::now();
-        // While work goes on, times and rates change with no news.
-        let clock = if picture.board.settled { 0 } else { picture.began.elapsed().as_secs() };
-        let visit = Self {
-            feed: feed.clone(),
-            link: picture.link.clone().ok(),
-            held: parts.headers.get(header::IF_NONE_MATCH).cloned(),
-            tag: String::new(),
+    async fn from_request_parts(
+        parts: &mut Parts,
+        mirror: &Arc<Mirror>,
+    ) -> Result<Self, StatusCode> {
+        let mut state = mirror.0.lock();
+        state.last_request = Instant::now();
+        // While work goes on, times and rates change without an update.
+        let clock = if state.watch.settled { 0 } else { state.started.elapsed().as_secs() };
+        let req = Self {
+            mirror: mirror.clone(),
+            client: state.client.as_ref().ok().cloned(),
+            if_none_match: parts.headers.get(header::IF_NONE_MATCH).cloned(),
+            etag: String::new(),
         };
-        visit.unless_held(&format!("{}-{clock}", picture.version))
+        req.unless_cached(&format!("{}-{clock}", state.version))
     }
 }
 
-impl Visit {
-    fn unless_held(self, version: &str) -> Result<Self, StatusCode> {
-        let tag = format!("\"{version}\"");
-        if self.held.as_ref().is_some_and(|held| held.as_bytes() == tag.as_bytes()) {
+impl PageRequest {
+    fn unless_cached(self, version: &str) -> Result<Self, StatusCode> {
+        let etag = format!("\"{version}\"");
+        if self.if_none_match.as_ref().is_some_and(|cached| cached.as_bytes() == etag.as_bytes()) {
             return Err(StatusCode::NOT_MODIFIED);
         }
-        Ok(Self { tag, ..self })
+        Ok(Self { etag, ..self })
     }
 
-    async fn ask<T, F>(&self, call: impl FnOnce(Link) -> F) -> Asked<T>
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.mirror.0.lock()
+    }
+
+    async fn fetch<'a, T, F>(&'a self, call: impl FnOnce(&'a Client) -> F) -> Fetched<T>
     where
-        F: Future<Output = Result<Answer<T>, Status>>,
+        F: Future<Output = Result<T, Error>>,
     {
-        let link = self.link.clone().ok_or("the coordinator is unreachable")?;
-        answer(call(link)).await.map_err(|status| match status.code() {
-            Code::Unimplemented => "the coordinator is of a release that keeps none".to_owned(),
-            _ => cause(status),
-        })
+        let client = self.client.as_ref().ok_or("the coordinator is unreachable")?;
+        with_timeout(call(client)).await.map_err(|error| error.to_string())
     }
 
-    async fn timelines(&self, request: pb::TimelinesRequest) -> Asked<Vec<pb::Timeline>> {
-        let reply = self.ask(|link| async move { link.monitor().timelines(request).await }).await;
-        reply.map(|reply| reply.timelines)
+    /// The latest `limit` commands of a fleet, and the timelines that `request` asks for.
+    async fn commands(
+        &self,
+        limit: u32,
+        request: pb::TimelinesRequest,
+    ) -> (Fetched<Vec<pb::HistoryEntry>>, Fetched<Vec<pb::Timeline>>) {
+        let fleet = request.fleet.clone();
+        let history = self.fetch(|client| client.history(&fleet, limit));
+        tokio::join!(history, self.fetch(|client| client.timelines(request)))
     }
 
-    async fn history(&self, fleet: &str, limit: u32) -> Asked<Vec<pb::HistoryEntry>> {
-        let request = pb::HistoryRequest { fleet: fleet.to_owned(), limit };
-        let reply = self.ask(|link| async move { link.operators().history(request).await }).await;
-        reply.map(|reply| reply.entries)
-    }
-
-    /// A page that lacks something is not tagged, so that it is asked for again.
-    fn show(&self, page: &impl Template, whole: bool) -> Response {
-        let tag = whole.then(|| [(header::ETAG, self.tag.clone())]);
+    /// A page that lacks something gets no ETag, so that it is requested again.
+    fn respond(&self, page: &impl Template, is_complete: bool) -> Response {
+        let etag = is_complete.then(|| [(header::ETAG, self.etag.clone())]);
         match page.render() {
-            Ok(html) => (tag, Html(html)).into_response(),
+            Ok(html) => (etag, Html(html)).into_response(),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
         }
     }
 }
 
-async fn overview(visit: Visit) -> Response {
-    let (history, timelines) =
-        tokio::join!(visit.history("", 4), visit.timelines(pb::TimelinesRequest::default()));
-    let whole = history.is_ok();
+async fn overview(req: PageRequest) -> Response {
+    let (history, timelines) = req.commands(4, pb::TimelinesRequest::default()).await;
+    let is_complete = history.is_ok();
     let commands = pages::Commands::new(history, &timelines.unwrap_or_default());
-    let page = pages::Overview::new(&visit.feed.picture(), commands);
-    visit.show(&page, whole)
+    let page = pages::Overview::new(&req.state(), commands);
+    req.respond(&page, is_complete)
 }
 
-async fn vms(visit: Visit, Query(filter): Query<pages::Filter>) -> Response {
-    let page = pages::Vms::new(&visit.feed.picture(), filter);
-    visit.show(&page, true)
+async fn vms(req: PageRequest, Query(filter): Query<pages::Filter>) -> Response {
+    let page = pages::Vms::new(&req.state(), filter);
+    req.respond(&page, true)
 }
 
-async fn nodes(visit: Visit) -> Response {
-    let page = pages::Nodes::new(&visit.feed.picture());
-    visit.show(&page, true)
+async fn nodes(req: PageRequest) -> Response {
+    let page = pages::Nodes::new(&req.state());
+    req.respond(&page, true)
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Which {
+struct PageQuery {
     fleet: String,
     name: String,
     at: i64,
     page: u32,
 }
 
-async fn vm(mut visit: Visit, Query(which): Query<Which>) -> Result<Response, StatusCode> {
-    let is_it = |vm: &&pb::VmStatus| vm.fleet == which.fleet && vm.name == which.name;
-    let vm = visit.feed.picture().board.vms.values().map(|it| &it.vm).find(is_it).cloned();
-    let path = format!("{}/{}", which.fleet, which.name);
+async fn vm(mut req: PageRequest, Query(query): Query<PageQuery>) -> Result<Response, StatusCode> {
+    let is_wanted = |vm: &&pb::VmStatus| vm.fleet == query.fleet && vm.name == query.name;
+    let vm = req.state().watch.tracked.values().map(|it| &it.vm).find(is_wanted).cloned();
+    let path = format!("{}/{}", query.fleet, query.name);
     let Some(vm) = vm else {
-        let page = pages::Absent::new(&visit.feed.picture(), format!("There is no VM {path}."));
-        return Ok(visit.show(&page, true));
+        let page = pages::NotFound::new(&req.state(), format!("There is no VM {path}."));
+        return Ok(req.respond(&page, true));
     };
-    // Its node is not asked for the logs again because other VMs are busy.
-    if visit.link.is_some() && !pages::is_busy(vm.phase()) {
-        visit = visit.unless_held(&hex::encode(Sha256::digest(vm.encode_to_vec())))?;
+    // The ETag of an idle VM is its own, so that work on other VMs does not refetch its logs.
+    if req.client.is_some() && Health::of(&vm) != Health::InProgress {
+        req = req.unless_cached(&hex::encode(Sha256::digest(vm.encode_to_vec())))?;
     }
-    let (one, other) = (pb::Target { path: path.clone() }, pb::Target { path });
     let request = pb::TimelinesRequest { uid: vm.uid.clone(), lanes: 1, ..Default::default() };
     let (explained, logs, timelines) = tokio::join!(
-        visit.ask(|link| async move { link.operators().explain(one).await }),
-        visit.ask(|link| async move { link.operators().logs(other).await }),
-        visit.timelines(request),
+        req.fetch(|client| client.explain(&path)),
+        req.fetch(|client| client.logs(&path)),
+        req.fetch(|client| client.timelines(request)),
     );
-    let whole = explained.is_ok() && logs.is_ok();
+    let is_complete = explained.is_ok() && logs.is_ok();
     let (explained, timelines) = (explained.unwrap_or_default(), timelines.unwrap_or_default());
-    let page = pages::Vm::new(&visit.feed.picture(), &vm, &explained, logs, &timelines);
-    Ok(visit.show(&page, whole))
+    let page = pages::Vm::new(&req.state(), &vm, &explained, logs, &timelines);
+    Ok(req.respond(&page, is_complete))
 }
 
-async fn applies(visit: Visit, Query(Which { fleet, .. }): Query<Which>) -> Response {
+async fn applies(req: PageRequest, Query(PageQuery { fleet, .. }): Query<PageQuery>) -> Response {
     let request = pb::TimelinesRequest { fleet: fleet.clone(), ..Default::default() };
-    let (history, timelines) =
-        tokio::join!(visit.history(&fleet, COMMANDS), visit.timelines(request));
-    let whole = history.is_ok();
+    let (history, timelines) = req.commands(COMMANDS, request).await;
+    let is_complete = history.is_ok();
     let commands = pages::Commands::new(history, &timelines.unwrap_or_default());
-    let page = pages::Applies::new(&visit.feed.picture(), fleet, commands);
-    visit.show(&page, whole)
+    let page = pages::Applies::new(&req.state(), fleet, commands);
+    req.respond(&page, is_complete)
 }
 
-async fn apply(visit: Visit, Query(Which { fleet, at, page, .. }): Query<Which>) -> Response {
-    let request = pb::TimelinesRequest {
-        fleet: fleet.clone(),
-        at_ms: at,
-        lanes: ROWS,
-        skip: page.saturating_sub(1).saturating_mul(ROWS),
-        ..Default::default()
-    };
-    let (history, timelines) =
-        tokio::join!(visit.history(&fleet, ALL_COMMANDS), visit.timelines(request));
-    let (picture, whole) = (visit.feed.picture(), history.is_ok() && timelines.is_ok());
+async fn apply(
+    req: PageRequest,
+    Query(PageQuery { fleet, at, page, .. }): Query<PageQuery>,
+) -> Response {
+    let skip = page.saturating_sub(1).saturating_mul(ROWS);
+    let request =
+        pb::TimelinesRequest { fleet, at_ms: at, lanes: ROWS, skip, ..Default::default() };
+    let (history, timelines) = req.commands(ALL_COMMANDS, request).await;
+    let (state, is_complete) = (req.state(), history.is_ok() && timelines.is_ok());
     let why = match timelines.map(|timelines| timelines.into_iter().next()) {
         Ok(Some(timeline)) => {
             let entry = history.iter().flatten().find(|entry| entry.at_ms == timeline.at_ms);
-            return visit.show(&pages::Apply::new(&picture, entry, &timeline, page), whole);
+            return req.respond(&pages::Apply::new(&state, entry, &timeline, page), is_complete);
         }
         Ok(None) => "its VMs are gone, or have had several commands since".to_owned(),
         Err(why) => why,
     };
-    visit.show(&pages::Absent::new(&picture, format!("There is no timeline: {why}.")), whole)
+    req.respond(&pages::NotFound::new(&state, format!("There is no timeline: {why}.")), is_complete)
 }

@@ -1,12 +1,8 @@
 //! Raw data, where only a partition table or a VHD footer can tell that some is missing.
 
-use super::{Flaw, Header, SECTOR, View, le, vhd};
+use super::{ImageError, SECTOR, Size, View, checked_size, le, vhd};
 
 const GPT_PROTECTIVE: u64 = 0xee;
-
-pub struct Raw {
-    disk_bytes: u64,
-}
 
 pub fn is_partitioned(head: &[u8]) -> bool {
     mbr_partitions(head).next().is_some()
@@ -21,39 +17,33 @@ fn mbr_partitions(head: &[u8]) -> impl Iterator<Item = &[u8]> {
     table.chunks(16).filter(|entry| le(entry, 4, 1) != 0)
 }
 
-impl Header for Raw {
-    fn read(view: &View) -> Result<Self, Flaw> {
-        let length = view.length()?;
-        let footer = match view.last(SECTOR) {
-            // A footer makes a round size odd, so other lengths need no look at the end.
-            Err(Flaw::Unseen) if length.is_multiple_of(4096) || !length.is_multiple_of(SECTOR) => {
-                None
-            }
-            last => vhd::fixed_size(&last?),
-        };
-        if let Some(disk_bytes) = footer {
-            view.holds(disk_bytes, SECTOR)?;
+pub fn inspect(view: &View) -> Result<Size, ImageError> {
+    let length = view.length()?;
+    let footer = match view.last(SECTOR) {
+        // A footer makes a round size odd, so other lengths need no look at the end.
+        Err(ImageError::Unread)
+            if length.is_multiple_of(4096) || !length.is_multiple_of(SECTOR) =>
+        {
+            None
         }
-        Ok(Self { disk_bytes: footer.unwrap_or(length) })
+        last => vhd::fixed_size(&last?),
+    };
+    if let Some(disk_bytes) = footer {
+        view.require(disk_bytes, SECTOR)?;
     }
-
-    fn disk_bytes(&self) -> u64 {
-        self.disk_bytes
-    }
-
-    fn check_whole(&self, view: &View) -> Result<(), Flaw> {
+    checked_size(footer.unwrap_or(length), || {
         for entry in mbr_partitions(&view.read(0, SECTOR)?) {
             match le(entry, 4, 1) {
                 GPT_PROTECTIVE => check_gpt(view)?,
-                _ => view.holds(le(entry, 8, 4) * SECTOR, le(entry, 12, 4) * SECTOR)?,
+                _ => view.require(le(entry, 8, 4) * SECTOR, le(entry, 12, 4) * SECTOR)?,
             }
         }
         Ok(())
-    }
+    })
 }
 
 /// Asks only for the partitions: images are often trimmed of the table's copy at the disk's end.
-fn check_gpt(view: &View) -> Result<(), Flaw> {
+fn check_gpt(view: &View) -> Result<(), ImageError> {
     let header = view.read(SECTOR, SECTOR)?;
     if !header.starts_with(b"EFI PART") || le(&header, 84, 4) != 128 {
         return Ok(());
@@ -61,6 +51,6 @@ fn check_gpt(view: &View) -> Result<(), Flaw> {
     let table = le(&header, 72, 8).saturating_mul(SECTOR);
     view.table(table, le(&header, 80, 4).min(1024), 128, |_, entry| match le(entry, 0, 8) {
         0 => Ok(()),
-        _ => view.holds(le(entry, 40, 8).saturating_mul(SECTOR), SECTOR),
+        _ => view.require(le(entry, 40, 8).saturating_mul(SECTOR), SECTOR),
     })
 }

@@ -1,10 +1,10 @@
-//! A file, or as much of one as is at hand.
+//! A whole file, or only its two ends.
 
 use std::cell::Cell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use crate::images::flaw::Flaw;
+use crate::images::error::ImageError;
 
 const MAX_READ: u64 = 1 << 20;
 
@@ -28,30 +28,30 @@ impl<'a> View<'a> {
         Self { content: Content::Ends { head, tail }, length, bytes_read: Cell::new(0) }
     }
 
-    pub(super) fn length(&self) -> Result<u64, Flaw> {
-        self.length.ok_or(Flaw::Unseen)
+    pub(super) fn length(&self) -> Result<u64, ImageError> {
+        self.length.ok_or(ImageError::Unread)
     }
 
     /// Fails if the file is known to end before these bytes do.
-    pub(super) fn holds(&self, offset: u64, bytes: u64) -> Result<(), Flaw> {
+    pub(super) fn require(&self, offset: u64, bytes: u64) -> Result<(), ImageError> {
         let end = offset.saturating_add(bytes);
         match self.length {
-            Some(length) if bytes > 0 && end > length => {
-                Err(Flaw::Truncated(format!("it has {length} bytes, but needs at least {end}")))
-            }
+            Some(length) if bytes > 0 && end > length => Err(ImageError::Truncated(format!(
+                "it has {length} bytes, but needs at least {end}"
+            ))),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn read(&self, offset: u64, bytes: u64) -> Result<Vec<u8>, Flaw> {
-        self.holds(offset, bytes)?;
+    pub(super) fn read(&self, offset: u64, bytes: u64) -> Result<Vec<u8>, ImageError> {
+        self.require(offset, bytes)?;
         let size = usize::try_from(bytes).ok().filter(|_| bytes <= MAX_READ);
         let size =
-            size.ok_or_else(|| Flaw::damaged(format!("it has a header of {bytes} bytes")))?;
+            size.ok_or_else(|| ImageError::damaged(format!("it has a header of {bytes} bytes")))?;
         // Tables that point at each other could otherwise be walked for hours.
         self.bytes_read.set(self.bytes_read.get().saturating_add(bytes));
-        if self.bytes_read.get() > self.at_hand().saturating_add(4 * MAX_READ) {
-            return Err(Flaw::damaged("its tables overlap"));
+        if self.bytes_read.get() > self.available_bytes().saturating_add(4 * MAX_READ) {
+            return Err(ImageError::damaged("its tables overlap"));
         }
         match self.content {
             Content::File(file) => {
@@ -66,12 +66,12 @@ impl<'a> View<'a> {
                 within(head, 0)
                     .or_else(|| within(tail, self.length?.checked_sub(tail.len() as u64)?))
                     .map(<[u8]>::to_vec)
-                    .ok_or(Flaw::Unseen)
+                    .ok_or(ImageError::Unread)
             }
         }
     }
 
-    pub(super) fn last(&self, bytes: u64) -> Result<Vec<u8>, Flaw> {
+    pub(super) fn last(&self, bytes: u64) -> Result<Vec<u8>, ImageError> {
         self.read(self.length()?.saturating_sub(bytes), bytes)
     }
 
@@ -81,10 +81,10 @@ impl<'a> View<'a> {
         offset: u64,
         entries: u64,
         width: usize,
-        mut visit: impl FnMut(u64, &[u8]) -> Result<(), Flaw>,
-    ) -> Result<(), Flaw> {
+        mut visit: impl FnMut(u64, &[u8]) -> Result<(), ImageError>,
+    ) -> Result<(), ImageError> {
         const BATCH: u16 = 4096;
-        self.holds(offset, entries.saturating_mul(width as u64))?;
+        self.require(offset, entries.saturating_mul(width as u64))?;
         for first in (0..entries).step_by(BATCH.into()) {
             let start = offset.saturating_add(first.saturating_mul(width as u64));
             let batch = self.read(start, (entries - first).min(BATCH.into()) * width as u64)?;
@@ -97,7 +97,7 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    fn at_hand(&self) -> u64 {
+    fn available_bytes(&self) -> u64 {
         match self.content {
             Content::File(_) => self.length.unwrap_or(0),
             Content::Ends { head, tail } => (head.len() + tail.len()) as u64,

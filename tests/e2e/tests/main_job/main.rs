@@ -5,6 +5,7 @@
 mod acceptance;
 mod access;
 mod certificates;
+mod client;
 mod fleets;
 mod looking;
 mod setup;

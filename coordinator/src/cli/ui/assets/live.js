@@ -1,13 +1,13 @@
 // Keeps the page current: asks for it again every second, and changes only what differs, so that
 // focus, selection and scrolling stay as they are. Without this script the page works by reloading.
 
-const PAUSE_MS = 1000;
+const POLL_INTERVAL_MS = 1000;
 const ENDED = "Not live: `drover ui` has ended. Run it again for a new link.";
 
 const form = document.querySelector("form");
 
-/** The version of the page on show. */
-let tag = "";
+/** The version of the page that is shown. */
+let etag = "";
 
 /**
  * @param {Node} shown
@@ -48,40 +48,40 @@ function updateAttributes(shown, fresh) {
 }
 
 /** @param {string} text */
-function sayOutage(text) {
+function showOutage(text) {
   const outage = document.getElementById("outage");
   if (outage && outage.textContent !== text) outage.textContent = text;
 }
 
 async function refresh() {
   const { href } = location;
-  const response = await fetch(href, { headers: tag ? { "If-None-Match": tag } : {} });
+  const response = await fetch(href, { headers: etag ? { "If-None-Match": etag } : {} });
   if (response.status === 304) return;
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (href !== location.href) return;
-  tag = response.headers.get("ETag") ?? "";
+  etag = response.headers.get("ETag") ?? "";
   const outage = page.getElementById("outage")?.textContent ?? "";
-  sayOutage(outage);
+  showOutage(outage);
   // In an outage only the filters still work; other pages would lose their logs and timelines.
   const [shown, fresh] = [document.querySelector("main"), page.querySelector("main")];
   if (shown && fresh && (!outage || form)) update(shown, fresh);
 }
 
-async function refreshOrSay() {
+async function refreshOrShowOutage() {
   try {
     await refresh();
   } catch {
-    tag = "";
-    sayOutage(ENDED);
+    etag = "";
+    showOutage(ENDED);
   }
 }
 
 form?.addEventListener("input", () => {
   const fields = [...new FormData(form)].map(([name, value]) => [name, String(value)]);
   history.replaceState(null, "", `?${new URLSearchParams(fields.filter(([, value]) => value))}`);
-  tag = "";
-  void refreshOrSay();
+  etag = "";
+  void refreshOrShowOutage();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -93,6 +93,6 @@ document.addEventListener("keydown", (event) => {
 });
 
 for (;;) {
-  await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
-  if (!document.hidden) await refreshOrSay();
+  await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
+  if (!document.hidden) await refreshOrShowOutage();
 }

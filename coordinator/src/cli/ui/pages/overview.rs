@@ -1,24 +1,25 @@
-//! The first page: what is wrong, what is under way, and what there is.
+//! The first page: what is wrong, what is in progress, and what there is.
 
 use askama::Template;
+use drover_client::Health;
 use drover_proto::pb::{self, Phase};
 
 use super::applies::Commands;
 use super::nodes::{Card, cards};
-use super::parts::{Badge, Bar, Census, Frame, Hint, link, vm_link};
-use crate::cli::render::text::{amounts, counted, grouped, lower, printable};
-use crate::cli::render::trouble;
-use crate::cli::ui::feed::Picture;
+use super::widgets::{Badge, Bar, Frame, Hint, PhaseCounts, link, vm_link};
+use crate::cli::render::text::{amounts, counted, grouped, printable};
+use crate::cli::render::{failures, text};
+use crate::cli::ui::mirror::State;
 
 /// Beyond this many VMs, a group is a bar instead of a tile for each.
-const MOST_TILES: usize = 1000;
+const MAX_TILES: usize = 1000;
 /// Up to this many, each tile has room for its VM's name.
-const MOST_LABELS: usize = 60;
-const MOST_GROUPS: usize = 40;
-const MOST_NODES: usize = 8;
-const MOST_TRANSFERS: usize = 10;
-const MOST_TROUBLES: usize = 5;
-const NAMED: usize = 3;
+const MAX_LABELS: usize = 60;
+const MAX_GROUPS: usize = 40;
+const MAX_NODES: usize = 8;
+const MAX_TRANSFERS: usize = 10;
+const MAX_FAILURE_GROUPS: usize = 5;
+const MAX_NAMES: usize = 3;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -27,24 +28,24 @@ pub struct Overview {
     headline: String,
     counts: Vec<Count>,
     halts: Vec<(String, Hint)>,
-    troubles: Few<Trouble>,
-    transfers: Few<Transfer>,
-    groups: Few<Group>,
+    failure_groups: Truncated<FailureGroup>,
+    transfers: Truncated<Transfer>,
+    groups: Truncated<Group>,
     labelled: bool,
-    nodes: Few<Card>,
+    nodes: Truncated<Card>,
     commands: Commands,
 }
 
 /// The first of a list, and how many more there are.
-struct Few<T> {
+struct Truncated<T> {
     shown: Vec<T>,
     more: usize,
 }
 
-impl<T> Few<T> {
-    fn of(all: impl ExactSizeIterator<Item = T>, most: usize) -> Self {
-        let more = all.len().saturating_sub(most);
-        Self { shown: all.take(most).collect(), more }
+impl<T> Truncated<T> {
+    fn of(all: impl ExactSizeIterator<Item = T>, max: usize) -> Self {
+        let more = all.len().saturating_sub(max);
+        Self { shown: all.take(max).collect(), more }
     }
 }
 
@@ -61,10 +62,10 @@ struct Tile {
     href: String,
 }
 
-/// VMs that are ill for the same cause.
-struct Trouble {
+/// VMs that are unhealthy for the same cause.
+struct FailureGroup {
     badge: Badge,
-    vms: Few<Tile>,
+    vms: Truncated<Tile>,
     href: String,
     message: String,
     hint: Hint,
@@ -86,23 +87,23 @@ struct Group {
 }
 
 impl Overview {
-    pub fn new(picture: &Picture, commands: Commands) -> Self {
-        let vms = Vec::from_iter(picture.board.in_order().into_iter().map(|tracked| &tracked.vm));
-        let census = Census::of(vms.iter().copied());
+    pub fn new(state: &State, commands: Commands) -> Self {
+        let vms = state.watch.vms();
+        let counts = PhaseCounts::of(&vms);
         let count = |&(phase, count): &(Phase, u64)| Count {
             badge: Badge::of(phase),
             count,
-            href: link("vms", &[("phase", &phase.to_string())]),
+            href: link("vms", &[("phase", phase.name())]),
         };
-        let ill = vms.iter().copied().filter(|vm| is_ill(vm));
-        let troubles = grouped(ill, |vm| trouble::kind(vm));
+        let unhealthy = vms.iter().copied().filter(|vm| Health::of(vm) == Health::Unhealthy);
+        let failure_groups = grouped(unhealthy, |vm| failures::group_key(vm));
         let groups = Vec::from_iter(vms.chunk_by(|a, b| a.fleet == b.fleet && a.group == b.group));
-        let now = picture.began.elapsed();
-        let transfers = picture.board.transfers.iter();
+        let now = state.started.elapsed();
+        let transfers = state.watch.transfers.iter();
         let transfers = transfers.map(|(it, meter)| transfer(it, meter.rate(now)));
-        let mut nodes = cards(picture, false);
-        if nodes.len() > MOST_NODES {
-            nodes.sort_by_key(|node| node.well);
+        let mut nodes = cards(state, false);
+        if nodes.len() > MAX_NODES {
+            nodes.sort_by_key(|node| node.healthy);
         }
         let headline = format!(
             "{} in {} · {} of {} connected",
@@ -111,44 +112,44 @@ impl Overview {
             nodes.iter().filter(|node| node.connected).count(),
             counted(nodes.len(), "node"),
         );
-        let tiled = vms.len() <= MOST_TILES;
+        let tiled = vms.len() <= MAX_TILES;
         Self {
-            frame: Frame::new(picture, "Overview", "Overview"),
+            frame: Frame::new(state, "Overview", "Overview"),
             headline,
-            counts: census.0.iter().map(count).collect(),
-            halts: picture.halts.iter().map(|it| (printable(&it.message), Hint::of(it))).collect(),
-            troubles: Few::of(troubles.iter().map(|(_, vms)| alike(vms)), MOST_TROUBLES),
-            transfers: Few::of(transfers, MOST_TRANSFERS),
-            groups: Few::of(groups.iter().map(|vms| group(vms, tiled)), MOST_GROUPS),
-            nodes: Few::of(nodes.into_iter(), MOST_NODES),
-            labelled: vms.len() <= MOST_LABELS,
+            counts: counts.0.iter().map(count).collect(),
+            halts: state
+                .watch
+                .halts
+                .iter()
+                .map(|it| (printable(&it.message), Hint::of(it)))
+                .collect(),
+            failure_groups: Truncated::of(
+                failure_groups.iter().map(|(_, vms)| failure_group(vms)),
+                MAX_FAILURE_GROUPS,
+            ),
+            transfers: Truncated::of(transfers, MAX_TRANSFERS),
+            groups: Truncated::of(groups.iter().map(|vms| group(vms, tiled)), MAX_GROUPS),
+            nodes: Truncated::of(nodes.into_iter(), MAX_NODES),
+            labelled: vms.len() <= MAX_LABELS,
             commands,
         }
     }
 }
 
-fn is_ill(vm: &pb::VmStatus) -> bool {
-    matches!(vm.phase(), Phase::Failed | Phase::Missing | Phase::Unknown)
-}
-
 fn tile(vm: &pb::VmStatus, title: String) -> Tile {
-    Tile {
-        class: lower(vm.phase()),
-        name: vm.name.clone(),
-        title,
-        href: vm_link(&vm.fleet, &vm.name),
-    }
+    let (class, href) = (text::phase_word(vm.phase()), vm_link(&vm.fleet, &vm.name));
+    Tile { class, name: vm.name.clone(), title, href }
 }
 
-fn alike(vms: &[&pb::VmStatus]) -> Trouble {
-    let first = vms.first().copied().cloned().unwrap_or_default();
+fn failure_group(vms: &[&pb::VmStatus]) -> FailureGroup {
+    let first = vms[0];
     let failure = first.failure.clone().unwrap_or_default();
     let named = vms.iter().map(|vm| tile(vm, format!("{}/{}", vm.fleet, vm.name)));
-    Trouble {
-        badge: Badge::like(first.phase(), trouble::label(&first)),
-        vms: Few::of(named, NAMED),
-        href: link("vms", &[("phase", &first.phase().to_string())]),
-        message: printable(if first.failure.is_some() { &failure.message } else { &first.detail }),
+    FailureGroup {
+        badge: Badge::styled(first.phase(), failures::label(first)),
+        vms: Truncated::of(named, MAX_NAMES),
+        href: link("vms", &[("phase", first.phase().name())]),
+        message: printable(failures::message(first)),
         hint: Hint::of(&failure),
     }
 }
@@ -165,14 +166,14 @@ fn transfer(transfer: &pb::Transfer, rate: Option<u64>) -> Transfer {
 }
 
 fn group(vms: &[&pb::VmStatus], tiled: bool) -> Group {
-    let (fleet, group) = vms.first().map_or(("", ""), |vm| (vm.fleet.as_str(), vm.group.as_str()));
-    let census = Census::of(vms.iter().copied());
+    let (fleet, group) = (&vms[0].fleet, &vms[0].group);
+    let counts = PhaseCounts::of(vms);
     let title = |vm: &pb::VmStatus| format!("{} on {}: {}", vm.name, vm.node, vm.phase());
     Group {
         name: format!("{fleet} / {group}"),
         href: link("vms", &[("fleet", fleet), ("group", group)]),
-        badges: census.badges(),
+        badges: counts.badges(),
         tiles: vms.iter().filter(|_| tiled).map(|vm| tile(vm, title(vm))).collect(),
-        bar: census.bar(),
+        bar: counts.bar(),
     }
 }

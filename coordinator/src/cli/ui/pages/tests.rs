@@ -1,13 +1,16 @@
-use drover_proto::pb;
+use drover_client::Update;
+use drover_proto::pb::{self, Phase};
 
 use super::*;
+use crate::cli::ui::mirror::State;
 
 const HOSTILE: &str = "\"'><img src=x onerror=alert(1)>";
 
-fn picture(vms: impl Iterator<Item = pb::VmStatus>) -> Picture {
-    let mut picture = Picture::new();
-    picture.absorb(pb::StatusReply { vms: vms.collect(), ..Default::default() }, true);
-    picture
+fn state(vms: impl Iterator<Item = pb::VmStatus>) -> State {
+    let mut state = State::new();
+    let status = pb::StatusReply { vms: vms.collect(), ..Default::default() };
+    state.merge(Update { status, is_complete: true });
+    state
 }
 
 fn vm(index: u32) -> pb::VmStatus {
@@ -32,9 +35,9 @@ fn no_commands() -> Commands {
 #[test]
 fn ten_thousand_vms_make_pages_no_larger_than_a_thousand_do() {
     let sizes = |count| {
-        let picture = picture((0..count).map(vm));
-        let overview = Overview::new(&picture, no_commands()).to_string();
-        overview.len() + Vms::new(&picture, Filter::default()).to_string().len()
+        let state = state((0..count).map(vm));
+        let overview = Overview::new(&state, no_commands()).to_string();
+        overview.len() + Vms::new(&state, Filter::default()).to_string().len()
     };
     assert!(sizes(10_000) < sizes(1000));
     assert!(sizes(1000) < 200_000, "{}", sizes(1000));
@@ -42,8 +45,8 @@ fn ten_thousand_vms_make_pages_no_larger_than_a_thousand_do() {
 
 #[test]
 fn filters_combine_and_pages_keep_them() {
-    let picture = picture((0..3000).map(vm));
-    let list = |filter| Vms::new(&picture, filter).to_string();
+    let state = state((0..3000).map(vm));
+    let list = |filter| Vms::new(&state, filter).to_string();
     let failed = |page| Filter { phase: "Failed".into(), page, ..Filter::default() };
     let second = list(failed(2));
     assert!(second.contains("101 to 200 of 300") && second.contains(">web-1000<"), "{second}");
@@ -57,7 +60,7 @@ fn filters_combine_and_pages_keep_them() {
 
 #[test]
 fn an_empty_coordinator_says_what_to_do_next() {
-    let page = Overview::new(&picture(std::iter::empty()), no_commands()).to_string();
+    let page = Overview::new(&state(std::iter::empty()), no_commands()).to_string();
     assert!(page.contains("drover apply") && page.contains("drover token"), "{page}");
 }
 
@@ -77,13 +80,13 @@ fn whatever_the_coordinator_says_stays_text() {
         failure: Some(failure.clone()),
         ..vm(0)
     };
-    let mut picture = picture([vm.clone()].into_iter());
-    picture.halts.push(failure);
+    let mut state = state([vm.clone()].into_iter());
+    state.watch.halts.push(failure);
     let transfer = pb::Transfer { name: text(), activity: text(), ..Default::default() };
-    picture.board.transfers.push((transfer, Default::default()));
+    state.watch.transfers.push((transfer, Default::default()));
     let storages = vec![pb::Storage { id: text(), ..Default::default() }];
     let inventory = Some(pb::Inventory { pve_version: text(), storages, ..Default::default() });
-    picture.nodes.push(pb::NodeStatus { name: text(), inventory, ..Default::default() });
+    state.nodes.push(pb::NodeStatus { name: text(), inventory, ..Default::default() });
     let entry =
         pb::HistoryEntry { fleet: text(), operator: text(), command: text(), ..Default::default() };
     let lanes = vec![pb::Lane { name: text(), node: text(), stint: None }];
@@ -94,13 +97,13 @@ fn whatever_the_coordinator_says_stays_text() {
     let events = vec![pb::Event { at_ms: i64::MAX, text: text() }];
     let explained = pb::ExplainReply { placement: text(), events, ..Default::default() };
     for page in [
-        Overview::new(&picture, commands()).to_string(),
-        Vms::new(&picture, Filter { q: text(), ..Filter::default() }).to_string(),
-        Vm::new(&picture, &vm, &explained, logs, &timelines).to_string(),
-        Nodes::new(&picture).to_string(),
-        Applies::new(&picture, text(), commands()).to_string(),
-        Apply::new(&picture, Some(&entry), &timelines[0], 0).to_string(),
-        Absent::new(&picture, text()).to_string(),
+        Overview::new(&state, commands()).to_string(),
+        Vms::new(&state, Filter { q: text(), ..Filter::default() }).to_string(),
+        Vm::new(&state, &vm, &explained, logs, &timelines).to_string(),
+        Nodes::new(&state).to_string(),
+        Applies::new(&state, text(), commands()).to_string(),
+        Apply::new(&state, Some(&entry), &timelines[0], 0).to_string(),
+        NotFound::new(&state, text()).to_string(),
     ] {
         assert!(page.contains("onerror") && !page.contains("<img src=x"), "{page}");
         assert!(!page.contains("\"'"), "{page}");

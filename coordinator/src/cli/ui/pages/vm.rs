@@ -3,16 +3,15 @@
 use askama::Template;
 use drover_proto::pb;
 
-use super::Asked;
 use super::applies::{Lanes, apply_link};
-use super::parts::{Badge, Frame, Hint, link, when};
 use super::vms::note;
-use crate::cli::render::drift;
+use super::widgets::{Badge, Fetched, Frame, Hint, link, local_time};
+use crate::cli::render;
 use crate::cli::render::text::{joined, printable};
-use crate::cli::ui::feed::Picture;
+use crate::cli::ui::mirror::State;
 
-const MOST_TASKS: usize = 20;
-const MOST_LINES: usize = 300;
+const MAX_TASKS: usize = 20;
+const MAX_LINES: usize = 300;
 
 #[derive(Template)]
 #[template(path = "vm.html")]
@@ -39,16 +38,15 @@ struct Task {
     title: String,
     upid: String,
     text: String,
-    /// Its last line.
-    ending: String,
+    last_line: String,
 }
 
 impl Vm {
     pub fn new(
-        picture: &Picture,
+        state: &State,
         vm: &pb::VmStatus,
         explained: &pb::ExplainReply,
-        logs: Asked<pb::LogsReply>,
+        logs: Fetched<pb::LogsReply>,
         timelines: &[pb::Timeline],
     ) -> Self {
         let busy = vm.failure.is_none() && !vm.detail.is_empty();
@@ -59,23 +57,22 @@ impl Vm {
             ("Address", joined(&vm.ips)),
             ("Tags", joined(&vm.tags)),
             ("Made from", explained.source.clone()),
-            ("Why here", explained.placement.clone()),
+            ("Placement", explained.placement.clone()),
         ];
-        facts.extend(vm.warnings.iter().map(|warning| ("Warning", warning.clone())));
-        facts.extend(vm.drift.iter().map(|it| ("Differs", drift::describe(it))));
+        facts.extend(render::vms::remarks(vm));
         facts.retain(|(_, fact)| !fact.is_empty());
         let lanes = timelines.iter().filter_map(|timeline| {
             let href = apply_link(&timeline.fleet, timeline.at_ms);
-            Some((when(timeline.at_ms), href, timeline.lanes.first()?))
+            Some((local_time(timeline.at_ms), href, timeline.lanes.first()?))
         });
         let (tasks, no_tasks) = match logs {
             Ok(logs) => (logs.tasks, "No Proxmox task has run for it.".to_owned()),
-            Err(why) => (Vec::new(), printable(&format!("The logs cannot be had: {why}."))),
+            Err(why) => (Vec::new(), printable(&format!("Cannot load the logs: {why}."))),
         };
         let failure = vm.failure.clone().unwrap_or_default();
         let events = explained.events.iter().rev();
         Self {
-            frame: Frame::new(picture, "VMs", &vm.name),
+            frame: Frame::new(state, "VMs", &vm.name),
             path: format!("{}/{}", vm.fleet, vm.name),
             group: format!("{} / {}", vm.fleet, vm.group),
             group_href: link("vms", &[("fleet", &vm.fleet), ("group", &vm.group)]),
@@ -85,9 +82,9 @@ impl Vm {
             hint: Hint::of(&failure),
             facts: facts.into_iter().map(|(name, fact)| (name, printable(&fact))).collect(),
             lanes: Lanes::new("Command", lanes.collect(), 0),
-            tasks: tasks.iter().rev().take(MOST_TASKS).map(task).collect(),
+            tasks: tasks.iter().rev().take(MAX_TASKS).map(task).collect(),
             no_tasks,
-            events: events.map(|event| (when(event.at_ms), printable(&event.text))).collect(),
+            events: events.map(|event| (local_time(event.at_ms), printable(&event.text))).collect(),
         }
     }
 }
@@ -95,7 +92,7 @@ impl Vm {
 fn task(log: &pb::TaskLog) -> Task {
     // Progress meters redraw their line with a carriage return.
     let all = Vec::from_iter(log.text.lines().flat_map(|line| line.split('\r')));
-    let cut = all.len().saturating_sub(MOST_LINES);
+    let cut = all.len().saturating_sub(MAX_LINES);
     let mut lines = Vec::new();
     lines.extend((cut > 0).then(|| format!("({cut} earlier lines are in `drover logs`)")));
     lines.extend(all.iter().skip(cut).map(|line| printable(line)));
@@ -106,6 +103,6 @@ fn task(log: &pb::TaskLog) -> Task {
         title: printable(&format!("{kind} on {}", log.node)),
         upid: printable(&log.upid),
         text: lines.join("\n"),
-        ending: lines.pop().unwrap_or_default(),
+        last_line: lines.pop().unwrap_or_default(),
     }
 }

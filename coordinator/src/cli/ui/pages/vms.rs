@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use askama::Template;
-use drover_proto::pb::{self, Phase};
+use drover_proto::pb;
 use serde::Deserialize;
 
-use super::ROWS;
-use super::parts::{Badge, Census, Choice, Frame, PHASES, Pager, link, vm_link};
+use super::widgets::{Badge, Choice, Frame, PHASES, Pager, PhaseCounts, ROWS, link, vm_link};
+use crate::cli::render::drift;
 use crate::cli::render::text::{amounts, counted, printable};
-use crate::cli::ui::feed::Picture;
+use crate::cli::ui::mirror::State;
 
-/// What is empty holds for every VM.
+/// An empty field matches every VM.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Filter {
@@ -26,7 +26,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    fn holds(&self, vm: &pb::VmStatus) -> bool {
+    fn matches(&self, vm: &pb::VmStatus) -> bool {
         let is = |wanted: &str, value: &str| wanted.is_empty() || wanted == value;
         let text = || {
             let (ips, tags) = (vm.ips.join(" "), vm.tags.join(" "));
@@ -39,7 +39,7 @@ impl Filter {
             && is(&self.group, &vm.group)
             && (self.node.is_empty()
                 || self.node.split_once('/') == Some((vm.cluster.as_str(), vm.node.as_str())))
-            && (self.phase.is_empty() || self.phase == vm.phase().to_string())
+            && (self.phase.is_empty() || self.phase == vm.phase().name())
             && self.q.split_whitespace().all(|word| text().contains(&word.to_lowercase()))
     }
 
@@ -57,7 +57,7 @@ impl Filter {
 pub struct Vms {
     frame: Frame,
     search: String,
-    lists: [List; 4],
+    dropdowns: [Dropdown; 4],
     total: usize,
     headline: String,
     badges: Vec<Badge>,
@@ -65,14 +65,14 @@ pub struct Vms {
     pager: Pager,
 }
 
-struct List {
+struct Dropdown {
     key: &'static str,
     label: &'static str,
     choices: Vec<Choice>,
 }
 
-impl List {
-    /// What was chosen stays on offer when its last VM has gone.
+impl Dropdown {
+    /// The chosen value stays in the list when its last VM has gone.
     fn new(key: &'static str, label: &'static str, mut values: Vec<String>, chosen: &str) -> Self {
         if !chosen.is_empty() && values.iter().all(|value| value != chosen) {
             values.push(chosen.to_owned());
@@ -92,24 +92,20 @@ struct Row {
 }
 
 impl Vms {
-    pub fn new(picture: &Picture, filter: Filter) -> Self {
-        let all = Vec::from_iter(picture.board.in_order().into_iter().map(|tracked| &tracked.vm));
+    pub fn new(state: &State, filter: Filter) -> Self {
+        let all = state.watch.vms();
         let fleets = BTreeSet::from_iter(all.iter().map(|vm| &vm.fleet));
         let groups = BTreeSet::from_iter(all.iter().map(|vm| &vm.group));
         let nodes = BTreeSet::from_iter(all.iter().map(|vm| (&vm.cluster, &vm.node)));
         let nodes = nodes.iter().map(|(cluster, node)| format!("{cluster}/{node}")).collect();
-        let lists = [
-            List::new("fleet", "Fleet", fleets.into_iter().cloned().collect(), &filter.fleet),
-            List::new("group", "Group", groups.into_iter().cloned().collect(), &filter.group),
-            List::new("node", "Node", nodes, &filter.node),
-            List::new(
-                "phase",
-                "Phase",
-                PHASES.iter().map(Phase::to_string).collect(),
-                &filter.phase,
-            ),
+        let phases = PHASES.iter().map(ToString::to_string).collect();
+        let dropdowns = [
+            Dropdown::new("fleet", "Fleet", fleets.into_iter().cloned().collect(), &filter.fleet),
+            Dropdown::new("group", "Group", groups.into_iter().cloned().collect(), &filter.group),
+            Dropdown::new("node", "Node", nodes, &filter.node),
+            Dropdown::new("phase", "Phase", phases, &filter.phase),
         ];
-        let found = Vec::from_iter(all.iter().copied().filter(|vm| filter.holds(vm)));
+        let found = Vec::from_iter(all.iter().copied().filter(|vm| filter.matches(vm)));
         let pager = Pager::new(found.len(), filter.page, &filter.link());
         let mut headline = counted(all.len(), "VM");
         if found.len() < all.len() {
@@ -123,26 +119,26 @@ impl Vms {
             note: printable(&note(vm)),
         };
         Self {
-            frame: Frame::new(picture, "VMs", "VMs"),
+            frame: Frame::new(state, "VMs", "VMs"),
             search: filter.q.clone(),
-            lists,
+            dropdowns,
             total: all.len(),
             headline,
-            badges: Census::of(found.iter().copied()).badges(),
+            badges: PhaseCounts::of(&found).badges(),
             rows: found.iter().skip(pager.skip).take(ROWS as usize).map(row).collect(),
             pager,
         }
     }
 }
 
-/// What most needs saying of it.
+/// The most important fact about a VM, for its row.
 pub fn note(vm: &pb::VmStatus) -> String {
     match (&vm.failure, vm.progress) {
         (Some(failure), _) => format!("{}: {failure}", failure.reason()),
         (None, Some(progress)) => format!("{} {}", vm.detail, amounts(progress, None)),
         _ if !vm.detail.is_empty() => vm.detail.clone(),
-        _ if vm.drift.iter().any(|difference| !difference.pending) => "has drifted".into(),
-        _ if !vm.drift.is_empty() => "owes a restart".into(),
+        _ if drift::has_drifted(vm) => "has drifted".into(),
+        _ if drift::owes_restart(vm) => "owes a restart".into(),
         _ => vm.warnings.first().cloned().unwrap_or_default(),
     }
 }

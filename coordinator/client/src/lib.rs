@@ -1,0 +1,47 @@
+//! A client for drover's coordinator. It never prints, prompts or exits.
+//!
+//! [`Client`] connects and makes the simple calls. A change is planned first and then carried out:
+//! [`Plan`] for a fleet file, [`Operation`] for a verb such as `stop`. [`Watch`] follows the work.
+//!
+//! ```no_run
+//! use drover_client::{Client, Consents, Plan, Scope, Watch, pb};
+//!
+//! # async fn run(text: String) -> drover_client::Result<()> {
+//! let client = Client::connect("config.toml".as_ref()).await?;
+//! let plan = Plan::new(&client, pb::FleetSource { text, ..Default::default() }).await?;
+//! let applied = plan.apply(&Consents::new(), Scope::ThisPlan, |path| path.into(), |_| ()).await?;
+//! for vm in Watch::new(&client, &applied.fleet).until_settled().await?.vms() {
+//!     println!("{} is {}", vm.name, vm.phase());
+//! }
+//! # Ok(()) }
+//! ```
+#![warn(missing_docs)]
+
+mod access;
+mod client;
+mod config;
+mod consent;
+mod error;
+mod operation;
+mod plan;
+mod recovery;
+mod renewal;
+mod state;
+mod upload;
+mod version;
+mod watch;
+
+pub use access::rescue_operator;
+pub use client::Client;
+pub use config::default_config_path;
+pub use consent::{Consent, Consents};
+pub use drover_proto::{Allow, pb};
+pub use error::{Error, Result};
+pub use operation::Operation;
+pub use plan::{ApplyEvent, Plan, Scope};
+pub use recovery::Recovery;
+pub use renewal::{RenewalNotice, RenewalOutcome};
+pub use state::{Changes, Health, RateMeter, TrackedVm, Update, WatchState};
+pub use upload::upload;
+pub use version::Versions;
+pub use watch::{RECONNECT_TIMEOUT, Subscription, Watch, WatchEvent};

@@ -1,0 +1,95 @@
+//! Plans a fleet file, and applies the plan.
+
+use std::path::PathBuf;
+
+use drover_proto::pb::{self, apply_reply::Outcome};
+
+use crate::{Client, Consent, Consents, Error, Result, upload};
+
+/// What the coordinator would do for a fleet file.
+pub struct Plan {
+    client: Client,
+    /// The fleet file, with all that it refers to.
+    pub source: pb::FleetSource,
+    /// The actions and warnings. It has no errors.
+    pub reply: pb::PlanReply,
+}
+
+/// What an apply is bound to. Either way, no volume is erased that the plan does not name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Exactly these actions, or nothing: for a plan that someone has reviewed.
+    ThisPlan,
+    /// Whatever the fleet file needs by then, such as other VMIDs if these were taken meanwhile.
+    ThisFile,
+}
+
+/// How far an apply has come.
+#[derive(Clone, Copy, Debug)]
+pub enum ApplyEvent<'a> {
+    /// The image with this path in the fleet file is being uploaded.
+    Uploading(&'a str, pb::Progress),
+    /// The plan is about to be sent. From here on, the work may go on without the caller.
+    Submitting,
+}
+
+impl Plan {
+    /// Checks a fleet file against the clusters. Changes nothing.
+    pub async fn new(client: &Client, source: pb::FleetSource) -> Result<Self> {
+        let reply = client.operators().plan(source.clone()).await?.into_inner();
+        if !reply.errors.is_empty() {
+            return Err(Error::FleetRefused { errors: reply.errors, warnings: reply.warnings });
+        }
+        Ok(Self { client: client.clone(), source, reply })
+    }
+
+    /// Uploads the images that the coordinator lacks, then has it take on the work, and gives the
+    /// plan that it took. `image_path` finds an image from its path as written in the fleet file.
+    /// A plan without actions only clears a halted rollout.
+    pub async fn apply(
+        &self,
+        allow: &Consents,
+        scope: Scope,
+        image_path: impl Fn(&str) -> PathBuf,
+        mut on_event: impl FnMut(ApplyEvent),
+    ) -> Result<pb::PlanReply> {
+        let mut plan = self.reply.clone();
+        let (source, digest) = (Some(self.source.clone()), plan.digest.clone());
+        if plan.actions.is_empty() {
+            if plan.halted {
+                // The digest is that of an empty plan, so all this can do is end the halt.
+                let request = pb::ApplyRequest { source, digest, ..Default::default() };
+                self.client.operators().apply(request).await?;
+            }
+            return Ok(plan);
+        }
+        let erases = plan.actions.iter().flat_map(|action| action.erases.clone()).collect();
+        let request = pb::ApplyRequest {
+            source,
+            digest: if scope == Scope::ThisPlan { digest } else { String::new() },
+            allow: Consent::names(allow),
+            shown: Some(pb::Shown { erases }),
+        };
+        // An image may be pruned between its upload and the apply.
+        for _ in 0..2 {
+            for (image, key) in &plan.uploads {
+                let on_progress = |progress| on_event(ApplyEvent::Uploading(image, progress));
+                upload(&self.client, &image_path(image), key, on_progress).await?;
+            }
+            on_event(ApplyEvent::Submitting);
+            let reply = self.client.operators().apply(request.clone()).await?.into_inner();
+            let outcome = reply.outcome();
+            plan = reply.plan.unwrap_or(plan);
+            return Err(match outcome {
+                Outcome::Applied => return Ok(plan),
+                Outcome::NeedsUpload => continue,
+                Outcome::Refused => Error::FleetRefused { errors: plan.errors, warnings: vec![] },
+                Outcome::Stale => Error::Stale,
+                Outcome::NeedsConsent => Error::ConsentMissing(Consent::needed_by(&plan.actions)),
+                Outcome::Busy => Error::Busy(plan.fleet, Some(plan.busy.unwrap_or_default())),
+                Outcome::Unspecified => Error::UnknownReply,
+            });
+        }
+        Err(Error::ImageMissing)
+    }
+}

@@ -1,0 +1,149 @@
+//! `validate`, `plan` and `apply`.
+
+use std::path::Path;
+
+use drover_client::{Allow, ApplyEvent, Client, Consent, Consents, Plan, Scope};
+use drover_proto::pb;
+use serde_json::json;
+
+use super::saved_plan::SavedPlan;
+use super::{fleet_file, report};
+use crate::cli::args::{ApplyArgs, FleetFile, PlanArgs};
+use crate::cli::progress::{self, Activity, UploadDisplay};
+use crate::cli::render::text::{counted, shell_quoted};
+use crate::cli::{Error, Exit, Reply, Result, Session, consent, json, render, terminal};
+use crate::fleet;
+
+pub async fn validate(args: &FleetFile) -> Result<Reply> {
+    let (source, mut parsed) = fleet_file::read(args).await?;
+    let Some(fleet) = parsed.fleet.as_ref().filter(|_| parsed.errors.is_empty()) else {
+        return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
+    };
+    // Only a warning: a pipeline may check the file before it builds the image.
+    for (written, origin) in fleet_file::local_images(fleet) {
+        if let Err(error) = fleet::local_path(&args.file, written).metadata() {
+            let problem = origin.place.problem(format!("cannot read image {written}: {error}"));
+            let problem = problem.hint("`plan` and `apply` need it");
+            parsed.warnings.push(problem.because(pb::Reason::ImageUnavailable));
+        }
+    }
+    terminal::stderr(&render::diagnostics::warnings(&source, &parsed.warnings));
+    let (name, groups) = (fleet.name.value.to_string(), fleet.groups.len());
+    let vms: usize = fleet.groups.iter().map(|group| group.vms.len()).sum();
+    let text =
+        format!("Fleet {name} is valid: {} in {}.", counted(vms, "VM"), counted(groups, "group"));
+    let warnings = json::problems(&parsed.warnings);
+    let json =
+        json!({"fleet": name, "groups": groups, "count": vms, "errors": [], "warnings": warnings});
+    Ok(Reply::new(text, json).note(format!("Next: {}", fleet_file::command_line("plan", args))))
+}
+
+pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
+    let plan = plan_file(session, &args.file, &args.allow).await?.1.reply;
+    let mut next = fleet_file::command_line("apply", &args.file);
+    if let Some(out) = &args.out {
+        SavedPlan::new(&args.file, &plan).save(out)?;
+        next = format!("drover apply --plan {}", shell_quoted(out));
+    }
+    let needs = Consent::needed_by(&plan.actions);
+    if !needs.is_empty() {
+        next += &format!(" --allow {}", Consent::names(&needs).join(","));
+    }
+    let has_changes = !plan.actions.is_empty() || !plan.skipped.is_empty();
+    Ok(Reply::new(render::plan::plan(&plan, session.all), json::plan(&plan))
+        .note(if plan.actions.is_empty() { String::new() } else { format!("Next: {next}") })
+        .exit(if args.check && has_changes { Exit::Changes } else { Exit::Done }))
+}
+
+pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
+    let ApplyArgs { file, counts, run, plan: saved_path } = args;
+    let saved = saved_path.as_deref().map(SavedPlan::load).transpose()?;
+    let (file, plan_with) = match saved.as_ref().zip(saved_path) {
+        Some((saved, path)) => (saved.fleet_file(&path, file)?, saved.needs()),
+        None => (FleetFile { file: file.unwrap_or_default(), counts }, run.allow.clone()),
+    };
+    let (client, plan) = plan_file(session, &file, &plan_with).await?;
+    if let Some(saved) = &saved {
+        saved.check_current(&plan.reply)?;
+    }
+    session.preview(&(render::plan::plan(&plan.reply, session.all) + "\n"));
+    let mut allow = Consents::new();
+    if !plan.reply.actions.is_empty() {
+        allow = consent::obtain(&Consent::needed_by(&plan.reply.actions), None, &run).await?;
+    }
+    // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file,
+    // and to erasing what has just been printed.
+    let scope = if run.yes && saved.is_none() { Scope::ThisFile } else { Scope::ThisPlan };
+    let plan = submit(session, &plan, &allow, scope, &file.file).await?;
+
+    let changed = !plan.actions.is_empty();
+    let has_work = changed || plan.busy.is_some();
+    let status = if has_work && !run.detach {
+        progress::follow(session, &client, Activity::Ordered("Applying"), &plan.fleet).await?
+    } else {
+        pb::StatusReply { vms: client.vms(&plan.fleet).await?, ..Default::default() }
+    };
+    let mut reply = if has_work && run.detach {
+        report::detached(&plan.fleet, &status.vms)
+    } else {
+        report::of_status(session, &status)
+    };
+    let created = plan.actions.iter().filter(|action| action.kind() == pb::action::Kind::Create);
+    let gone = created.filter(|it| !status.vms.iter().any(|vm| vm.name == it.name)).count();
+    if gone > 0 {
+        let note = format!("error: another command removed {} of this apply", counted(gone, "VM"));
+        reply = reply.note(note).exit(Exit::Failed);
+    }
+    if !has_work {
+        reply.note = format!("Nothing changed. {}", reply.note);
+    }
+    Ok(report::with_skipped(reply, &plan.skipped).with_fields(json!({
+        "fleet": plan.fleet, "changed": changed,
+        "actions": json::actions(&plan.actions), "warnings": json::problems(&plan.warnings),
+    })))
+}
+
+async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Result<(Client, Plan)> {
+    let (mut source, parsed) = fleet_file::read(args).await?;
+    let refused = || Error::refused(&source, &parsed.errors, &parsed.warnings);
+    let fleet = parsed.fleet.as_ref().ok_or_else(refused)?;
+    // A file with errors is still sent, so that those only the clusters can show come with them.
+    let client = match session.connect().await {
+        Err(_) if !parsed.errors.is_empty() => return Err(refused()),
+        connected => connected?,
+    };
+    source.images = fleet_file::probe_images(&args.file, fleet).await?;
+    source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
+    let plan = plan_source(&client, &source).await?;
+    Ok((client, plan))
+}
+
+/// Plans, and prints the warnings.
+pub async fn plan_source(client: &Client, source: &pb::FleetSource) -> Result<Plan> {
+    let plan = Plan::new(client, source.clone()).await.map_err(|it| Error::in_file(source, it))?;
+    terminal::stderr(&render::diagnostics::warnings(source, &plan.reply.warnings));
+    Ok(plan)
+}
+
+/// Shows the uploads, and gives the plan that was applied.
+pub async fn submit(
+    session: &Session,
+    plan: &Plan,
+    allow: &Consents,
+    scope: Scope,
+    fleet_file: &Path,
+) -> Result<pb::PlanReply> {
+    let mut upload = None::<UploadDisplay>;
+    let on_event = |event: ApplyEvent| match event {
+        ApplyEvent::Uploading(image, progress) => {
+            upload.take_if(|upload| upload.image != image);
+            upload.get_or_insert_with(|| UploadDisplay::new(session, image)).show(progress);
+        }
+        ApplyEvent::Submitting => {
+            upload = None;
+            session.attach(&plan.reply.fleet);
+        }
+    };
+    let applied = plan.apply(allow, scope, |image| fleet::local_path(fleet_file, image), on_event);
+    applied.await.map_err(|error| Error::in_file(&plan.source, error))
+}

@@ -1,0 +1,255 @@
+//! `inventory`: the VMs in the formats of Ansible, ssh and spreadsheets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use drover_proto::pb;
+use serde_json::{Value, json};
+
+use crate::cli::args::InventoryFormat;
+use crate::cli::render::text::{counted, is_unsafe, printable, some_of};
+use crate::cli::{Reply, Result, Session, json};
+
+/// Ansible or ssh would take a host of such a name for something else.
+const RESERVED: [&str; 3] = ["all", "ungrouped", "localhost"];
+
+struct Host<'a> {
+    vm: &'a pb::VmStatus,
+    /// Its own name, unless that would be ambiguous.
+    alias: String,
+    /// Guests report these themselves, so only what is an address gets through.
+    ips: Vec<IpAddr>,
+}
+
+pub async fn run(
+    session: &Session,
+    target: Option<String>,
+    format: InventoryFormat,
+) -> Result<Reply> {
+    let vms = session.connect().await?.status(&target.unwrap_or_default()).await?.vms;
+    let hosts = hosts(&vms);
+    let document = document(&hosts);
+    let text = match format {
+        InventoryFormat::Ansible => ansible(&hosts),
+        InventoryFormat::Ssh => ssh(&hosts),
+        InventoryFormat::Csv => csv(&hosts),
+        InventoryFormat::Json => json::text(&document, false),
+    };
+    let reply = Reply::new(text, document);
+    let unaddressed =
+        Vec::from_iter(hosts.iter().filter(|it| it.ips.is_empty()).map(|it| &it.alias));
+    if unaddressed.is_empty() {
+        return Ok(reply);
+    }
+    Ok(reply.note(format!(
+        "warning: no address is known for {} ({})\n\
+         hint: an address from DHCP is learnt from the guest agent, while the VM runs",
+        counted(unaddressed.len(), "VM"),
+        some_of(&unaddressed)
+    )))
+}
+
+/// No VM name has an underscore, so no two of these are alike and none is a VM's name.
+fn qualified(vm: &pb::VmStatus) -> String {
+    format!("{}_{}", vm.name, vm.fleet)
+}
+
+fn hosts(vms: &[pb::VmStatus]) -> Vec<Host<'_>> {
+    let mut seen = BTreeSet::from(RESERVED.map(str::to_owned));
+    let names = vms.iter().map(|vm| vm.name.to_lowercase());
+    let ambiguous: BTreeSet<_> = names.filter(|name| !seen.insert(name.clone())).collect();
+    let hosts = vms.iter().map(|vm| {
+        let is_ambiguous = ambiguous.contains(&vm.name.to_lowercase());
+        let alias = if is_ambiguous { qualified(vm) } else { vm.name.clone() };
+        Host { vm, alias, ips: vm.ips.iter().filter_map(|ip| ip.parse().ok()).collect() }
+    });
+    hosts.collect()
+}
+
+impl Host<'_> {
+    fn user(&self) -> Option<&str> {
+        Some(self.vm.user.as_str()).filter(|user| !user.is_empty())
+    }
+
+    fn groups(&self) -> impl Iterator<Item = String> {
+        let tags = self.vm.tags.iter().map(|tag| ("tag", tag));
+        let all = [("fleet", &self.vm.fleet), ("group", &self.vm.group)].into_iter().chain(tags);
+        all.map(|(kind, name)| format!("{kind}_{}", identifier(name)))
+            .chain(self.ips.is_empty().then(|| "no_address".to_owned()))
+    }
+}
+
+/// Ansible's group names have only letters, digits and `_`. A hyphen before a letter or digit becomes
+/// `_` and any other byte `__` and its hex, so two names never collide, whatever else is exported.
+fn identifier(name: &str) -> String {
+    let next = name.bytes().skip(1).map(Some).chain([None]);
+    let spell = |(byte, next): (u8, Option<u8>)| match byte {
+        b'-' if next.is_some_and(|next| next.is_ascii_alphanumeric()) => "_".to_owned(),
+        _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),
+        _ => format!("__{byte:02x}"),
+    };
+    name.bytes().zip(next).map(spell).collect()
+}
+
+fn groups<'a>(hosts: &'a [Host<'_>]) -> BTreeMap<String, Vec<&'a str>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for host in hosts {
+        for group in BTreeSet::from_iter(host.groups()) {
+            groups.entry(group).or_default().push(host.alias.as_str());
+        }
+    }
+    groups
+}
+
+fn document(hosts: &[Host<'_>]) -> Value {
+    let vms = hosts.iter().map(|it| {
+        let vm = it.vm;
+        json!({
+            "host": it.alias, "fleet": vm.fleet, "group": vm.group, "name": vm.name,
+            "address": it.ips.first(), "user": it.user(), "cluster": vm.cluster, "node": vm.node,
+            "vmid": vm.vmid, "phase": vm.phase().to_string(), "ips": it.ips, "tags": vm.tags,
+        })
+    });
+    json!({"vms": Vec::from_iter(vms), "groups": groups(hosts)})
+}
+
+/// In quotes, so that `no` and `1e3` stay text; `!unsafe` keeps Ansible from running it as a template.
+fn yaml(text: impl ToString) -> String {
+    let text = text.to_string();
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c));
+    format!("{}{}", if is_plain { "" } else { "!unsafe " }, json::text(&text.into(), true))
+}
+
+fn ansible(hosts: &[Host<'_>]) -> String {
+    if hosts.is_empty() {
+        return "all:\n  hosts: {}\n".into();
+    }
+    let list = |items: Vec<String>| format!("[{}]", items.join(", "));
+    let mut text = "all:\n  hosts:\n".to_owned();
+    for host in hosts {
+        let vm = host.vm;
+        text += &format!("    {}:\n", yaml(&host.alias));
+        for (key, value) in [
+            ("ansible_host", host.ips.first().map(yaml)),
+            ("ansible_user", host.user().map(yaml)),
+            ("drover_fleet", Some(yaml(&vm.fleet))),
+            ("drover_group", Some(yaml(&vm.group))),
+            ("drover_name", Some(yaml(&vm.name))),
+            ("drover_cluster", Some(yaml(&vm.cluster))),
+            ("drover_node", Some(yaml(&vm.node))),
+            ("drover_vmid", Some(vm.vmid.to_string())),
+            ("drover_phase", Some(yaml(vm.phase()))),
+            ("drover_ips", Some(list(host.ips.iter().map(yaml).collect()))),
+            ("drover_tags", Some(list(vm.tags.iter().map(yaml).collect()))),
+        ] {
+            text.extend(value.map(|value| format!("      {key}: {value}\n")));
+        }
+    }
+    text += "  children:\n";
+    for (group, members) in groups(hosts) {
+        text += &format!("    {group}:\n      hosts:\n");
+        text.extend(members.iter().map(|alias| format!("        {}:\n", yaml(alias))));
+    }
+    text
+}
+
+fn ssh(hosts: &[Host<'_>]) -> String {
+    let entry = |host: &Host<'_>| {
+        let pb::VmStatus { fleet, name, vmid, node, .. } = host.vm;
+        let about = printable(&format!("# {fleet}/{name} is VM {vmid} on {node}"));
+        let Some(address) = host.ips.first() else {
+            return format!("{about}; no address is known\n");
+        };
+        // Fleet and VM names hold no wildcard, space or quote.
+        let mut aliases = vec![host.alias.clone(), qualified(host.vm)];
+        aliases.dedup();
+        let user = host.user().map(ssh_user).unwrap_or_default();
+        format!("{about}\nHost {}\n  HostName {address}\n{user}", aliases.join(" "))
+    };
+    Vec::from_iter(hosts.iter().map(entry)).join("\n")
+}
+
+fn ssh_user(user: &str) -> String {
+    // Newer releases of ssh expand these and older ones do not, so no spelling suits both.
+    if user.contains('%') || user.contains("${") || user.contains(is_unsafe) {
+        return format!("  # ssh_config cannot name the user {}; pass -l\n", printable(user));
+    }
+    format!("  User \"{}\"\n", user.replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+fn csv(hosts: &[Host<'_>]) -> String {
+    let mut text =
+        "host,fleet,group,name,address,user,cluster,node,vmid,phase,ips,tags\n".to_owned();
+    for Host { vm, alias, ips } in hosts {
+        let ips = Vec::from_iter(ips.iter().map(ToString::to_string));
+        let cells: [&str; 12] = [
+            alias,
+            &vm.fleet,
+            &vm.group,
+            &vm.name,
+            ips.first().map_or("", String::as_str),
+            &vm.user,
+            &vm.cluster,
+            &vm.node,
+            &vm.vmid.to_string(),
+            &vm.phase().to_string(),
+            &ips.join(" "),
+            &vm.tags.join(" "),
+        ];
+        text += &(cells.map(csv_cell).join(",") + "\n");
+    }
+    text
+}
+
+fn csv_cell(text: &str) -> String {
+    let mut cell = printable(text);
+    // A spreadsheet would run it as a formula.
+    if cell.trim_start().starts_with(['=', '+', '-', '@']) {
+        cell.insert(0, '\'');
+    }
+    if cell.contains([',', ';', '"']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_names_give_one_ansible_group() {
+        let mut names = vec![String::new()];
+        for _ in 0..5 {
+            let longer =
+                names.iter().flat_map(|name| "-_.5f".chars().map(move |c| format!("{name}{c}")));
+            names = Vec::from_iter(BTreeSet::from_iter(longer.chain(names.clone())));
+        }
+        let groups = BTreeSet::from_iter(names.iter().map(|name| identifier(name)));
+        assert_eq!(groups.len(), names.len());
+        assert!(
+            groups.iter().flat_map(|it| it.chars()).all(|c| c.is_ascii_alphanumeric() || c == '_')
+        );
+        assert_eq!(identifier("k8s-control"), "k8s_control");
+    }
+
+    #[test]
+    fn a_guest_cannot_write_into_an_export() {
+        let ips = vec!["x\n  ProxyCommand id".into(), "{{ 7 * 7 }}".into(), "192.0.2.7".into()];
+        let vms = [pb::VmStatus { name: "web".into(), ips, ..Default::default() }];
+        for text in [ansible, ssh, csv].map(|format| format(&hosts(&vms))) {
+            assert!(text.contains("192.0.2.7"), "{text}");
+            assert!(!text.contains("Proxy") && !text.contains("{{"), "{text}");
+        }
+    }
+
+    #[test]
+    fn no_cell_is_a_formula_or_two_cells() {
+        assert_eq!(
+            ["=1+1", " @x", "\t-1", "a,\"b\"", "a\nb", "web-1"].map(csv_cell),
+            ["'=1+1", "' @x", "' -1", "\"a,\"\"b\"\"\"", "a b", "web-1"]
+        );
+    }
+
+    #[test]
+    fn a_user_that_ssh_might_expand_is_left_out() {
+        assert!(["%u", "${HOME}", "a\nb"].map(ssh_user).iter().all(|it| it.starts_with("  #")));
+    }
+}

@@ -1,0 +1,41 @@
+//! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
+
+use drover_proto::pb::{self, change_node_request::Change};
+use serde_json::json;
+
+use crate::cli::args::NodeCommand;
+use crate::cli::render::text::counted;
+use crate::cli::{Reply, Result, Session, json, render};
+
+pub async fn list(session: &Session) -> Result<Reply> {
+    let client = session.connect().await?;
+    let (nodes, versions) = (client.nodes().await?, client.versions(true).await?);
+    let next = if nodes.is_empty() { "Next: drover token" } else { "" };
+    Ok(Reply::new(render::cluster::nodes(&nodes), json::nodes(&nodes, &versions))
+        .note(render::cluster::version_warnings(&versions) + next))
+}
+
+pub async fn change(session: &Session, command: NodeCommand) -> Result<Reply> {
+    let (node, change, force, done) = match command {
+        NodeCommand::Cordon { node } => (node, Change::Cordon, false, "cordoned"),
+        NodeCommand::Uncordon { node } => (node, Change::Uncordon, false, "uncordoned"),
+        NodeCommand::Revoke { node } => (node, Change::Revoke, false, "revoked"),
+        NodeCommand::Remove { node, force } => (node, Change::Remove, force, "removed"),
+    };
+    let request = pb::ChangeNodeRequest { node, change: change.into(), force };
+    let pb::ChangeNodeReply { cluster, node, forgotten_vms } =
+        session.connect().await?.change_node(request).await?;
+    let effect = match change {
+        Change::Cordon => " Its VMs stay, and it gets no new ones.".to_owned(),
+        Change::Revoke => {
+            " Its VMs run on, and a new `drover token` lets it join again.".to_owned()
+        }
+        _ if forgotten_vms > 0 => {
+            format!(" Forgot {} there, untouched.", counted(forgotten_vms as usize, "VM"))
+        }
+        _ => String::new(),
+    };
+    let json =
+        json!({"cluster": cluster, "node": node, "change": done, "forgotten_vms": forgotten_vms});
+    Ok(Reply::new(format!("Node {cluster}/{node} is {done}.{effect}"), json))
+}

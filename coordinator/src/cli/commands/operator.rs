@@ -1,0 +1,128 @@
+//! `operator add`, `list`, `revoke`, `renew` and `rescue`.
+
+use std::path::Path;
+
+use drover_client::{Error as ClientError, rescue_operator};
+use drover_proto::{Credentials, now_ms, pb};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::cli::args::{AddOperatorArgs, OperatorCommand};
+use crate::cli::render::text::{joined, row, shell_quoted, table, timestamp};
+use crate::cli::{Error, Reason, Reply, Result, Session, json};
+use crate::server;
+
+const ANOTHER_FILE: &str = "name another file";
+
+pub async fn run(session: &Session, command: OperatorCommand) -> Result<Reply> {
+    match command {
+        OperatorCommand::Add(args) => add(session, args).await,
+        OperatorCommand::List => {
+            let operators = session.connect().await?.list_operators().await?;
+            let documents = Vec::from_iter(operators.iter().map(document));
+            Ok(Reply::new(list(&operators), json!({"operators": documents})))
+        }
+        OperatorCommand::Revoke { name } => {
+            let entry = session.connect().await?.revoke_operator(name).await?;
+            let (role, name) = (role(&entry), &entry.name);
+            let text = format!("Revoked {role} {name}. Work that it has ordered goes on.");
+            Ok(Reply::new(text, json!({"operator": document(&entry)})))
+        }
+        OperatorCommand::Renew => {
+            let path = session.config_path()?;
+            let expires = timestamp(session.connect().await?.renew_certificate().await?.expires_ms);
+            let text =
+                format!("The certificate in {} is good until {expires}.", shell_quoted(&path));
+            Ok(Reply::new(text, json!({"config": path.to_string_lossy(), "expires": expires})))
+        }
+        OperatorCommand::Rescue { name, state } => rescue(session, name, &state.dir).await,
+    }
+}
+
+/// Checked first, because issuing may revoke a certificate that works.
+fn check_writable(path: &Path) -> Result<()> {
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let tried =
+        drover_proto::files::create_private_dir(dir).and_then(|()| NamedTempFile::new_in(dir));
+    tried.map(drop).map_err(|error| Error::unwritable(path, error.kind(), ANOTHER_FILE))
+}
+
+async fn add(session: &Session, args: AddOperatorArgs) -> Result<Reply> {
+    let AddOperatorArgs { name, viewer, fleets, out, replace } = args;
+    let out = out.unwrap_or_else(|| format!("{name}.toml").into());
+    let to_stdout = out == Path::new("-");
+    let unwritable = |why| Error::unwritable(&out, why, ANOTHER_FILE);
+    match () {
+        () if to_stdout && session.json => return Err(unwritable("stdout is for --json")),
+        () if to_stdout => {}
+        () if out.symlink_metadata().is_ok() => return Err(unwritable("it exists")),
+        () => check_writable(&out)?,
+    }
+    let request = pb::AddOperatorRequest { name, viewer, fleets, replace, ..Default::default() };
+    let (issued, entry) = session.connect().await?.add_operator(request).await?;
+    let added = format!("Added {} {}, for {}.", role(&entry), entry.name, scope(&entry));
+    if to_stdout {
+        let text = toml::to_string(&issued).map_err(anyhow::Error::from)?;
+        return Ok(Reply::new(text, Value::Null).note(added));
+    }
+    issued.save(&out)?;
+    let json = json!({"operator": document(&entry), "config": out.to_string_lossy()});
+    Ok(Reply::new(
+        format!("{added} Its key is in {}; keep that file secret.", shell_quoted(&out)),
+        json,
+    )
+    .note(
+        "Next: hand it over, to be kept as ~/.config/drover/config.toml or named by DROVER_CONFIG.",
+    ))
+}
+
+async fn rescue(session: &Session, name: String, dir: &Path) -> Result<Reply> {
+    let (path, owner) = (session.config_path()?, server::owner_credentials(dir)?);
+    let is_for_this = |old: Credentials| old.ca_fingerprint().ok() == owner.ca_fingerprint().ok();
+    if path.symlink_metadata().is_ok() && !Credentials::load(&path).is_ok_and(is_for_this) {
+        let why = "it exists, and is no config for this coordinator";
+        return Err(Error::unwritable(&path, why, ANOTHER_FILE));
+    }
+    check_writable(&path)?;
+    let (issued, entry) = rescue_operator(&owner, name).await.map_err(|error| match error {
+        ClientError::Connect(_) => {
+            Error::new(Reason::UNREACHABLE, error, "start it first, with `systemctl start drover`")
+        }
+        error => error.into(),
+    })?;
+    issued.save(&path)?;
+    let text = format!(
+        "Operator {0}'s new certificate is in {1}. Earlier ones of {0} no longer work.",
+        entry.name,
+        shell_quoted(&path)
+    );
+    Ok(Reply::new(text, json!({"operator": document(&entry), "config": path.to_string_lossy()})))
+}
+
+fn role(entry: &pb::OperatorEntry) -> &'static str {
+    if entry.viewer { "viewer" } else { "operator" }
+}
+
+fn scope(entry: &pb::OperatorEntry) -> String {
+    if entry.fleets.is_empty() { "all fleets".to_owned() } else { joined(&entry.fleets) }
+}
+
+fn list(operators: &[pb::OperatorEntry]) -> String {
+    let rows = operators.iter().map(|it| {
+        let access = match timestamp(it.expires_ms) {
+            _ if !it.revoked_by.is_empty() => format!("revoked by {}", it.revoked_by),
+            end if it.expires_ms < now_ms() => format!("expired at {end}"),
+            end => format!("until {end}"),
+        };
+        row([&it.name, &role(it), &scope(it), &access, &it.added_by])
+    });
+    table("", &["NAME", "ROLE", "FLEETS", "ACCESS", "ADDED BY"], rows.collect())
+}
+
+fn document(entry: &pb::OperatorEntry) -> Value {
+    json!({
+        "name": entry.name, "role": role(entry), "fleets": entry.fleets,
+        "expires": timestamp(entry.expires_ms), "added_by": json::non_empty(&entry.added_by),
+        "revoked": !entry.revoked_by.is_empty(), "revoked_by": json::non_empty(&entry.revoked_by),
+    })
+}

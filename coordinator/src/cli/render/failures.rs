@@ -1,0 +1,91 @@
+//! Failures and warnings, with those that are alike reported once.
+
+use drover_client::Health;
+use drover_proto::pb;
+
+use super::text::{self, counted, grouped, printable, some_of};
+
+/// Equal for messages that differ only in names and numbers.
+pub fn pattern(message: &str, names: &[&str]) -> String {
+    let words = message.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
+    let masked = words.map(|word| word.trim_end_matches('.')).map(|word| {
+        if names.contains(&word) || word.contains(|c: char| c.is_ascii_digit()) {
+            "#"
+        } else {
+            word
+        }
+    });
+    masked.collect::<Vec<_>>().join(" ")
+}
+
+pub fn message(vm: &pb::VmStatus) -> &str {
+    vm.failure.as_ref().map_or(&vm.detail, |failure| &failure.message)
+}
+
+pub fn hint(vm: &pb::VmStatus) -> Option<String> {
+    let hint = &vm.failure.as_ref()?.hint;
+    (!hint.is_empty()).then(|| format!("hint: {}", printable(hint)))
+}
+
+/// Such as `Failed (TaskFailed)`.
+pub fn label(vm: &pb::VmStatus) -> String {
+    match &vm.failure {
+        Some(failure) => format!("{} ({})", vm.phase(), failure.reason()),
+        None => vm.phase().to_string(),
+    }
+}
+
+/// Its phase, and what it does or what went wrong.
+pub fn describe(vm: &pb::VmStatus) -> String {
+    match message(vm) {
+        "" => label(vm),
+        message => format!("{}: {}", label(vm), printable(message)),
+    }
+}
+
+/// Equal for VMs in the same state for the same cause.
+pub fn group_key(vm: &pb::VmStatus) -> String {
+    format!("{} {}", label(vm), pattern(message(vm), &[&vm.name, &vm.node, &vm.group]))
+}
+
+/// One paragraph per kind of failure, then per kind of warning.
+pub fn report(vms: &[pb::VmStatus]) -> String {
+    let mut text = String::new();
+    for (_, alike) in
+        grouped(vms.iter().filter(|vm| Health::of(vm) == Health::Unhealthy), |vm| group_key(vm))
+    {
+        text += &format!("\n{}\n  {}\n", heading(&alike), describe(alike[0]));
+        text.extend(hint(alike[0]).map(|hint| format!("  {hint}\n")));
+    }
+    let warnings = vms.iter().flat_map(|vm| vm.warnings.iter().map(move |warning| (vm, warning)));
+    for (_, alike) in grouped(warnings, |(vm, warning)| pattern(warning, &[&vm.name, &vm.node])) {
+        let (_, warning) = alike[0];
+        let mut vms: Vec<_> = alike.iter().map(|(vm, _)| *vm).collect();
+        vms.dedup_by_key(|vm| vm.uid.clone());
+        text += &format!("\n{}\n  warning: {}\n", heading(&vms), printable(warning));
+    }
+    text
+}
+
+pub fn heading(vms: &[&pb::VmStatus]) -> String {
+    printable(&match vms {
+        [vm] => format!("{}/{} on {}:", vm.fleet, vm.name, vm.node),
+        _ => format!(
+            "{} alike ({}):",
+            counted(vms.len(), "VM"),
+            some_of(vms.iter().map(|vm| &vm.name))
+        ),
+    })
+}
+
+pub fn refusals(refusals: &[pb::Failure]) -> String {
+    let mut text = String::new();
+    for (_, alike) in grouped(refusals, |it| (it.reason, pattern(&it.message, &[]))) {
+        let mut message = printable(&alike[0].message);
+        if alike.len() > 1 {
+            message += &format!(" (and {} more alike)", alike.len() - 1);
+        }
+        text += &text::error(&message, &printable(&alike[0].hint));
+    }
+    text + "Nothing was changed.\n"
+}
