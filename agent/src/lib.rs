@@ -1,27 +1,18 @@
 //! drover's agent: runs `qm` on one Proxmox VE node.
 
-mod admission;
-mod board;
-mod changes;
+mod cloud_init;
+mod connection;
 mod context;
 mod disks;
 mod driver;
-mod expectation;
-mod freshness;
 pub mod images;
 mod join;
 pub mod journal;
-mod link;
-mod marker;
-mod password;
-mod peers;
 pub mod pve;
-mod retention;
-
+mod queue;
 mod settings;
-mod snippets;
 mod supervisor;
-mod survey;
+mod vm_config;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -30,11 +21,11 @@ use anyhow::{Context as _, bail};
 use drover_proto::{Credentials, service};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::driver::Step;
 pub use self::join::{Join, join};
+pub use self::journal::Step;
 pub use self::settings::Paths;
 
-const ALONE: &str = "Not connected to the coordinator";
+const DISCONNECTED: &str = "Not connected to the coordinator";
 
 /// Runs until told to stop. Commands under way go on, and the next start picks them up.
 pub async fn run(paths: &Paths) -> anyhow::Result<()> {
@@ -55,7 +46,7 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     let assignment = paths.state.join("journal/assignment.json");
     let supervisor = supervisor::Supervisor::resume(context.clone(), assignment)?;
     let (assignments, offers) = tokio::sync::watch::channel(None);
-    let link = link::Link {
+    let connection = connection::Connection {
         context: context.clone(),
         credentials: paths.credentials(),
         assignments,
@@ -63,13 +54,13 @@ pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     };
     let mut terminate = signal(SignalKind::terminate())?;
     // It has accepted work to go on with, so starting does not wait for the coordinator.
-    service::ready(ALONE);
+    service::ready(DISCONNECTED);
     tokio::select! {
         () = show_connection(&context) => {}
         () = supervisor.run(offers) => {}
-        () = retention::run(&context) => {}
-        () = link.run() => {}
-        () = context.changes.follow(&context.node) => {}
+        () = supervisor::expire_journal(&context) => {}
+        () = connection.run() => {}
+        () = context.watcher.run(&context.node) => {}
         _ = terminate.recv() => {}
         _ = tokio::signal::ctrl_c() => {}
     }
@@ -80,13 +71,8 @@ async fn show_connection(context: &context::Context) {
     let mut channel = context.channel.subscribe();
     loop {
         let connected = channel.borrow_and_update().is_some();
-        service::status(if connected { "Connected to the coordinator" } else { ALONE });
+        service::status(if connected { "Connected to the coordinator" } else { DISCONNECTED });
         // The context holds the sender, so this cannot fail.
         _ = channel.changed().await;
     }
-}
-
-/// The data behind these locks stays whole even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! The node's own say: where the agent keeps things, and `/etc/drover/agent.toml`.
+//! The agent's own settings: its folders, and `/etc/drover/agent.toml`.
 
 use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
@@ -84,7 +84,7 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
 }
 
 /// `1m 30s`.
-pub fn spell(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     format!("{:#}", jiff::SignedDuration::try_from(duration).unwrap_or(jiff::SignedDuration::MAX))
 }
 

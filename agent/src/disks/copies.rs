@@ -1,16 +1,15 @@
-//! Evidence that Proxmox has copied a disk. The copy has another stamp, as a stranger's disk in that slot would.
+//! Evidence that Proxmox has copied a disk. The copy has another stamp, as someone else's disk in that slot would.
 
 use std::fs;
 
 use drover_proto::{Vmid, unix_ms};
 
-use super::ledger::MadeDisk;
-use super::owned::Owned;
-use crate::pve::Node;
+use super::ledger::LedgerEntry;
+use super::volume::Volume;
 use crate::pve::drive::storage_of;
 use crate::pve::runner::read_tail;
-use crate::pve::storage::Storage;
-use crate::pve::task::Upid;
+use crate::pve::storage::{Storage, find};
+use crate::pve::{Node, Upid};
 
 /// Tasks and LVM count whole seconds.
 const SLACK_MS: i64 = 1000;
@@ -22,7 +21,7 @@ pub enum Original {
     Remains,
 }
 
-pub struct Copies<'a> {
+pub struct CopyEvidence<'a> {
     pub node: &'a Node,
     pub storages: &'a [Storage],
     pub vmid: Vmid,
@@ -30,18 +29,18 @@ pub struct Copies<'a> {
     pub migrated: bool,
 }
 
-impl Copies<'_> {
-    pub fn explain(&self, original: &MadeDisk, copy: &Owned, fate: Original) -> bool {
+impl CopyEvidence<'_> {
+    pub fn shows_copy(&self, original: &LedgerEntry, copy: &Volume, state: Original) -> bool {
         let home = storage_of(&original.volume);
-        let storage = self.storages.iter().find(|storage| Some(storage.id.as_str()) == home);
+        let storage = find(self.storages, home);
         let is_local = !storage.is_some_and(Storage::is_shared);
         let suffix = |volume: &str| volume.rsplit_once('.').map(|(_, it)| it.to_owned());
         let elsewhere =
-            home != copy.drive.storage() || suffix(&original.volume) != suffix(copy.volume());
+            home != copy.drive.storage() || suffix(&original.volume) != suffix(copy.id());
         let made_it = |task: &Upid| match task.kind.as_str() {
             "qmmove" => elsewhere && self.ran_at(task, copy),
             // No other task leaves the original behind.
-            _ if fate == Original::Remains => false,
+            _ if state == Original::Remains => false,
             // It left this node, so it has come back.
             "qmigrate" => (is_local || elsewhere) && self.succeeded(task),
             // LVM-thin rolls back by making the volume anew.
@@ -52,7 +51,7 @@ impl Copies<'_> {
             _ => false,
         };
         let since = original.stamp.as_ref().map_or(0, |stamp| stamp.born_ms / 1000);
-        (self.migrated && fate == Original::Gone && (is_local || elsewhere))
+        (self.migrated && state == Original::Gone && (is_local || elsewhere))
             || (self.node.tasks_since(since).iter())
                 .any(|task| task.id == self.vmid.to_string() && made_it(task))
     }
@@ -63,7 +62,7 @@ impl Copies<'_> {
     }
 
     /// The volume was made while the task ran, or nothing says when it was.
-    fn ran_at(&self, task: &Upid, copy: &Owned) -> bool {
+    fn ran_at(&self, task: &Upid, copy: &Volume) -> bool {
         let ended = fs::metadata(self.node.task_log(task)).and_then(|log| log.modified());
         ended.is_ok_and(|ended| {
             let span = task.started * 1000 - SLACK_MS..=unix_ms(ended) + SLACK_MS;

@@ -5,11 +5,10 @@
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
-use super::ledger::MadeDisk;
-use super::owned::Owned;
-use crate::pve::config::Config;
+use super::ledger::LedgerEntry;
+use super::volume::Volume;
 use crate::pve::drive::{Drive, same_volume};
-use crate::pve::swap;
+use crate::pve::{Config, swap};
 
 /// What a guest's order and journal say of its disks.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,12 +43,12 @@ impl History {
     pub fn made_disks(
         &self,
         config: &Config,
-        owned: &[Owned],
+        volumes: &[Volume],
         source: Option<&Config>,
-    ) -> Vec<MadeDisk> {
-        let attached = || owned.iter().filter(|it| it.is_attached());
-        let is_data = |it: &Owned| self.name_of(&it.drive).is_some();
-        let listed = |it: &Owned| self.system_disks.contains(&it.drive.key);
+    ) -> Vec<LedgerEntry> {
+        let attached = || volumes.iter().filter(|it| it.is_attached());
+        let is_data = |it: &Volume| self.name_of(&it.drive).is_some();
+        let listed = |it: &Volume| self.system_disks.contains(&it.drive.key);
         let boot_key = config.boot_disk().map(|disk| disk.key).unwrap_or_default();
         let boot = attached().find(|it| {
             it.is_at(&boot_key) && !is_data(it) && (listed(it) || self.system_disks.is_empty())
@@ -57,11 +56,11 @@ impl History {
         // Ages tell only while the boot disk is the one from the build, as a move makes all disks anew.
         let built_by = self
             .configured_ms
-            .filter(|at| boot.and_then(Owned::born_ms).is_some_and(|born| born <= *at));
-        let came_with_it = |it: &Owned| {
+            .filter(|at| boot.and_then(Volume::born_ms).is_some_and(|born| born <= *at));
+        let came_with_it = |it: &Volume| {
             let by_settings = self.made_by_settings.contains(&it.drive.key);
             let original = source.into_iter().flat_map(swap::disks).find(|o| o.key == it.drive.key);
-            let is_linked = it.volume().contains(":base-") || it.volume().contains("/base-");
+            let is_linked = it.id().contains(":base-") || it.id().contains("/base-");
             match built_by.zip(it.born_ms()) {
                 _ if self.unfinished => listed(it) || by_settings || self.system_disks.is_empty(),
                 _ if !(listed(it) || by_settings || original.is_some()) => false,
@@ -71,30 +70,30 @@ impl History {
             }
         };
 
-        let mut made = self.old_disks(owned);
+        let mut made = self.old_disks(volumes);
         for it in attached() {
             let is_boot = boot.is_some_and(|boot| boot.drive.key == it.drive.key);
-            let known = made.iter().any(|disk| same_volume(&disk.volume, it.volume()));
+            let known = made.iter().any(|disk| same_volume(&disk.volume, it.id()));
             if !known && (is_boot || is_data(it) || came_with_it(it)) {
                 let name = self.name_of(&it.drive).unwrap_or_default();
-                made.push(MadeDisk { boot: is_boot, ..MadeDisk::of(it, &name) });
+                made.push(LedgerEntry { boot: is_boot, ..LedgerEntry::of(it, &name) });
             }
         }
         let is_hard_disk = |key: &&String| !key.starts_with("efi") && !key.starts_with("tpm");
         let slots = Vec::from_iter(self.system_disks.iter().filter(is_hard_disk));
         if slots.iter().all(|slot| config.get(slot).is_none()) && !made.iter().any(|it| it.boot) {
-            made.extend(slots.first().map(|slot| MadeDisk {
+            made.extend(slots.first().map(|slot| LedgerEntry {
                 slot: (*slot).clone(),
                 stamp: Some(pb::Stamp::default()),
                 boot: true,
-                ..MadeDisk::default()
+                ..LedgerEntry::default()
             }));
         }
         made
     }
 
     /// Release 0.2 also took away an EFI or TPM disk that the new source does not bring, whoever had made it.
-    fn old_disks(&self, owned: &[Owned]) -> Vec<MadeDisk> {
+    fn old_disks(&self, volumes: &[Volume]) -> Vec<LedgerEntry> {
         let Some(swap) = self.open_swap() else { return Vec::new() };
         let boot = swap::boot_key(&swap.old);
         let old = swap::disks_in(&swap.old).into_iter().filter(|disk| {
@@ -103,13 +102,13 @@ impl History {
                 || self.made_by_settings.contains(&disk.key)
         });
         old.filter_map(|disk| {
-            let it = owned.iter().find(|it| swap::is_old_by_name(swap, &disk, &it.drive))?;
+            let it = volumes.iter().find(|it| swap::is_old_by_name(swap, &disk, &it.drive))?;
             let name = self.name_of(&disk);
-            Some(MadeDisk {
+            Some(LedgerEntry {
                 boot: boot.as_ref() == Some(&disk.key),
                 bytes: disk.size().unwrap_or_default().0,
                 slot: disk.key,
-                ..MadeDisk::of(it, &name.unwrap_or_default())
+                ..LedgerEntry::of(it, &name.unwrap_or_default())
             })
         })
         .collect()

@@ -1,12 +1,15 @@
-//! The line in a VM's notes that says which disks drover made, and what protects them.
+//! The ledger: the line in a VM's notes that says which disks drover made, and what protects them.
 //!
 //! It lives with the VM, so it outlasts a lost journal and an old backup of the coordinator.
 
 use drover_proto::pb;
+use drover_proto::pb::owned_volume::Attachment;
 use serde::{Deserialize, Serialize};
 
-use crate::marker::LONGEST_DESCRIPTION;
+use super::volume::Volume;
 use crate::pve::config::LEDGER_PREFIX;
+use crate::pve::drive::{file_name, same_volume, storage_of};
+use crate::vm_config::MAX_DESCRIPTION;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,15 +20,16 @@ pub struct Ledger {
     pub node: String,
     #[serde(skip_serializing_if = "is_default")]
     pub protection: pb::Protection,
-    pub disks: Vec<MadeDisk>,
+    pub disks: Vec<LedgerEntry>,
     /// A replace that has not ended.
     #[serde(skip_serializing_if = "is_default")]
     pub swap: Option<pb::Swap>,
 }
 
+/// A disk that drover made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct MadeDisk {
+pub struct LedgerEntry {
     pub id: String,
     /// Where it is, or was last, attached.
     pub slot: String,
@@ -57,14 +61,59 @@ impl Ledger {
         let line = format!("{LEDGER_PREFIX}{}", serde_json::to_string(self).ok()?);
         let others = description.lines().filter(|line| !line.trim().starts_with(LEDGER_PREFIX));
         let text = others.chain([line.as_str()]).collect::<Vec<_>>().join("\n");
-        (text.chars().count() <= LONGEST_DESCRIPTION).then_some(text)
+        (text.chars().count() <= MAX_DESCRIPTION).then_some(text)
+    }
+}
+
+impl LedgerEntry {
+    pub(super) fn of(volume: &Volume, name: &str) -> Self {
+        Self {
+            id: volume.identity("made"),
+            slot: volume.drive.key.clone(),
+            volume: volume.id().to_owned(),
+            bytes: volume.bytes(),
+            stamp: Some(volume.stamp.clone().unwrap_or_default()),
+            name: name.to_owned(),
+            boot: false,
+        }
+    }
+
+    pub(super) fn is_of(&self, volume: &Volume) -> bool {
+        match (&self.stamp, &volume.stamp) {
+            (None, _) => false,
+            (Some(_), None) => same_volume(&self.volume, volume.id()),
+            (Some(ours), Some(its)) => {
+                storage_of(&self.volume) == storage_of(volume.id()) && ours.matches(its)
+            }
+        }
+    }
+
+    /// Proxmox leaves a copy where the original was, with its options and at least its size.
+    pub(super) fn could_be_copied_to(&self, volume: &Volume) -> bool {
+        let same_serial =
+            self.name.is_empty() || volume.drive.serial().as_ref() == Some(&self.name);
+        let in_its_slot = volume.is_at(&self.slot) && volume.bytes() >= self.bytes && same_serial;
+        let under_its_name = volume.attachment == Attachment::Unused
+            && file_name(volume.id()) == file_name(&self.volume);
+        self.stamp.is_some() && volume.stamp.is_some() && (in_its_slot || under_its_name)
+    }
+
+    pub(super) fn found_as(&self, volume: &Volume) -> Self {
+        let attached = volume.is_attached();
+        Self {
+            id: if self.stamp.is_some() { self.id.clone() } else { volume.identity("made") },
+            slot: if attached { volume.drive.key.clone() } else { self.slot.clone() },
+            volume: volume.id().to_owned(),
+            stamp: volume.stamp.clone().or(self.stamp.clone()),
+            ..self.clone()
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::marker::Marker;
+    use crate::vm_config::Marker;
 
     const LINE: &str = r#"drover:v1 disks {"of":"ab","node":"pve1","protection":{"protect":true,"keep":["db"],"serial":2},"disks":[{"id":"1f","slot":"scsi1","volume":"s:vm-100-disk-1","bytes":1024,"stamp":{"token":"12","born_ms":5},"name":"db"}]}"#;
 
@@ -85,6 +134,6 @@ mod tests {
 
     #[test]
     fn the_owner_s_notes_never_give_way_to_it() {
-        assert_eq!(Ledger::default().added_to(&"é".repeat(LONGEST_DESCRIPTION - 9)), None);
+        assert_eq!(Ledger::default().added_to(&"é".repeat(MAX_DESCRIPTION - 9)), None);
     }
 }

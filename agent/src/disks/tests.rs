@@ -1,4 +1,13 @@
+use std::collections::BTreeSet;
+
+use drover_proto::{Vmid, pb};
+
+use super::identify::identify;
+use super::volume::volumes_in;
 use super::*;
+use crate::pve::config::Config;
+use crate::pve::drive::DataSlot;
+use crate::pve::stamps::Stamps;
 
 const VM: &str = "boot: order=scsi0\nscsi0: s:vm-100-disk-0,size=4G\nscsi1: s:vm-100-disk-1,size=1G\n\
                   scsi2: s:vm-100-disk-2,serial=db,size=1G\n";
@@ -21,10 +30,19 @@ fn history() -> History {
 
 fn without_ledger(config: &str, born: &[(u32, i64)], source: Option<&str>) -> Disks {
     let (config, history) = (Config::parse(config.as_bytes()), history());
-    let owned = owned(Vmid::MIN, &config, &stamps(born));
+    let volumes = volumes_in(Vmid::MIN, &config, &stamps(born));
     let source = source.map(|text| Config::parse(text.as_bytes()));
-    let entries = history.made_disks(&config, &owned, source.as_ref());
-    identify(&entries, owned, &history, |_, _, _| false)
+    let entries = history.made_disks(&config, &volumes, source.as_ref());
+    identify(&entries, volumes, &history, |_, _, _| false)
+}
+
+/// For the tests of the driver's steps. Every volume is there, and stamped with its name.
+pub fn disks_of(config: &Config, entries: Option<&[LedgerEntry]>, history: &History) -> Disks {
+    let stamp = |volume: String| (volume.clone(), crate::pve::stamps::by_name(&volume));
+    let stamps = config.volumes().into_iter().map(stamp).collect();
+    let volumes = volumes_in(Vmid::MIN, config, &stamps);
+    let made = history.made_disks(config, &volumes, None);
+    identify(entries.unwrap_or(&made), volumes, history, |_, _, _| false)
 }
 
 fn built() -> Disks {
@@ -33,16 +51,16 @@ fn built() -> Disks {
 
 /// The VM after an administrator's changes.
 fn later(config: &str, born: &[(u32, i64)], copied: bool) -> Disks {
-    let owned = owned(Vmid::MIN, &Config::parse(config.as_bytes()), &stamps(born));
-    identify(&built().entries(), owned, &history(), |_, _, _| copied)
+    let volumes = volumes_in(Vmid::MIN, &Config::parse(config.as_bytes()), &stamps(born));
+    identify(&built().entries(), volumes, &history(), |_, _, _| copied)
 }
 
 fn roles(disks: &Disks) -> String {
-    Vec::from_iter(disks.named().map(|it| format!("{} {}", it.key, it.role().word()))).join(", ")
+    Vec::from_iter(disks.infos().map(|it| format!("{} {}", it.key, it.role().word()))).join(", ")
 }
 
 fn ids(disks: &Disks) -> BTreeSet<&str> {
-    disks.named().map(|disk| disk.id.as_str()).collect()
+    disks.infos().map(|disk| disk.id.as_str()).collect()
 }
 
 #[test]
@@ -84,7 +102,7 @@ fn without_a_ledger_a_disk_that_is_younger_than_the_build_stays() {
 fn without_a_ledger_or_ages_only_the_source_vouches_for_a_disk() {
     let role_of_second = |source| {
         let disks = without_ledger(VM, &[(0, 7), (1, 8), (2, 9)], source);
-        disks.all[1].named.role().word()
+        disks.all[1].info.role().word()
     };
     assert_eq!(role_of_second(Some("scsi1: s:base-900-disk-1,size=1G")), "system");
     assert_eq!(role_of_second(Some("scsi1: s:base-900-disk-1,size=2G")), "added");

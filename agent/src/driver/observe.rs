@@ -1,209 +1,210 @@
-//! A guest at rest is only looked at, and has the ledger in its notes kept up to date.
-//! One stopped or deleted by hand stays so until an operator says otherwise.
+//! Watches a guest at rest, and keeps the ledger in its notes up to date.
+//! One that was stopped or deleted by hand stays so until an operator says otherwise.
 
 use std::time::{Duration, Instant};
 
 use drover_proto::pb::report::State;
-use drover_proto::pb::{Goal, Reason};
+use drover_proto::pb::{Failure, Goal, Reason};
 
-use super::ownership::Presence;
-use super::perform::Need;
-use super::{Driver, Halt, Step};
-use crate::changes::Pulse;
-use crate::pve::config::Config;
+use super::executor::{Executor, decide, facts};
+use super::ownership::{Presence, marker_lost};
+use super::step_loop::run_step;
+use super::steps::{self, Need, Seen};
+use super::{Condition, Guest, Halt, Result, rollback};
+use crate::context::RunningCheck;
+use crate::journal::Step;
 use crate::pve::drive::Slots;
 
-/// How often a rollback, or a look at the disks, that could not be finished is tried again.
-const CLEAR_UP_PAUSE: Duration = Duration::from_secs(30);
+/// How often a rollback, or a read of the disks, that could not be finished is tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
-/// The last that could be told of a guest's disks.
+/// The last that was seen of a guest's disks.
 #[derive(Default)]
-struct DisksAtRest {
+struct DiskStatus {
     slots: Option<Slots>,
-    lack: Option<String>,
+    /// Why it has no boot disk, if it has none.
+    no_boot_disk: Option<String>,
     /// When asking its storage, or writing its ledger, last failed.
     failed_at: Option<Instant>,
 }
 
-impl Driver {
-    /// Returns when there is a new order, or work on this one again.
-    pub(super) async fn observe(&mut self) {
-        let mut changes = self.context.changes.cluster.subscribe();
-        let (mut seen, mut tried) = (None, Instant::now());
-        let settled = self.entry.report.state() == State::Gone;
-        let (mut pulse, mut disks) = (Pulse::default(), DisksAtRest::default());
-        loop {
-            let vmid = self.order.vmid;
-            let listed = changes.borrow_and_update().get(&vmid).cloned();
-            let now = Some((listed, pulse.is_running(&self.context.node, vmid)));
-            if !settled && seen != now {
-                let before = self.entry.report.state();
-                let told = match self.look_at_disks(&mut disks).await {
-                    Err(Halt::Superseded) => return,
-                    Err(_) => {
-                        disks.failed_at = Some(Instant::now());
-                        false
-                    }
-                    Ok(told) => told,
-                };
-                if self.look(&disks).unwrap_or(false) && told {
-                    seen = now;
+/// Returns when there is a new order, or work on this one again.
+pub async fn observe(exec: &mut Executor) {
+    let (context, vmid) = (exec.context.clone(), exec.guest.vmid());
+    let mut cluster = context.watcher.cluster.subscribe();
+    let (mut seen, mut rollback_tried) = (None, Instant::now());
+    let is_gone = exec.guest.entry.report.state() == State::Gone;
+    let (mut process, mut disks) = (RunningCheck::default(), DiskStatus::default());
+    loop {
+        let listed = cluster.borrow_and_update().get(&vmid).cloned();
+        let now = Some((listed, process.is_running(&context.node, vmid)));
+        if !is_gone && seen != now {
+            let before = exec.guest.entry.report.state();
+            let disks_known = match check_disks(exec, &mut disks).await {
+                Err(Halt::Superseded) => return,
+                Err(_) => {
+                    disks.failed_at = Some(Instant::now());
+                    false
                 }
-                if self.entry.report.state() == State::Working && self.has_work() {
-                    // It has come back while half built; the pause keeps a disagreement from spinning.
-                    _ = self.unless_superseded(changes.changed()).await;
-                    return;
-                }
-                if self.entry.report.state() == State::Missing && before != State::Missing {
-                    _ = self.record(true).await;
-                }
-            }
-            self.publish();
-            if self.entry.open.is_some() && tried.elapsed() > CLEAR_UP_PAUSE {
-                _ = self.recover().await;
-                (self.entry.report.step, self.entry.report.detail) = Default::default();
-                (seen, tried) = (None, Instant::now());
-            }
-            let mut orders = self.orders.clone();
-            let at_rest = seen.as_ref().filter(|_| self.entry.open.is_none());
-            let stirred = async {
-                // Nearly every beat finds it as it was, and should cost no more than finding that.
-                while changes.changed().await.is_ok()
-                    && let Some((listed, running)) = at_rest
-                    && changes.borrow().get(&vmid) == listed.as_ref()
-                    && pulse.is_running(&self.context.node, vmid) == *running
-                {}
+                Ok(known) => known,
             };
-            let woken = async {
-                tokio::select! { () = stirred => false, _ = orders.changed() => true }
-            };
-            // What is expected of it may be amended without a new revision.
-            if self.unless_superseded(woken).await.unwrap_or(true) {
+            if update_state(exec, &disks).unwrap_or(false) && disks_known {
+                seen = now;
+            }
+            let state = exec.guest.entry.report.state();
+            if state == State::Working && exec.guest.has_work() {
+                // It has come back while half built; the pause keeps a disagreement from spinning.
+                _ = exec.unless_superseded(cluster.changed()).await;
                 return;
             }
+            if state == State::Missing && before != State::Missing {
+                _ = exec.save(true).await;
+            }
         }
-    }
-
-    /// False when it is worth another look soon, although nothing may change.
-    async fn look_at_disks(&mut self, seen: &mut DisksAtRest) -> Result<bool, Halt> {
-        // A config that is just being moved cannot be read, which is no reason to pause.
-        let Ok(presence) = self.presence() else { return Ok(false) };
-        let Presence::Ours(config) = presence else {
-            *seen = DisksAtRest::default();
-            return Ok(true);
+        exec.publish();
+        if exec.guest.entry.open.is_some() && rollback_tried.elapsed() > RETRY_PAUSE {
+            _ = rollback::recover(exec).await;
+            (exec.guest.entry.report.step, exec.guest.entry.report.detail) = Default::default();
+            (seen, rollback_tried) = (None, Instant::now());
+        }
+        let mut orders = exec.orders.clone();
+        let at_rest = seen.as_ref().filter(|_| exec.guest.entry.open.is_none());
+        let guest_changed = async {
+            // Nearly every tick finds the guest as it was, and should cost no more than finding that.
+            while cluster.changed().await.is_ok()
+                && let Some((listed, running)) = at_rest
+                && cluster.borrow().get(&vmid) == listed.as_ref()
+                && process.is_running(&context.node, vmid) == *running
+            {}
         };
-        self.recall(&config)?;
-        let vmid = self.order.vmid;
-        if self.order.is_disposable() || config.lock().is_some() {
-            return Ok(true);
-        }
-        if seen.failed_at.is_some_and(|at| at.elapsed() < CLEAR_UP_PAUSE) {
-            return Ok(false);
-        }
-        let disks = self.disks(&config).await?;
-        // Someone's command may have freed a disk and not yet written the config.
-        if self.expect_unchanged(vmid, &config).is_err() {
-            return Ok(false);
-        }
-        (seen.slots, seen.lack) = (Some(disks.slots(&config)), disks.lacks_boot_disk(&config));
-        if self.entry.open.is_some()
-            || matches!(self.inspect_record(&config, false).await?, Need::Nothing)
-        {
-            return Ok(true);
-        }
-        if !self.context.node.members()?.quorate() {
-            return Ok(false);
-        }
-        let written = self.take(Step::Record).await;
-        (self.turn, self.entry.report.step) = Default::default();
-        if let Err(Halt::Failed(failure) | Halt::Setback(failure)) = &written {
-            self.log(
-                tracing::Level::WARN,
-                format_args!("cannot list its disks in its notes: {failure}"),
-            );
-            // A config that changed meanwhile is worth another try at once.
-            let unchanged = self.context.node.config(vmid)?.as_ref() == Some(&config);
-            seen.failed_at = unchanged.then(Instant::now);
-            return Ok(false);
-        }
-        written.map(|()| true)
-    }
-
-    fn note_drift(&mut self, config: &Config, slots: Option<Slots>) -> std::io::Result<()> {
-        if !self.order.is_disposable() {
-            let expectation = self.expectation(config, false)?;
-            self.entry.report.drift = expectation.drift(&self.context.node, config, slots)?;
-            self.context.expectations.set(&self.order.uid, Some(expectation));
-        }
-        Ok(())
-    }
-
-    /// False when nothing can be told for now.
-    fn look(&mut self, disks: &DisksAtRest) -> std::io::Result<bool> {
-        let (presence, made) = (self.presence()?, !self.entry.report.smbios_uuid.is_empty());
-        // Putting the marker back is the whole remedy, but an edit of its notes must not erase a VM.
-        let mended = self.entry.failure.take_if(|failure| {
-            failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_))
-        });
-        if mended.is_some() && self.order.goal == Goal::Absent {
-            self.entry.failure = Some(drover_proto::pb::Failure::new(
-                Reason::MarkerLost,
-                format!(
-                    "VM {} was not deleted, as its marker was gone; that is back",
-                    self.order.vmid
-                ),
-                "`drover destroy` now deletes it",
-            ));
-        }
-        let mut failure = self.entry.failure.clone();
-        let unfinished = self.entry.report.settled_revision < self.entry.report.revision;
-        match (&mut failure, disks.lack.clone()) {
-            (Some(failure), Some(lack)) if failure.message != lack => {
-                failure.message += &format!("; {lack}");
-                if failure.reason() == Reason::Cancelled && self.open_swap().is_none() {
-                    failure.hint = self.without_boot_disk(lack).hint;
-                }
-            }
-            (None, Some(lack)) if !unfinished => failure = Some(self.without_boot_disk(lack)),
-            _ => {}
-        }
-        self.entry.report.node.clear();
-        self.entry.report.drift.clear();
-        self.entry.report.detail.clear();
-        let state = match presence {
-            Presence::NoQuorum if failure.is_none() => return Ok(false),
-            Presence::Moved(node) => {
-                self.entry.report.node = node.to_string();
-                State::Moved
-            }
-            Presence::MarkerLost => {
-                failure = Some(self.marker_lost());
-                State::Failed
-            }
-            Presence::Absent | Presence::Foreign(_)
-                if made && !matches!(self.order.goal, Goal::Absent | Goal::Released) =>
-            {
-                let vmid = self.order.vmid;
-                self.entry.report.detail = match presence {
-                    Presence::Foreign(holder) => format!("VMID {vmid} now belongs to {holder}"),
-                    _ => format!("VM {vmid} is no longer in the cluster"),
-                };
-                State::Missing
-            }
-            _ if failure.is_some() => State::Failed,
-            Presence::Ours(config) if !unfinished => {
-                self.note_drift(&config, disks.slots.clone())?;
-                let running = self.context.node.is_running(self.order.vmid);
-                if !self.order.recipe.template {
-                    self.set_condition("Started", running);
-                    self.set_condition("Ready", running);
-                }
-                if running || self.order.recipe.template { State::Ready } else { State::Stopped }
-            }
-            _ => State::Working,
+        // An order may be amended without a new revision.
+        let order_changed = async {
+            tokio::select! { () = guest_changed => false, _ = orders.changed() => true }
         };
-        self.entry.report.set_state(state);
-        self.entry.report.failure = failure;
-        Ok(true)
+        if exec.unless_superseded(order_changed).await.unwrap_or(true) {
+            return;
+        }
+    }
+}
+
+/// False when the disks should be checked again soon, although nothing may change.
+async fn check_disks(exec: &mut Executor, status: &mut DiskStatus) -> Result<bool> {
+    // A config that is just being moved cannot be read, which is no reason to pause.
+    let Ok(presence) = exec.presence() else { return Ok(false) };
+    let Presence::Ours(config) = presence else {
+        *status = DiskStatus::default();
+        return Ok(true);
+    };
+    exec.guest.merge_ledger(&config);
+    if exec.guest.order.is_disposable() || config.lock().is_some() {
+        return Ok(true);
+    }
+    if status.failed_at.is_some_and(|at| at.elapsed() < RETRY_PAUSE) {
+        return Ok(false);
+    }
+    let (vmid, disks) = (exec.guest.vmid(), facts::disks(exec, &config).await?);
+    // Someone's command may have freed a disk and not yet written the config.
+    if exec.ensure_unchanged(vmid, &config).is_err() {
+        return Ok(false);
+    }
+    status.slots = Some(disks.slots(&config));
+    status.no_boot_disk = disks.lacks_boot_disk(&config);
+    if exec.guest.entry.open.is_some()
+        || matches!(decide(exec, Seen::new(&config, &[]), steps::record).await?, Need::Done)
+    {
+        return Ok(true);
+    }
+    if !exec.context.node.members()?.quorate() {
+        return Ok(false);
+    }
+    let written = run_step(exec, Step::Record).await;
+    (exec.permit, exec.guest.entry.report.step) = Default::default();
+    if let Err(Halt::Failed(failure) | Halt::Retryable(failure)) = &written {
+        exec.log(tracing::Level::WARN, format!("cannot list its disks in its notes: {failure}"));
+        // A config that changed meanwhile is worth another try at once.
+        let unchanged = exec.context.node.config(vmid)?.as_ref() == Some(&config);
+        status.failed_at = unchanged.then(Instant::now);
+        return Ok(false);
+    }
+    written.map(|()| true)
+}
+
+/// False when the state cannot be told for now.
+fn update_state(exec: &mut Executor, disks: &DiskStatus) -> std::io::Result<bool> {
+    let (presence, Executor { context, guest, .. }) = (exec.presence()?, exec);
+    let (vmid, is_template) = (guest.vmid(), guest.order.spec.template);
+    let mut failure = failure_at_rest(guest, &presence, disks.no_boot_disk.as_deref());
+    let should_exist =
+        guest.was_created() && !matches!(guest.order.goal, Goal::Absent | Goal::Released);
+    let report = &mut guest.entry.report;
+    (report.node, report.drift, report.detail) = Default::default();
+    let state = match presence {
+        Presence::NoQuorum if failure.is_none() => return Ok(false),
+        Presence::Moved(node) => {
+            report.node = node.to_string();
+            State::Moved
+        }
+        Presence::MarkerLost => {
+            failure = Some(marker_lost(guest));
+            State::Failed
+        }
+        Presence::Foreign(holder) if should_exist => {
+            report.detail = format!("VMID {vmid} now belongs to {holder}");
+            State::Missing
+        }
+        Presence::Absent if should_exist => {
+            report.detail = format!("VM {vmid} is no longer in the cluster");
+            State::Missing
+        }
+        _ if failure.is_some() => State::Failed,
+        Presence::Ours(config) if report.settled_revision >= report.revision => {
+            if !guest.order.is_disposable() {
+                let expected = facts::expected_config(context, guest, &config, false)?;
+                guest.entry.report.drift =
+                    expected.drift(&context.node, &config, disks.slots.clone())?;
+                context.expected_configs.set(&guest.order.uid, Some(expected));
+            }
+            let running = context.node.is_running(vmid);
+            if !is_template {
+                guest.set(Condition::Started, running);
+                guest.set(Condition::Ready, running);
+            }
+            if running || is_template { State::Ready } else { State::Stopped }
+        }
+        _ => State::Working,
+    };
+    guest.entry.report.set_state(state);
+    guest.entry.report.failure = failure;
+    Ok(true)
+}
+
+/// The failure that ended the last revision, brought up to date with what is seen now.
+pub fn failure_at_rest(
+    guest: &mut Guest,
+    presence: &Presence,
+    no_boot_disk: Option<&str>,
+) -> Option<Failure> {
+    // Putting the marker back is the whole remedy, but an edit of its notes must not erase a VM.
+    let repaired = guest.entry.failure.take_if(|failure| {
+        failure.reason() == Reason::MarkerLost && matches!(presence, Presence::Ours(_))
+    });
+    if repaired.is_some() && guest.order.goal == Goal::Absent {
+        let vmid = guest.vmid();
+        let message =
+            format!("VM {vmid} was not deleted, as its marker was missing; the marker is back");
+        let hint = "`drover destroy` now deletes it";
+        guest.entry.failure = Some(Failure::new(Reason::MarkerLost, message, hint));
+    }
+    let settled = guest.entry.report.settled_revision >= guest.entry.report.revision;
+    match (guest.entry.failure.clone(), no_boot_disk) {
+        (Some(mut failure), Some(why)) if failure.message != why => {
+            failure.message += &format!("; {why}");
+            if failure.reason() == Reason::Cancelled && guest.open_swap().is_none() {
+                failure.hint = steps::no_boot_disk(guest, why).hint;
+            }
+            Some(failure)
+        }
+        (None, Some(why)) if settled => Some(steps::no_boot_disk(guest, why)),
+        (failure, _) => failure,
     }
 }

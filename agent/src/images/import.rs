@@ -15,21 +15,12 @@ use drover_proto::{ImageKey, pb};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{ImageCache, remove_if_present, unavailable};
-
-pub const CONVERTING: &str = "converting";
+use super::{CONVERTING, ImageCache, fits_in_option, remove_if_present, unavailable};
 
 const FORMATS: [&str; 6] = ["raw", "qcow2", "vmdk", "vpc", "vhdx", "vdi"];
 const EXTENSIONS_READ_AS_FORMATS: [&str; 7] =
     ["raw", "cow", "qcow", "qcow2", "qed", "vmdk", "cloop"];
 const VHD_FOOTER: u64 = 512;
-
-/// Whether a path survives as one value in a comma-separated option.
-pub fn fits_in_option(path: &Path) -> bool {
-    path.to_str().is_some_and(|text| {
-        !text.contains(|c: char| c == ',' || c.is_control()) && text.trim() == text
-    })
-}
 
 impl ImageCache {
     /// Checks a fetched blob or a file on a storage, and gives a path that Proxmox reads rightly:
@@ -63,10 +54,10 @@ impl ImageCache {
             return Ok(path.clone());
         }
 
-        let _turn = self.turn(key).lock_owned().await;
-        let stand_in = self.dir.join(format!("{key}-{}", version_of(path).map_err(unreadable)?));
-        if stand_in.exists() {
-            return Ok(stand_in);
+        let _guard = self.writer_lock(key).lock_owned().await;
+        let substitute = self.dir.join(format!("{key}-{}", version_of(path).map_err(unreadable)?));
+        if substitute.exists() {
+            return Ok(substitute);
         }
         if misread {
             let mut source =
@@ -74,13 +65,13 @@ impl ImageCache {
             if let Some(size) = fixed_vhd {
                 source["size"] = size.into();
             }
-            self.convert(&source, info["actual-size"].as_u64().unwrap_or(0), &stand_in).await?;
+            self.convert(&source, info["actual-size"].as_u64().unwrap_or(0), &substitute).await?;
         } else {
-            remove_if_present(&stand_in)
-                .and_then(|()| std::os::unix::fs::symlink(path, &stand_in))
+            remove_if_present(&substitute)
+                .and_then(|()| std::os::unix::fs::symlink(path, &substitute))
                 .map_err(|error| self.unwritable(&error))?;
         }
-        Ok(stand_in)
+        Ok(substitute)
     }
 
     async fn convert(&self, source: &Value, needed: u64, target: &Path) -> Result<(), pb::Failure> {
@@ -102,7 +93,7 @@ impl ImageCache {
     }
 }
 
-/// Gives what `qemu-img` printed, or its complaint.
+/// Gives what `qemu-img` printed, or its stderr.
 async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::Failure> {
     let mut command = tokio::process::Command::new("qemu-img");
     let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
@@ -113,8 +104,8 @@ async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::F
             "check that it is on the agent's PATH",
         )
     })?;
-    let complaint = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
-    Ok(if output.status.success() { Ok(output.stdout) } else { Err(complaint) })
+    let stderr = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
+    Ok(if output.status.success() { Ok(output.stdout) } else { Err(stderr) })
 }
 
 /// An import would fill in zeros for data that a file's tables place past its end.

@@ -1,7 +1,7 @@
 //! The node's copies of images, and the files on its storages that serve as images.
 
-mod follow;
 mod import;
+mod prefetch;
 mod pull;
 #[cfg(test)]
 mod tests;
@@ -9,30 +9,45 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use drover_proto::{ImageKey, files, pb, sparse};
+use parking_lot::Mutex;
 
 pub use pull::FetchError;
 pub use volume::{peek, push};
 
-type Turn = tokio::sync::Mutex<()>;
+/// The extension of a conversion that has not finished.
+const CONVERTING: &str = "converting";
+/// How many chunks may wait to be written.
+const QUEUE: usize = 8;
+
+/// The coordinator checks and stores an image before it orders the import.
+const ORDER_TIME: Duration = Duration::from_secs(30);
+
+struct Prefetch {
+    writer: sparse::Writer,
+    since: Instant,
+}
+
+type WriterLock = tokio::sync::Mutex<()>;
 
 /// A folder in which every name begins with an image's key. No finished file has an extension,
 /// because Proxmox would take it for the format.
 pub struct ImageCache {
     dir: PathBuf,
-    turns: Mutex<BTreeMap<ImageKey, Weak<Turn>>>,
+    locks: Mutex<BTreeMap<ImageKey, Weak<WriterLock>>>,
     /// What `follow` has written, until a fetch carries on from it.
-    heads: Mutex<BTreeMap<ImageKey, follow::Head>>,
+    prefetches: Mutex<BTreeMap<ImageKey, Prefetch>>,
 }
 
 impl ImageCache {
     pub fn open(dir: &Path) -> io::Result<Self> {
         files::create_private_dir(dir)?;
         let dir = dir.canonicalize()?;
-        if !import::fits_in_option(&dir) {
+        if !fits_in_option(&dir) {
             let message = format!(
                 "`qm` cannot import from {}; use a folder with no comma in its path",
                 dir.display()
@@ -42,16 +57,16 @@ impl ImageCache {
         // A partial download is resumed, but a partial conversion is of no use.
         for entry in fs::read_dir(&dir)? {
             let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == import::CONVERTING) {
+            if path.extension().is_some_and(|extension| extension == CONVERTING) {
                 fs::remove_file(path)?;
             }
         }
-        Ok(Self { dir, turns: Mutex::default(), heads: Mutex::default() })
+        Ok(Self { dir, locks: Mutex::default(), prefetches: Mutex::default() })
     }
 
     /// The blob's file, if all of it has arrived and passed its digest.
     pub fn cached(&self, blob: &pb::Blob) -> Option<PathBuf> {
-        let (_, path) = self.place(blob).ok()?;
+        let (_, path) = self.path_of(blob).ok()?;
         path.metadata().is_ok_and(|file| file.len() == blob.bytes).then_some(path)
     }
 
@@ -63,8 +78,8 @@ impl ImageCache {
             let key =
                 name.to_str().and_then(|name| name.split_once('-')?.0.parse::<ImageKey>().ok());
             if let Some(key) = key.filter(|key| !keys.contains(key.as_str()))
-                && let Ok(_turn) = self.turn(&key).try_lock_owned()
-                && !self.spares_head(&key)
+                && let Ok(_guard) = self.writer_lock(&key).try_lock_owned()
+                && !self.keeps_prefetch(&key)
             {
                 remove_if_present(&entry.path())?;
             }
@@ -72,20 +87,27 @@ impl ImageCache {
         Ok(())
     }
 
+    /// Forgets the prefetch, unless its order may still be on its way.
+    fn keeps_prefetch(&self, key: &ImageKey) -> bool {
+        let mut prefetches = self.prefetches.lock();
+        prefetches.retain(|held, it| held != key || it.since.elapsed() < ORDER_TIME);
+        prefetches.contains_key(key)
+    }
+
     /// The digest is part of the name, so other bytes under the same key are never mistaken for these.
-    fn place(&self, blob: &pb::Blob) -> Result<(ImageKey, PathBuf), drover_proto::BadName> {
+    fn path_of(&self, blob: &pb::Blob) -> Result<(ImageKey, PathBuf), drover_proto::BadName> {
         let (key, digest): (ImageKey, ImageKey) = (blob.key.parse()?, blob.digest.parse()?);
         let path = self.dir.join(format!("{key}-{digest:.16}"));
         Ok((key, path))
     }
 
     /// Held by whoever writes the files of `key`.
-    fn turn(&self, key: &ImageKey) -> Arc<Turn> {
-        let mut turns = crate::lock(&self.turns);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(key.clone(), Arc::downgrade(&turn));
-        turn
+    fn writer_lock(&self, key: &ImageKey) -> Arc<WriterLock> {
+        let mut locks = self.locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(key.clone(), Arc::downgrade(&lock));
+        lock
     }
 
     fn unwritable(&self, error: &io::Error) -> pb::Failure {
@@ -112,6 +134,24 @@ impl ImageCache {
             format!("it needs {}; {free} is left, and {KEEP_FREE} is kept free", Size(needed));
         Err(io::Error::new(io::ErrorKind::StorageFull, message))
     }
+}
+
+/// Whether a path survives as one value in a comma-separated option.
+fn fits_in_option(path: &Path) -> bool {
+    path.to_str().is_some_and(|text| {
+        !text.contains(|c: char| c == ',' || c.is_control()) && text.trim() == text
+    })
+}
+
+/// Blocks until the queue is closed.
+fn write_queued(
+    mut writer: sparse::Writer,
+    mut chunks: tokio::sync::mpsc::Receiver<pb::Chunk>,
+) -> io::Result<sparse::Writer> {
+    while let Some(chunk) = chunks.blocking_recv() {
+        writer.write_at(chunk.offset, &chunk.data)?;
+    }
+    Ok(writer)
 }
 
 fn unavailable(message: String, hint: &str) -> pb::Failure {

@@ -13,10 +13,9 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use super::{ImageCache, remove_if_present, unavailable};
+use super::{ImageCache, QUEUE, remove_if_present, unavailable, write_queued};
 
-const SILENCE: Duration = Duration::from_secs(60);
-pub(super) const QUEUE: usize = 8;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
@@ -41,7 +40,7 @@ impl From<Status> for FetchError {
 }
 
 /// Shared with each blocking job, which outlives a dropped fetch and must still exclude the next.
-type Turn = Arc<OwnedMutexGuard<()>>;
+type WriterGuard = Arc<OwnedMutexGuard<()>>;
 
 impl ImageCache {
     /// Gives the blob's file, pulling whatever part of it the node lacks. Safe to drop.
@@ -51,20 +50,20 @@ impl ImageCache {
         blob: &pb::Blob,
         progress: &(dyn Fn(pb::Progress) + Send + Sync),
     ) -> Result<PathBuf, FetchError> {
-        let (key, path) = self.place(blob).map_err(|error| {
+        let (key, path) = self.path_of(blob).map_err(|error| {
             unavailable(
                 error.to_string(),
                 "run the same version of drover on the coordinator and the node",
             )
         })?;
-        let turn = Arc::new(self.turn(&key).lock_owned().await);
+        let guard = Arc::new(self.writer_lock(&key).lock_owned().await);
         if let Some(path) = self.cached(blob) {
             return Ok(path);
         }
         let partial = path.with_extension("part");
-        let head = self.take_head(&key, &partial).unwrap_or_default();
-        let pull = Pull { cache: self, channel, blob, progress, partial: &partial, turn };
-        let pulled = pull.verified(head).await.and_then(|()| {
+        let prefetched = self.take_prefetch(&key, &partial).unwrap_or_default();
+        let pull = Pull { cache: self, channel, blob, progress, partial: &partial, guard };
+        let pulled = pull.verified(prefetched).await.and_then(|()| {
             Ok(fs::rename(&partial, &path).map_err(|error| self.unwritable(&error))?)
         });
         if let Err(FetchError::Failed(_)) = pulled {
@@ -74,33 +73,22 @@ impl ImageCache {
     }
 }
 
-/// Blocks until the queue is closed.
-pub(super) fn write_queued(
-    mut writer: sparse::Writer,
-    mut chunks: mpsc::Receiver<pb::Chunk>,
-) -> io::Result<sparse::Writer> {
-    while let Some(chunk) = chunks.blocking_recv() {
-        writer.write_at(chunk.offset, &chunk.data)?;
-    }
-    Ok(writer)
-}
-
 struct Pull<'a> {
     cache: &'a ImageCache,
     channel: Channel,
     blob: &'a pb::Blob,
     progress: &'a (dyn Fn(pb::Progress) + Send + Sync),
     partial: &'a Path,
-    turn: Turn,
+    guard: WriterGuard,
 }
 
 impl Pull<'_> {
-    async fn verified(&self, head: Option<sparse::Writer>) -> Result<(), FetchError> {
-        let mut found = self.rest(head).await?;
+    async fn verified(&self, prefetched: Option<sparse::Writer>) -> Result<(), FetchError> {
+        let mut found = self.complete(prefetched).await?;
         if found != self.blob.digest {
             // A power cut may have spoilt the part that was kept, or it came from a download that began again.
             remove_if_present(self.partial).map_err(|error| self.cache.unwritable(&error))?;
-            found = self.rest(None).await?;
+            found = self.complete(None).await?;
         }
         if found == self.blob.digest {
             return Ok(());
@@ -117,12 +105,12 @@ impl Pull<'_> {
     }
 
     /// Completes the partial file and gives its digest.
-    async fn rest(&self, head: Option<sparse::Writer>) -> Result<String, FetchError> {
+    async fn complete(&self, prefetched: Option<sparse::Writer>) -> Result<String, FetchError> {
         let partial = self.partial.to_owned();
         let open = move || {
             File::options().read(true).write(true).create(true).truncate(false).open(partial)
         };
-        let writer = match head {
+        let writer = match prefetched {
             Some(writer) => writer,
             None => self.blocking(move || sparse::Writer::resume(open()?)).await?,
         };
@@ -144,14 +132,15 @@ impl Pull<'_> {
         held: u64,
         queue: mpsc::Sender<pb::Chunk>,
     ) -> Result<(), Status> {
-        let silent = |_| Status::deadline_exceeded(format!("no data for {}s", SILENCE.as_secs()));
+        let silent =
+            |_| Status::deadline_exceeded(format!("no data for {}s", IDLE_TIMEOUT.as_secs()));
         let mut progress = pb::Progress { done_bytes: held, total_bytes: self.blob.data_bytes };
         (self.progress)(progress);
         let mut client = AgentsClient::new(self.channel.clone());
         let request = pb::PullImageRequest { key: self.blob.key.clone(), offset, arriving: false };
         let mut stream =
-            timeout(SILENCE, client.pull_image(request)).await.map_err(silent)??.into_inner();
-        while let Some(chunk) = timeout(SILENCE, stream.message()).await.map_err(silent)?? {
+            timeout(IDLE_TIMEOUT, client.pull_image(request)).await.map_err(silent)??.into_inner();
+        while let Some(chunk) = timeout(IDLE_TIMEOUT, stream.message()).await.map_err(silent)?? {
             let bytes = chunk.data.len() as u64;
             if chunk.offset.saturating_add(bytes) > self.blob.bytes {
                 return Err(Status::data_loss("its copy is longer than it announced"));
@@ -169,9 +158,9 @@ impl Pull<'_> {
         &self,
         job: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> Result<T, pb::Failure> {
-        let turn = Arc::clone(&self.turn);
+        let guard = Arc::clone(&self.guard);
         let done = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _guard = guard;
             job()
         });
         done.await

@@ -49,9 +49,9 @@ impl Agents for Coordinator {
         request: Request<pb::PullImageRequest>,
     ) -> Reply<Self::PullImageStream> {
         let offset = request.into_inner().offset;
-        self.offsets.lock().unwrap().push(offset);
+        self.offsets.lock().push(offset);
         let chunks = stream::iter(sparse::Chunks::new(self.image.try_clone()?, offset)?).err_into();
-        Ok(Response::new(match std::mem::take(&mut *self.next.lock().unwrap()) {
+        Ok(Response::new(match std::mem::take(&mut *self.next.lock()) {
             Next::Works => chunks.boxed(),
             Next::Stalls => chunks.take(2).chain(stream::pending()).boxed(),
             Next::Arrives { same } => chunks
@@ -73,7 +73,7 @@ impl Agents for Coordinator {
         request: Request<Streaming<pb::UploadChunk>>,
     ) -> Reply<pb::UploadReply> {
         let chunks = request.into_inner().try_collect().await?;
-        *self.pushed.lock().unwrap() = chunks;
+        *self.pushed.lock() = chunks;
         Ok(Response::new(pb::UploadReply {}))
     }
 }
@@ -130,7 +130,7 @@ impl Bench {
 
     /// Drops a fetch once half of the image has arrived.
     async fn fetch_half(&self) {
-        *self.coordinator.next.lock().unwrap() = Next::Stalls;
+        *self.coordinator.next.lock() = Next::Stalls;
         let half = tokio::sync::Notify::new();
         let watch = |progress: pb::Progress| {
             if progress.done_bytes * 2 == progress.total_bytes {
@@ -141,11 +141,11 @@ impl Bench {
             ended = self.cache.fetch(self.channel.clone(), &self.blob, &watch) => panic!("{ended:?}"),
             () = half.notified() => {}
         }
-        drop(self.cache.turn(&key()).lock_owned().await);
+        drop(self.cache.writer_lock(&key()).lock_owned().await);
     }
 
     fn offsets(&self) -> Vec<u64> {
-        self.coordinator.offsets.lock().unwrap().clone()
+        self.coordinator.offsets.lock().clone()
     }
 
     fn files(&self) -> Vec<PathBuf> {
@@ -192,11 +192,11 @@ async fn concurrent_fetches_share_one_sparse_copy() {
 }
 
 #[tokio::test]
-async fn a_fetch_carries_on_from_a_head_start_unless_that_was_of_other_bytes() {
+async fn a_fetch_carries_on_from_a_prefetch_unless_that_was_of_other_bytes() {
     let half = (2 << 20) + 8192;
     for (same, offsets) in [(true, vec![0, half]), (false, vec![0, half, 0])] {
         let bench = Bench::new().await;
-        *bench.coordinator.next.lock().unwrap() = Next::Arrives { same };
+        *bench.coordinator.next.lock() = Next::Arrives { same };
         bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
         assert_eq!(bench.cache.cached(&bench.blob), None);
         let path = bench.fetch().await.unwrap();
@@ -206,23 +206,23 @@ async fn a_fetch_carries_on_from_a_head_start_unless_that_was_of_other_bytes() {
 }
 
 #[tokio::test]
-async fn a_head_start_that_was_begun_again_and_broke_is_not_taken_for_the_first() {
+async fn a_prefetch_that_was_begun_again_and_broke_is_not_taken_for_the_first() {
     let bench = Bench::new().await;
     bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
-    *bench.coordinator.next.lock().unwrap() = Next::Fails(tonic::Code::Unavailable);
+    *bench.coordinator.next.lock() = Next::Fails(tonic::Code::Unavailable);
     bench.cache.follow(bench.channel.clone(), &key()).await.unwrap_err();
     bench.assert_is_the_disk(&bench.fetch().await.unwrap());
 }
 
 #[tokio::test]
-async fn a_head_start_that_no_order_follows_is_removed() {
+async fn a_prefetch_that_no_order_follows_is_removed() {
     let bench = Bench::new().await;
     bench.cache.follow(bench.channel.clone(), &key()).await.unwrap();
     bench.cache.keep_only(&BTreeSet::new()).unwrap();
     assert_eq!(bench.files().len(), 1);
-    crate::lock(&bench.cache.heads).values_mut().for_each(|head| head.since -= follow::ORDER_TIME);
+    bench.cache.prefetches.lock().values_mut().for_each(|head| head.since -= ORDER_TIME);
     bench.cache.keep_only(&BTreeSet::new()).unwrap();
-    assert_eq!((bench.files().len(), crate::lock(&bench.cache.heads).len()), (0, 0));
+    assert_eq!((bench.files().len(), bench.cache.prefetches.lock().len()), (0, 0));
 }
 
 #[tokio::test]
@@ -231,7 +231,7 @@ async fn a_fetch_resumes_after_a_restart_and_a_broken_link() {
     bench.fetch_half().await;
     bench.cache = ImageCache::open(&bench.path("cache")).unwrap();
     assert_eq!(bench.cache.cached(&bench.blob), None);
-    *bench.coordinator.next.lock().unwrap() = Next::Fails(tonic::Code::Unavailable);
+    *bench.coordinator.next.lock() = Next::Fails(tonic::Code::Unavailable);
     assert!(matches!(bench.fetch().await, Err(FetchError::Link(_))));
     bench.assert_is_the_disk(&bench.fetch().await.unwrap());
     assert_eq!(bench.offsets(), [0, (2 << 20) + 8192, (2 << 20) + 8192]);
@@ -248,7 +248,7 @@ async fn a_spoilt_part_is_fetched_again() {
 #[tokio::test]
 async fn a_fetch_that_fails_leaves_nothing() {
     let mut bench = Bench::new().await;
-    *bench.coordinator.next.lock().unwrap() = Next::Fails(tonic::Code::NotFound);
+    *bench.coordinator.next.lock() = Next::Fails(tonic::Code::NotFound);
     assert!(failure(bench.fetch().await).contains("cannot send the image: as told"));
     bench.blob.digest = "0".repeat(64);
     assert!(failure(bench.fetch().await).contains("expected digest 0000"));
@@ -268,7 +268,7 @@ async fn only_unwanted_images_are_removed() {
     let path = bench.fetch().await.unwrap();
     bench.sh("touch cache/my-notes");
     bench.cache.keep_only(&[key().to_string()].into()).unwrap();
-    let busy = bench.cache.turn(&key()).lock_owned().await;
+    let busy = bench.cache.writer_lock(&key()).lock_owned().await;
     bench.cache.keep_only(&BTreeSet::new()).unwrap();
     assert!(path.exists());
     drop(busy);
@@ -294,10 +294,7 @@ async fn a_file_is_imported_in_place_unless_proxmox_would_misread_it() {
         bench.sh(&format!("qemu-img convert -f raw -O {format} disk made; mv made {name}"));
         let path = bench.cache.importable(&key(), &bench.path(name)).await.expect(name);
         assert_eq!(path == bench.path(name), in_place, "{name}");
-        assert!(
-            in_place || (import::fits_in_option(&path) && path.extension().is_none()),
-            "{name}"
-        );
+        assert!(in_place || (fits_in_option(&path) && path.extension().is_none()), "{name}");
         bench.assert_is_the_disk(&path);
     }
     bench.cache.keep_only(&BTreeSet::new()).unwrap();
@@ -334,7 +331,7 @@ async fn a_volume_is_shown_by_its_ends_and_pushed_whole() {
     assert_eq!(peeked.file.unwrap().bytes, LENGTH + 3);
 
     push(bench.channel.clone(), "k", &bench.path("disk")).await.unwrap();
-    let pushed = bench.coordinator.pushed.lock().unwrap();
+    let pushed = bench.coordinator.pushed.lock();
     assert_eq!((pushed[0].key.as_str(), pushed[0].total_bytes), ("k", LENGTH + 3));
     assert!(pushed.iter().map(|chunk| &chunk.data[..]).collect::<Vec<_>>().concat() == data);
 }

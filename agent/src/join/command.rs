@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use drover_proto::{ClusterName, Credentials, units};
 
-use super::{has_joined, identify, join, members, others};
+use super::{has_joined, identify, join, members, other_nodes};
 use crate::Paths;
 
 #[derive(clap::Args)]
@@ -43,13 +43,13 @@ impl Join {
         }
         self.start(paths)?;
         if self.all_nodes {
-            let mut words = vec!["--if-needed", "--cluster", node.cluster.as_str()];
-            words.extend(self.no_start.then_some("--no-start"));
-            let failed = others::enrol(paths, &members(paths)?, &token, &words).await;
+            let mut arguments = vec!["--if-needed", "--cluster", node.cluster.as_str()];
+            arguments.extend(self.no_start.then_some("--no-start"));
+            let failed = other_nodes::enrol(paths, &members(paths)?, &token, &arguments).await;
+            let names = failed.join(", ");
             ensure!(
                 failed.is_empty(),
-                "not enrolled: {}; mend that, and paste the same line again",
-                failed.join(", ")
+                "not enrolled: {names}; fix that, and paste the same line again"
             );
         }
         Ok(())

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
-use percent_encoding::percent_decode_str;
 use sha1::{Digest, Sha1};
 
+use super::drive::{BUSES, Drive, owner, storage_of};
+pub use super::props::decode;
 use super::props::{Props, is_true};
 
 /// Begins the line of a VM's notes that lists its disks. It begins as the marker does, so that both go together.
@@ -27,7 +29,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Like Proxmox, passes over lines it cannot read.
+    /// Like Proxmox, skips lines it cannot read.
     pub fn parse(bytes: &[u8]) -> Self {
         let mut config = Self { digest: hex::encode(Sha1::digest(bytes)), ..Self::default() };
         let mut description = Vec::new();
@@ -45,10 +47,8 @@ impl Config {
                 Some(name) => config.sections.entry(name.clone()).or_default(),
                 None => &mut config.values,
             };
-            let pair = line
-                .split_once(':')
-                .filter(|(key, _)| is_key(key))
-                .map(|(key, value)| (key, value.trim()));
+            let pair = line.split_once(':').filter(|(key, _)| is_key(key));
+            let pair = pair.map(|(key, value)| (key, value.trim()));
             match (line.strip_prefix('#'), pair) {
                 (Some(text), _) | (None, Some(("description", text))) if section.is_none() => {
                     description.push(decode(text));
@@ -63,6 +63,11 @@ impl Config {
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values.get(key).map(String::as_str)
+    }
+
+    /// The current state, then `PENDING` and the snapshots.
+    pub(crate) fn all_sections(&self) -> impl Iterator<Item = &Values> {
+        std::iter::once(&self.values).chain(self.sections.values())
     }
 
     pub fn props(&self, key: &str) -> Props {
@@ -89,6 +94,11 @@ impl Config {
 
     pub fn lock(&self) -> Option<&str> {
         self.get("lock")
+    }
+
+    /// `qm create` or `qm clone` has not finished it.
+    pub(crate) fn is_being_created(&self) -> bool {
+        matches!(self.lock(), Some("create" | "clone"))
     }
 
     pub fn is_template(&self) -> bool {
@@ -150,11 +160,8 @@ impl Config {
     }
 
     pub fn tags(&self) -> BTreeSet<&str> {
-        self.get("tags")
-            .unwrap_or_default()
-            .split([';', ',', ' '])
-            .filter(|tag| !tag.is_empty())
-            .collect()
+        let tags = self.get("tags").unwrap_or_default().split([';', ',', ' ']);
+        tags.filter(|tag| !tag.is_empty()).collect()
     }
 
     /// The keys whose change or deletion waits in `[PENDING]`.
@@ -180,21 +187,74 @@ impl Config {
 
     /// One per NIC, in upper case.
     pub fn macs(&self) -> Vec<String> {
-        self.numbered("net")
-            .iter()
-            .filter_map(|(_, nic)| mac_of(nic))
-            .map(|(_, mac)| mac.to_ascii_uppercase())
-            .collect()
+        let nics = self.numbered("net");
+        nics.iter().filter_map(|(_, nic)| Some(mac_of(nic)?.1.to_ascii_uppercase())).collect()
     }
 
     /// What cloud-init, or a container's own settings, would give the guest.
     pub fn static_addresses(&self) -> Vec<std::net::IpAddr> {
         let settings = self.numbered("ipconfig").into_iter().chain(self.numbered("net"));
         let address = |props: &Props, key| props.get(key)?.split('/').next()?.parse().ok();
-        settings
-            .flat_map(|(_, props)| [address(&props, "ip"), address(&props, "ip6")])
-            .flatten()
-            .collect()
+        settings.flat_map(|(_, it)| [address(&it, "ip"), address(&it, "ip6")]).flatten().collect()
+    }
+
+    /// The static addresses, if it has a cloud-init drive to deliver them.
+    pub(crate) fn cloud_init_addresses(&self) -> Vec<String> {
+        let delivered = self.drives().iter().any(|drive| drive.kind() == Some(Kind::CloudInit));
+        self.static_addresses().iter().filter(|_| delivered).map(ToString::to_string).collect()
+    }
+
+    /// The owner of one of its volumes, on any storage.
+    pub fn owner_of(&self, volume: &str) -> Option<Vmid> {
+        self.owners.get(volume).copied().or_else(|| owner(volume))
+    }
+
+    pub fn drives(&self) -> Vec<Drive> {
+        drives_in(&self.values).collect()
+    }
+
+    pub fn drive(&self, key: &str) -> Option<Drive> {
+        Some(Drive { key: key.to_owned(), props: Props::parse(self.get(key)?) })
+    }
+
+    pub fn data_disk(&self, name: &str) -> Option<Drive> {
+        self.drives().into_iter().find(|drive| drive.serial().as_deref() == Some(name))
+    }
+
+    /// The first hard disk in the boot order, old style or new; failing that, the first there is.
+    pub fn boot_disk(&self) -> Option<Drive> {
+        let mut disks = self.drives();
+        disks.retain(|drive| drive.kind() == Some(Kind::Data) && !drive.file().contains(":iso/"));
+        let boot = self.props("boot");
+        let mut named =
+            boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
+        named.find_map(|key| disks.iter().find(|disk| disk.key == key)).or(disks.first()).cloned()
+    }
+
+    /// Every volume it names anywhere: attached, unused, pending or in a snapshot; a container's too.
+    pub fn volumes(&self) -> Vec<String> {
+        let mut volumes = Vec::new();
+        for values in self.all_sections() {
+            volumes.extend(drives_in(values).map(|drive| drive.file().to_owned()));
+            for (key, value) in values {
+                let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
+                if ["unused", "vmstate", "rootfs", "mp"].contains(&stem) {
+                    let drive = Drive { key: key.clone(), props: Props::parse(value) };
+                    volumes.push(drive.file().to_owned());
+                } else if key == "fleecing-images" {
+                    volumes.extend(value.split(',').map(str::to_owned));
+                }
+            }
+        }
+        volumes.retain(|volume| storage_of(volume).is_some());
+        volumes.sort();
+        volumes.dedup();
+        volumes
+    }
+
+    /// Those of its volumes that belong to `vmid`.
+    pub(crate) fn volumes_of(&self, vmid: Vmid) -> Vec<String> {
+        self.volumes().into_iter().filter(|volume| self.owner_of(volume) == Some(vmid)).collect()
     }
 }
 
@@ -205,8 +265,10 @@ pub fn mac_of(nic: &Props) -> Option<(&str, &str)> {
     })
 }
 
-pub fn decode(text: &str) -> String {
-    percent_decode_str(text).decode_utf8_lossy().into_owned()
+fn drives_in(values: &Values) -> impl Iterator<Item = Drive> {
+    let buses = BUSES.into_iter().chain([("efidisk", 1), ("tpmstate", 1)]);
+    let keys = buses.flat_map(|(bus, slots)| (0..slots).map(move |slot| format!("{bus}{slot}")));
+    keys.filter_map(|key| Some(Drive { props: Props::parse(values.get(&key)?), key }))
 }
 
 fn is_key(text: &str) -> bool {

@@ -1,12 +1,10 @@
 //! The drives of a VM and the volumes behind them.
 
-use std::collections::BTreeMap;
-
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Size, Vmid};
 
-use super::config::{Config, Values};
-use super::props::Props;
+use super::props::{Props, decode};
+pub use super::slots::{DataSlot, Slots};
 
 /// Each bus with its number of slots, in the order Proxmox looks for a boot disk.
 pub const BUSES: [(&str, u32); 4] = [("ide", 4), ("scsi", 31), ("virtio", 16), ("sata", 6)];
@@ -37,29 +35,20 @@ impl Drive {
 
     /// `None` for a CD drive, which a clone shares with its source.
     pub fn kind(&self) -> Option<Kind> {
+        let (file, is_cd) = (self.file(), self.props.get("media") == Some("cdrom"));
+        let stem = file_name(file).split('.').next().unwrap_or_default();
         match self.bus() {
             "efidisk" => Some(Kind::Efi),
             "tpmstate" => Some(Kind::Tpm),
-            _ if file_name(self.file())
-                .split('.')
-                .next()
-                .is_some_and(|stem| stem.ends_with("cloudinit"))
-                && !self.file().contains(":iso/") =>
-            {
-                Some(Kind::CloudInit)
-            }
-            _ if self.props.get("media") == Some("cdrom")
-                || matches!(self.file(), "none" | "cdrom") =>
-            {
-                None
-            }
+            _ if stem.ends_with("cloudinit") && !file.contains(":iso/") => Some(Kind::CloudInit),
+            _ if is_cd || matches!(file, "none" | "cdrom") => None,
             _ => Some(Kind::Data),
         }
     }
 
     /// A data disk's name.
     pub fn serial(&self) -> Option<String> {
-        self.props.get("serial").map(super::config::decode)
+        self.props.get("serial").map(decode)
     }
 
     pub fn is_base(&self) -> bool {
@@ -68,58 +57,8 @@ impl Drive {
 
     pub fn format(&self) -> &str {
         let suffix = self.file().rsplit_once('.').map(|(_, suffix)| suffix);
-        suffix
-            .filter(|suffix| ["qcow2", "vmdk"].contains(suffix))
-            .or(self.props.get("format"))
-            .unwrap_or("raw")
-    }
-}
-
-/// Where the disks are that drover made. It writes to no others.
-#[derive(Clone, Debug, Default)]
-pub struct Slots {
-    pub boot: Option<String>,
-    /// By name.
-    pub data: BTreeMap<String, DataSlot>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum DataSlot {
-    Attached(String),
-    /// Its detachment is pending.
-    Leaving(String),
-    Detached {
-        volume: String,
-        was_at: String,
-    },
-}
-
-impl DataSlot {
-    pub fn key(&self) -> Option<&str> {
-        match self {
-            Self::Attached(key) | Self::Leaving(key) => Some(key),
-            Self::Detached { .. } => None,
-        }
-    }
-}
-
-impl Slots {
-    pub fn holds(&self, key: &str) -> bool {
-        self.boot.as_deref() == Some(key) || self.data.values().any(|it| it.key() == Some(key))
-    }
-
-    /// drover's own, or else the one that has taken its place.
-    pub fn boot_disk(&self, config: &Config) -> Option<Drive> {
-        let own = self.boot.as_ref().and_then(|key| config.drive(key));
-        own.or_else(|| config.boot_disk().filter(|disk| !self.holds(&disk.key)))
-    }
-
-    /// drover's own, or else one that has its name for a serial.
-    pub fn data_disk(&self, config: &Config, name: &str) -> Option<Drive> {
-        match self.data.get(name) {
-            Some(slot) => config.drive(slot.key()?),
-            None => config.data_disk(name),
-        }
+        let by_suffix = suffix.filter(|suffix| ["qcow2", "vmdk"].contains(suffix));
+        by_suffix.or(self.props.get("format")).unwrap_or("raw")
     }
 }
 
@@ -152,66 +91,18 @@ pub fn same_volume(a: &str, b: &str) -> bool {
     (storage_of(a), owner(a), file_name(a)) == (storage_of(b), owner(b), file_name(b))
 }
 
-fn drives_in(values: &Values) -> impl Iterator<Item = Drive> {
-    let buses = BUSES.into_iter().chain([("efidisk", 1), ("tpmstate", 1)]);
-    let keys = buses.flat_map(|(bus, slots)| (0..slots).map(move |slot| format!("{bus}{slot}")));
-    keys.filter_map(|key| Some(Drive { props: Props::parse(values.get(&key)?), key }))
+pub(crate) fn is_among(list: &[String], volume: &str) -> bool {
+    list.iter().any(|listed| same_volume(listed, volume))
 }
 
-impl Config {
-    /// The owner of one of its volumes, on any storage.
-    pub fn owner_of(&self, volume: &str) -> Option<Vmid> {
-        self.owners.get(volume).copied().or_else(|| owner(volume))
-    }
-
-    pub fn drives(&self) -> Vec<Drive> {
-        drives_in(&self.values).collect()
-    }
-
-    pub fn drive(&self, key: &str) -> Option<Drive> {
-        Some(Drive { key: key.to_owned(), props: Props::parse(self.get(key)?) })
-    }
-
-    pub fn data_disk(&self, name: &str) -> Option<Drive> {
-        self.drives().into_iter().find(|drive| drive.serial().as_deref() == Some(name))
-    }
-
-    /// The first hard disk in the boot order, old style or new; failing that, the first there is.
-    pub fn boot_disk(&self) -> Option<Drive> {
-        let mut disks = self.drives();
-        disks.retain(|drive| drive.kind() == Some(Kind::Data) && !drive.file().contains(":iso/"));
-        let boot = self.props("boot");
-        let mut named =
-            boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
-        named.find_map(|key| disks.iter().find(|disk| disk.key == key)).or(disks.first()).cloned()
-    }
-
-    /// Every volume it names anywhere: attached, unused, pending or in a snapshot; a container's too.
-    pub fn volumes(&self) -> Vec<String> {
-        let mut volumes = Vec::new();
-        for values in std::iter::once(&self.values).chain(self.sections.values()) {
-            volumes.extend(drives_in(values).map(|drive| drive.file().to_owned()));
-            for (key, value) in values {
-                let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
-                if ["unused", "vmstate", "rootfs", "mp"].contains(&stem) {
-                    volumes.push(
-                        Drive { key: key.clone(), props: Props::parse(value) }.file().to_owned(),
-                    );
-                } else if key == "fleecing-images" {
-                    volumes.extend(value.split(',').map(str::to_owned));
-                }
-            }
-        }
-        volumes.retain(|volume| storage_of(volume).is_some());
-        volumes.sort();
-        volumes.dedup();
-        volumes
-    }
+pub(crate) fn total_bytes<'a>(drives: impl Iterator<Item = &'a Drive>) -> u64 {
+    drives.filter_map(Drive::size).fold(0, |sum, size| sum.saturating_add(size.0))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pve::config::Config;
 
     fn boot_disk(config: &str) -> Option<String> {
         Config::parse(config.as_bytes()).boot_disk().map(|disk| disk.key)

@@ -3,9 +3,8 @@
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
-use super::config::Config;
-use super::drive::Drive;
-use super::storage::Storage;
+use super::storage::{Storage, find};
+use super::{Config, Drive};
 
 /// All that the config alone tells.
 pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest {
@@ -60,7 +59,7 @@ fn disk(drive: &Drive, storages: &[Storage]) -> Option<pb::Disk> {
     let (kind, storage) = (drive.kind()?, drive.storage()?);
     // Even a linked clone copies these two.
     let copied = matches!(kind, Kind::CloudInit | Kind::Tpm);
-    let links = storages.iter().any(|known| known.id == storage && known.has_linked_clones());
+    let links = find(storages, Some(storage)).is_some_and(Storage::has_linked_clones);
     Some(pb::Disk {
         key: drive.key.clone(),
         kind: kind.into(),
@@ -76,18 +75,11 @@ pub fn clone_obstacles(config: &Config) -> Vec<String> {
     let mut obstacles: Vec<String> =
         config.lock().map(|lock| format!("it is locked ({lock})")).into_iter().collect();
     for drive in config.drives().iter().filter(|drive| drive.kind() == Some(Kind::Data)) {
+        let (key, file) = (&drive.key, drive.file());
         if drive.storage().is_none() {
-            obstacles.push(format!(
-                "{} is the node's own disk {}, passed through",
-                drive.key,
-                drive.file()
-            ));
-        } else if config.owner_of(drive.file()).is_none() {
-            obstacles.push(format!(
-                "{} is {}, which Proxmox cannot copy as a disk",
-                drive.key,
-                drive.file()
-            ));
+            obstacles.push(format!("{key} is the node's own disk {file}, passed through"));
+        } else if config.owner_of(file).is_none() {
+            obstacles.push(format!("{key} is {file}, which Proxmox cannot copy as a disk"));
         }
     }
     obstacles
@@ -95,13 +87,8 @@ pub fn clone_obstacles(config: &Config) -> Vec<String> {
 
 fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
     let mut obstacles = Vec::new();
-    for drive in
-        config.drives().iter().filter(|drive| drive.kind().is_none() && drive.file() != "none")
-    {
-        if !storages
-            .iter()
-            .any(|storage| Some(storage.id.as_str()) == drive.storage() && storage.is_shared())
-        {
+    for drive in config.drives().iter().filter(|it| it.kind().is_none() && it.file() != "none") {
+        if !find(storages, drive.storage()).is_some_and(Storage::is_shared) {
             obstacles.push(format!("{} holds the local CD {}", drive.key, drive.file()));
         }
     }

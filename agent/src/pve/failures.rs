@@ -13,20 +13,20 @@ pub enum Remedy {
 
 struct Kind {
     /// Errors gain prefixes on their way up, so these match anywhere. `*` stands for any text.
-    signs: &'static [&'static str],
+    patterns: &'static [&'static str],
     remedy: Remedy,
     reason: Reason,
     hint: &'static str,
 }
 
 const QUORUM_HINT: &str =
-    "bring enough nodes back for quorum (`pvecm status`), then `drover retry`";
+    "bring enough nodes back for quorum (`pvecm status`), then run `drover retry`";
 pub const VMID_HINT: &str = "give the group another `vmid`, or leave the choice to drover";
-pub const STORAGE_HINT: &str = "bring the storage back (`pvesm status`), then `drover retry`";
+pub const STORAGE_HINT: &str = "bring the storage back (`pvesm status`), then run `drover retry`";
 
 const LOCK_HINT: &str =
-    "`drover doctor` names who holds the lock; `drover retry` when they are done";
-const INVALID_HINT: &str = "correct the fleet file or the node, then apply again";
+    "`drover doctor` names who holds the lock; run `drover retry` when they are done";
+pub(crate) const INVALID_HINT: &str = "correct the fleet file or the node, then apply again";
 
 const LOCK_TIMEOUTS: &[&str] =
     &["can't lock file", "got lock request timeout", "-locked command timed out"];
@@ -34,19 +34,19 @@ const LOCK_TIMEOUTS: &[&str] =
 /// The first that matches counts.
 const KINDS: &[Kind] = &[
     Kind {
-        signs: &["already exists on node", "config file already exists", "failed: File exists"],
+        patterns: &["already exists on node", "config file already exists", "failed: File exists"],
         remedy: Remedy::AnotherVmid,
         reason: Reason::VmidTaken,
         hint: VMID_HINT,
     },
     Kind {
-        signs: &["no quorum"],
+        patterns: &["no quorum"],
         remedy: Remedy::Retry,
         reason: Reason::NoQuorum,
         hint: QUORUM_HINT,
     },
     Kind {
-        signs: &[
+        patterns: &[
             "No space left on device",
             "out of space",
             "nsufficient free space",
@@ -56,24 +56,29 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Fail,
         reason: Reason::StorageFull,
-        hint: "free space on that storage, then `drover retry`",
+        hint: "free space on that storage, then run `drover retry`",
     },
-    Kind { signs: LOCK_TIMEOUTS, remedy: Remedy::Retry, reason: Reason::Locked, hint: LOCK_HINT },
     Kind {
-        signs: &["VM is locked", "checksum mismatch", "detected modified configuration"],
+        patterns: LOCK_TIMEOUTS,
+        remedy: Remedy::Retry,
+        reason: Reason::Locked,
+        hint: LOCK_HINT,
+    },
+    Kind {
+        patterns: &["VM is locked", "checksum mismatch", "detected modified configuration"],
         remedy: Remedy::Retry,
         reason: Reason::Locked,
         hint: LOCK_HINT,
     },
     Kind {
         // No wait brings back a file that someone put there.
-        signs: &["volume '*:iso/*' does not exist", "volume '*:snippets/*' does not exist"],
+        patterns: &["volume '*:iso/*' does not exist", "volume '*:snippets/*' does not exist"],
         remedy: Remedy::Fail,
         reason: Reason::InvalidConfiguration,
         hint: INVALID_HINT,
     },
     Kind {
-        signs: &[
+        patterns: &[
             "is not online",
             "unable to activate storage",
             "could not activate storage",
@@ -93,7 +98,7 @@ const KINDS: &[Kind] = &[
     },
     Kind {
         // A new volume takes a moment to show: in an NFS client's cache, in udev, on a target.
-        signs: &[
+        patterns: &[
             "volume '*' does not exist",
             "Could not determine current size",
             "could not get file size",
@@ -114,11 +119,11 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::StorageUnavailable,
-        hint: "look for that volume with `pvesm list`, then `drover retry`",
+        hint: "look for that volume with `pvesm list`, then run `drover retry`",
     },
     Kind {
         // udev, or a QEMU that is just ending, still has the volume open.
-        signs: &[
+        patterns: &[
             "dataset is busy",
             "Logical volume * in use",
             "image still has watchers",
@@ -131,10 +136,10 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::Locked,
-        hint: "`drover retry` when nothing on the node has that volume open",
+        hint: "run `drover retry` when nothing on the node has that volume open",
     },
     Kind {
-        signs: &[
+        patterns: &[
             "timeout waiting on systemd",
             "systemd job failed",
             "org.freedesktop.systemd1.UnitExists",
@@ -147,16 +152,16 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::TaskFailed,
-        hint: "see `journalctl -e` on the node, then `drover retry`",
+        hint: "see `journalctl -e` on the node, then run `drover retry`",
     },
     Kind {
-        signs: &["Host key verification failed", "Permission denied (publickey"],
+        patterns: &["Host key verification failed", "Permission denied (publickey"],
         remedy: Remedy::Fail,
         reason: Reason::TaskFailed,
         hint: "run `pvecm updatecerts` on both nodes, then `drover retry`",
     },
     Kind {
-        signs: &[
+        patterns: &[
             "Can't connect to destination address",
             "ssh: connect to host",
             "failed to connect to tunnel",
@@ -164,21 +169,21 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::TaskFailed,
-        hint: "`drover retry` when the nodes reach each other over SSH",
+        hint: "run `drover retry` when the nodes reach each other over SSH",
     },
     Kind {
-        signs: &[
+        patterns: &[
             "file '*' already exists",
             "disk image '*' already exists",
             "volume * already exists",
         ],
         remedy: Remedy::Fail,
         reason: Reason::NotOurs,
-        hint: "`drover doctor` lists the volumes that no guest uses; `drover retry` when that one is gone",
+        hint: "`drover doctor` lists the volumes that no guest uses; run `drover retry` when that one is gone",
     },
     Kind {
-        // The next look at the VM tells what became of it: running after all, moved, or gone.
-        signs: &[
+        // The next read of the VM tells what became of it: running after all, moved, or gone.
+        patterns: &[
             "already running",
             "is running - destroy failed",
             "Configuration file '",
@@ -197,16 +202,16 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::TaskFailed,
-        hint: "`drover logs` shows the tasks; `drover retry` when the cause is gone",
+        hint: "`drover logs` shows the tasks; run `drover retry` when the cause is gone",
     },
     Kind {
-        signs: &["protection mode enabled"],
+        patterns: &["protection mode enabled"],
         remedy: Remedy::Fail,
         reason: Reason::Protected,
-        hint: "if it should go, turn its protection off in Proxmox first",
+        hint: "to go ahead, first turn its protection off in Proxmox",
     },
     Kind {
-        signs: &[
+        patterns: &[
             "Parameter verification failed",
             "Unknown option",
             "does not exist",
@@ -237,8 +242,8 @@ const KINDS: &[Kind] = &[
 const VAGUE: &[&str] =
     &["exited with code", "exit code", "migration aborted", "migration problems"];
 
-/// What a task prints as it works and as it clears up, and what follows from another's failure.
-const CHATTER: &[&str] = &[
+/// What a task prints as it works and as it cleans up, and what follows from another's failure.
+const NOISE: &[&str] = &[
     "Logical volume * created",
     "Logical volume * changed",
     "Logical volume * successfully",
@@ -266,16 +271,16 @@ const CHATTER: &[&str] = &[
     "aborting phase",
 ];
 
-fn shows(text: &str, signs: &[&str]) -> bool {
+fn matches_any(text: &str, patterns: &[&str]) -> bool {
     let follow = |rest: &'_ str, part: &str| rest.find(part).map(|at| at + part.len());
-    let fits = |sign: &&str| {
-        sign.split('*').try_fold(0, |at, part| Some(at + follow(&text[at..], part)?)).is_some()
+    let fits = |pattern: &&str| {
+        pattern.split('*').try_fold(0, |at, part| Some(at + follow(&text[at..], part)?)).is_some()
     };
-    signs.iter().any(fits)
+    patterns.iter().any(fits)
 }
 
 fn kind_of(text: &str) -> Option<&'static Kind> {
-    KINDS.iter().find(|kind| shows(text, kind.signs))
+    KINDS.iter().find(|kind| matches_any(text, kind.patterns))
 }
 
 pub fn no_quorum() -> Failure {
@@ -283,15 +288,15 @@ pub fn no_quorum() -> Failure {
 }
 
 pub fn is_lock_timeout(failure: &Failure) -> bool {
-    shows(&failure.message, LOCK_TIMEOUTS)
+    matches_any(&failure.message, LOCK_TIMEOUTS)
 }
 
 /// The line above an error that explains it: one that the table knows, or else the last that says anything.
 fn cause<'a>(message: &str, context: &'a [String]) -> Option<&'a String> {
-    let lines = || context.iter().rev().filter(|line| *line != "OK" && !shows(line, CHATTER));
+    let lines = || context.iter().rev().filter(|line| *line != "OK" && !matches_any(line, NOISE));
     let known = lines().find(|line| kind_of(line).is_some());
-    let telling = || lines().find(|line| !shows(line, VAGUE)).or_else(|| lines().next());
-    known.or_else(|| telling().filter(|_| shows(message, VAGUE)))
+    let specific = || lines().find(|line| !matches_any(line, VAGUE)).or_else(|| lines().next());
+    known.or_else(|| specific().filter(|_| matches_any(message, VAGUE)))
 }
 
 /// `context` is what the task printed before its error.
@@ -303,7 +308,8 @@ pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {
     match kind_of(&message) {
         Some(kind) => (kind.remedy, Failure::new(kind.reason, message, kind.hint)),
         None => {
-            let hint = "`drover logs` shows the whole task; `drover retry` when the cause is gone";
+            let hint =
+                "`drover logs` shows the whole task; run `drover retry` when the cause is gone";
             (Remedy::Fail, Failure::new(Reason::TaskFailed, message, hint))
         }
     }
@@ -380,7 +386,7 @@ mod tests {
     }
 
     #[test]
-    fn what_a_task_prints_as_it_clears_up_is_not_the_cause() {
+    fn what_a_task_prints_as_it_cleans_up_is_not_the_cause() {
         let message = |error: &str, above: &[&str]| {
             classify(error.into(), &Vec::from_iter(above.iter().map(|it| it.to_string()))).1.message
         };

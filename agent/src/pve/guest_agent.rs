@@ -16,9 +16,9 @@ use tokio::net::UnixStream;
 use super::Node;
 
 /// The socket serves one client at a time, and Proxmox needs it too.
-const SILENCE: Duration = Duration::from_secs(3);
-const MOST_BYTES: u64 = 4 << 20;
-const MOST_ADDRESSES: usize = 16;
+const TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_ADDRESSES: usize = 16;
 
 pub struct GuestAgent<'a> {
     pub node: &'a Node,
@@ -33,11 +33,8 @@ impl GuestAgent<'_> {
 
     /// Starts `cloud-init status` in the guest, and gives the handle for `output`.
     pub async fn ask_cloud_init(&self) -> io::Result<Value> {
-        self.ask(
-            "guest-exec",
-            json!({"path": "cloud-init", "arg": ["status"], "capture-output": true}),
-        )
-        .await
+        let command = json!({"path": "cloud-init", "arg": ["status"], "capture-output": true});
+        self.ask("guest-exec", command).await
     }
 
     /// `None` while the command still runs.
@@ -58,7 +55,7 @@ impl GuestAgent<'_> {
                     .await?;
             exchange(socket, &json!({"execute": command, "arguments": arguments})).await
         };
-        tokio::time::timeout(SILENCE, exchange).await?
+        tokio::time::timeout(TIMEOUT, exchange).await?
     }
 }
 
@@ -66,13 +63,9 @@ async fn exchange(mut socket: UnixStream, request: &Value) -> io::Result<Value> 
     // Answers to earlier clients may still be queued; ours follows the 0xFF that carries this id.
     let id = drover_proto::now_ms();
     let (reader, mut writer) = socket.split();
-    let mut reader = BufReader::new(reader.take(MOST_BYTES));
-    writer
-        .write_all(
-            format!("{}\n", json!({"execute": "guest-sync-delimited", "arguments": {"id": id}}))
-                .as_bytes(),
-        )
-        .await?;
+    let mut reader = BufReader::new(reader.take(MAX_BYTES));
+    let sync = json!({"execute": "guest-sync-delimited", "arguments": {"id": id}});
+    writer.write_all(format!("{sync}\n").as_bytes()).await?;
     let mut synced = false;
     loop {
         let mut line = Vec::new();
@@ -84,11 +77,10 @@ async fn exchange(mut socket: UnixStream, request: &Value) -> io::Result<Value> 
         if synced {
             let refusal =
                 reply.get("error").and_then(|error| error["desc"].as_str()).unwrap_or("no result");
-            let refusal = io::Error::new(
-                io::ErrorKind::Unsupported,
-                refusal.chars().take(200).collect::<String>(),
-            );
-            return reply.remove("return").ok_or(refusal);
+            let refusal: String = refusal.chars().take(200).collect();
+            return reply
+                .remove("return")
+                .ok_or(io::Error::new(io::ErrorKind::Unsupported, refusal));
         }
         if reply.get("return") == Some(&json!(id)) {
             synced = true;
@@ -112,7 +104,7 @@ fn usable_addresses(interfaces: &Value, macs: &[String]) -> Vec<IpAddr> {
             entries.filter_map(|entry| entry["ip-address"].as_str()?.parse().ok()).collect();
         addresses.sort_by_key(IpAddr::is_ipv6);
         for address in addresses.into_iter().filter(is_usable) {
-            if !found.contains(&address) && found.len() < MOST_ADDRESSES {
+            if !found.contains(&address) && found.len() < MAX_ADDRESSES {
                 found.push(address);
             }
         }

@@ -47,13 +47,13 @@ impl Props {
 
 impl fmt::Display for Props {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self
-            .head
-            .iter()
-            .cloned()
-            .chain(self.iter().map(|(key, value)| format!("{key}={value}")));
-        f.write_str(&parts.collect::<Vec<_>>().join(","))
+        let pairs = self.iter().map(|(key, value)| format!("{key}={value}"));
+        f.write_str(&Vec::from_iter(self.head.iter().cloned().chain(pairs)).join(","))
     }
+}
+
+pub fn decode(text: &str) -> String {
+    percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
 pub fn is_true(value: &str) -> bool {

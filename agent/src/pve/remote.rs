@@ -5,8 +5,7 @@ use std::time::Duration;
 use drover_proto::Vmid;
 use serde::Deserialize;
 
-use super::call::Call;
-use super::runner::Runner;
+use super::{Call, Runner};
 
 /// `pvesh` loads the whole API, once on each node.
 const LOADING_TIME: Duration = Duration::from_secs(45);

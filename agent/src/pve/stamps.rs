@@ -1,18 +1,17 @@
-//! What storages know volumes by. Proxmox gives a freed volume's name to the next, so a name proves nothing.
+//! Stamps: what storages know volumes by. Proxmox gives a freed volume's name to the next, so a name proves nothing.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use drover_proto::{pb, unix_ms};
+use parking_lot::Mutex;
 
-use super::call::Call;
 use super::drive::{file_name, owner};
-use super::runner::Runner;
-use super::storage::Storage;
+use super::{Call, Runner, Storage};
 
 /// By volume id. One that is left out is not on its storage; an empty stamp says that nothing is known.
 pub type Stamps = BTreeMap<String, pb::Stamp>;
@@ -36,7 +35,7 @@ impl Listings {
         limit: Duration,
     ) -> Option<Listing> {
         let call = listing_call(storage)?;
-        let last = crate::lock(&self.0).entry(storage.id.clone()).or_default().clone();
+        let last = self.0.lock().entry(storage.id.clone()).or_default().clone();
         let mut last = last.lock().await;
         if let Some((_, listing)) = last.as_ref().filter(|(began, _)| *began >= since) {
             return Some(listing.clone());
@@ -78,7 +77,7 @@ pub fn of_files(images: &Path, volumes: BTreeSet<String>) -> io::Result<Stamps> 
     for volume in volumes {
         let Some(vmid) = owner(&volume) else { continue };
         let path = images.join(vmid.to_string()).join(file_name(&volume));
-        if let Some(file) = super::absent_is_none(fs::metadata(&path), &path)? {
+        if let Some(file) = super::files::absent_is_none(fs::metadata(&path), &path)? {
             let born_ms = file.created().map_or(0, unix_ms);
             stamps.insert(volume, pb::Stamp { token: file.ino().to_string(), born_ms });
         }

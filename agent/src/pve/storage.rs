@@ -1,10 +1,8 @@
 //! `storage.cfg`, and what each type of storage can do.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::Node;
 use super::props::{Props, is_true};
 
 /// Shared whether or not they say so.
@@ -21,7 +19,7 @@ pub struct Storage {
     pub kind: String,
     settings: BTreeMap<String, String>,
     /// Unset until its plugin has answered.
-    abilities: Option<Abilities>,
+    pub(super) abilities: Option<Abilities>,
 }
 
 /// What a storage's plugin says that it can do.
@@ -35,6 +33,15 @@ pub struct Abilities {
 }
 
 impl Storage {
+    fn new(kind: &str, id: &str) -> Self {
+        Self {
+            id: id.to_owned(),
+            kind: kind.to_owned(),
+            settings: BTreeMap::new(),
+            abilities: None,
+        }
+    }
+
     pub(super) fn get(&self, key: &str) -> Option<&str> {
         self.settings.get(key).map(String::as_str)
     }
@@ -137,7 +144,11 @@ impl Storage {
     }
 }
 
-/// Proxmox parts a list at commas, semicolons and spaces alike.
+pub(crate) fn find<'a>(storages: &'a [Storage], id: Option<&str>) -> Option<&'a Storage> {
+    storages.iter().find(|storage| Some(storage.id.as_str()) == id)
+}
+
+/// Proxmox splits a list at commas, semicolons and spaces alike.
 fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty())
 }
@@ -148,14 +159,7 @@ pub fn parse(text: &str) -> Vec<Storage> {
         text.lines().filter(|line| !line.trim_start().starts_with('#') && !line.trim().is_empty())
     {
         if !line.starts_with(char::is_whitespace) {
-            if let Some((kind, id)) = line.split_once(':') {
-                storages.push(Storage {
-                    id: id.trim().to_owned(),
-                    kind: kind.to_owned(),
-                    settings: BTreeMap::new(),
-                    abilities: None,
-                });
-            }
+            storages.extend(line.split_once(':').map(|(kind, id)| Storage::new(kind, id.trim())));
         } else if let Some(storage) = storages.last_mut() {
             let (key, value) =
                 line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
@@ -170,48 +174,13 @@ pub fn parse(text: &str) -> Vec<Storage> {
     if !storages.iter().any(|storage| storage.id == "local") {
         let content = "backup,images,iso,rootdir,snippets,vztmpl";
         let settings = [("content".to_owned(), content.to_owned())].into();
-        storages.push(Storage {
-            id: "local".into(),
-            kind: "dir".into(),
-            settings,
-            abilities: None,
-        });
+        storages.push(Storage { settings, ..Storage::new("dir", "local") });
     }
     for local in storages.iter_mut().filter(|storage| storage.id == "local") {
         local.settings.insert("path".into(), LOCAL.into());
         local.settings.remove("nodes");
     }
     storages
-}
-
-impl Node {
-    /// Those enabled on this node.
-    pub fn storages(&self) -> io::Result<Vec<Storage>> {
-        let mut storages = parse(&self.read("/etc/pve/storage.cfg")?.unwrap_or_default());
-        storages.retain(|storage| storage.is_enabled_on(&self.name));
-        storages.iter_mut().for_each(|storage| storage.abilities = self.abilities_of(storage));
-        Ok(storages)
-    }
-
-    pub fn storage(&self, id: &str) -> io::Result<Option<Storage>> {
-        Ok(self.storages()?.into_iter().find(|storage| storage.id == id))
-    }
-
-    /// The file behind an ISO, import or container-template volume, and never one outside those folders.
-    pub fn image_file(&self, volume: &str) -> io::Result<PathBuf> {
-        let unknown = || {
-            io::Error::new(io::ErrorKind::NotFound, format!("{} has no file {volume}", self.name))
-        };
-        let (storage, name) = volume.split_once(':').ok_or_else(unknown)?;
-        let (content, file) = name.split_once('/').ok_or_else(unknown)?;
-        let is_plain_name =
-            matches!(Path::new(file).components().collect::<Vec<_>>()[..], [Component::Normal(_)]);
-        let storage =
-            self.storage(storage)?.filter(|_| is_plain_name && IMAGE_CONTENT.contains(&content));
-        Ok(self
-            .path(storage.and_then(|storage| storage.folder(content)).ok_or_else(unknown)?)
-            .join(file))
-    }
 }
 
 /// The kinds of content among which people keep, or look for, disk images.

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
-use super::config::Config;
 use super::drive::{Drive, same_volume};
-use super::props::Props;
+use super::{Config, Props};
 
 /// What an operating system is installed for, and so has to change with its disk.
 const HARDWARE: [&str; 10] =

@@ -1,13 +1,11 @@
-//! Proxmox's tasks: their ids, their lists and what their logs say.
+//! Proxmox's tasks: their ids, and what their logs say.
 
 use std::fmt;
-use std::path::PathBuf;
 use std::str::FromStr;
 
 use drover_proto::{Size, pb};
 
-use super::Node;
-use super::process::ProcessId;
+use super::ProcessId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Upid {
@@ -57,37 +55,6 @@ impl Upid {
     }
 }
 
-impl Node {
-    pub fn tasks_dir(&self) -> PathBuf {
-        self.path("/var/log/pve/tasks")
-    }
-
-    pub fn task_log(&self, task: &Upid) -> PathBuf {
-        self.tasks_dir().join(format!("{:X}", task.started % 16)).join(&task.text)
-    }
-
-    /// Those that run, and the last few that ended.
-    pub fn active_tasks(&self) -> Vec<Upid> {
-        self.tasks_in("active")
-    }
-
-    /// Oldest first. `since` is in seconds.
-    pub fn tasks_since(&self, since: i64) -> Vec<Upid> {
-        let mut tasks: Vec<Upid> =
-            ["index.1", "index", "active"].iter().flat_map(|list| self.tasks_in(list)).collect();
-        tasks.retain(|task| task.started >= since);
-        tasks.sort_by_key(|task| (task.started, task.start_ticks, task.pid));
-        tasks.dedup();
-        tasks
-    }
-
-    fn tasks_in(&self, list: &str) -> Vec<Upid> {
-        let text =
-            self.read(format!("/var/log/pve/tasks/{list}")).ok().flatten().unwrap_or_default();
-        text.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// With or without warnings.
@@ -95,10 +62,10 @@ pub enum Verdict {
     Error(String),
 }
 
-const KEPT_LINES: usize = 12;
+const MAX_WARNINGS: usize = 12;
 /// Enough to reach back to an error past the lines of a rollback.
 const RECENT_LINES: usize = 40;
-const LONGEST_LINE: usize = 2000;
+const MAX_LINE_BYTES: usize = 2000;
 
 /// What a task's log has said so far, in bounded memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -119,7 +86,7 @@ impl LogReader {
             if matches!(byte, b'\n' | b'\r') {
                 let line = std::mem::take(&mut self.line);
                 self.read_line(String::from_utf8_lossy(&line).trim());
-            } else if self.line.len() < LONGEST_LINE {
+            } else if self.line.len() < MAX_LINE_BYTES {
                 self.line.push(*byte);
             }
         }
@@ -146,7 +113,7 @@ impl LogReader {
             self.verdict = Some(Verdict::Error(message.to_owned()));
         } else if !line.is_empty() {
             if let Some(warning) =
-                line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < KEPT_LINES)
+                line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < MAX_WARNINGS)
             {
                 self.warnings.push(warning.to_owned());
             }
@@ -192,7 +159,7 @@ mod tests {
         let task: Upid =
             "UPID:n1:000004D2:100000000:6500000B:qmclone:9000:root@pam:".parse().unwrap();
         assert_eq!((task.pid, task.start_ticks, task.id.as_str()), (1234, 1 << 32, "9000"));
-        let node = Node::named("/".as_ref(), "n1".parse().unwrap()).unwrap();
+        let node = crate::pve::Node::named("/".as_ref(), "n1".parse().unwrap()).unwrap();
         assert!(node.task_log(&task).starts_with("/var/log/pve/tasks/B"));
         assert!("UPID:n1:1:1:1:x:/../../../etc/shadow:u:".parse::<Upid>().is_err());
     }

@@ -6,7 +6,7 @@ use drover_proto::Vmid;
 use tempfile::TempDir;
 
 use super::Node;
-use super::borrowers::Borrowers;
+use super::volume_users::VolumeUsers;
 
 /// Node `a`, on which pmxcfs runs and has no other file.
 pub fn node() -> (TempDir, Node) {
@@ -45,15 +45,15 @@ fn nothing_in_etc_pve_is_absent_while_pmxcfs_is_stopped() {
 }
 
 #[test]
-fn a_borrower_is_found_while_the_list_has_it_on_the_node_it_has_left() {
+fn a_volume_s_user_is_found_while_the_list_has_it_on_the_node_it_has_left() {
     let (_root, node) = node();
     let listed = r#"{"node": "b", "type": "qemu", "version": 1}"#;
     write(&node, ".vmlist", &format!(r#"{{"ids": {{"200": {listed}, "201": {listed}}}}}"#));
-    let (volume, borrowers) = ("local:100/vm-100-disk-0.raw".to_owned(), Borrowers::default());
-    let borrower = || borrowers.of(&node, Vmid::MIN, std::slice::from_ref(&volume)).unwrap();
-    assert_eq!(borrower(), None);
+    let (volume, users) = ("local:100/vm-100-disk-0.raw".to_owned(), VolumeUsers::default());
+    let user = || users.of(&node, Vmid::MIN, std::slice::from_ref(&volume)).unwrap();
+    assert_eq!(user(), None);
     write(&node, "nodes/a/qemu-server/201.conf", &format!("scsi1: {volume}\n"));
-    assert_eq!(borrower().map(|(_, vmid)| vmid.get()), Some(201));
+    assert_eq!(user().map(|(_, vmid)| vmid.get()), Some(201));
 }
 
 #[test]

@@ -1,36 +1,39 @@
-//! What is on a storage. Any storage may hang, so every look has a limit and holds up only those who need it.
+//! What is on a storage. Any storage may hang, so every read has a time limit and holds up only those who need it.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use drover_proto::{Vmid, is_snapshot_file, pb, unix_ms};
+use parking_lot::Mutex;
 
-use super::call::Call;
-use super::runner::Runner;
+use super::files::{file_names, names_in};
 use super::storage::{IMAGE_CONTENT, Storage};
-use super::{Node, file_names, names_in};
+use super::{Call, Node, Runner};
 
-type Count = Result<Arc<Vec<pb::Volume>>, String>;
+type Listing = Result<Arc<Vec<pb::Volume>>, String>;
+
+/// The former name of `VolumeCache`.
+pub use VolumeCache as Census;
 
 #[derive(Default)]
-pub struct Census {
-    storages: Mutex<HashMap<String, Arc<Counted>>>,
+pub struct VolumeCache {
+    storages: Mutex<HashMap<String, Arc<PerStorage>>>,
 }
 
 #[derive(Default)]
-struct Counted {
+struct PerStorage {
     /// With the time it began.
-    last: tokio::sync::Mutex<Option<(Instant, Count)>>,
+    last: tokio::sync::Mutex<Option<(Instant, Listing)>>,
     /// A thread stuck on a dead mount cannot be ended; this keeps more from joining it.
     thread: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl Census {
-    fn of(&self, storage: &str) -> Arc<Counted> {
-        crate::lock(&self.storages).entry(storage.to_owned()).or_default().clone()
+impl VolumeCache {
+    fn of(&self, storage: &str) -> Arc<PerStorage> {
+        self.storages.lock().entry(storage.to_owned()).or_default().clone()
     }
 
     /// Runs file operations on a storage's folder.
@@ -42,8 +45,8 @@ impl Census {
     ) -> Result<T, String> {
         let thread = self.of(storage).thread.clone();
         let visit = async {
-            let turn = thread.lock_owned().await;
-            tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await?
+            let guard = thread.lock_owned().await;
+            tokio::task::spawn_blocking(move || (work(), drop(guard)).0).await?
         };
         match tokio::time::timeout(limit, visit).await {
             Ok(result) => result.map_err(|error| format!("storage {storage}: {error}")),
@@ -51,7 +54,7 @@ impl Census {
         }
     }
 
-    /// The guests' volumes, from a count that began no earlier than `since`; many callers share one.
+    /// The guests' volumes, from a listing that began no earlier than `since`; many callers share one.
     pub async fn volumes(
         &self,
         (node, runner): (&Node, &Runner),
@@ -59,8 +62,8 @@ impl Census {
         since: Instant,
         limit: Duration,
     ) -> Result<Arc<Vec<pb::Volume>>, String> {
-        let (asked, counted) = (Instant::now(), self.of(&storage.id));
-        let mut last = counted.last.lock().await;
+        let (asked, cached) = (Instant::now(), self.of(&storage.id));
+        let mut last = cached.last.lock().await;
         match &*last {
             Some((began, Ok(volumes))) if *began >= since => return Ok(volumes.clone()),
             Some((began, Err(error))) if *began >= asked => return Err(error.clone()),
@@ -79,7 +82,7 @@ impl Census {
             // A storage that is not mounted has no folder either; `pvesm` mounts it, or fails.
             let call = Call::list_volumes(&storage.id);
             let text = runner.query(&call, limit).await?;
-            parse_list(&text).ok_or_else(|| format!("`{call}` printed no whole list"))
+            parse_list(&text).ok_or_else(|| format!("`{call}` printed an incomplete list"))
         };
         let result = list.await;
         last.insert((began, result.map(Arc::new))).1.clone()
@@ -92,26 +95,19 @@ impl Census {
         storage: &Storage,
         limit: Duration,
     ) -> Result<Vec<pb::VolumeFile>, String> {
-        let folders: Vec<(String, PathBuf)> = IMAGE_CONTENT
-            .iter()
-            .filter(|content| storage.holds(content))
-            .filter_map(|content| {
-                Some((format!("{}:{content}", storage.id), node.path(storage.folder(content)?)))
-            })
-            .collect();
+        let folder = |it| Some((format!("{}:{it}", storage.id), node.path(storage.folder(it)?)));
+        let held = IMAGE_CONTENT.into_iter().filter(|content| storage.holds(content));
+        let folders = Vec::from_iter(held.filter_map(folder));
         let list = move || {
             let mut files = Vec::new();
             for (prefix, folder) in folders {
                 for name in file_names(&folder)? {
                     if let Some(file) =
-                        fs::metadata(folder.join(&name)).ok().filter(fs::Metadata::is_file)
+                        fs::metadata(folder.join(&name)).ok().filter(|it| it.is_file())
                     {
-                        let modified_ms = unix_ms(file.modified()?);
-                        files.push(pb::VolumeFile {
-                            volume: format!("{prefix}/{name}"),
-                            bytes: file.len(),
-                            modified_ms,
-                        });
+                        let (volume, modified_ms) =
+                            (format!("{prefix}/{name}"), unix_ms(file.modified()?));
+                        files.push(pb::VolumeFile { volume, bytes: file.len(), modified_ms });
                     }
                 }
             }
@@ -152,11 +148,8 @@ fn parse_list(text: &str) -> Option<Vec<pb::Volume>> {
         else {
             return None;
         };
-        Some(pb::Volume {
-            id: id.to_owned(),
-            vmid: vmid.parse().ok()?,
-            bytes: bytes.parse().unwrap_or_default(),
-        })
+        let (vmid, bytes) = (vmid.parse().ok()?, bytes.parse().unwrap_or_default());
+        Some(pb::Volume { id: id.to_owned(), vmid, bytes })
     };
     let mut lines = text.lines();
     lines.find(|line| line.starts_with("Volid "))?;

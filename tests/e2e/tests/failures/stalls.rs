@@ -7,7 +7,7 @@ fn a_stalled_copy_is_ended_and_rolled_back() {
     let bed = one_node(&["stall_timeout = \"2s\""]);
     fault(&bed, "copy-rate 0");
     let apply = bed.apply(&fleet("clone: full"), &[]).exits(1);
-    assert_failed(&apply.vms()[0], "Stalled", "no sign of life for 2s");
+    assert_failed(&apply.vms()[0], "Stalled", "made no progress for 2s");
     assert_eq!(vmids(&bed), [TEMPLATE]);
     assert_eq!(bed.leftovers(), NOTHING);
 }

@@ -1,0 +1,115 @@
+//! The one gate for every erase. No command runs without an `Approved`, and only this module makes one.
+//!
+//! The gate reads off a command what it would erase. It passes a volume that the order's consent names,
+//! or in a rollback one that the open step has itself made.
+
+use drover_proto::pb::Reason;
+
+use super::Executor;
+use super::facts::{self, decide};
+use crate::disks::{Disk, Disks};
+use crate::driver::steps::checks::no_other_user;
+use crate::driver::steps::{Action, Decision, Need, Seen, consent};
+use crate::driver::{Guest, Result, fail, retry};
+use crate::journal::OpenStep;
+use crate::pve::effects::Effects;
+use crate::pve::{Call, Config};
+
+const BUG_HINT: &str = "this is a bug in drover; please report it";
+
+/// A command that erases nothing it may not.
+pub struct Approved(Call);
+
+impl Approved {
+    pub fn call(&self) -> &Call {
+        &self.0
+    }
+}
+
+fn effects(exec: &Executor, call: &Call, config: &Config) -> Result<Effects> {
+    let vmid = exec.guest.entry.open.as_ref().map_or(exec.guest.vmid(), |open| open.vmid);
+    let effects = call.effects(vmid, config, exec.context.node.is_running(vmid));
+    effects.or_else(|message| fail(Reason::AgentError, &message, BUG_HINT))
+}
+
+/// The consent may have been taken back while the agent was disconnected.
+fn lacks_confirmation(exec: &Executor, effects: &Effects) -> bool {
+    let needs_consent = exec.guest.order.consent.is_some() && !exec.guest.order.is_disposable();
+    needs_consent && *effects != Effects::default() && !exec.context.order_sync.is_current()
+}
+
+/// Holds an erasing command back until the orders are known to be current.
+pub fn wait_for_coordinator(exec: &Executor, action: &Action) -> Result<Option<Need>> {
+    let waits = lacks_confirmation(exec, &effects(exec, &action.call, &exec.config()?)?);
+    Ok(waits.then(|| Need::wait(format!("waiting for the coordinator before {}", action.detail))))
+}
+
+/// A step's own command. The stamps of what it will erase go into its footprint.
+pub async fn approve(
+    exec: &mut Executor,
+    action: &mut Action,
+    config: &Config,
+) -> Result<Approved> {
+    let effects = effects(exec, &action.call, config)?;
+    if effects == Effects::default() {
+        return Ok(Approved(action.call.clone()));
+    }
+    if let Some((node, volume)) = &effects.elsewhere {
+        return fail(Reason::AgentError, &format!("no plan names {volume} on {node}"), BUG_HINT);
+    }
+    exec.guest.stamps = None;
+    let disks = facts::disks(exec, config).await?;
+    exec.refresh_order()?;
+    if lacks_confirmation(exec, &effects)
+        || exec.context.node.config(exec.guest.vmid())?.as_ref() != Some(config)
+    {
+        let message = format!("something changed just before {}", action.detail);
+        return retry(Reason::TaskFailed, &message, &consent::hint(&exec.guest.order));
+    }
+    decide(exec, Seen::new(config, &[]), |guest, seen| check(guest, &effects, &disks, seen))
+        .await?;
+    let stamp = |disk: &Disk| Some((disk.info.volume.clone(), disk.volume.stamp.clone()?));
+    action.footprint.stamps = disks.among(&effects.volumes).filter_map(stamp).collect();
+    Ok(Approved(action.call.clone()))
+}
+
+/// Fails unless the order may have all these effects.
+pub fn check(guest: &Guest, effects: &Effects, disks: &Disks, seen: &Seen) -> Decision<()> {
+    let (vmid, forced) = (guest.vmid(), seen.config.forced_deletes());
+    let mut pending = disks.among(&effects.volumes).filter(|it| forced.contains(&&*it.info.key));
+    if let Some(Disk { info, .. }) = pending.find(|it| !consent::may_erase(guest, it)) {
+        let message =
+            format!("a forced deletion of {} is pending, and would erase {info}", info.key);
+        let hint = format!("run `qm set {vmid} --revert {}`, then `drover retry`", info.key);
+        return fail(Reason::NotOurs, &message, &hint);
+    }
+    consent::check_disks(guest, disks.among(&effects.volumes))?;
+    let snapshots = seen.config.snapshot_list();
+    let mut deleted = snapshots.iter().filter(|it| effects.snapshots.contains(&it.name));
+    deleted.try_for_each(|snapshot| consent::check_snapshot(&guest.order, snapshot))?;
+    no_other_user(&effects.volumes, "erased", seen)
+}
+
+/// A command that rolls back the open step.
+pub fn approve_undo(exec: &Executor, call: &Call) -> Result<Approved> {
+    let open = exec.guest.entry.open.as_ref();
+    let open = open.ok_or_else(|| std::io::Error::other("there is no step to roll back"))?;
+    let config = exec.context.node.config(open.vmid)?.unwrap_or_default();
+    check_undo(&exec.guest, open, effects(exec, call, &config)?)?;
+    Ok(Approved(call.clone()))
+}
+
+/// A rollback may erase what its step made, or was approved to erase.
+pub fn check_undo(guest: &Guest, open: &OpenStep, effects: Effects) -> Result {
+    let is_unfinished_copy = open.scrapping && guest.order.is_disposable();
+    let local = effects.volumes.into_iter().find(|it| !is_unfinished_copy && !open.covers(it));
+    let target = open.footprint.target.as_ref().map(|target| &target.node);
+    let remote = effects.elsewhere.filter(|(node, it)| Some(node) != target || !open.has_sent(it));
+    let Some(volume) = local.or(remote.map(|(_, volume)| volume)) else { return Ok(()) };
+    let (command, vmid) = (&open.call.command, open.vmid);
+    let message = format!("undoing `{command}` would erase {volume}, which it did not make");
+    let hint = format!(
+        "see `qm pending {vmid}`, and move that disk out of the VM; then run `drover retry`"
+    );
+    fail(Reason::NotOurs, &message, &hint)
+}

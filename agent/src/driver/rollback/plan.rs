@@ -1,0 +1,151 @@
+//! What a rollback does, as pure functions of the open step and of what it left.
+//!
+//! Intent is not ownership. A stub carries no marker, so it is ours only if our own command was started,
+//! met no collision, was alive when the stub was written, and no other task could have written it.
+
+use std::io;
+
+use drover_proto::Vmid;
+
+use crate::driver::executor::{CommandResult, Outcome, SILENT_START_MS};
+use crate::driver::steps::has_renamed_disks;
+use crate::driver::{Guest, Presence};
+use crate::journal::{OpenStep, Step};
+use crate::pve::failures::Remedy;
+use crate::pve::{Config, Storage, Upid};
+
+/// pmxcfs keeps whole seconds.
+const CLOCK_SLACK_MS: i64 = 1000;
+/// On VE 9.2 a clone prints this and then `with ID N` before it writes its stub.
+const CLONE_FIRST_LINE: &str = "creating a clone of VM ";
+
+#[derive(Debug, PartialEq)]
+pub enum Rollback {
+    Nothing,
+    RevertSettings,
+    UnlockSnapshots,
+    FinishDiskMove,
+    /// Does the last act of a migration to this node.
+    FinishArrival,
+    /// A migration frees its originals only after the config has moved.
+    FreeOriginals,
+    /// Frees a migration's copies on its target, and removes a replica that it left locked.
+    AbortMigration {
+        remove_guest: bool,
+    },
+    RemoveGuest,
+    RemoveStubIfOurs,
+    /// The config is gone. This and the next are done only if no one else has tried to take the VMID.
+    FinishRemoval,
+    FreeUnclaimed,
+}
+
+/// Even a command that succeeded may have left disks: a migration, for one, its originals.
+pub fn may_have_left_something(open: &OpenStep, result: &CommandResult) -> bool {
+    !result.succeeded()
+        || result.output.contains("Could not remove disk")
+        || open.step == Step::Migrate
+        || open.footprint.leaves_some
+        || open.scrapping
+}
+
+/// Whether anything under the VMID can be the step's doing. `started` says that its command was.
+pub fn may_be_ours(guest: &Guest, open: &OpenStep, result: &CommandResult, started: bool) -> bool {
+    // After a collision, whatever is there is the winner's.
+    let collided = matches!(result.outcome, Outcome::Error(Remedy::AnotherVmid, _))
+        || (open.step.creates_guest()
+            && result.output.contains(&format!("lock-{}.conf", open.vmid)));
+    !collided
+        && (started || open.step == Step::Destroy || open.scrapping || is_arrival(guest, open))
+}
+
+/// The step is that of a migration to this node, which another node ran.
+fn is_arrival(guest: &Guest, open: &OpenStep) -> bool {
+    open.step == Step::Migrate && guest.order.spec.node == *guest.node
+}
+
+/// `storages` matter only to the step `Template`.
+pub fn choose(
+    guest: &Guest,
+    open: &OpenStep,
+    result: &CommandResult,
+    presence: &Presence,
+    storages: &[Storage],
+) -> Rollback {
+    use Presence::{Absent, Foreign, Moved, Ours};
+    let ran = result.task.is_some() || !result.orderly;
+    match (presence, open.step) {
+        (Ours(_), Step::Configure) => Rollback::RevertSettings,
+        (Ours(_), Step::DeleteSnapshots) => Rollback::UnlockSnapshots,
+        (Ours(_), Step::Move) => Rollback::FinishDiskMove,
+        (Ours(_), _) if is_arrival(guest, open) => Rollback::FinishArrival,
+        (Ours(_), _) if open.scrapping => Rollback::RemoveGuest,
+        (Ours(config), Step::Migrate) => {
+            let remove_guest = config.lock() == Some("migrate") && guest.order.spec.template;
+            Rollback::AbortMigration { remove_guest }
+        }
+        (Ours(it), Step::Import | Step::Clone) if it.is_being_created() => Rollback::RemoveGuest,
+        (Ours(it), Step::Template) if it.is_template() && !has_renamed_disks(it, storages) => {
+            Rollback::RemoveGuest
+        }
+        (Moved(_), Step::Migrate) => Rollback::FreeOriginals,
+        (Foreign(_), _) => Rollback::RemoveStubIfOurs,
+        (Absent, _) if open.scrapping => Rollback::FinishRemoval,
+        (Absent, Step::Destroy | Step::Migrate) => Rollback::FreeUnclaimed,
+        (Absent, Step::Import | Step::Clone) if ran => Rollback::FreeUnclaimed,
+        _ => Rollback::Nothing,
+    }
+}
+
+/// The log of our command's task.
+#[derive(Default)]
+pub struct TaskLog {
+    pub text: String,
+    pub modified_ms: i64,
+}
+
+/// Whether our command could have written this stub at that time. `log` matters only to the step `Clone`.
+pub fn could_have_written(
+    open: &OpenStep,
+    result: &CommandResult,
+    stub: &Config,
+    written_ms: i64,
+    log: &TaskLog,
+) -> bool {
+    // On a starved node, a command may be silent for far longer before it writes anything.
+    let silent_until = |began: i64| {
+        (began + SILENT_START_MS).max(result.ended_ms.unwrap_or_default() + CLOCK_SLACK_MS)
+    };
+    let latest = match (open.step, stub.lock(), &result.task) {
+        // Freeing disks may take any time in silence; but only a destroy writes this one.
+        (_, Some("destroyed"), _) if open.scrapping || open.step == Step::Destroy => i64::MAX,
+        // `create` writes its stub before it starts its task, `clone` before its task names a disk.
+        (Step::Import, Some("create"), Some(task)) => task.started * 1000 + CLOCK_SLACK_MS,
+        (Step::Clone, Some("clone"), Some(task)) => {
+            match log.text.lines().all(|line| line.starts_with(CLONE_FIRST_LINE)) {
+                true => silent_until(log.modified_ms.max(task.started * 1000)),
+                false => log.modified_ms,
+            }
+        }
+        (Step::Import, Some("create"), None) | (Step::Clone, Some("clone"), None) => {
+            silent_until(open.call.since_ms)
+        }
+        _ => return false,
+    };
+    (open.call.since_ms - CLOCK_SLACK_MS..=latest).contains(&written_ms)
+}
+
+/// Whether a task has made, or tried to make, a guest under `vmid`. A log that cannot be read counts as yes.
+pub fn creates_vmid(task: &Upid, vmid: Vmid, log: impl FnOnce() -> io::Result<String>) -> bool {
+    match task.kind.as_str() {
+        "qmcreate" | "qmrestore" | "vzcreate" | "vzrestore" => task.id == vmid.to_string(),
+        // A clone's id is its source's, so only its log can tell.
+        "qmclone" | "vzclone" => match log() {
+            Ok(log) => {
+                log.contains(&format!("vm-{vmid}-")) || log.contains(&format!("with ID {vmid}\n"))
+            }
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        },
+        _ => false,
+    }
+}

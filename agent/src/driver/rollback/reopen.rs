@@ -1,0 +1,60 @@
+//! Opens a step for rollback when the node shows an interrupted command that the journal does not have open.
+
+use drover_proto::pb::Reason;
+
+use crate::driver::executor::Executor;
+use crate::driver::{Guest, Presence, Result, retry};
+use crate::journal::{Footprint, OpenStep, Step};
+use crate::pve::{Config, Drive};
+
+/// With the journal lost, an interrupted clone still carries our marker; that is proof enough.
+pub fn if_abandoned_clone(exec: &mut Executor, config: &Config) -> Result {
+    let (node, guest) = (&exec.context.node, &exec.guest);
+    let Some(origin) = guest.order.spec.from_template() else { return Ok(()) };
+    if config.lock() != Some("clone")
+        || guest.was_created()
+        || node.vm_flock(guest.vmid()).is_some()
+    {
+        return Ok(());
+    }
+    let source = exec.source_vmid().map(|source| node.config(source)).transpose()?.flatten();
+    let drives = source.unwrap_or_default().drives();
+    let storages = drives.iter().filter_map(Drive::storage).chain([origin.storage.as_str()]);
+    exec.guest.entry.open = Some(OpenStep { scrapping: true, ..open(exec, Step::Clone, storages) });
+    retry(Reason::TaskFailed, "its clone was interrupted", "`drover retry` makes it again")
+}
+
+/// The worker of a killed command may write its stub after the step was closed, so that is rolled back once more.
+pub fn if_late_stub(exec: &mut Executor) -> Result {
+    let (vmid, last) = (exec.guest.vmid(), exec.guest.entry.cut_short.clone());
+    if let Some(step) = last.filter(|step| step.vmid == vmid && step.call.id != exec.reopened)
+        && exec.config()?.is_stub()
+    {
+        let message = format!("`{}` was interrupted", step.call.command);
+        exec.reopened.clone_from(&step.call.id);
+        exec.guest.entry.open = Some(step);
+        return retry(Reason::TaskFailed, &message, "`drover retry` rolls it back");
+    }
+    Ok(())
+}
+
+/// A replica's sender cannot lift its lock here, nor does one of release 0.2 free its partial copies.
+pub fn unfinished_arrival(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
+    let Guest { order, entry, node, .. } = &exec.guest;
+    if !order.spec.template || !order.migrates() || order.spec.node != **node {
+        return Ok(None);
+    }
+    let Presence::Ours(config) = exec.presence()? else { return Ok(None) };
+    // One clone and one migration, if all went well.
+    let resent = entry.report.tasks.iter().filter(|task| task.node != **node).count() > 2;
+    let is_unfinished = !config.is_template() && (resent || config.lock() == Some("migrate"));
+    let drives = config.drives();
+    let storages = drives.iter().filter(|_| resent).filter_map(Drive::storage);
+    Ok(is_unfinished.then(|| open(exec, Step::Migrate, storages)))
+}
+
+fn open<'a>(exec: &Executor, step: Step, storages: impl Iterator<Item = &'a str>) -> OpenStep {
+    let footprint =
+        Footprint { storages: storages.map(str::to_owned).collect(), ..Footprint::default() };
+    OpenStep::new(step, exec.guest.vmid(), footprint, exec.new_record())
+}
