@@ -47,16 +47,15 @@ fn main() -> ExitCode {
         return exit;
     }
     let cli = Cli::parse();
-    let result =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().map(
-            |runtime| {
-                let result = runtime.block_on(execute(cli));
-                // A thread stuck on a dead mount must not keep the agent from stopping.
-                runtime.shutdown_background();
-                result
-            },
-        );
-    match result.map_err(anyhow::Error::from).flatten() {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(execute(cli));
+        // A thread stuck on a dead mount must not keep the agent from stopping.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -42,7 +42,7 @@ pub struct Settings {
     pub preload_idle: Duration,
     /// Take `options` that run code on this node or hand over its devices and files.
     pub allow_host_options: bool,
-    /// How long a task may show no sign of life.
+    /// How long a task may make no progress.
     #[serde(deserialize_with = "duration")]
     pub stall_timeout: Duration,
     /// How long to wait for someone else's lock, or for quorum.

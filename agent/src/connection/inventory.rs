@@ -78,15 +78,13 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         .with_cpu(CpuRefreshKind::nothing())
         .with_memory(MemoryRefreshKind::nothing().with_ram());
     let system = std::cell::LazyCell::new(|| System::new_with_specifics(hardware));
+    let cores = |system: &System| system.cpus().len().try_into().unwrap_or(u32::MAX);
+    let memory = System::total_memory;
     let (first_vmid, last_vmid) = node.free_range()?;
     Ok(pb::Inventory {
         pve_version,
-        cores: usage.cores.unwrap_or_else(|| {
-            system.as_ref().map_or(0, |system| system.cpus().len().try_into().unwrap_or(u32::MAX))
-        }),
-        memory_bytes: usage
-            .memory
-            .unwrap_or_else(|| system.as_ref().map_or(0, System::total_memory)),
+        cores: usage.cores.unwrap_or_else(|| system.as_ref().map_or(0, cores)),
+        memory_bytes: usage.memory.unwrap_or_else(|| system.as_ref().map_or(0, memory)),
         quorate: members.quorate(),
         clock_ms: now_ms(),
         storages,
@@ -123,7 +121,7 @@ async fn describe_ours(
     };
     // The listing that all guests share may be older than this one's newest disk.
     let disks = match read(since).await {
-        Ok(disks) if disks.misses_any() => read(Instant::now()).await,
+        Ok(disks) if disks.has_missing_volume() => read(Instant::now()).await,
         disks => disks,
     };
     let slots = disks.as_ref().ok().map(|disks| disks.slots(config));

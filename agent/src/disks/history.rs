@@ -15,13 +15,13 @@ use crate::pve::{Config, swap};
 pub struct History {
     /// The names of the data disks that it should have.
     pub data_disks: Vec<String>,
-    /// Those that it is to lose.
+    /// The names of the data disks that are being removed.
     pub removed: Vec<String>,
     /// The slots of the disks that came from its source.
     pub system_disks: Vec<String>,
     /// The slots of the EFI and TPM disks that its settings make where there is none.
     pub made_by_settings: Vec<String>,
-    /// No user has had it yet.
+    /// It has not been handed to a user yet, so no disk can have been added by hand.
     pub unfinished: bool,
     /// When its build had made all its disks.
     pub configured_ms: Option<i64>,
@@ -53,11 +53,11 @@ impl History {
         let boot = attached().find(|it| {
             it.is_at(&boot_key) && !is_data(it) && (listed(it) || self.system_disks.is_empty())
         });
-        // Ages tell only while the boot disk is the one from the build, as a move makes all disks anew.
+        // Creation times are evidence only while the boot disk is the one from the build, as a move makes all disks anew.
         let built_by = self
             .configured_ms
             .filter(|at| boot.and_then(Volume::born_ms).is_some_and(|born| born <= *at));
-        let came_with_it = |it: &Volume| {
+        let came_with_build = |it: &Volume| {
             let by_settings = self.made_by_settings.contains(&it.drive.key);
             let original = source.into_iter().flat_map(swap::disks).find(|o| o.key == it.drive.key);
             let is_linked = it.id().contains(":base-") || it.id().contains("/base-");
@@ -74,7 +74,7 @@ impl History {
         for it in attached() {
             let is_boot = boot.is_some_and(|boot| boot.drive.key == it.drive.key);
             let known = made.iter().any(|disk| same_volume(&disk.volume, it.id()));
-            if !known && (is_boot || is_data(it) || came_with_it(it)) {
+            if !known && (is_boot || is_data(it) || came_with_build(it)) {
                 let name = self.name_of(&it.drive).unwrap_or_default();
                 made.push(LedgerEntry { boot: is_boot, ..LedgerEntry::of(it, &name) });
             }

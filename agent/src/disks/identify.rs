@@ -24,13 +24,10 @@ pub fn identify(
     let mut lost: Vec<&LedgerEntry> = entries.iter().collect();
     let is_recorded = |it: &Volume| entries.iter().any(|entry| entry.is_of(it));
     let is_copy = |entry: &LedgerEntry, it: &Volume| {
-        let original = if volumes.iter().any(|it| entry.is_of(it)) {
-            Original::Remains
-        } else {
-            Original::Gone
-        };
+        let remains = volumes.iter().any(|it| entry.is_of(it));
+        let original = if remains { Original::Remains } else { Original::Gone };
         // A replace puts a new disk where the old one was, and leaves that as unused too.
-        let is_replaced = original == Original::Remains && history.open_swap().is_some();
+        let is_replaced = remains && history.open_swap().is_some();
         entry.could_be_copied_to(it)
             && !is_recorded(it)
             && !is_replaced
@@ -52,7 +49,7 @@ pub fn identify(
 
     let swap = history.open_swap();
     for (made, it) in made.iter_mut().zip(&volumes).filter(|(made, _)| made.is_none()) {
-        *made = swap.and_then(|swap| moved_in(swap, it));
+        *made = swap.and_then(|swap| from_donor(swap, it));
     }
     let has = |test: &dyn Fn(&LedgerEntry) -> bool| made.iter().flatten().any(test);
     lost.retain(|entry| {
@@ -62,7 +59,7 @@ pub fn identify(
                 || (is_wanted_data && !has(&|disk| disk.name == entry.name)))
     });
 
-    // A data disk that the ledger has never had is known by its name, this once.
+    // A data disk that the ledger has never had is recognised by its serial, until the ledger has it.
     let current = made.iter().zip(&volumes).filter_map(|(made, it)| {
         made.as_ref().filter(|made| !swap.is_some_and(|swap| is_old(swap, &made.id, it)))
     });
@@ -73,17 +70,14 @@ pub fn identify(
         *made = name.map(|name| LedgerEntry::of(it, &name));
     }
 
-    let mut disks: Vec<Disk> = volumes
-        .into_iter()
-        .zip(made)
-        .map(|(volume, made)| describe(volume, made, history))
-        .collect();
+    let pairs = volumes.into_iter().zip(made);
+    let mut disks = Vec::from_iter(pairs.map(|(volume, made)| describe(volume, made, history)));
     swap.into_iter().for_each(|swap| set_swap_sides(swap, &mut disks));
     Disks { all: disks, lost: lost.into_iter().cloned().collect() }
 }
 
 /// One of a replace's new disks, which has come over from the scratch VM.
-fn moved_in(swap: &pb::Swap, it: &Volume) -> Option<LedgerEntry> {
+fn from_donor(swap: &pb::Swap, it: &Volume) -> Option<LedgerEntry> {
     let disk = swap::disks_in(&swap.new).into_iter().find(|disk| {
         match (swap.new_stamps.get(&disk.key), &it.stamp) {
             (Some(theirs), Some(its)) => {
@@ -124,13 +118,11 @@ fn describe(volume: Volume, made: Option<LedgerEntry>, history: &History) -> Dis
         None if is_cloud_init => "cloud-init".to_owned(),
         None => volume.identity("added"),
     };
+    let detached = made.as_ref().filter(|_| !volume.is_attached());
     let info = pb::OwnedVolume {
         id,
         volume: volume.id().to_owned(),
-        bytes: made
-            .as_ref()
-            .filter(|_| !volume.is_attached())
-            .map_or(volume.bytes(), |it| it.bytes),
+        bytes: detached.map_or(volume.bytes(), |it| it.bytes),
         role: role.into(),
         side: Side::None.into(),
         attachment: volume.attachment.into(),

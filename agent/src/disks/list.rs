@@ -34,7 +34,7 @@ impl Disks {
     }
 
     /// The config names a disk that its storage does not have.
-    pub fn misses_any(&self) -> bool {
+    pub fn has_missing_volume(&self) -> bool {
         self.all.iter().any(|disk| disk.volume.missing)
     }
 
@@ -100,7 +100,7 @@ impl Disks {
     }
 
     /// Why a VM that had a disk to boot from has none, unless its owner has given it another.
-    pub fn lacks_boot_disk(&self, config: &Config) -> Option<String> {
+    pub fn missing_boot_disk(&self, config: &Config) -> Option<String> {
         let made = self.boot_disks().filter_map(|disk| disk.entry.as_ref());
         let slots = Vec::from_iter(made.chain(self.lost.iter().filter(|it| it.boot)));
         let order = config.props("boot");

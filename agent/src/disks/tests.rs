@@ -112,7 +112,7 @@ fn without_a_ledger_or_ages_only_the_source_vouches_for_a_disk() {
 #[test]
 fn a_vm_lacks_its_boot_disk_unless_it_has_been_given_another() {
     let lack = |config: &str, born: &[(u32, i64)]| {
-        later(config, born, false).lacks_boot_disk(&Config::parse(config.as_bytes()))
+        later(config, born, false).missing_boot_disk(&Config::parse(config.as_bytes()))
     };
     assert_eq!(lack(VM, &[(0, 1), (1, 2), (2, 3)]), None);
     assert_eq!(lack(VM, &[(0, 9), (1, 2), (2, 3)]), None);

@@ -108,7 +108,7 @@ async fn check_disks(exec: &mut Executor, status: &mut DiskStatus) -> Result<boo
         return Ok(false);
     }
     status.slots = Some(disks.slots(&config));
-    status.no_boot_disk = disks.lacks_boot_disk(&config);
+    status.no_boot_disk = disks.missing_boot_disk(&config);
     if exec.guest.entry.open.is_some()
         || matches!(decide(exec, Seen::new(&config, &[]), steps::record).await?, Need::Done)
     {
@@ -130,8 +130,8 @@ async fn check_disks(exec: &mut Executor, status: &mut DiskStatus) -> Result<boo
 }
 
 /// False when the state cannot be told for now.
-fn update_state(exec: &mut Executor, disks: &DiskStatus) -> std::io::Result<bool> {
-    let (presence, Executor { context, guest, .. }) = (exec.presence()?, exec);
+fn update_state(exec: &mut Executor, disks: &DiskStatus) -> Result<bool> {
+    let (context, presence, guest) = (exec.context.clone(), exec.presence()?, &mut exec.guest);
     let (vmid, is_template) = (guest.vmid(), guest.order.spec.template);
     let mut failure = failure_at_rest(guest, &presence, disks.no_boot_disk.as_deref());
     let should_exist =
@@ -159,22 +159,22 @@ fn update_state(exec: &mut Executor, disks: &DiskStatus) -> std::io::Result<bool
         _ if failure.is_some() => State::Failed,
         Presence::Ours(config) if report.settled_revision >= report.revision => {
             if !guest.order.is_disposable() {
-                let expected = facts::expected_config(context, guest, &config, false)?;
-                guest.entry.report.drift =
+                let expected = facts::expected_config(exec, &config, false)?;
+                exec.guest.entry.report.drift =
                     expected.drift(&context.node, &config, disks.slots.clone())?;
-                context.expected_configs.set(&guest.order.uid, Some(expected));
+                context.expected_configs.set(&exec.guest.order.uid, Some(expected));
             }
             let running = context.node.is_running(vmid);
             if !is_template {
-                guest.set(Condition::Started, running);
-                guest.set(Condition::Ready, running);
+                exec.guest.set(Condition::Started, running);
+                exec.guest.set(Condition::Ready, running);
             }
             if running || is_template { State::Ready } else { State::Stopped }
         }
         _ => State::Working,
     };
-    guest.entry.report.set_state(state);
-    guest.entry.report.failure = failure;
+    exec.guest.entry.report.set_state(state);
+    exec.guest.entry.report.failure = failure;
     Ok(true)
 }
 

@@ -7,7 +7,7 @@ use drover_proto::pb::Reason;
 use super::executor::{Executor, command, crash_point, decide, gate, image, readiness};
 use super::rollback::{self, reopen};
 use super::steps::{self, Action, Need, Seen};
-use super::{Halt, Presence, Result, fail};
+use super::{Halt, Presence, Result, fail, invalid};
 use crate::cloud_init::snippets::{self, PlaceError};
 use crate::journal::Step;
 use crate::pve::Config;
@@ -112,12 +112,10 @@ async fn inspect(exec: &mut Executor, step: Step, parts_run: &[String]) -> Resul
     let Need::Run(action) = &need else { return Ok(need) };
     // With nothing seen yet, so that every fact is read after the step's own.
     let seen = Seen::new(config, parts_run);
-    let wait =
-        match decide(exec, seen, |guest, seen| steps::recheck(&presence, guest, seen)).await? {
-            None => gate::wait_for_coordinator(exec, action)?,
-            wait => wait,
-        };
-    Ok(wait.unwrap_or(need))
+    match decide(exec, seen, |guest, seen| steps::recheck(&presence, guest, seen)).await? {
+        Some(wait) => Ok(wait),
+        None => Ok(gate::wait_for_coordinator(exec, action)?.unwrap_or(need)),
+    }
 }
 
 /// A permit to run a command, and the volumes of our VMID that were there beforehand.
@@ -162,8 +160,8 @@ async fn run_action(
     let (config, harmless_error) = (exec.config()?, action.harmless_error);
     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
     exec.log(tracing::Level::INFO, &action.detail);
-    let approved = gate::approve(exec, &mut action, &config).await?;
-    let result = command::run(exec, step, &approved, action, &permit).await?;
+    let approved = gate::approve(exec, action, &config).await?;
+    let result = command::run(exec, step, &approved, &permit).await?;
     rollback::close(exec, &result).await?;
     if !result.failure().zip(harmless_error).is_some_and(|(it, text)| it.message.contains(text)) {
         result.into_result()?;
@@ -174,14 +172,14 @@ async fn run_action(
 
 async fn place_snippets(exec: &Executor) -> Result {
     for snippet in exec.guest.order.spec.snippets() {
-        let placed = exec.unless_superseded(snippets::place(&exec.context, snippet)).await?;
-        placed.map_err(|error| match error {
-            PlaceError::Unavailable(error) => Halt::storage_unavailable(error),
-            PlaceError::NoSuchStorage => Halt::invalid(format!(
-                "{} has no storage `{}` that holds snippets",
-                exec.guest.node, snippet.storage
-            )),
-        })?;
+        match exec.unless_superseded(snippets::place(&exec.context, snippet)).await? {
+            Ok(()) => {}
+            Err(PlaceError::Unavailable(error)) => return Err(Halt::storage_unavailable(error)),
+            Err(PlaceError::NoSuchStorage) => {
+                let (node, id) = (&exec.guest.node, &snippet.storage);
+                return invalid(&format!("{node} has no storage `{id}` that holds snippets"));
+            }
+        }
     }
     Ok(())
 }

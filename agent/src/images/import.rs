@@ -23,14 +23,12 @@ const EXTENSIONS_READ_AS_FORMATS: [&str; 7] =
 const VHD_FOOTER: u64 = 512;
 
 impl ImageCache {
-    /// Checks a fetched blob or a file on a storage, and gives a path that Proxmox reads rightly:
+    /// Checks a fetched blob or a file on a storage, and gives a path that Proxmox reads correctly:
     /// its own, or that of a link or a converted copy in the cache. Never changes the file.
     pub async fn importable(&self, key: &ImageKey, path: &Path) -> Result<PathBuf, pb::Failure> {
         let unreadable = |error: io::Error| {
-            unavailable(
-                format!("cannot read {} on the node: {error}", path.display()),
-                "check that the file is still there",
-            )
+            let message = format!("cannot read {} on the node: {error}", path.display());
+            unavailable(message, "check that the file is still there")
         };
         // Proxmox follows links before it looks at the extension.
         let path = &path.canonicalize().map_err(unreadable)?;
@@ -84,10 +82,8 @@ impl ImageCache {
         // With this cache mode qemu-img flushes the copy before it exits.
         let options = ["convert", "-t", "writeback", "-O", "qcow2", &source].map(OsStr::new);
         qemu_img(&[&options[..], &[partial.path().as_ref()]].concat()).await?.map_err(|why| {
-            unavailable(
-                format!("cannot convert the image on the node: {why}"),
-                &format!("check the file, and the space in {}", self.dir.display()),
-            )
+            let hint = format!("check the file, and the space in {}", self.dir.display());
+            unavailable(format!("cannot convert the image on the node: {why}"), &hint)
         })?;
         partial.persist(target).map(drop).map_err(|error| unwritable(error.error))
     }
@@ -98,11 +94,8 @@ async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::F
     let mut command = tokio::process::Command::new("qemu-img");
     let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|error| {
-        pb::Failure::new(
-            pb::Reason::AgentError,
-            format!("cannot run qemu-img: {error}"),
-            "check that it is on the agent's PATH",
-        )
+        let message = format!("cannot run qemu-img: {error}");
+        pb::Failure::new(pb::Reason::AgentError, message, "check that it is on the agent's PATH")
     })?;
     let stderr = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
     Ok(if output.status.success() { Ok(output.stdout) } else { Err(stderr) })
@@ -121,14 +114,10 @@ async fn check_whole(path: &Path, format: &str, bytes: u64) -> Result<(), pb::Fa
     let map = map.and_then(|json| serde_json::from_slice(&json).map_err(|error| error.to_string()));
     let extents: Vec<Extent> = map.map_err(|why| refused(path, &format!("is damaged: {why}")))?;
     let stored = extents.iter().filter(|extent| extent.data);
-    match stored.filter_map(|extent| Some(extent.offset?.saturating_add(extent.length))).max() {
-        Some(needed) if needed > bytes => Err(pb::Failure::new(
-            pb::Reason::InvalidConfiguration,
-            format!("{} is truncated: it has {bytes} bytes, but needs {needed}", path.display()),
-            "fetch or copy the image again",
-        )),
-        _ => Ok(()),
-    }
+    let needed = stored.filter_map(|it| Some(it.offset?.saturating_add(it.length))).max();
+    let Some(needed) = needed.filter(|needed| *needed > bytes) else { return Ok(()) };
+    let why = format!("is truncated: it has {bytes} bytes, but needs {needed}");
+    Err(pb::Failure { hint: "fetch or copy the image again".into(), ..refused(path, &why) })
 }
 
 /// The format, unless the image could make the import read any other file of the node.

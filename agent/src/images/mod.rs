@@ -116,10 +116,8 @@ impl ImageCache {
             let message = format!("no space for the image in {dir} on the node: {error}");
             return unavailable(message, "free space there, then run `drover retry`");
         }
-        unavailable(
-            format!("cannot write the image to {dir} on the node: {error}"),
-            "check that folder and its disk",
-        )
+        let message = format!("cannot write the image to {dir} on the node: {error}");
+        unavailable(message, "check that folder and its disk")
     }
 
     /// Leaves a margin, since this is usually the node's root file system.

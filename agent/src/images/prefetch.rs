@@ -52,7 +52,7 @@ impl ImageCache {
     ) -> io::Result<Option<sparse::Writer>> {
         let prefetch = self.prefetches.lock().remove(key).filter(|_| !partial.exists());
         prefetch
-            .map(|prefetch| fs::rename(self.prefetch_path(key), partial).map(|()| prefetch.writer))
+            .map(|it| fs::rename(self.prefetch_path(key), partial).map(|()| it.writer))
             .transpose()
     }
 }

@@ -50,12 +50,9 @@ impl ImageCache {
         blob: &pb::Blob,
         progress: &(dyn Fn(pb::Progress) + Send + Sync),
     ) -> Result<PathBuf, FetchError> {
-        let (key, path) = self.path_of(blob).map_err(|error| {
-            unavailable(
-                error.to_string(),
-                "run the same version of drover on the coordinator and the node",
-            )
-        })?;
+        let hint = "run the same version of drover on the coordinator and the node";
+        let (key, path) =
+            self.path_of(blob).map_err(|error| unavailable(error.to_string(), hint))?;
         let guard = Arc::new(self.writer_lock(&key).lock_owned().await);
         if let Some(path) = self.cached(blob) {
             return Ok(path);
@@ -84,22 +81,20 @@ struct Pull<'a> {
 
 impl Pull<'_> {
     async fn verified(&self, prefetched: Option<sparse::Writer>) -> Result<(), FetchError> {
+        let pb::Blob { key, digest, .. } = self.blob;
         let mut found = self.complete(prefetched).await?;
-        if found != self.blob.digest {
-            // A power cut may have spoilt the part that was kept, or it came from a download that began again.
+        if found != *digest {
+            // A power cut may have damaged the part that was kept, or it came from a download that began again.
             remove_if_present(self.partial).map_err(|error| self.cache.unwritable(&error))?;
             found = self.complete(None).await?;
         }
-        if found == self.blob.digest {
+        if found == *digest {
             return Ok(());
         }
-        let message = format!(
-            "the image arrived damaged twice: expected digest {}, found {found}",
-            self.blob.digest
-        );
+        let message =
+            format!("the image arrived damaged twice: expected digest {digest}, found {found}");
         let hint = format!(
-            "delete {} from the coordinator's image folder, then run `drover apply` again",
-            self.blob.key
+            "delete {key} from the coordinator's image folder, then run `drover apply` again"
         );
         Err(unavailable(message, &hint).into())
     }

@@ -105,7 +105,7 @@ impl Config {
         self.flag("template")
     }
 
-    /// All that `create`, `clone` or `destroy` keeps of a VM while it works: a lock, and no sign of whose it is.
+    /// A stub is the config that `create`, `clone` or `destroy` writes while it works: a lock, and no marker.
     pub fn is_stub(&self) -> bool {
         self.values.len() == 1 && self.sections.is_empty() && self.lock().is_some()
     }
@@ -125,7 +125,7 @@ impl Config {
         config
     }
 
-    /// What it can take while running.
+    /// The kinds of device that can be hot-plugged.
     pub fn hotplug(&self) -> Vec<&str> {
         match self.get("hotplug").unwrap_or("1") {
             "0" => Vec::new(),

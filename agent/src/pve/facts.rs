@@ -11,6 +11,8 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
     let drives = config.drives();
     let nics = config.numbered("net");
     let devices = config.numbered("hostpci");
+    let mappings = devices.iter().filter_map(|(_, device)| device.get("mapping"));
+    let snippets = config.props("cicustom");
     pb::Guest {
         vmid: vmid.get(),
         name: config.get("name").or(config.get("hostname")).unwrap_or_default().to_owned(),
@@ -29,22 +31,12 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
         windows: config.is_windows(),
         citype: config.get("citype").unwrap_or_default().to_owned(),
         uefi: config.get("bios") == Some("ovmf"),
-        bridges: nics
-            .iter()
-            .map(|(_, nic)| nic.get("bridge").unwrap_or_default().to_owned())
-            .collect(),
+        bridges: nics.iter().map(|(_, it)| it.get("bridge").unwrap_or_default().into()).collect(),
         addresses: config.static_addresses().iter().map(ToString::to_string).collect(),
-        pci_mappings: devices
-            .iter()
-            .filter_map(|(_, device)| device.get("mapping").map(str::to_owned))
-            .collect(),
+        pci_mappings: mappings.map(str::to_owned).collect(),
         clone_obstacles: clone_obstacles(config),
         migrate_obstacles: migrate_obstacles(config, storages),
-        snippets: config
-            .props("cicustom")
-            .iter()
-            .map(|(part, volume)| (part.to_owned(), volume.to_owned()))
-            .collect(),
+        snippets: snippets.iter().map(|(part, volume)| (part.into(), volume.into())).collect(),
         volumes: config.volumes(),
         macs: config.macs(),
         pending: config.pending().into_iter().map(str::to_owned).collect(),

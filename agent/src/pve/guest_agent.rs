@@ -50,9 +50,8 @@ impl GuestAgent<'_> {
         // A socket's path may be only 107 bytes long, whatever the root is.
         let dir = File::open(self.node.path("/var/run/qemu-server"))?;
         let exchange = async {
-            let socket =
-                UnixStream::connect(format!("/proc/self/fd/{}/{}.qga", dir.as_raw_fd(), self.vmid))
-                    .await?;
+            let path = format!("/proc/self/fd/{}/{}.qga", dir.as_raw_fd(), self.vmid);
+            let socket = UnixStream::connect(path).await?;
             exchange(socket, &json!({"execute": command, "arguments": arguments})).await
         };
         tokio::time::timeout(TIMEOUT, exchange).await?
@@ -78,9 +77,8 @@ async fn exchange(mut socket: UnixStream, request: &Value) -> io::Result<Value> 
             let refusal =
                 reply.get("error").and_then(|error| error["desc"].as_str()).unwrap_or("no result");
             let refusal: String = refusal.chars().take(200).collect();
-            return reply
-                .remove("return")
-                .ok_or(io::Error::new(io::ErrorKind::Unsupported, refusal));
+            let refusal = io::Error::new(io::ErrorKind::Unsupported, refusal);
+            return reply.remove("return").ok_or(refusal);
         }
         if reply.get("return") == Some(&json!(id)) {
             synced = true;
@@ -96,10 +94,8 @@ fn usable_addresses(interfaces: &Value, macs: &[String]) -> Vec<IpAddr> {
         let has_mac = |interface: &Value| {
             interface["hardware-address"].as_str().is_some_and(|own| own.eq_ignore_ascii_case(mac))
         };
-        let entries = list(interfaces)
-            .into_iter()
-            .filter(has_mac)
-            .flat_map(|interface| list(&interface["ip-addresses"]));
+        let interfaces = list(interfaces).into_iter().filter(has_mac);
+        let entries = interfaces.flat_map(|interface| list(&interface["ip-addresses"]));
         let mut addresses: Vec<IpAddr> =
             entries.filter_map(|entry| entry["ip-address"].as_str()?.parse().ok()).collect();
         addresses.sort_by_key(IpAddr::is_ipv6);

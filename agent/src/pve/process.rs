@@ -1,4 +1,4 @@
-//! Processes that may not be our children, known by more than their number.
+//! Processes, our children or not. Pids are reused, so each is also known by its boot and start time.
 
 use std::fs;
 use std::sync::LazyLock;
@@ -45,18 +45,14 @@ pub fn stat(pid: i32) -> Option<Stat> {
 
 pub fn all() -> impl Iterator<Item = Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
-        .filter(|stat| !stat.zombie)
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter_map(stat).filter(|stat| !stat.zombie)
 }
 
 pub fn arguments(pid: i32) -> Vec<String> {
     let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    bytes
-        .split(|byte| *byte == 0)
-        .filter(|part| !part.is_empty())
-        .map(|part| String::from_utf8_lossy(part).into())
-        .collect()
+    let parts = bytes.split(|byte| *byte == 0).filter(|part| !part.is_empty());
+    parts.map(|part| String::from_utf8_lossy(part).into()).collect()
 }
 
 impl ProcessId {
@@ -104,23 +100,19 @@ impl ProcessId {
     /// Bytes it has read and written so far, through system calls or not.
     pub fn io_bytes(&self) -> u64 {
         let text = fs::read_to_string(format!("/proc/{}/io", self.pid)).unwrap_or_default();
-        let counters = text
-            .lines()
-            .filter_map(|line| line.split_once(": "))
-            .filter(|(key, _)| !key.starts_with("sysc"));
+        let pairs = text.lines().filter_map(|line| line.split_once(": "));
+        let counters = pairs.filter(|(key, _)| !key.starts_with("sysc"));
         counters.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, u64::wrapping_add)
     }
 
-    /// What lives on of the session it led.
+    /// The processes that remain of the session that it led.
     pub fn session(&self) -> Vec<Self> {
         let reused = stat(self.pid).is_some_and(|stat| stat.id != *self);
         if reused || !self.is_of_this_boot() {
             return Vec::new();
         }
-        all()
-            .filter(|stat| stat.session == self.pid && stat.id.start_ticks >= self.start_ticks)
-            .map(|stat| stat.id)
-            .collect()
+        let is_member = |it: &Stat| it.session == self.pid && it.id.start_ticks >= self.start_ticks;
+        all().filter(is_member).map(|stat| stat.id).collect()
     }
 }
 

@@ -11,6 +11,9 @@ use super::stamps::{self, Listings, Stamps};
 use super::volumes::VolumeCache;
 use super::{Node, Runner, Storage};
 
+/// The error says why the storage is unavailable.
+type Result<T> = std::result::Result<T, String>;
+
 pub struct StorageAccess {
     node: Node,
     runner: Arc<Runner>,
@@ -29,20 +32,16 @@ impl StorageAccess {
         &self,
         id: &str,
         work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-    ) -> Result<T, String> {
+    ) -> Result<T> {
         self.volumes.visit(id, self.timeout, work).await
     }
 
     /// The guests' volumes, from a listing that began no earlier than `since`.
-    pub async fn volumes(
-        &self,
-        storage: &Storage,
-        since: Instant,
-    ) -> Result<Arc<Vec<pb::Volume>>, String> {
+    pub async fn volumes(&self, storage: &Storage, since: Instant) -> Result<Arc<Vec<pb::Volume>>> {
         self.volumes.volumes((&self.node, &self.runner), storage, since, self.timeout).await
     }
 
-    pub async fn files(&self, storage: &Storage) -> Result<Vec<pb::VolumeFile>, String> {
+    pub async fn files(&self, storage: &Storage) -> Result<Vec<pb::VolumeFile>> {
         self.volumes.files(&self.node, storage, self.timeout).await
     }
 
@@ -52,7 +51,7 @@ impl StorageAccess {
         id: &str,
         volumes: BTreeSet<String>,
         since: Instant,
-    ) -> Result<Stamps, String> {
+    ) -> Result<Stamps> {
         let storage = self.node.storage(id).map_err(|error| error.to_string())?;
         let storage = storage.ok_or_else(|| format!("{} has no storage {id}", self.node.name))?;
         if let Some(images) = storage.folder("images").filter(|_| storage.is_file_based()) {
@@ -66,10 +65,7 @@ impl StorageAccess {
         }
         let listed = self.volumes(&storage, since).await?;
         let exists = |it: &String| listed.iter().any(|held| same_volume(&held.id, it));
-        Ok(volumes
-            .into_iter()
-            .filter(exists)
-            .map(|it| (it.clone(), stamps::by_name(&it)))
-            .collect())
+        let stamped = |it: String| (it.clone(), stamps::by_name(&it));
+        Ok(volumes.into_iter().filter(exists).map(stamped).collect())
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
+use super::config::Values;
 use super::drive::{Drive, same_volume};
 use super::{Config, Props};
 
@@ -14,33 +15,26 @@ const HARDWARE: [&str; 10] =
 
 /// The drives that hold state, unlike CDs and the cloud-init drive.
 pub fn disks(config: &Config) -> impl Iterator<Item = Drive> + use<> {
-    config
-        .drives()
-        .into_iter()
-        .filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi | Kind::Tpm)))
+    let drives = config.drives().into_iter();
+    drives.filter(|drive| matches!(drive.kind(), Some(Kind::Data | Kind::Efi | Kind::Tpm)))
 }
 
 pub fn unused(config: &Config) -> impl Iterator<Item = Drive> + use<> {
-    config
-        .numbered("unused")
-        .into_iter()
-        .map(|(index, props)| Drive { key: format!("unused{index}"), props })
+    let unused = config.numbered("unused").into_iter();
+    unused.map(|(index, props)| Drive { key: format!("unused{index}"), props })
 }
 
-fn config_of(lines: &BTreeMap<String, String>) -> Config {
-    let values = lines
-        .iter()
-        .filter(|(_, line)| !line.is_empty())
-        .map(|(key, line)| (key.clone(), line.clone()));
+fn config_of(lines: &Values) -> Config {
+    let values = lines.clone().into_iter().filter(|(_, line)| !line.is_empty());
     Config { values: values.collect(), ..Config::default() }
 }
 
 /// The disks among a swap's lines.
-pub fn disks_in(lines: &BTreeMap<String, String>) -> Vec<Drive> {
+pub fn disks_in(lines: &Values) -> Vec<Drive> {
     disks(&config_of(lines)).collect()
 }
 
-pub fn boot_key(lines: &BTreeMap<String, String>) -> Option<String> {
+pub fn boot_key(lines: &Values) -> Option<String> {
     config_of(lines).boot_disk().map(|disk| disk.key)
 }
 
@@ -100,18 +94,12 @@ pub fn is_old_by_name(swap: &pb::Swap, old: &Drive, drive: &Drive) -> bool {
 
 /// The slots of the old disks, each with the name of the data disk that was there.
 pub fn vacated(swap: &pb::Swap) -> BTreeMap<String, Option<String>> {
-    disks_in(&swap.old)
-        .into_iter()
-        .filter(|_| !swap.finished)
-        .map(|drive| (drive.key.clone(), drive.serial()))
-        .collect()
+    let old = disks_in(&swap.old).into_iter().filter(|_| !swap.finished);
+    old.map(|drive| (drive.key.clone(), drive.serial())).collect()
 }
 
 /// The lines that the config lacks, and the keys that it should not have.
-pub fn still_to_set(
-    config: &Config,
-    lines: &BTreeMap<String, String>,
-) -> (Vec<(String, String)>, Vec<String>) {
+pub fn still_to_set(config: &Config, lines: &Values) -> (Vec<(String, String)>, Vec<String>) {
     let (mut set, mut delete) = (Vec::new(), Vec::new());
     let will_have = |device: &&str| {
         lines.get(*device).map_or(config.get(device).is_some(), |line| !line.is_empty())

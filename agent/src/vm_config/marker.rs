@@ -34,10 +34,13 @@ impl Marker {
         Some(Self { ca: field("ca=")?, vmid: field("vmid=")?.parse().ok()?, mark })
     }
 
+    fn all(description: &str) -> impl Iterator<Item = Self> {
+        description.lines().filter_map(Self::parse)
+    }
+
     /// A hand-made clone inherits the line, but it names another VMID.
     pub fn find(description: &str, ca: &str, vmid: Vmid) -> Option<pb::Mark> {
-        let mut markers = description.lines().filter_map(Self::parse);
-        markers.find(|marker| marker.ca == ca && marker.vmid == vmid).map(|marker| marker.mark)
+        Self::all(description).find(|it| it.ca == ca && it.vmid == vmid).map(|it| it.mark)
     }
 
     /// The notes mark this VMID as the guest `uid` of the coordinator `ca`.
@@ -47,14 +50,12 @@ impl Marker {
 
     /// Another coordinator's marker for this very VMID.
     pub fn of_other(description: &str, ca: &str, vmid: Vmid) -> Option<Self> {
-        let mut markers = description.lines().filter_map(Self::parse);
-        markers.find(|marker| marker.ca != ca && marker.vmid == vmid)
+        Self::all(description).find(|it| it.ca != ca && it.vmid == vmid)
     }
 
     /// The id in a line that a hand-made clone has inherited.
     pub fn inherited(description: &str, ca: &str, vmid: Vmid) -> Option<String> {
-        let mut markers = description.lines().filter_map(Self::parse);
-        markers.find(|marker| marker.ca == ca && marker.vmid != vmid).map(|marker| marker.mark.uid)
+        Self::all(description).find(|it| it.ca == ca && it.vmid != vmid).map(|it| it.mark.uid)
     }
 
     /// The text without any marker.
@@ -66,10 +67,10 @@ impl Marker {
 
     /// Some coordinator, this or another, has marked this very VMID.
     pub fn claims(description: &str, vmid: Vmid) -> bool {
-        description.lines().filter_map(Self::parse).any(|marker| marker.vmid == vmid)
+        Self::all(description).any(|marker| marker.vmid == vmid)
     }
 
-    /// The text with this marker as its last line and no other; the text gives way if both do not fit.
+    /// The text with this marker as its last line and no other; the text is cut if both do not fit.
     pub fn added_to(&self, text: &str) -> String {
         let marker = self.to_string();
         let room = MAX_DESCRIPTION.saturating_sub(marker.len() + 2);

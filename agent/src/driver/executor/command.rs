@@ -19,16 +19,16 @@ pub async fn run(
     exec: &mut Executor,
     step: Step,
     command: &Approved,
-    action: Action,
     permit: &Permit,
 ) -> Result<CommandResult> {
-    let record = record_of(exec, command.call());
-    exec.guest.entry.open = Some(OpenStep::new(step, exec.guest.vmid(), action.footprint, record));
+    let Action { call, footprint, detail, .. } = command.action();
+    let open = OpenStep::new(step, exec.guest.vmid(), footprint.clone(), record_of(exec, call));
+    exec.guest.entry.open = Some(open);
     exec.save(true).await.inspect_err(|_| exec.guest.entry.open = None)?;
-    exec.show(action.detail);
+    exec.show(detail);
     crash_point(step, "before");
     let began = Instant::now();
-    let result = launch(exec, command, action.storage, action.total_bytes).await;
+    let result = launch(exec, command).await;
     permit.adjust(Feedback {
         // A start takes as long as the guest's memory and devices do.
         took: (step != Step::Start).then(|| began.elapsed()),
@@ -41,10 +41,10 @@ pub async fn run(
 
 /// Runs a command of a rollback. It is journalled like the step itself, since it can be interrupted too.
 pub async fn run_undo(exec: &mut Executor, command: &Approved) -> Result {
-    let record = record_of(exec, command.call());
+    let record = record_of(exec, &command.action().call);
     exec.guest.entry.open.iter_mut().for_each(|open| open.undo = Some(record.clone()));
     exec.save(true).await?;
-    let result = launch(exec, command, None, 0).await;
+    let result = launch(exec, command).await;
     forget_undo(exec);
     result.into_result()
 }
@@ -69,15 +69,11 @@ fn record_of(exec: &Executor, call: &Call) -> CallRecord {
     CallRecord { command: call.to_string(), expects, ..exec.new_record() }
 }
 
-async fn launch(
-    exec: &mut Executor,
-    command: &Approved,
-    storage: Option<String>,
-    total_bytes: u64,
-) -> CommandResult {
+async fn launch(exec: &mut Executor, command: &Approved) -> CommandResult {
+    let Action { call, storage, total_bytes, .. } = command.action();
     let id = exec.guest.entry.current_call().map(|record| record.id.clone()).unwrap_or_default();
-    match exec.context.runner.spawn(command.call(), &exec.context.runner.output(&id)).await {
-        Ok(running) => follow(exec, running, storage, total_bytes).await,
+    match exec.context.runner.spawn(call, &exec.context.runner.output(&id)).await {
+        Ok(running) => follow(exec, running, storage.clone(), *total_bytes).await,
         Err(error) => {
             let outcome = Outcome::Error(Remedy::Fail, agent_error(&error));
             CommandResult { outcome, orderly: true, ..CommandResult::default() }

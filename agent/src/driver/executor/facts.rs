@@ -1,6 +1,5 @@
 //! Answers a step's questions by reading the node.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use drover_proto::Vmid;
@@ -8,7 +7,6 @@ use drover_proto::pb::Reason;
 
 use super::Executor;
 use crate::cloud_init::{hash_password, snippets};
-use crate::context::Context;
 use crate::disks::{self, Disks};
 use crate::driver::guest::{CachedStamps, Guest};
 use crate::driver::steps::{Answer, Decision, Question, Seen, Undecided};
@@ -65,9 +63,7 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
         }
         Q::ReportOf(uid) => A::ReportOf(context.reports.get(uid).map(|(at, it)| (at, it.state()))),
         Q::OtherUser(volumes) => A::OtherUser(context.volume_users.of(node, own, volumes)?),
-        Q::Expected => {
-            A::Expected(expected_config(&context, &exec.guest, config, exec.guest.is_building())?)
-        }
+        Q::Expected => A::Expected(expected_config(exec, config, exec.guest.is_building())?),
         Q::Disks => A::Disks(disks(exec, config).await?),
         Q::DisksIfAvailable => A::DisksIfAvailable(match disks(exec, config).await {
             Err(Halt::Retryable(failure)) if failure.reason() == Reason::StorageUnavailable => None,
@@ -75,10 +71,8 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
         }),
         Q::HasPendingDrift => {
             let slots = disks(exec, config).await?.slots(config);
-            let expected = expected_config(&context, &exec.guest, config, false)?;
-            A::HasPendingDrift(
-                expected.drift(node, config, Some(slots))?.iter().any(|it| it.pending),
-            )
+            let drift = expected_config(exec, config, false)?.drift(node, config, Some(slots))?;
+            A::HasPendingDrift(drift.iter().any(|it| it.pending))
         }
         Q::StampsOf((vmid, config)) => A::StampsOf(stamps_of(exec, *vmid, config).await?),
         Q::StampsOn(id) => {
@@ -117,12 +111,8 @@ pub async fn disks(exec: &mut Executor, config: &Config) -> Result<Disks> {
 }
 
 /// What the config should be. `is_new` adds what only a new VM is given.
-pub fn expected_config(
-    context: &Context,
-    guest: &Guest,
-    config: &Config,
-    is_new: bool,
-) -> io::Result<ExpectedConfig> {
+pub fn expected_config(exec: &Executor, config: &Config, is_new: bool) -> Result<ExpectedConfig> {
+    let Executor { context, guest, .. } = exec;
     let (order, mut settings) = (&guest.order, guest.order.settings.clone());
     settings.nics.take_if(|nics| nics.implied && !is_new);
     let init = settings.cloud_init.clone().unwrap_or_default();

@@ -1,8 +1,7 @@
-//! Follows a running command to its end, however long that takes, as long as it shows signs of life.
+//! Follows a running command to its end, however long that takes, as long as it makes progress.
 
 use std::fs::File;
 use std::io::Read;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
 use drover_proto::pb;
@@ -17,7 +16,7 @@ use crate::pve::process::{self, ProcessId};
 use crate::pve::runner::{Output, Running};
 use crate::pve::task::{Upid, Verdict};
 
-/// How long Proxmox gets to roll back after its SIGTERM, without a sign of life.
+/// How long Proxmox gets to roll back after its SIGTERM, if it makes no progress.
 const MAX_GRACE: Duration = Duration::from_secs(60);
 const MAX_TASKS_IN_REPORT: usize = 40;
 
@@ -33,8 +32,8 @@ pub async fn follow(
     let mut record = exec.guest.entry.current_call().cloned().unwrap_or_default();
     record.process.clone_from(&running.process);
     let task = record.task.as_ref().and_then(|task| task.parse().ok());
-    let (output, seen) =
-        (context.runner.output(&record.id), Observed { record, task, ..Observed::default() });
+    let output = context.runner.output(&record.id);
+    let seen = Observed { record, task, ..Observed::default() };
     let mut command = Follower { seen, output, log_file: None, log_bytes: 0, total_bytes };
     let (mut orders, entry) = (exec.orders.clone(), &exec.guest.entry);
     let cancellable =
@@ -48,12 +47,11 @@ pub async fn follow(
     let mut stall_checks = tokio::time::interval_at((Instant::now() + limit / 8).into(), limit / 8);
     let mut lock_checks = context.watcher.cluster.subscribe();
     let (mut activity, mut active_at) = ((0, 0), Instant::now());
-    let mut status: Option<Option<ExitStatus>> = None;
     let mut seen_alive = running.process.as_ref().is_some_and(ProcessId::is_alive);
     loop {
-        command.update(exec, status).await;
+        command.update(exec).await;
         // After a task that ended well, `qm` only updates the task list, and is not waited for.
-        let over = status.is_some() || command.seen.log.verdict == Some(Verdict::Ok);
+        let over = command.seen.ended.is_some() || command.seen.log.verdict == Some(Verdict::Ok);
         // Without its parent the worker dies at its next line of output, or finishes unseen.
         let orphan = command.worker().filter(|worker| over && worker.is_alive());
         if over && orphan.is_none() {
@@ -62,7 +60,7 @@ pub async fn follow(
         seen_alive |= orphan.is_some();
         let signalled = command.seen.record.signalled;
         tokio::select! {
-            ended = running.ended(), if status.is_none() => status = Some(ended),
+            ended = running.ended(), if command.seen.ended.is_none() => command.seen.ended = Some(ended),
             Some(()) = OptionFuture::from(orphan.as_ref().map(ProcessId::exited)) => {}
             _ = log_changes.changed() => {}
             _ = lock_checks.changed() => if !signalled {
@@ -94,8 +92,7 @@ pub async fn follow(
         command.kill_stray_copies(exec).await;
     }
     command.seen.log.warnings.iter().for_each(|warning| exec.guest.warn(warning.clone()));
-    let result =
-        CommandResult::new(command.seen, status.flatten(), &command.output.stderr(), limit);
+    let result = CommandResult::new(command.seen, &command.output.stderr(), limit);
     CommandResult { ended_ms, ..result }
 }
 
@@ -136,10 +133,10 @@ impl Follower {
     }
 
     /// Finds the command's task if it has not yet, and reports what is new in its log.
-    async fn update(&mut self, exec: &mut Executor, status: Option<Option<ExitStatus>>) {
-        let (node, Observed { record, task, .. }) = (&exec.context.node, &mut self.seen);
+    async fn update(&mut self, exec: &mut Executor) {
+        let (node, Observed { record, task, ended, .. }) = (&exec.context.node, &mut self.seen);
         if task.is_none() {
-            *task = match (status, &exec.guest.entry.open) {
+            *task = match (*ended, &exec.guest.entry.open) {
                 (None, _) => find_task::of_running(node, record),
                 (Some(status), Some(open)) => {
                     find_task::of_ended(node, open, record, &self.output, status)
@@ -163,17 +160,16 @@ impl Follower {
             self.seen.log.feed(&buffer[..read]);
             self.log_bytes += read as u64;
         }
-        let (report, total_bytes) = (&mut exec.guest.entry.report, self.total_bytes);
-        match self.seen.log.progress() {
+        let (total_bytes, imports) =
+            (self.total_bytes, self.seen.record.command.ends_with("create"));
+        if let Some(mut progress) = self.seen.log.progress().filter(|_| total_bytes > 0 || imports)
+        {
             // The log rounds its sizes, and knows nothing of the disks still to come.
-            Some(logged) if total_bytes > 0 => {
-                let done_bytes = logged.done_bytes.min(total_bytes);
-                report.progress = Some(pb::Progress { done_bytes, total_bytes });
+            if total_bytes > 0 {
+                progress.done_bytes = progress.done_bytes.min(total_bytes);
+                progress.total_bytes = total_bytes;
             }
-            Some(logged) if self.seen.record.command.ends_with("create") => {
-                report.progress = Some(logged)
-            }
-            _ => {}
+            exec.guest.entry.report.progress = Some(progress);
         }
         exec.publish();
     }

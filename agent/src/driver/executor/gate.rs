@@ -18,10 +18,10 @@ use crate::pve::{Call, Config};
 const BUG_HINT: &str = "this is a bug in drover; please report it";
 
 /// A command that erases nothing it may not.
-pub struct Approved(Call);
+pub struct Approved(Action);
 
 impl Approved {
-    pub fn call(&self) -> &Call {
+    pub fn action(&self) -> &Action {
         &self.0
     }
 }
@@ -45,14 +45,10 @@ pub fn wait_for_coordinator(exec: &Executor, action: &Action) -> Result<Option<N
 }
 
 /// A step's own command. The stamps of what it will erase go into its footprint.
-pub async fn approve(
-    exec: &mut Executor,
-    action: &mut Action,
-    config: &Config,
-) -> Result<Approved> {
+pub async fn approve(exec: &mut Executor, mut action: Action, config: &Config) -> Result<Approved> {
     let effects = effects(exec, &action.call, config)?;
     if effects == Effects::default() {
-        return Ok(Approved(action.call.clone()));
+        return Ok(Approved(action));
     }
     if let Some((node, volume)) = &effects.elsewhere {
         return fail(Reason::AgentError, &format!("no plan names {volume} on {node}"), BUG_HINT);
@@ -70,7 +66,7 @@ pub async fn approve(
         .await?;
     let stamp = |disk: &Disk| Some((disk.info.volume.clone(), disk.volume.stamp.clone()?));
     action.footprint.stamps = disks.among(&effects.volumes).filter_map(stamp).collect();
-    Ok(Approved(action.call.clone()))
+    Ok(Approved(action))
 }
 
 /// Fails unless the order may have all these effects.
@@ -96,7 +92,7 @@ pub fn approve_undo(exec: &Executor, call: &Call) -> Result<Approved> {
     let open = open.ok_or_else(|| std::io::Error::other("there is no step to roll back"))?;
     let config = exec.context.node.config(open.vmid)?.unwrap_or_default();
     check_undo(&exec.guest, open, effects(exec, call, &config)?)?;
-    Ok(Approved(call.clone()))
+    Ok(Approved(Action::new(call.clone(), "", None)))
 }
 
 /// A rollback may erase what its step made, or was approved to erase.
@@ -108,8 +104,6 @@ pub fn check_undo(guest: &Guest, open: &OpenStep, effects: Effects) -> Result {
     let Some(volume) = local.or(remote.map(|(_, volume)| volume)) else { return Ok(()) };
     let (command, vmid) = (&open.call.command, open.vmid);
     let message = format!("undoing `{command}` would erase {volume}, which it did not make");
-    let hint = format!(
-        "see `qm pending {vmid}`, and move that disk out of the VM; then run `drover retry`"
-    );
+    let hint = format!("see `qm pending {vmid}`, move that disk away, then run `drover retry`");
     fail(Reason::NotOurs, &message, &hint)
 }

@@ -211,15 +211,14 @@ async fn get(url: &WebUrl) -> Result<(), String> {
         .timeout(PROBE_LIMIT);
     let client = client.tls_danger_accept_invalid_certs(true);
     let answer = async { client.build()?.get(url.expose()).send().await }.await;
-    let status = answer
-        .map_err(reqwest::Error::without_url)
-        .map_err(|error| {
-            format!("cannot be reached from the node: {}", anyhow::Error::from(error).root_cause())
-        })?
-        .status();
-    if status.is_client_error() || status.is_server_error() {
-        Err(format!("answers {status}"))
-    } else {
-        Ok(())
+    match answer.map(|answer| answer.status()) {
+        Ok(status) if status.is_client_error() || status.is_server_error() => {
+            Err(format!("answers {status}"))
+        }
+        Ok(_) => Ok(()),
+        Err(error) => {
+            let error = anyhow::Error::from(error.without_url());
+            Err(format!("cannot be reached from the node: {}", error.root_cause()))
+        }
     }
 }

@@ -42,18 +42,15 @@ pub struct Observed {
     pub record: CallRecord,
     pub task: Option<Upid>,
     pub log: LogReader,
+    /// Set once it has ended. The status is known only to the agent that started it.
+    pub ended: Option<Option<ExitStatus>>,
     pub stalled: bool,
     pub cancelled: bool,
 }
 
 impl CommandResult {
     /// Exit 0 with a failed task is failure, and a task that ended well is success whatever became of `qm`.
-    pub fn new(
-        seen: Observed,
-        status: Option<ExitStatus>,
-        stderr: &str,
-        stall_timeout: Duration,
-    ) -> Self {
+    pub fn new(seen: Observed, stderr: &str, stall_timeout: Duration) -> Self {
         let Observed { record: CallRecord { command, expects, .. }, task, log, .. } = seen;
         // After a refusal, qm adds its usage.
         let noise = [LOCK_WAIT, &format!("{command} ")];
@@ -61,6 +58,7 @@ impl CommandResult {
             !matches!(*line, "" | "OK") && !noise.iter().any(|start| line.starts_with(start))
         };
         let errors = Vec::from_iter(stderr.lines().map(str::trim).filter(is_error)).join(" ");
+        let status = seen.ended.flatten();
         let exit_code = status.and_then(|status| status.code());
         let classified = |message: &str| {
             let (remedy, failure) = classify(format!("{command}: {message}"), &log.recent);
@@ -69,13 +67,10 @@ impl CommandResult {
         // Without its task, the exit status of these two says nothing, but their stderr does.
         let always_exits_0 =
             expects.is_some_and(|(kind, _)| kind == "resize" || kind == "qmtemplate");
+        let trusts_exit = errors.is_empty() || !always_exits_0 || task.is_some();
         let outcome = match &log.verdict {
             Some(Verdict::Ok) => Outcome::Success,
-            None if exit_code == Some(0)
-                && (errors.is_empty() || !always_exits_0 || task.is_some()) =>
-            {
-                Outcome::Success
-            }
+            None if exit_code == Some(0) && trusts_exit => Outcome::Success,
             _ if seen.cancelled => Outcome::Cancelled,
             _ if seen.stalled => {
                 let limit = format_duration(stall_timeout);

@@ -59,12 +59,8 @@ pub async fn free(exec: &mut Executor, vmid: Vmid, volume: &str) -> Result {
     undo(exec, &Call::free(volume)).await?;
     // `pvesm free` exits 0 even when its task fails.
     let Some(storage) = storage_of(volume) else { return Ok(()) };
-    if exec
-        .volumes(vmid, &[storage.to_owned()], Instant::now())
-        .await?
-        .iter()
-        .any(|it| it == volume)
-    {
+    let left = exec.volumes(vmid, &[storage.to_owned()], Instant::now()).await?;
+    if left.iter().any(|it| it == volume) {
         let message = format!("{volume} was left behind, and `pvesm free` did not remove it");
         return retry(Reason::TaskFailed, &message, FREE_HINT);
     }

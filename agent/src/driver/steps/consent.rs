@@ -60,10 +60,9 @@ pub fn check_snapshot(order: &Order, snapshot: &pb::Snapshot) -> Result {
     if order.consent.as_ref().is_some_and(|it| it.snapshots.contains(snapshot)) {
         return Ok(());
     }
-    let message = format!(
-        "its snapshot {} still uses its disks, and no approved plan lists it",
-        snapshot.name
-    );
+    let name = &snapshot.name;
+    let message =
+        format!("its snapshot {name} still uses its disks, and no approved plan lists it");
     let hint = "delete it in Proxmox and run `drover retry`, or run `drover retry --allow replace,delete-snapshots`";
     fail(Reason::Protected, &message, hint)
 }

@@ -49,12 +49,10 @@ pub fn start(guest: &mut Guest, seen: &Seen) -> Decision {
         && let Some(pid) = seen.cleanup_pid()?
     {
         let what = format!("Proxmox is cleaning up after VM {vmid} (pid {pid})");
-        return Ok(Need::wait_for_lock(
-            what,
-            "see `journalctl -u qmeventd`, then run `drover retry`",
-        ));
+        let hint = "see `journalctl -u qmeventd`, then run `drover retry`";
+        return Ok(Need::wait_for_lock(what, hint));
     }
-    if let Some(why) = seen.disks()?.lacks_boot_disk(config) {
+    if let Some(why) = seen.disks()?.missing_boot_disk(config) {
         return Err(Halt::Failed(no_boot_disk(guest, &why)).into());
     }
     guest.set(Condition::Ready, false);

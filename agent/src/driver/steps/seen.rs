@@ -59,7 +59,7 @@ facts! {
     ConfigOf: config_of(vmid: Vmid) -> Option<Config>;
     /// Read anew.
     Presence: presence() -> Presence;
-    /// Who is at work on a VM that has a `lock:` line.
+    /// Who is working on a VM that has a `lock:` line.
     LockHolder: lock_holder(vmid: Vmid) -> Option<String>;
     FlockHolder: flock_holder(vmid: Vmid) -> Option<String>;
     ExclusiveFlockHolder: exclusive_flock_holder(vmid: Vmid) -> Option<String>;

@@ -35,7 +35,8 @@ fn result(status: i32, stderr: &str, log: &str) -> CommandResult {
     (seen.record.command, seen.record.expects) =
         ("qm x".into(), Some(("resize".into(), Vmid::MIN)));
     seen.log.feed(log.as_bytes());
-    CommandResult::new(seen, Some(ExitStatus::from_raw(status)), stderr, Duration::ZERO)
+    seen.ended = Some(Some(ExitStatus::from_raw(status)));
+    CommandResult::new(seen, stderr, Duration::ZERO)
 }
 
 fn killed() -> CommandResult {

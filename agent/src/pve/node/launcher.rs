@@ -20,7 +20,7 @@ const LOADING_LIMIT: Duration = Duration::from_secs(60);
 /// Each command forks this process several times, which is far cheaper with its heap in huge pages.
 const HUGE_PAGES: &str = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216";
 
-/// Whom to tell that a command has started, and that it has ended.
+/// By request id, where to send a command's pid and its exit status.
 type Listeners =
     Arc<Mutex<HashMap<u64, (Option<oneshot::Sender<i32>>, oneshot::Sender<ExitStatus>)>>>;
 

@@ -68,7 +68,7 @@ impl Node {
         })
     }
 
-    /// Who is at work on a VM that has a `lock:` line, if anyone can be seen to be.
+    /// The process or task that is working on a VM that has a `lock:` line, if one can be found.
     pub fn lock_holder(&self, vmid: Vmid) -> Option<String> {
         let concerns = |task: &crate::pve::task::Upid| {
             task.id == vmid.to_string() || (task.kind == "vzdump" && task.id.is_empty())

@@ -38,7 +38,7 @@ pub struct Runner {
 #[derive(Default)]
 struct Preload {
     launcher: Option<Launcher>,
-    /// The state of the packages when loading was last tried, and when that was last of use.
+    /// The state of the packages when loading was last tried, and when the launcher was last used.
     tried: Option<(Option<SystemTime>, Instant)>,
 }
 
@@ -97,7 +97,7 @@ impl Output {
         }
     }
 
-    /// The task of a worker that still runs. It keeps its command's input, whatever list it is missing from.
+    /// The task of a worker that still runs. It is found by the stdin that it inherits, even if no task list has it.
     pub fn worker(&self) -> Option<Upid> {
         let path = fs::canonicalize(self.path("in")).ok()?;
         let reads = |pid| fs::read_link(format!("/proc/{pid}/fd/0")).is_ok_and(|it| it == path);
@@ -170,7 +170,7 @@ impl Runner {
         Output(self.dir.join(id))
     }
 
-    /// Removes what calls that nobody will ask about have left.
+    /// Removes the output files of all calls but these.
     pub fn forget_all_but(&self, open: &[String]) {
         for name in file_names(&self.dir).unwrap_or_default() {
             let id = name.split('.').next().unwrap_or_default();
