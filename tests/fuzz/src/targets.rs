@@ -1,11 +1,16 @@
 //! What must hold for any input, beside not panicking.
 
-use crate::pve::config::Config;
-use crate::pve::configure::{Extras, changes};
-use crate::pve::props::Props;
-use crate::pve::task::{LogReader, Upid};
-use crate::pve::{drive, facts, storage};
-use crate::{Size, Vmid, checksum_list, pb, text};
+use std::sync::LazyLock;
+
+use drover::images::Checksum;
+use drover_agent::pve::config::Config;
+use drover_agent::pve::configure::{Extras, changes};
+use drover_agent::pve::props::Props;
+use drover_agent::pve::task::{LogReader, Upid};
+use drover_agent::pve::{drive, facts, storage};
+use drover_proto::{Size, Vmid, pb};
+
+use crate::list_server::ListServer;
 
 fn everything() -> pb::Settings {
     let nic = |mac: Option<&str>| pb::Nic {
@@ -24,7 +29,10 @@ fn everything() -> pb::Settings {
         machine: Some("q35".into()),
         disk_options: Some(pb::DiskOptions { ssd: Some(true), ..Default::default() }),
         data_disks: vec![disk],
-        nics: Some(pb::Nics { list: vec![nic(Some("02:00:00:00:00:01")), nic(None)], implied: false }),
+        nics: Some(pb::Nics {
+            list: vec![nic(Some("02:00:00:00:00:01")), nic(None)],
+            implied: false,
+        }),
         pci: vec![pb::PciDevice { mapping: "gpu".into(), mdev: None }],
         cloud_init: Some(pb::CloudInit { ssh_keys: vec!["a b".into()], ..Default::default() }),
         guest_agent: true,
@@ -84,8 +92,13 @@ pub fn task_log(bytes: &[u8]) {
 }
 
 pub fn checksums(bytes: &[u8]) {
-    if let Ok(sum) = checksum_list::find(bytes, "/a/b/disk.img") {
-        assert!(text::decode_text(bytes).to_ascii_lowercase().contains(sum.parts().1));
+    static SERVER: LazyLock<ListServer> = LazyLock::new(|| ListServer::start().expect("a server"));
+    if let Some(Checksum::Sha256(hex) | Checksum::Sha512(hex)) =
+        SERVER.resolve(bytes, "/a/b/disk.img")
+    {
+        // In UTF-16, each digit is followed by a zero byte.
+        let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
+        assert!(text.contains(&hex) || text.contains(&hex.replace("", "\0")[1..]));
     }
 }
 
