@@ -4,7 +4,7 @@
 //! lifecycle, observe   revisions and retries; the guest at rest
 //! step_loop            one step: decide, queue, run, roll back on failure, decide again
 //! rollback/            undoes or repairs what an interrupted command left
-//! executor/            all I/O: reads facts, records intent, passes the erase gate, follows commands
+//! executor/            reads facts, records intent, passes the erase gate, follows commands
 //! steps/               what each step needs, as pure functions of what was seen
 //! guest, order, ...    the state that they all work on
 //! ```

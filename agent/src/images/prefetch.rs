@@ -25,7 +25,7 @@ impl ImageCache {
     /// Copies the image for as long as it is arriving.
     pub async fn follow(&self, channel: Channel, key: &ImageKey) -> anyhow::Result<()> {
         let _guard = self.writer_lock(key).lock_owned().await;
-        // An earlier prefetch's digest says nothing of this file, and its writer may still be at work.
+        // An earlier prefetch's digest says nothing of this file, and its writer may still be running.
         self.prefetches.lock().remove(key);
         super::remove_if_present(&self.prefetch_path(key))?;
         let writer = sparse::Writer::resume(File::create_new(self.prefetch_path(key))?)?;

@@ -140,7 +140,7 @@ fn disk_files(storage: &str, folder: &Path) -> io::Result<Option<Vec<pb::Volume>
     Ok(Some(volumes))
 }
 
-/// `None` without the heading, which even an empty list has: the output was lost or cut short.
+/// `None` without the heading, which even an empty list has: the output was lost or truncated.
 fn parse_list(text: &str) -> Option<Vec<pb::Volume>> {
     let row = |line: &str| {
         let [id, _, "images" | "rootdir", bytes, vmid] =

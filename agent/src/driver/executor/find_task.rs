@@ -42,7 +42,7 @@ pub fn of_ended(
     status: Option<ExitStatus>,
 ) -> Option<Upid> {
     let ((kind, vmid), qm) = (record.expects.as_ref()?, record.process.as_ref());
-    // A command that cannot lock the task list fails, and leaves its worker at work unlisted.
+    // A command that cannot lock the task list fails, and leaves its worker running unlisted.
     let failed = status.is_none_or(|status| !status.success());
     if let Some(task) = failed.then(|| output.worker()).flatten() {
         return Some(task);

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
 
-use drover_proto::pb;
-use drover_proto::pb::Goal;
+use drover_proto::pb::{self, Goal};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 

@@ -17,7 +17,7 @@ use crate::pve::{Call, Config};
 
 const BUG_HINT: &str = "this is a bug in drover; please report it";
 
-/// A command that erases nothing it may not.
+/// A command, with its footprint, that erases nothing it may not.
 pub struct Approved(Action);
 
 impl Approved {

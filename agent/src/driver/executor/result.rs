@@ -90,7 +90,7 @@ impl CommandResult {
             }
         };
         let output = format!("{errors}\n{}", log.recent.join("\n"));
-        // A command that cannot lock the task list exits, and leaves its worker at work.
+        // A command that cannot lock the task list exits, and leaves its worker running.
         let orderly =
             (exit_code.is_some() && !errors.contains(TASK_LIST_LOCK)) || log.verdict.is_some();
         let waited_for_lock = stderr.contains(LOCK_WAIT) || output.contains(LOCK_WAIT);

@@ -11,6 +11,7 @@ use crate::driver::executor::{CommandResult, Outcome, SILENT_START_MS};
 use crate::driver::steps::has_renamed_disks;
 use crate::driver::{Guest, Presence};
 use crate::journal::{OpenStep, Step};
+use crate::pve::drive::is_among;
 use crate::pve::failures::Remedy;
 use crate::pve::{Config, Storage, Upid};
 
@@ -95,6 +96,32 @@ pub fn choose(
         (Absent, Step::Import | Step::Clone) if ran => Rollback::FreeUnclaimed,
         _ => Rollback::Nothing,
     }
+}
+
+/// What a failed `set` left in `[PENDING]`.
+pub struct Revert {
+    pub keys: Vec<String>,
+    /// It made these for the keys, and reverting turns them into unused disks.
+    pub empty_disks: Vec<String>,
+}
+
+pub fn pending_to_revert(open: &OpenStep, config: &Config) -> Option<Revert> {
+    let pending = config.pending().into_iter().map(String::from);
+    let keys = Vec::from_iter(pending.filter(|key| open.footprint.keys.contains(key)));
+    let mut values = config.sections.get("PENDING")?.clone();
+    values.retain(|key, _| keys.contains(key));
+    let mut empty_disks = Config { values, ..Config::default() }.volumes();
+    empty_disks.retain(|volume| open.has_made(volume));
+    (!keys.is_empty() && config.lock().is_none()).then_some(Revert { keys, empty_disks })
+}
+
+/// The keys that `Revert::empty_disks` have after the revert, once they are in the footprint.
+pub fn unused_to_erase(open: &OpenStep, config: &Config) -> Vec<String> {
+    // Protection forbids it, and an empty disk is no reason to lift that.
+    let may_erase = config.lock().is_none() && !config.flag("protection");
+    let is_empty = |volume| open.has_made(volume) && is_among(&open.footprint.erases, volume);
+    let unused = config.values.iter().filter(|(key, _)| may_erase && key.starts_with("unused"));
+    unused.filter(|(_, volume)| is_empty(volume)).map(|(key, _)| key.clone()).collect()
 }
 
 /// The log of our command's task.

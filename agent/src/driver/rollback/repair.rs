@@ -1,38 +1,24 @@
 //! Repairs a guest that is whole, but whose last command was interrupted.
 
 use super::leftovers::{self, undo};
+use super::plan::{self, Revert};
 use crate::driver::executor::Executor;
 use crate::driver::steps::attach;
 use crate::driver::{Presence, Result};
 use crate::journal::OpenStep;
-use crate::pve::drive::is_among;
 use crate::pve::{Call, Config, swap};
 
 /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
 pub async fn revert_settings(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
-    let (mut open, mut pending) = (open.clone(), config.pending());
-    pending.retain(|key| open.footprint.keys.iter().any(|ours| ours == key));
-    if !pending.is_empty() && config.lock().is_none() {
-        // Reverting turns a disk that was made for them into an unused one.
-        let mut values = config.sections.get("PENDING").cloned().unwrap_or_default();
-        values.retain(|key, _| pending.contains(key.as_str()));
-        let mut empty_disks = Config { values, ..Config::default() }.volumes();
-        empty_disks.retain(|volume| open.has_made(volume));
+    let mut open = open.clone();
+    if let Some(Revert { keys, empty_disks }) = plan::pending_to_revert(&open, config) {
         open.footprint.erases.extend(empty_disks);
         exec.guest.entry.open.iter_mut().for_each(|held| held.footprint = open.footprint.clone());
-        let keys = Vec::from_iter(pending).join(",");
-        undo(exec, &Call::set(open.vmid, &config.digest).option("revert", keys)).await?;
+        undo(exec, &Call::set(open.vmid, &config.digest).option("revert", keys.join(","))).await?;
     }
     let Presence::Ours(config) = exec.presence_at(open.vmid)? else { return Ok(()) };
-    let is_empty_disk = |(key, volume): &(&String, &String)| {
-        key.starts_with("unused")
-            && open.has_made(volume)
-            && is_among(&open.footprint.erases, volume)
-    };
-    let keys =
-        Vec::from_iter(config.values.iter().filter(is_empty_disk).map(|(key, _)| key.clone()));
-    // Protection forbids it, and an empty disk is no reason to lift that.
-    if !keys.is_empty() && config.lock().is_none() && !config.flag("protection") {
+    let keys = plan::unused_to_erase(&open, &config);
+    if !keys.is_empty() {
         undo(exec, &Call::set(open.vmid, &config.digest).deleting(&keys)).await?;
     }
     leftovers::free_all(exec, &open, &config).await

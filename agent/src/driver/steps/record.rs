@@ -1,8 +1,7 @@
 //! `Record`: writing the ledger of a VM's disks into its notes, alone or with another step's `set`.
 
-use drover_proto::pb;
-use drover_proto::pb::Goal;
 use drover_proto::pb::disk::Kind;
+use drover_proto::pb::{self, Goal};
 
 use super::checks::no_foreign_pending;
 use super::{Action, Decision, Need, Seen};

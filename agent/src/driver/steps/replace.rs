@@ -86,7 +86,7 @@ fn donor(guest: &Guest, seen: &Seen) -> Decision<(Vmid, Config)> {
 /// By the donor's config key. Where a storage knows a volume only by name, a move changes that.
 fn donor_stamps(guest: &Guest, seen: &Seen) -> Decision<BTreeMap<String, pb::Stamp>> {
     let (donor, config) = donor(guest, seen)?;
-    let (disks, stamps) = (swap::disks(&config), seen.stamps_of((donor, config))?);
+    let (disks, stamps) = (swap::disks(&config), seen.stamps_of((donor, config.into()))?);
     let stamped = |disk: Drive| {
         let stamp = stamps.get(disk.file()).filter(|it| **it != stamps::by_name(disk.file()))?;
         Some((disk.key, stamp.clone()))

@@ -77,7 +77,7 @@ facts! {
     /// A setting is written, and takes effect only at a restart.
     HasPendingDrift: has_pending_drift() -> bool;
     /// Of the volumes in another VM's config.
-    StampsOf: stamps_of(vm: (Vmid, Config)) -> Stamps;
+    StampsOf: stamps_of(vm: (Vmid, Box<Config>)) -> Stamps;
     /// Of all the volumes on a storage that are named for the guest.
     StampsOn: stamps_on(storage: String) -> Stamps;
 }

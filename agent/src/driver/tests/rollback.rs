@@ -200,3 +200,20 @@ fn a_rollback_erases_only_what_its_step_made_or_was_approved_to_erase() {
     guest.order.spec.template = true;
     assert!(passes(&guest, &open, Call::destroy(Vmid::MIN)));
 }
+
+#[test]
+fn a_failed_set_has_only_its_own_keys_reverted_and_only_its_empty_disks_erased() {
+    let mut open = open(Step::Configure);
+    open.footprint.keys = ["cores", "scsi1", "scsi2"].map(String::from).into();
+    let pending = "[PENDING]\nmemory: 64\nscsi1: s:vm-100-disk-0\nscsi2: s:vm-100-disk-1\nscsi3: s:vm-100-disk-2\n";
+    assert!(plan::pending_to_revert(&open, &config(&format!("lock: backup\n{pending}"))).is_none());
+    assert!(plan::pending_to_revert(&open, &config("[PENDING]\nmemory: 64\n")).is_none());
+    let revert = plan::pending_to_revert(&open, &config(pending)).unwrap();
+    assert_eq!(revert.keys, ["scsi1", "scsi2"]);
+    assert_eq!(revert.empty_disks, ["s:vm-100-disk-1"]);
+
+    open.footprint.erases = revert.empty_disks;
+    let unused = "unused0: s:vm-100-disk-0\nunused1: s:vm-100-disk-1\nunused2: s:vm-100-disk-2\n";
+    assert_eq!(plan::unused_to_erase(&open, &config(unused)), ["unused1"]);
+    assert_eq!(plan::unused_to_erase(&open, &config(&format!("{unused}protection: 1"))), [""; 0]);
+}
