@@ -80,6 +80,14 @@ fn what_the_node_protects_outranks_a_store_that_does_not_know_of_it() {
 }
 
 #[test]
+fn an_erasure_adds_its_needs_to_the_action_s_mildest_first() {
+    let erasure = Erasure { needs: vec!["delete-data", "replace"], ..Default::default() };
+    let mut action = pb::Action { needs: vec!["delete".into()], ..Default::default() };
+    erasure.announce(&mut action);
+    assert_eq!(action.needs, ["replace", "delete", "delete-data"]);
+}
+
+#[test]
 fn disks_that_cannot_be_named_are_not_erased() {
     let mut bed = built(1, "count: 1");
     bed.guest(100).holdings =
