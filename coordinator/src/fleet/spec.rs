@@ -190,9 +190,11 @@ impl fmt::Debug for ChecksumSpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Display)]
 pub enum TemplateRef {
+    #[strum(to_string = "{0}")]
     Name(String),
+    #[strum(to_string = "{0}")]
     Vmid(Vmid),
 }
 

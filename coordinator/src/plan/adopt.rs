@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::Kind as OpKind;
+use drover_proto::settings::Key;
 use drover_proto::{Uid, pb};
 
 use super::allocate::IdAllocator;
@@ -37,7 +38,8 @@ pub fn adoption_record(
     let spec = &*vm.spec;
     let storages = guest.disks.iter().map(|disk| disk.storage.as_str());
     // Only what drover has to choose is checked; the rest describes a VM that works as it is.
-    let mut fit = fit_changes(spec, node, Some(guest), storages, |key| key == "cloud_init");
+    let mut fit =
+        fit_changes(spec, node, Some(guest), storages, |field| field == Key::CloudInit.into());
     let storage_of = |disk| Ok(data_storage(spec, node, disk, boot_storage(guest))?.id.as_str());
     let data_storages: Result<_, _> = spec.data_disks.iter().map(storage_of).collect();
     let data_storages = data_storages.map_err(|it| fit.obstacles.push(it)).unwrap_or_default();

@@ -15,7 +15,7 @@ pub const MAX_VMS: u32 = 10_000;
 macro_rules! table {
     (plain { $($plain:ident($field:ident) = $plain_row:expr;)* } other { $($key:ident = $row:expr;)* }) => {
         /// A setting that is one `qm set` option of the same name, and one field of `pb::Settings`.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Plain { $($plain),* }
 
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,12 @@ impl Key {
             "hostpci" => Some(Self::Pci),
             _ => Self::named(config_key),
         }
+    }
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
     }
 }
 

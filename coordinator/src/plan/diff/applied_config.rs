@@ -1,13 +1,16 @@
-//! What the file asks of a VM, as canonical text by key, and how two such configs differ.
+//! What the file asks of a VM, as canonical text by key.
 //!
 //! Records store this text, so no key or value may be reworded.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
 use drover_proto::pb;
+use drover_proto::settings::{Effect, Key};
 
-use crate::fleet::{CloneMode, CloudInit, Group, ImageOrigin, Network, Probe, Secret};
-use crate::fleet::{Source, Span, Spanned, Spread, TemplateRef, Vm, VmSpec};
+use super::field::Field;
+use crate::fleet::{CloneMode, CloudInit, DataDisk, Group, ImageOrigin, Network, Probe, Secret};
+use crate::fleet::{Source, Spread, Vm, VmSpec};
 use crate::plan::cluster::Cluster;
 use crate::plan::model::{Input, join};
 use crate::store::UrlKey;
@@ -15,29 +18,18 @@ use crate::store::UrlKey;
 pub type AppliedConfig = BTreeMap<String, String>;
 
 pub const IMAGE_CREDENTIALS: &str = UrlKey::IMAGE.digest_key;
-/// Stands for a URL that differs from the one before only in what is not shown.
-pub const OTHER_CREDENTIALS: &str = "(other credentials or query)";
 pub const IMAGE_CONTENT: &str = "image content";
 /// In a record, the template version it was cloned from. From the file, every one the name matches.
 pub const TEMPLATE_CONTENT: &str = "template content";
 
-/// The keys that decide what a VM's system disks are built from; see `update/source_changes.rs`.
-pub const SOURCE_KEYS: [&str; 8] = [
-    "image",
-    IMAGE_CREDENTIALS,
-    IMAGE_CONTENT,
-    "template",
-    TEMPLATE_CONTENT,
-    "cloud_init",
-    "storage",
-    "clone",
-];
+/// The entries that say what a VM's system disks are built from; see `update/source_changes.rs`.
+pub fn source_entries() -> impl Iterator<Item = &'static str> {
+    let keys = Key::ALL.iter().filter(|key| key.setting().effect == Effect::Replace);
+    keys.map(|key| key.name()).chain([IMAGE_CREDENTIALS, IMAGE_CONTENT, TEMPLATE_CONTENT])
+}
 
-#[derive(Clone, Copy)]
-pub struct ConfigChange<'a> {
-    pub key: &'a str,
-    pub old: Option<&'a str>,
-    pub new: Option<&'a str>,
+pub fn value_of(config: &AppliedConfig, key: Key) -> Option<&str> {
+    config.get(key.name()).map(String::as_str)
 }
 
 fn template_version(template: &pb::Guest) -> String {
@@ -53,93 +45,41 @@ pub fn set_template(config: &mut AppliedConfig, template: Option<&pb::Guest>) {
 /// The part that VMs with one spec have in common. A key at its default is left out.
 pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -> AppliedConfig {
     let mut config = AppliedConfig::new();
-    let mut put = |key: &str, value: Option<String>| {
-        if let Some(value) = value.filter(|value| !value.is_empty()) {
-            config.insert(key.to_owned(), value);
-        }
+    let mut put = |entry: &dyn Display, value: Option<String>| {
+        config.extend(
+            value.filter(|value| !value.is_empty()).map(|value| (entry.to_string(), value)),
+        );
     };
-    fn text<T: ToString>(value: &Option<Spanned<T>>) -> Option<String> {
-        value.as_deref().map(T::to_string)
+    for key in Key::ALL {
+        put(key, canonical_text(*key, input, cluster, group, spec));
     }
-    let when = |holds: bool, value: &str| holds.then(|| value.to_owned());
-
-    put("cluster", Some(cluster.name.to_string()));
+    if let Some(pb::DiskOptions { discard, ssd, iothread, backup }) = spec.disk_options.as_deref() {
+        for (part, on) in
+            [("discard", discard), ("ssd", ssd), ("iothread", iothread), ("backup", backup)]
+        {
+            put(&Field::Part(Key::DiskOptions, part), on.map(|on| on.to_string()));
+        }
+    }
+    for (option, value) in &spec.options {
+        put(&Field::Part(Key::Options, option), Some(value.value.clone()));
+    }
+    put(&Field::Part(Key::Ready, "timeout"), Some(format!("{}s", spec.ready_timeout.as_secs())));
+    put(&"group", Some(group.name.to_string()));
     match &spec.source.value {
         Source::Image(image) => {
-            put("image", Some(image.origin.to_string()));
-            let facts = input.image(image, cluster.name);
-            put(IMAGE_CONTENT, facts.and_then(|f| f.as_ref().ok()).map(|f| f.key.to_string()));
+            let facts = input.image(image, cluster.name).and_then(|facts| facts.as_ref().ok());
+            put(&IMAGE_CONTENT, facts.map(|facts| facts.key.to_string()));
+            if let ImageOrigin::Url(url) = &image.origin.value {
+                UrlKey::IMAGE.put(&mut config, url);
+            }
         }
         Source::Template(named) => {
-            let written = match named {
-                TemplateRef::Name(name) => name.clone(),
-                TemplateRef::Vmid(vmid) => vmid.to_string(),
-            };
-            put("template", Some(written));
             // A backup's lock changes the digest for a while, and nothing else.
             let found = cluster.templates_named(named);
             let unlocked = found.iter().all(|template| template.lock.is_empty());
-            put(TEMPLATE_CONTENT, unlocked.then(|| set(found.into_iter().map(template_version))));
+            put(&TEMPLATE_CONTENT, unlocked.then(|| set(found.into_iter().map(template_version))));
         }
         Source::None => {}
-    }
-    put("clone", when(*spec.clone == CloneMode::Linked, "linked"));
-    put("clone", when(*spec.clone == CloneMode::Full, "full"));
-    put("cores", text(&spec.cores));
-    put("sockets", text(&spec.sockets));
-    put("cpu", text(&spec.cpu));
-    put("memory", spec.memory.as_ref().map(|size| size.exact()));
-    put("bios", text(&spec.bios));
-    put("machine", text(&spec.machine));
-    put("disk", spec.disk.as_ref().map(|size| size.exact()));
-    put("storage", text(&spec.storage));
-    if let Some(options) = &spec.disk_options {
-        for (key, value) in [
-            ("discard", options.discard),
-            ("ssd", options.ssd),
-            ("iothread", options.iothread),
-            ("backup", options.backup),
-        ] {
-            put(&format!("disk_options.{key}"), value.map(|on| on.to_string()));
-        }
-    }
-    let data_disks = spec.data_disks.iter().map(|disk| {
-        let storage = disk.storage.as_deref().map(|id| format!(" on {id}")).unwrap_or_default();
-        let keep = if disk.keep { " keep" } else { "" };
-        format!("{} {}{storage}{keep}", disk.name, disk.size.exact())
-    });
-    put("data_disks", Some(join(data_disks, ", ")));
-    let networks = spec.networks.as_ref();
-    put(
-        "networks",
-        networks.map(|list| format!("[{}]", join(list.iter().map(|n| network(n)), ", "))),
-    );
-    let pci = spec.pci.iter().map(|d| join(std::iter::once(&d.mapping).chain(&d.mdev), " "));
-    put("pci", Some(join(pci, ", ")));
-    put("cloud_init", spec.cloud_init.as_ref().map(|init| cloud_init(input, init)));
-    put("start", when(!spec.start, "false"));
-    put("onboot", spec.onboot.map(|on| on.to_string()));
-    put("tags", Some(set(spec.tags.iter().map(|tag| tag.to_lowercase()))));
-    put("pool", text(&spec.pool));
-    put("description", spec.description.as_ref().map(|text| text.trim_end().to_owned()));
-    put("ha", when(spec.ha.as_deref() == Some(&true), "true"));
-    for (key, value) in &spec.options {
-        put(&format!("options.{key}"), Some(value.value.clone()));
-    }
-
-    put("protect", when(spec.protect, "true"));
-    put("after", Some(set(group.after.iter().map(|name| name.as_str()))));
-    put("apart_from", Some(set(group.apart_from.iter().map(|name| name.as_str()))));
-    put("spread", when(*group.spread == Spread::Node, "node"));
-    put("nodes", spec.nodes.as_ref().map(|nodes| set(nodes.iter().map(|name| name.as_str()))));
-    put("ready", spec.ready.as_deref().map(probe));
-    put("ready.timeout", Some(format!("{}s", spec.ready_timeout.as_secs())));
-    put("stop_timeout", Some(format!("{}s", spec.stop_timeout.as_secs())));
-    put("group", Some(group.name.to_string()));
-    if let Source::Image(image) = &spec.source.value
-        && let ImageOrigin::Url(url) = &image.origin.value
-    {
-        UrlKey::IMAGE.put(&mut config, url);
     }
     if let Some(Probe::Http(url)) = spec.ready.as_deref() {
         UrlKey::PROBE.put(&mut config, url);
@@ -147,21 +87,77 @@ pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -
     config
 }
 
+/// Every key is named, so that a new one cannot be left out of the diff.
+fn canonical_text(
+    key: Key,
+    input: &Input,
+    cluster: &Cluster,
+    group: &Group,
+    spec: &VmSpec,
+) -> Option<String> {
+    Some(match key {
+        Key::Plain(plain) => spec.plain(plain)?.0.to_string(),
+        Key::Image if let Source::Image(image) = &*spec.source => image.origin.to_string(),
+        Key::Template if let Source::Template(named) = &*spec.source => named.to_string(),
+        Key::Image | Key::Template => return None,
+        Key::Clone => Some(*spec.clone).filter(|mode| *mode != CloneMode::Auto)?.to_string(),
+        Key::Memory => spec.memory.as_ref()?.exact(),
+        Key::Disk => spec.disk.as_ref()?.exact(),
+        Key::Storage => spec.storage.as_ref()?.to_string(),
+        Key::DataDisks => join(spec.data_disks.iter().map(|disk| data_disk(disk)), ", "),
+        Key::Networks => {
+            format!("[{}]", join(spec.networks.as_ref()?.iter().map(|it| network(it)), ", "))
+        }
+        Key::Pci => join(
+            spec.pci.iter().map(|it| join([&it.mapping].into_iter().chain(&it.mdev), " ")),
+            ", ",
+        ),
+        Key::Nodes => set(spec.nodes.as_ref()?.iter().map(|name| name.as_str())),
+        Key::CloudInit => cloud_init(input, spec.cloud_init.as_ref()?),
+        Key::Start => (!spec.start).then_some(false)?.to_string(),
+        Key::Tags => set(spec.tags.iter().map(|tag| tag.to_lowercase())),
+        Key::Pool => spec.pool.as_ref()?.to_string(),
+        Key::Description => spec.description.as_ref()?.trim_end().to_owned(),
+        Key::Ha => spec.ha.as_deref().filter(|on| **on)?.to_string(),
+        Key::Ready => probe(spec.ready.as_ref()?),
+        Key::Protect => spec.protect.then_some(true)?.to_string(),
+        Key::StopTimeout => format!("{}s", spec.stop_timeout.as_secs()),
+        Key::Cluster => cluster.name.to_string(),
+        Key::Spread => Some(*group.spread).filter(|it| *it != Spread::Even)?.to_string(),
+        Key::ApartFrom => set(group.apart_from.iter().map(|name| name.as_str())),
+        Key::After => set(group.after.iter().map(|name| name.as_str())),
+        // Recorded part by part in `of_spec`, or VM by VM in `of_vm`.
+        Key::DiskOptions | Key::Options | Key::Vmid | Key::Node | Key::Ip | Key::Mac => {
+            return None;
+        }
+        // `Effect::None`.
+        Key::Name | Key::Count | Key::Overrides | Key::ReplaceOn | Key::Rollout | Key::Adopted => {
+            return None;
+        }
+    })
+}
+
 pub fn of_vm(of_spec: &AppliedConfig, vm: &Vm) -> AppliedConfig {
     let own = [
         ("index", Some(vm.index.to_string())),
-        ("vmid", vm.vmid.as_deref().map(ToString::to_string)),
-        ("node", vm.node.as_deref().map(ToString::to_string)),
-        ("mac", vm.mac.as_deref().cloned()),
-        ("ip", (!vm.ips.is_empty()).then(|| set(vm.ips.iter().map(|ip| ip.value)))),
+        (Key::Vmid.name(), vm.vmid.as_deref().map(ToString::to_string)),
+        (Key::Node.name(), vm.node.as_deref().map(ToString::to_string)),
+        (Key::Mac.name(), vm.mac.as_deref().cloned()),
+        (Key::Ip.name(), (!vm.ips.is_empty()).then(|| set(vm.ips.iter().map(|ip| ip.value)))),
     ];
     let mut config = of_spec.clone();
     config.extend(own.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
     config
 }
 
-fn set<T: Ord + std::fmt::Display>(items: impl Iterator<Item = T>) -> String {
+fn set<T: Ord + Display>(items: impl Iterator<Item = T>) -> String {
     join(items.collect::<BTreeSet<_>>(), ", ")
+}
+
+fn data_disk(disk: &DataDisk) -> String {
+    let storage = disk.storage.as_deref().map(|id| format!(" on {id}")).unwrap_or_default();
+    let keep = if disk.keep { " keep" } else { "" };
+    format!("{} {}{storage}{keep}", disk.name, disk.size.exact())
 }
 
 /// Only what reaches the VM: a network's name, `range` and `exclude` may change freely.
@@ -210,59 +206,4 @@ fn probe(probe: &Probe) -> String {
         Probe::Tcp(port) => format!("tcp {port}"),
         Probe::Http(url) => format!("http {url}"),
     }
-}
-
-/// The keys that differ, except those of `SOURCE_KEYS`.
-pub fn config_changes<'a>(old: &'a AppliedConfig, new: &'a AppliedConfig) -> Vec<ConfigChange<'a>> {
-    if old == new {
-        return Vec::new();
-    }
-    let keys: BTreeSet<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
-    let change = |key: &'a str| {
-        let values = |key| (old.get(key).map(String::as_str), new.get(key).map(String::as_str));
-        let (old, new) = values(key);
-        if key == UrlKey::PROBE.digest_key {
-            let (key, (was, is)) = (UrlKey::PROBE.key, values(UrlKey::PROBE.key));
-            let change = ConfigChange { key, old: was, new: Some(OTHER_CREDENTIALS) };
-            return (old != new && was == is).then_some(change);
-        }
-        // The order of an option's properties means nothing.
-        let parts = |value: Option<&'a str>| value.map(|v| v.split(',').collect::<BTreeSet<_>>());
-        let same = old == new || (key.starts_with("options.") && parts(old) == parts(new));
-        (!same && !SOURCE_KEYS.contains(&key)).then_some(ConfigChange { key, old, new })
-    };
-    keys.into_iter().filter_map(change).collect()
-}
-
-/// Where the file sets a key, or else where it names the VM's group.
-pub fn span_of<'a>(key: &str, group: &'a Group, vm: &'a Vm) -> &'a Span {
-    let spec = &*vm.spec;
-    let (stem, rest) = key.split_once('.').unwrap_or((key, ""));
-    let place = match stem {
-        "cluster" => spec.place_of(group.cluster.as_ref()),
-        "image" | "template" => &spec.source.place,
-        "clone" => &spec.clone.place,
-        "cores" => spec.place_of(spec.cores.as_ref()),
-        "sockets" => spec.place_of(spec.sockets.as_ref()),
-        "cpu" => spec.place_of(spec.cpu.as_ref()),
-        "memory" => spec.place_of(spec.memory.as_ref()),
-        "bios" => spec.place_of(spec.bios.as_ref()),
-        "machine" => spec.place_of(spec.machine.as_ref()),
-        "disk" => spec.place_of(spec.disk.as_ref()),
-        "storage" => spec.place_of(spec.storage.as_ref()),
-        "disk_options" => spec.place_of(spec.disk_options.as_ref()),
-        "data_disks" => spec.place_of(spec.data_disks.first()),
-        "networks" => spec.place_of(spec.networks.iter().flatten().next()),
-        "pci" => spec.place_of(spec.pci.first()),
-        "cloud_init" => spec.place_of(spec.cloud_init.as_ref()),
-        "pool" => spec.place_of(spec.pool.as_ref()),
-        "ha" => spec.place_of(spec.ha.as_ref()),
-        "options" => spec.place_of(spec.options.get(rest)),
-        "vmid" => spec.place_of(vm.vmid.as_ref()),
-        "node" => spec.place_of(vm.node.as_ref()),
-        "ip" => spec.place_of(vm.ips.first()),
-        "mac" => spec.place_of(vm.mac.as_ref()),
-        _ => &spec.place.place,
-    };
-    if place.path.is_empty() { &group.name.place } else { place }
 }

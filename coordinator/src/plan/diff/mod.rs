@@ -2,13 +2,16 @@
 
 mod adoption;
 pub mod applied_config;
+mod config_changes;
 mod existing_vm;
+mod field;
 mod pairing;
 
 pub use adoption::Adoption;
-pub use applied_config::{AppliedConfig, ConfigChange, IMAGE_CONTENT, IMAGE_CREDENTIALS};
 pub use applied_config::{
-    OTHER_CREDENTIALS, SOURCE_KEYS, TEMPLATE_CONTENT, config_changes, span_of,
+    AppliedConfig, IMAGE_CONTENT, IMAGE_CREDENTIALS, TEMPLATE_CONTENT, value_of,
 };
+pub use config_changes::{ConfigChange, OTHER_CREDENTIALS, config_changes};
 pub use existing_vm::{ExistingVm, VmStatus};
+pub use field::Field;
 pub use pairing::{Diff, NewVm, diff_fleet};

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use drover_proto::settings::Plain;
 use drover_proto::{FleetName, pb};
 
 use super::readiness::seconds;
@@ -68,27 +69,26 @@ pub fn vm_settings(
             keep: disk.keep,
         });
     let options = spec.options.iter().map(|(key, value)| (key.clone(), value.value.clone()));
-    pb::Settings {
-        cores: spec.cores.as_deref().copied(),
-        sockets: spec.sockets.as_deref().copied(),
+    let mut settings = pb::Settings {
         memory_mib: spec.memory.as_ref().map(|memory| memory.mib()),
-        cpu: spec.cpu.as_deref().cloned(),
-        bios: spec.bios.as_deref().cloned(),
-        machine: spec.machine.as_deref().cloned(),
         disk_bytes: spec.disk.as_ref().map(|disk| disk.0),
         disk_options: spec.disk_options.as_deref().copied(),
         data_disks: data_disks.collect(),
         nics: nics(vm, ips, from_image),
         pci: spec.pci.iter().map(|device| device.value.clone()).collect(),
         cloud_init: cloud_init(spec, from_image, snippets, seal),
-        onboot: spec.onboot,
         tags: spec.tags.clone(),
         pool: spec.pool.as_deref().cloned(),
         description: spec.description.clone(),
         ha: spec.ha.as_deref() == Some(&true),
         guest_agent,
         options: options.collect(),
+        ..Default::default()
+    };
+    for key in Plain::ALL {
+        spec.plain(*key).into_iter().for_each(|(value, _)| key.set(&mut settings, value));
     }
+    settings
 }
 
 /// Whether the VM can take another VMID when its own turns out to be taken.

@@ -4,6 +4,7 @@
 use std::rc::Rc;
 
 use drover_proto::Size;
+use drover_proto::settings::Plain;
 
 use super::node_fit::{NodeFit, fit_on_node};
 use super::occupancy::{Offer, offer_of};
@@ -109,6 +110,8 @@ pub struct Requirements<'a> {
     snippets: Option<Option<&'a str>>,
     ha: bool,
     options: Vec<(&'a str, &'a str)>,
+    /// An old agent may not know them.
+    other_plain: Vec<Plain>,
     broken: &'a [&'static str],
 }
 
@@ -130,12 +133,12 @@ impl<'a> Requirements<'a> {
             cloud_init,
             ha,
             options,
+            other_plain,
             broken,
             place: _,
             cpu: _,
             bios: _,
             machine: _,
-            other_plain: _,
             disk_options: _,
             start: _,
             onboot: _,
@@ -171,6 +174,7 @@ impl<'a> Requirements<'a> {
             snippets: snippets.map(|init| init.storage.as_ref().map(|id| id.as_str())),
             ha: ha.as_deref() == Some(&true),
             options: options.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect(),
+            other_plain: other_plain.keys().copied().collect(),
             broken,
         }
     }

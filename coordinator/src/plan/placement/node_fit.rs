@@ -1,12 +1,14 @@
 //! What a spec would be on one node, or every obstacle that keeps it off that node.
 
 use drover_proto::options::Class;
+use drover_proto::settings::{Key, Plain, Setting};
 use drover_proto::{Size, options, pb};
 
 use super::capacity::pci_devices;
 use crate::fleet::{DataDisk, Spanned, VmSpec};
 use crate::plan::cluster::{Cluster, Node, Obstacle, OrObstacle, SizedDisk};
 use crate::plan::cluster::{allow_content_command, boot_storage, usable_storage};
+use crate::plan::diff::Field;
 use crate::plan::guest_spec::{IMAGE_BRIDGE, is_from_image};
 use crate::plan::model::list;
 use crate::plan::sources::default_storage;
@@ -59,7 +61,12 @@ pub fn fit_on_node<'a>(
     let vcpus = check.vcpus(template);
     check.bridges(template);
     check.pci(template);
-    check.host_options(strategy.as_ref());
+    let builder = match strategy.as_ref().map(|strategy| strategy.via) {
+        Some(CloneVia::Template(template)) => template.home,
+        _ => node,
+    };
+    check.host_options(builder);
+    check.agent_versions(builder);
     let snippet_storage = check.snippet_storage();
     let data_storages = check.data_storages(strategy.as_ref());
     let extra_disks = check.disks_in_options(|_| true);
@@ -97,26 +104,29 @@ pub fn fit_changes<'a, 's>(
     node: &'a Node<'a>,
     guest: Option<&pb::Guest>,
     storages: impl Iterator<Item = &'s str>,
-    changed: impl Fn(&str) -> bool,
+    field_changed: impl Fn(Field) -> bool,
 ) -> ChangeFit<'a> {
+    let changed = |key| field_changed(Field::Key(key));
     let mut check = FitCheck { spec, node, obstacles: Vec::new() };
-    if changed("cores") || changed("sockets") {
+    if changed(Key::Plain(Plain::Cores)) || changed(Key::Plain(Plain::Sockets)) {
         check.vcpus(guest);
     }
-    if changed("networks") && spec.networks.is_some() {
+    if changed(Key::Networks) && spec.networks.is_some() {
         check.bridges(None);
     }
-    if changed("pci") {
+    if changed(Key::Pci) {
         check.pci(None);
     }
-    if changed("options") {
-        check.host_options(None);
+    if changed(Key::Options) {
+        check.host_options(node);
     }
-    if changed("ha") || changed("data_disks") {
+    check.agent_versions(node);
+    if changed(Key::Ha) || changed(Key::DataDisks) {
         check.high_availability(storages.filter_map(|id| node.storage(id)));
     }
-    let snippet_storage = changed("cloud_init").then(|| check.snippet_storage()).flatten();
-    let new_disks = check.disks_in_options(|key| changed(&format!("options.{key}")));
+    let snippet_storage = changed(Key::CloudInit).then(|| check.snippet_storage()).flatten();
+    let new_disks =
+        check.disks_in_options(|option| field_changed(Field::Part(Key::Options, option)));
     ChangeFit { new_disks, snippet_storage, obstacles: check.obstacles }
 }
 
@@ -219,11 +229,26 @@ impl<'a> FitCheck<'a> {
         }
     }
 
-    fn host_options(&mut self, strategy: Option<&CloneStrategy>) {
-        let builder = match strategy.map(|strategy| strategy.via) {
-            Some(CloneVia::Template(template)) => template.home,
-            _ => self.node,
-        };
+    fn agent_versions(&mut self, builder: &Node) {
+        for (key, value) in &self.spec.other_plain {
+            let Setting { name, since, .. } = key.setting();
+            if let Some(old) =
+                [self.node, builder].into_iter().find(|it| !it.inventory.agent_is_at_least(*since))
+            {
+                let what =
+                    format!("`{name}` needs drover-agent {since} or later, which is missing");
+                let hint = format!(
+                    "upgrade the agent on {}, or write `{name}` under `options`",
+                    old.name()
+                );
+                let obstacle = Obstacle::new("old agent", &value.place, what).hint(hint);
+                self.obstacles.push(obstacle.because(pb::Reason::NotSupported));
+            }
+        }
+    }
+
+    /// `builder` is the node that clones the VM.
+    fn host_options(&mut self, builder: &Node) {
         let strict = [self.node, builder].into_iter().find(|node| !node.inventory.host_options);
         let Some(strict) = strict.map(Node::name) else { return };
         for (key, value) in &self.spec.options {

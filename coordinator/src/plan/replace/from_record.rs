@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{Kind as OpKind, Power};
+use drover_proto::settings::Key;
 use drover_proto::{Allow, pb};
 
 use super::checks::{blocked_by_protection_flag, check_handover, check_slots, describe_losses};
@@ -14,7 +15,7 @@ use crate::fleet::{Source, Span, Spanned, TemplateRef, VmSpec};
 use crate::plan::allocate::{IdAllocator, VmidAllocator};
 use crate::plan::cluster::Cluster;
 use crate::plan::context::Resources;
-use crate::plan::diff::{AppliedConfig, IMAGE_CONTENT};
+use crate::plan::diff::{AppliedConfig, IMAGE_CONTENT, value_of};
 use crate::plan::erasure::{ObservedGuest, PlannedOperation, Refusal, Snapshots};
 use crate::plan::erasure::{protected, protection_of};
 use crate::plan::model::{ImageFacts, Inventories, Plan, Policy};
@@ -205,13 +206,13 @@ fn replaceable<'a>(
 
 /// Rebuilds as much of a VM's spec as decides where its disks come from.
 fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> {
-    let source = match (config.get("image"), config.get("template")) {
+    let source = match (value_of(config, Key::Image), value_of(config, Key::Template)) {
         (Some(name), _) => {
-            let origin = Spanned::nowhere(ImageOrigin::File(name.clone()));
-            Source::Image(Arc::new(Image { name: name.clone(), origin, checksum: None }))
+            let origin = Spanned::nowhere(ImageOrigin::File(name.into()));
+            Source::Image(Arc::new(Image { name: name.into(), origin, checksum: None }))
         }
         (_, Some(name)) => Source::Template(
-            name.parse().map_or_else(|_| TemplateRef::Name(name.clone()), TemplateRef::Vmid),
+            name.parse().map_or_else(|_| TemplateRef::Name(name.into()), TemplateRef::Vmid),
         ),
         (None, None) => {
             let message = format!("{target} was adopted, and has no source to be rebuilt from");
@@ -220,12 +221,10 @@ fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> 
         }
     };
     let mut spec = VmSpec::of_source(source);
-    spec.storage = config.get("storage").and_then(|id| id.parse().ok()).map(Spanned::nowhere);
-    spec.clone.value = match config.get("clone").map(String::as_str) {
-        Some("full") => CloneMode::Full,
-        Some("linked") => CloneMode::Linked,
-        _ => CloneMode::Auto,
-    };
+    spec.storage =
+        value_of(config, Key::Storage).and_then(|id| id.parse().ok()).map(Spanned::nowhere);
+    spec.clone.value =
+        value_of(config, Key::Clone).and_then(|it| it.parse().ok()).unwrap_or(CloneMode::Auto);
     // The VM keeps its own NICs and CPUs, so the source's need not suit the node.
     (spec.networks, spec.cores) = (Some(Vec::new()), Some(Spanned::nowhere(1)));
     Ok(spec)

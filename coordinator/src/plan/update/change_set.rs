@@ -3,14 +3,16 @@
 use drover_proto::pb;
 use drover_proto::pb::action::Kind;
 
+use crate::plan::diff::Field;
+
 /// A change that cannot be made to an existing VM.
-pub struct RefusedChange {
-    pub key: String,
+pub struct RefusedChange<'a> {
+    pub field: Field<'a>,
     pub failure: pb::Failure,
 }
 
 #[derive(Default)]
-pub struct ChangeSet {
+pub struct ChangeSet<'a> {
     pub fields: Vec<pb::FieldChange>,
     pub remove: pb::Removals,
     /// The running guest has to be shut down.
@@ -22,14 +24,14 @@ pub struct ChangeSet {
     pub notes: Vec<String>,
     /// Bytes that disks gain, by storage.
     pub growth: Vec<(String, u64)>,
-    pub refusals: Vec<RefusedChange>,
+    pub refusals: Vec<RefusedChange<'a>>,
 }
 
-impl ChangeSet {
+impl<'a> ChangeSet<'a> {
     /// Field changes are part of a saved plan's digest, so their wording is fixed.
-    pub fn add(&mut self, field: &str, old: &str, new: &str, takes: Kind) {
+    pub fn add(&mut self, field: impl ToString, old: &str, new: &str, takes: Kind) {
         self.restart |= takes == Kind::Restart;
-        let (field, old, new) = (field.to_owned(), one_line(old), one_line(new));
+        let (field, old, new) = (field.to_string(), one_line(old), one_line(new));
         self.fields.push(pb::FieldChange { field, old, new, takes: takes.into(), drift: false });
     }
 
@@ -38,9 +40,15 @@ impl ChangeSet {
         self.fields.iter().any(|field| field.takes() != Kind::Amend)
     }
 
-    pub fn refuse(&mut self, key: &str, reason: pb::Reason, message: String, hint: &str) {
+    pub fn refuse(
+        &mut self,
+        field: impl Into<Field<'a>>,
+        reason: pb::Reason,
+        message: String,
+        hint: &str,
+    ) {
         let failure = pb::Failure::new(reason, message, hint);
-        self.refusals.push(RefusedChange { key: key.to_owned(), failure });
+        self.refusals.push(RefusedChange { field: field.into(), failure });
     }
 }
 

@@ -3,22 +3,16 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
-use drover_proto::{Size, pb};
+use drover_proto::settings::{Effect, Key, Plain};
+use drover_proto::{Size, hotplug, pb};
 
 use super::change_set::ChangeSet;
 use super::source_changes::DiskAction;
 use crate::plan::cluster::boot_disk;
-use crate::plan::diff::{ConfigChange, ExistingVm};
+use crate::plan::diff::{ConfigChange, ExistingVm, Field};
 use crate::plan::guest_spec::ip_config;
 use crate::plan::model::target_of;
 use crate::plan::placement::disk_of_option;
-
-/// Options that Proxmox applies to a running VM at once, whatever its `hotplug` says.
-#[rustfmt::skip]
-const IMMEDIATE: [&str; 11] = [
-    "balloon", "citype", "cpulimit", "cpuunits", "hookscript", "migrate_downtime", "migrate_speed",
-    "protection", "shares", "startup", "vmstatestorage",
-];
 
 pub struct ChangeClassifier<'a> {
     pub existing: &'a ExistingVm<'a>,
@@ -30,18 +24,21 @@ pub struct ChangeClassifier<'a> {
 }
 
 impl ChangeClassifier<'_> {
-    pub fn classify(&self, keys: &[ConfigChange], changes: &mut ChangeSet) {
+    pub fn classify<'k>(&self, keys: &[ConfigChange<'k>], changes: &mut ChangeSet<'k>) {
         for change in keys {
-            if change.key == "data_disks" {
+            if change.field == Key::DataDisks.into() {
                 self.data_disks(changes);
                 continue;
             }
             let takes = self.takes(*change, changes);
             let [old, new] = [change.old, change.new].map(Option::unwrap_or_default);
-            match change.key {
-                "start" if change.new.is_some() => changes.add("start", "true", "false", takes),
-                "start" => changes.add("start", "false", "true", takes),
-                key => changes.add(key, old, new, takes),
+            match change.field {
+                // Only `start: false` is recorded.
+                Field::Key(Key::Start) if change.new.is_some() => {
+                    changes.add(Key::Start, "true", new, takes)
+                }
+                Field::Key(Key::Start) => changes.add(Key::Start, "false", "true", takes),
+                field => changes.add(field, old, new, takes),
             }
         }
         let has_channel = self.has(|guest| guest.guest_agent);
@@ -55,61 +52,73 @@ impl ChangeClassifier<'_> {
         if live || !self.existing.is_running() { Kind::Change } else { Kind::Restart }
     }
 
-    fn hotplugs(&self, what: &str) -> bool {
-        self.has(|guest| guest.hotplug.iter().any(|kind| kind == what))
+    fn can_plug(&self, config_key: &str) -> bool {
+        self.has(|guest| hotplug::can_plug(config_key, &guest.hotplug))
     }
 
     fn has(&self, holds: impl Fn(&pb::Guest) -> bool) -> bool {
         self.existing.guest.is_some_and(holds)
     }
 
-    fn takes(&self, change: ConfigChange, changes: &mut ChangeSet) -> Kind {
+    /// The effect in the table of settings, except where this VM or this value takes less.
+    fn takes<'k>(&self, change: ConfigChange<'k>, changes: &mut ChangeSet<'k>) -> Kind {
+        let Some(key) = change.field.key() else { return Kind::Amend };
         let (record, old, new) = (self.existing.record, self.old, self.new);
-        match (change.key, change.new) {
-            ("tags", _) => {
+        match (key, change.new) {
+            (Key::Tags, _) => {
                 let stays = |tag: &&String| new.tags.iter().any(|it| it.eq_ignore_ascii_case(tag));
                 changes.remove.tags.extend(old.tags.iter().filter(|tag| !stays(tag)).cloned());
                 Kind::Change
             }
-            ("ha", wanted) => {
+            (Key::Ha, wanted) => {
                 changes.remove.ha = wanted.is_none();
                 Kind::Change
             }
-            ("pci", _) => self.pci(changes),
-            ("start", _) if record.held_running.is_some() => Kind::Amend,
-            ("start", Some(_)) if self.existing.is_running() => {
+            (Key::Pci, _) => self.pci(changes),
+            (Key::Start, _) if record.held_running.is_some() => Kind::Amend,
+            (Key::Start, Some(_)) if self.existing.is_running() => {
                 changes.stop = true;
                 Kind::Restart
             }
             // `drift` decides whether it has to be started.
-            ("start", _) | (_, None) => Kind::Amend,
-            ("description" | "onboot" | "pool", _) => Kind::Change,
-            ("cores", _) => self.live_if(self.has(|guest| Some(guest.cores) == new.cores)),
-            ("sockets", _) => self.live_if(self.has(|g| Some(g.sockets.max(1)) == new.sockets)),
-            ("memory", _) => {
-                let has_it = self.has(|guest| Some(guest.memory_mib) == new.memory_mib);
-                self.live_if(has_it || self.hotplugs("memory"))
+            (Key::Start, _) | (_, None) => Kind::Amend,
+            (Key::Plain(Plain::Cores), _) => {
+                self.live_if(self.has(|guest| Some(guest.cores) == new.cores))
             }
-            ("cpu" | "bios" | "machine", _) => self.live_if(false),
-            ("disk", _) => self.boot_disk(changes),
-            ("networks", _) => self.networks(),
-            ("ip", Some(ips)) => {
+            (Key::Plain(Plain::Sockets), _) => {
+                self.live_if(self.has(|g| Some(g.sockets.max(1)) == new.sockets))
+            }
+            (Key::Memory, _) => {
+                let has_it = self.has(|guest| Some(guest.memory_mib) == new.memory_mib);
+                self.live_if(has_it || self.can_plug("memory"))
+            }
+            (Key::Disk, _) => self.boot_disk(changes),
+            (Key::Networks, _) => self.networks(),
+            (Key::Ip, Some(ips)) => {
                 let held = |ip: &str| record.recipe.addresses().any(|held| held == ip);
                 if ips.split(", ").all(held) { Kind::Amend } else { self.networks() }
             }
-            ("mac", Some(mac)) => {
+            (Key::Mac, Some(mac)) => {
                 let first = |guest: &pb::Guest| guest.macs.first().cloned().unwrap_or_default();
                 self.live_if(self.has(|guest| first(guest).eq_ignore_ascii_case(mac)))
             }
-            ("vmid", Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
-            ("node", Some(node)) if node == self.host => Kind::Amend,
-            ("vmid" | "node" | "cluster", Some(wanted)) => {
-                self.refuse_move(change.key, wanted, changes)
+            (Key::Vmid, Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
+            (Key::Node, Some(node)) if node == self.host => Kind::Amend,
+            _ if let Field::Part(Key::Options, option) = change.field => {
+                self.option(option, change, changes)
             }
-            (key, _) if key.starts_with("disk_options.") => self.live_if(false),
-            (key, _) => match key.strip_prefix("options.") {
-                Some(option) => self.option(option, change, changes),
-                None => Kind::Amend,
+            // The same value has only moved out of `options`.
+            (Key::Plain(plain), _)
+                if plain.get(new).map(|it| it.for_qm()).as_ref() == old.options.get(key.name()) =>
+            {
+                Kind::Change
+            }
+            (_, Some(wanted)) => match key.setting().effect {
+                Effect::None | Effect::Amend => Kind::Amend,
+                Effect::Live => Kind::Change,
+                Effect::Restart => self.live_if(false),
+                Effect::Replace => Kind::Replace,
+                Effect::Refused => self.refuse_move(key, wanted, changes),
             },
         }
     }
@@ -119,15 +128,15 @@ impl ChangeClassifier<'_> {
         format!("run `drover destroy {target}` and apply again, which erases its disks")
     }
 
-    fn refuse_move(&self, key: &str, wanted: &str, changes: &mut ChangeSet) -> Kind {
+    fn refuse_move(&self, key: Key, wanted: &str, changes: &mut ChangeSet) -> Kind {
         let record = self.existing.record;
         let has = match key {
-            "vmid" => record.vmid.to_string(),
-            "node" => self.host.to_owned(),
+            Key::Vmid => record.vmid.to_string(),
+            Key::Node => self.host.to_owned(),
             _ => record.cluster.to_string(),
         };
         let migrate = format!("migrate it first with `qm migrate {} {wanted}`", record.vmid);
-        let remedy = if key == "node" { &migrate } else { "restore the old value" };
+        let remedy = if key == Key::Node { &migrate } else { "restore the old value" };
         let name = &record.name;
         let message =
             format!("`{key}` of {name} is {wanted}, but the VM has {has}, and drover moves no VM");
@@ -136,16 +145,21 @@ impl ChangeClassifier<'_> {
         Kind::Amend
     }
 
-    fn option(&self, option: &str, change: ConfigChange, changes: &mut ChangeSet) -> Kind {
+    fn option<'k>(
+        &self,
+        option: &str,
+        change: ConfigChange<'k>,
+        changes: &mut ChangeSet<'k>,
+    ) -> Kind {
         if change.old.is_some_and(|old| disk_of_option(option, old).is_some()) {
             let message = format!(
                 "option `{option}` has made a disk for {}, which a new value would not change",
                 self.existing.record.name
             );
             let hint = "take the option out and change the disk in Proxmox; `data_disks` can grow";
-            changes.refuse(change.key, pb::Reason::NotSupported, message, hint);
+            changes.refuse(change.field, pb::Reason::NotSupported, message, hint);
         }
-        self.live_if(IMMEDIATE.contains(&option))
+        self.live_if(hotplug::applies_at_once(option))
     }
 
     fn pci(&self, changes: &mut ChangeSet) -> Kind {
@@ -163,13 +177,13 @@ impl ChangeClassifier<'_> {
                 device.mapping, self.existing.record.name
             );
             let hint = "apply once without the device, then add it again";
-            changes.refuse("pci", pb::Reason::NotSupported, message, hint);
+            changes.refuse(Key::Pci, pb::Reason::NotSupported, message, hint);
         }
         let reordered = staying.is_empty() && changes.remove.pci_mappings.is_empty();
         if reordered { Kind::Amend } else { self.live_if(false) }
     }
 
-    fn refuse_shrink(&self, key: &str, what: &str, has: u64, to: u64, changes: &mut ChangeSet) {
+    fn refuse_shrink(&self, key: Key, what: &str, has: u64, to: u64, changes: &mut ChangeSet) {
         let (name, has, wanted) = (&self.existing.record.name, Size(has).exact(), Size(to).exact());
         let message = format!("{what} of {name} has {has}, and cannot shrink to {wanted}");
         let hint = format!("use {has} or more, or {}", self.recreate_hint());
@@ -183,24 +197,23 @@ impl ChangeClassifier<'_> {
             // It gets other system disks, whatever size the current ones are.
             _ if self.disk_action != DiskAction::Keep => {}
             Some(disk) if wanted < disk.bytes => {
-                self.refuse_shrink("disk", "the boot disk", disk.bytes, wanted, changes);
+                self.refuse_shrink(Key::Disk, "the boot disk", disk.bytes, wanted, changes);
             }
             Some(disk) => changes.growth.push((disk.storage.clone(), wanted - disk.bytes)),
             None if self.existing.guest.is_some() => {
                 let message = format!("{} has no boot disk to resize", self.existing.record.name);
                 let hint = "leave `disk` out; `data_disks` adds empty disks";
-                changes.refuse("disk", pb::Reason::InvalidConfiguration, message, hint);
+                changes.refuse(Key::Disk, pb::Reason::InvalidConfiguration, message, hint);
             }
             None => {}
         }
         Kind::Change
     }
 
-    /// Data disks are on the boot disk's bus, and IDE and SATA have no hotplug.
+    /// Data disks are on the boot disk's bus.
     fn plugs_disks(&self) -> bool {
-        let fixed =
-            |guest: &pb::Guest| ["ide", "sata"].iter().any(|b| guest.boot_disk.starts_with(b));
-        self.hotplugs("disk") && !self.has(fixed)
+        let boot_disk = self.existing.guest.map(|guest| guest.boot_disk.as_str());
+        self.can_plug(boot_disk.filter(|key| !key.is_empty()).unwrap_or("scsi"))
     }
 
     fn data_disks(&self, changes: &mut ChangeSet) {
@@ -208,11 +221,11 @@ impl ChangeClassifier<'_> {
             let keep = if disk.keep { ", keep" } else { "" };
             format!("{} on {}{keep}", Size(disk.bytes).exact(), disk.storage)
         };
-        let field = |disk: &pb::DataDisk| format!("data_disks.{}", disk.name);
+        let field = |disk: &pb::DataDisk| Field::Part(Key::DataDisks, &disk.name).to_string();
         let fields_before = changes.fields.len();
         for (disk, written) in self.new.data_disks.iter().zip(&self.existing.vm.spec.data_disks) {
             let Some(old) = self.old.data_disks.iter().find(|old| old.name == disk.name) else {
-                changes.add(&field(disk), "", &describe(disk), self.live_if(self.plugs_disks()));
+                changes.add(field(disk), "", &describe(disk), self.live_if(self.plugs_disks()));
                 changes.growth.push((disk.storage.clone(), disk.bytes));
                 continue;
             };
@@ -225,12 +238,12 @@ impl ChangeClassifier<'_> {
                 );
                 let hint =
                     "leave its `storage` out and use `qm disk move`, or add a disk of another name";
-                changes.refuse("data_disks", pb::Reason::NotSupported, message, hint);
+                changes.refuse(Key::DataDisks, pb::Reason::NotSupported, message, hint);
             }
             // A resize that failed left the disk as it was, so the file may go back to the old size.
             if disk.bytes < old.bytes && stays && !self.existing.is_stuck() {
                 let what = format!("data disk {}", disk.name);
-                self.refuse_shrink("data_disks", &what, old.bytes, disk.bytes, changes);
+                self.refuse_shrink(Key::DataDisks, &what, old.bytes, disk.bytes, changes);
             }
             if old.keep && !disk.keep {
                 changes.risks_kept_data = true;
@@ -238,20 +251,20 @@ impl ChangeClassifier<'_> {
             }
             if old != disk {
                 let takes = if old.bytes == disk.bytes { Kind::Amend } else { Kind::Change };
-                changes.add(&field(disk), &describe(old), &describe(disk), takes);
+                changes.add(field(disk), &describe(old), &describe(disk), takes);
                 changes.growth.push((disk.storage.clone(), disk.bytes.saturating_sub(old.bytes)));
             }
         }
         let stays =
             |old: &&pb::DataDisk| self.new.data_disks.iter().any(|new| new.name == old.name);
         for old in self.old.data_disks.iter().filter(|old| !stays(old)) {
-            changes.add(&field(old), &describe(old), "", Kind::Delete);
+            changes.add(field(old), &describe(old), "", Kind::Delete);
             changes.restart |= self.live_if(self.plugs_disks()) == Kind::Restart;
             changes.remove.disks.push(old.name.clone());
             changes.risks_kept_data |= old.keep;
         }
         if changes.fields.len() == fields_before {
-            changes.add("data_disks", "as written before", "the same disks", Kind::Amend);
+            changes.add(Key::DataDisks, "as written before", "the same disks", Kind::Amend);
         }
     }
 
@@ -269,7 +282,7 @@ impl ChangeClassifier<'_> {
             return self.live_if(self.has(|guest| {
                 same_resolver
                     && guest.addresses.iter().map(String::as_str).collect::<BTreeSet<_>>() == wanted
-                    && (guest.bridges.len() == new.len() || self.hotplugs("network"))
+                    && (guest.bridges.len() == new.len() || self.can_plug("net"))
                     && new.iter().all(|nic| nic.mtu.is_none())
             }));
         };
@@ -278,7 +291,7 @@ impl ChangeClassifier<'_> {
             ip_config(old) == ip_config(new) && (new.mtu.is_none() || old.mtu == new.mtu)
         });
         let added_by_dhcp = new.iter().skip(old.len()).flat_map(ip_config).all(|it| it.is_none());
-        let plugged = old.len() == new.len() || (self.hotplugs("network") && added_by_dhcp);
+        let plugged = old.len() == new.len() || (self.can_plug("net") && added_by_dhcp);
         self.live_if(same_resolver && rewired && plugged)
     }
 }

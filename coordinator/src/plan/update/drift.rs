@@ -2,9 +2,10 @@
 
 use drover_proto::pb;
 use drover_proto::pb::action::Kind;
+use drover_proto::settings::Key;
 
 use super::change_set::{ChangeSet, one_line};
-use crate::plan::diff::{ConfigChange, ExistingVm};
+use crate::plan::diff::{ConfigChange, ExistingVm, Field};
 
 /// The guest, if no work on it is under way or stuck, so that any difference was made by hand.
 fn at_rest<'a>(existing: &ExistingVm<'a>) -> Option<&'a pb::Guest> {
@@ -15,7 +16,7 @@ fn at_rest<'a>(existing: &ExistingVm<'a>) -> Option<&'a pb::Guest> {
 pub fn add(existing: &ExistingVm, keys: &[ConfigChange], changes: &mut ChangeSet) {
     for difference in at_rest(existing).into_iter().flat_map(|guest| &guest.drift) {
         // The agent compared with the old value; the file's new one is classified already.
-        let superseding = keys.iter().find(|change| governs(change.key, &difference.key));
+        let superseding = keys.iter().find(|change| governs(change.field, &difference.key));
         if superseding.is_some_and(|change| !difference.pending || change.new.is_none()) {
             continue;
         }
@@ -46,10 +47,9 @@ pub fn is_down(existing: &ExistingVm) -> bool {
 }
 
 /// Whether a key of the file alone decides a key of the config.
-fn governs(file_key: &str, config_key: &str) -> bool {
-    match config_key.trim_end_matches(|c: char| c.is_ascii_digit()) {
-        "net" | "ipconfig" | "nameserver" | "searchdomain" => file_key == "networks",
-        "hostpci" => file_key == "pci",
-        _ => file_key.strip_prefix("options.").unwrap_or(file_key) == config_key,
+fn governs(field: Field, config_key: &str) -> bool {
+    match Key::governing(config_key) {
+        Some(key @ (Key::Networks | Key::Pci)) => field == key.into(),
+        key => key.map(Field::Key) == Some(field) || field == Field::Part(Key::Options, config_key),
     }
 }

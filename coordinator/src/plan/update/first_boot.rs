@@ -5,9 +5,10 @@
 //! otherwise at an earlier boot.
 
 use drover_proto::pb;
+use drover_proto::settings::Key;
 
 use super::vm_diff::VmDiff;
-use crate::plan::diff::{ExistingVm, span_of};
+use crate::plan::diff::{ExistingVm, Field};
 use crate::plan::guest_spec::ip_config;
 use crate::plan::model::{Problems, is_settled, join, settings_of};
 
@@ -40,7 +41,7 @@ pub fn warn_of_first_boot(diff: &mut VmDiff, new: &pb::Settings, problems: &mut 
     }
     let ExistingVm { group, vm, .. } = existing;
     problems.warnings.of_vm(group, vm, &note, || {
-        span_of("networks", group, vm).problem(format!("{}: {note}", *vm.name)).hint(
+        Field::Key(Key::Networks).span(group, vm).problem(format!("{}: {note}", *vm.name)).hint(
             "first make sure that its user data can run twice; `ssh_deletekeys: false` in the \
              guest's /etc/cloud/cloud.cfg.d keeps its host keys",
         )

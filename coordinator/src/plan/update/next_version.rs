@@ -1,5 +1,6 @@
 //! The guest spec and reservation that an existing VM has after a change.
 
+use drover_proto::settings::Key;
 use drover_proto::{Size, pb};
 
 use super::source_changes::{DiskAction, keep_built_source};
@@ -62,7 +63,7 @@ pub fn next_version(
 /// The NICs are the VM's own, so a file that names none leaves them as they are.
 fn carry_nics(diff: &VmDiff, new: &mut pb::Settings) {
     let ExistingVm { vm, record, .. } = diff.existing;
-    if diff.changed("networks") || (diff.changed("ip") && vm.spec.networks.is_some()) {
+    if diff.changed(Key::Networks) || (diff.changed(Key::Ip) && vm.spec.networks.is_some()) {
         new.nics.take_if(|_| vm.spec.networks.is_none());
         return;
     }
@@ -93,7 +94,7 @@ fn carry_cloud_init(built: Option<&pb::CloudInit>, spec: &VmSpec, new: &mut pb::
 fn carried_readiness(diff: &VmDiff, template: Option<&pb::Guest>) -> Readiness {
     let (spec, old) = (&*diff.existing.vm.spec, &diff.existing.record.recipe);
     // Not `diff.changed`, which would count `ready.timeout` too.
-    let probe_changed = diff.keys.iter().any(|change| change.key == "ready");
+    let probe_changed = diff.keys.iter().any(|change| change.field == Key::Ready.into());
     let Readiness { mut probe, guest_agent } = readiness(spec, template);
     if let Some(old) = old.ready.as_ref().filter(|_| spec.ready.is_none() && !probe_changed) {
         probe.kind = old.kind;
@@ -103,7 +104,7 @@ fn carried_readiness(diff: &VmDiff, template: Option<&pb::Guest>) -> Readiness {
         probe.kind = built.ready.as_ref().filter(|_| spec.ready.is_none()).unwrap_or(&probe).kind;
         return Readiness { probe, guest_agent: settings_of(built).guest_agent };
     }
-    let asks_again = spec.ready.is_some() && (probe_changed || diff.changed("networks"));
+    let asks_again = spec.ready.is_some() && (probe_changed || diff.changed(Key::Networks));
     Readiness { probe, guest_agent: settings_of(old).guest_agent || (guest_agent && asks_again) }
 }
 

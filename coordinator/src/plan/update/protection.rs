@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use drover_proto::pb;
 use drover_proto::pb::owned_volume::{Role, Side};
+use drover_proto::settings::Key;
 
 use crate::plan::diff::{ConfigChange, ExistingVm};
 use crate::plan::model::{is_working, settings_of};
@@ -60,15 +61,19 @@ pub fn actual_settings<'a>(existing: &ExistingVm<'a>) -> Cow<'a, pb::Settings> {
 pub fn add_protection_changes(existing: &ExistingVm, keys: &mut Vec<ConfigChange>) {
     let (spec, held) = (&*existing.vm.spec, existing.protection());
     let flag = |on: bool| on.then_some("true");
-    let protect = ConfigChange { key: "protect", old: flag(held.protect), new: flag(spec.protect) };
+    let protect = ConfigChange {
+        field: Key::Protect.into(),
+        old: flag(held.protect),
+        new: flag(spec.protect),
+    };
     let disks = &actual_settings(existing).data_disks;
     let is_in_the_file = |held: &pb::DataDisk| {
         spec.data_disks.iter().any(|disk| (&disk.name, disk.keep) == (&held.name, held.keep))
     };
-    let data_disks = ConfigChange { key: "data_disks", old: None, new: None };
+    let data_disks = ConfigChange { field: Key::DataDisks.into(), old: None, new: None };
     let disks_differ = !disks.iter().all(is_in_the_file);
     for (change, differs) in [(protect, held.protect != spec.protect), (data_disks, disks_differ)] {
-        if differs && !keys.iter().any(|it| it.key == change.key) {
+        if differs && !keys.iter().any(|it| it.field == change.field) {
             keys.push(change);
         }
     }

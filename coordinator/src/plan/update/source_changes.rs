@@ -1,10 +1,13 @@
 //! Changes to what a VM's system disks were built from, which only a replace can bring about.
 
 use drover_proto::pb;
+use drover_proto::settings::Key;
 
+use crate::fleet::CloneMode;
 use crate::plan::cluster::boot_disk;
-use crate::plan::diff::{AppliedConfig, ExistingVm, IMAGE_CONTENT};
-use crate::plan::diff::{IMAGE_CREDENTIALS, OTHER_CREDENTIALS, SOURCE_KEYS, TEMPLATE_CONTENT};
+use crate::plan::diff::applied_config::source_entries;
+use crate::plan::diff::{AppliedConfig, ExistingVm, IMAGE_CONTENT, value_of};
+use crate::plan::diff::{IMAGE_CREDENTIALS, OTHER_CREDENTIALS, TEMPLATE_CONTENT};
 use crate::store::VmRole;
 
 /// What happens to a VM's system disks.
@@ -18,7 +21,7 @@ pub enum DiskAction {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
+pub enum SourceEffect {
     /// Only the record changes: another name for what the VM has, or a key that was dropped.
     Amend,
     Replace,
@@ -27,22 +30,22 @@ pub enum Effect {
 }
 
 pub struct SourceChange {
-    /// The file's key.
-    pub field: &'static str,
+    pub key: Key,
     pub old: String,
     pub new: String,
-    pub effect: Effect,
+    pub effect: SourceEffect,
     /// The file is unchanged, but the image or template that it names has other content.
     pub content_changed: bool,
 }
 
 impl SourceChange {
-    fn keys(&self) -> &'static [&'static str] {
-        match self.field {
-            "cloud_init" => &["cloud_init"],
-            "storage" => &["storage"],
-            "clone" => &["clone"],
-            _ => &["image", IMAGE_CREDENTIALS, "template"],
+    /// Whether it is about this entry of the applied config. `image` and `template` replace each other.
+    fn covers(&self, entry: &str) -> bool {
+        match self.key {
+            Key::Image | Key::Template => {
+                [Key::Image.name(), Key::Template.name(), IMAGE_CREDENTIALS].contains(&entry)
+            }
+            key => key.name() == entry,
         }
     }
 }
@@ -55,39 +58,44 @@ pub fn source_changes(
 ) -> Vec<SourceChange> {
     let (old, new, replace_on) = (&role.asked, &existing.desired, existing.vm.spec.replace_on);
     let has_source = written(new).is_some();
-    let of_key = |field: &'static str| {
-        let (was, is) = (old.get(field), new.get(field));
-        let effect = match (field, is.map(String::as_str)) {
+    let of_key = |key: Key| {
+        let (was, is) = (value_of(old, key), value_of(new, key));
+        let effect = match (key, is) {
             _ if was == is => return None,
-            (_, None) => Effect::Amend,
-            ("cloud_init", _) if replace_on.cloud_init && has_source => Effect::Replace,
-            ("cloud_init", _) => Effect::Outdated,
-            ("storage", Some(id)) => match existing.guest.and_then(boot_disk) {
+            (_, None) => SourceEffect::Amend,
+            (Key::CloudInit, _) if replace_on.cloud_init && has_source => SourceEffect::Replace,
+            (Key::CloudInit, _) => SourceEffect::Outdated,
+            (Key::Storage, Some(id)) => match existing.guest.and_then(boot_disk) {
                 // After a failed replace, the disk it has need not be the one it was asked to have.
                 Some(disk) if disk.storage == id && existing.record.previous.is_none() => {
-                    Effect::Amend
+                    SourceEffect::Amend
                 }
-                _ => Effect::Replace,
+                _ => SourceEffect::Replace,
             },
-            (_, Some(mode)) => match spec.from_template() {
-                Some(origin) if origin.full != (mode == "full") && has_source => Effect::Replace,
-                _ => Effect::Amend,
+            _ => match spec.from_template() {
+                Some(origin)
+                    if origin.full != (*existing.vm.spec.clone == CloneMode::Full)
+                        && has_source =>
+                {
+                    SourceEffect::Replace
+                }
+                _ => SourceEffect::Amend,
             },
         };
         // Even the digest of the cloud-init settings stays out of plans.
-        let show = |value: Option<&String>, hidden: &str| match value {
-            Some(_) if field == "cloud_init" => hidden.to_owned(),
-            value => value.cloned().unwrap_or_default(),
+        let show = |value: Option<&str>, hidden: &str| match value {
+            Some(_) if key == Key::CloudInit => hidden.to_owned(),
+            value => value.unwrap_or_default().to_owned(),
         };
         let (old, new) = (show(was, "(secret)"), show(is, "(changed)"));
-        Some(SourceChange { field, old, new, effect, content_changed: false })
+        Some(SourceChange { key, old, new, effect, content_changed: false })
     };
-    let others = ["cloud_init", "storage", "clone"].into_iter().filter_map(of_key);
+    let others = [Key::CloudInit, Key::Storage, Key::Clone].into_iter().filter_map(of_key);
     image_or_template_change(existing, old).into_iter().chain(others).collect()
 }
 
-fn written(config: &AppliedConfig) -> Option<(&'static str, &str)> {
-    ["image", "template"].into_iter().find_map(|key| Some((key, config.get(key)?.as_str())))
+fn written(config: &AppliedConfig) -> Option<(Key, &str)> {
+    [Key::Image, Key::Template].into_iter().find_map(|key| Some((key, value_of(config, key)?)))
 }
 
 fn content(config: &AppliedConfig) -> Option<&str> {
@@ -99,20 +107,22 @@ fn image_or_template_change(existing: &ExistingVm, old: &AppliedConfig) -> Optio
     let (had, has) = (content(old), content(&existing.desired));
     let same_content = had.zip(has).map(|(had, has)| has.split(", ").any(|one| one == had));
     let on = existing.vm.spec.replace_on;
-    let in_replace_on =
-        was.iter().chain(&is).any(|(key, _)| if *key == "image" { on.image } else { on.template });
+    let in_replace_on = was
+        .iter()
+        .chain(&is)
+        .any(|(key, _)| if *key == Key::Image { on.image } else { on.template });
     let same_name =
         was == is && old.get(IMAGE_CREDENTIALS) == existing.desired.get(IMAGE_CREDENTIALS);
     let effect = match (was, is) {
         // A source that is gone, or cannot be looked up now, is no reason to touch its VMs.
         _ if same_name && same_content != Some(false) => return None,
-        (None, _) => Effect::Replace,
-        (_, None) => Effect::Amend,
-        _ if same_content == Some(true) => Effect::Amend,
-        _ if !in_replace_on || (same_name && existing.is_protected()) => Effect::Outdated,
-        _ => Effect::Replace,
+        (None, _) => SourceEffect::Replace,
+        (_, None) => SourceEffect::Amend,
+        _ if same_content == Some(true) => SourceEffect::Amend,
+        _ if !in_replace_on || (same_name && existing.is_protected()) => SourceEffect::Outdated,
+        _ => SourceEffect::Replace,
     };
-    let show = |source: Option<(&str, &str)>, content: Option<&str>| match (source, content) {
+    let show = |source: Option<(Key, &str)>, content: Option<&str>| match (source, content) {
         (Some((_, name)), Some(content)) if same_name => {
             format!("{name} ({})", content.chars().take(16).collect::<String>())
         }
@@ -120,7 +130,7 @@ fn image_or_template_change(existing: &ExistingVm, old: &AppliedConfig) -> Optio
     };
     let new = if was == is && !same_name { OTHER_CREDENTIALS.to_owned() } else { show(is, has) };
     Some(SourceChange {
-        field: is.or(was)?.0,
+        key: is.or(was)?.0,
         old: show(was, had),
         new,
         effect,
@@ -131,10 +141,12 @@ fn image_or_template_change(existing: &ExistingVm, old: &AppliedConfig) -> Optio
 /// Whether the file has turned from the version that a replace aimed at, back to the one before.
 pub fn is_revert(from_current: &[SourceChange], from_previous: &[SourceChange]) -> bool {
     let was_so_before = |change: &SourceChange| {
-        let mut alike = from_previous.iter().filter(|other| other.keys() == change.keys());
-        alike.all(|other| other.effect == Effect::Amend && change.effect != Effect::Amend)
+        let mut alike = from_previous.iter().filter(|other| other.covers(change.key.name()));
+        alike.all(|other| {
+            other.effect == SourceEffect::Amend && change.effect != SourceEffect::Amend
+        })
     };
-    from_previous.iter().all(|change| change.effect != Effect::Replace)
+    from_previous.iter().all(|change| change.effect != SourceEffect::Replace)
         && from_current.iter().any(was_so_before)
 }
 
@@ -144,9 +156,9 @@ pub fn keep_built_source(
     old: &AppliedConfig,
     changes: &[SourceChange],
 ) {
-    let amends = || changes.iter().filter(|change| change.effect == Effect::Amend);
-    let amended = |key: &str| amends().any(|change| change.keys().contains(&key));
-    for key in SOURCE_KEYS.into_iter().filter(|key| !amended(key)) {
+    let amends = || changes.iter().filter(|change| change.effect == SourceEffect::Amend);
+    let amended = |key: &str| amends().any(|change| change.covers(key));
+    for key in source_entries().filter(|key| !amended(key)) {
         match old.get(key) {
             Some(value) => config.insert(key.to_owned(), value.clone()),
             None => config.remove(key),

@@ -2,6 +2,7 @@
 
 use drover_proto::pb;
 use drover_proto::pb::action::Kind;
+use drover_proto::settings::{Key, Plain};
 
 use super::action::{CheckedChange, add_change, add_record_only_change};
 use super::change_set::RefusedChange;
@@ -17,7 +18,7 @@ use super::warnings::{check_allowed_nodes, warn_if_unreachable};
 use crate::fleet::Source;
 use crate::plan::cluster::{Cluster, Node, Obstacle, boot_storage};
 use crate::plan::context::{Context, Resources};
-use crate::plan::diff::{ExistingVm, span_of};
+use crate::plan::diff::{ExistingVm, Field};
 use crate::plan::erasure::{Consent, ObservedGuest, PlannedOperation, Refusal, Snapshots};
 use crate::plan::model::{is_settled, no_quorum, problem_at, settings_of, target_of};
 use crate::plan::placement::{Capacity, Load, NodeFit};
@@ -74,7 +75,7 @@ struct Updater<'a, 'b, 'c> {
 impl<'a> Updater<'a, '_, '_> {
     fn check(&mut self, host: &str, grown: &mut Vec<(usize, Load)>) -> Option<CheckedChange> {
         let VmDiff { existing, disk_action, .. } = self.diff;
-        if self.diff.changed("nodes") {
+        if self.diff.changed(Key::Nodes) {
             check_allowed_nodes(existing, self.cluster, &mut self.cx.problems);
         }
         let replacing = disk_action == DiskAction::Replace;
@@ -125,7 +126,7 @@ impl<'a> Updater<'a, '_, '_> {
             );
             let hint = "move it first with `qm disk move`, or leave `storage` out";
             let failure = pb::Failure::new(pb::Reason::NotSupported, message, hint);
-            return self.refuse("storage", failure);
+            return self.refuse(Key::Storage, failure);
         }
         let source = resolve_source(self.cx.input, cluster, spec);
         let source = source.map_err(|problem| self.cx.problems.errors.add(problem)).ok()?;
@@ -140,7 +141,7 @@ impl<'a> Updater<'a, '_, '_> {
         let old = &settings_of(&record.recipe).data_disks;
         let Some(node) = self.node else {
             let storages = old.iter().map(|disk| disk.storage.as_str());
-            return (!self.diff.changed("data_disks")).then(|| storages.collect());
+            return (!self.diff.changed(Key::DataDisks)).then(|| storages.collect());
         };
         let boot = strategy.and_then(CloneStrategy::boot_storage).or(guest.and_then(boot_storage));
         let storages = vm.spec.data_disks.iter().map(|disk| {
@@ -154,22 +155,24 @@ impl<'a> Updater<'a, '_, '_> {
 
     /// Refuses what cannot be done to this VM, on whatever node.
     fn permit(&mut self) -> Option<()> {
-        let mut refusals = std::mem::take(&mut self.diff.changes.refusals);
+        let mut refusals: Vec<RefusedChange> = std::mem::take(&mut self.diff.changes.refusals);
         let VmDiff { existing, changes, .. } = &self.diff;
         let worst = [Kind::Replace, Kind::Delete, Kind::Restart].into_iter().find_map(|kind| {
             changes.fields.iter().find(|field| field.takes() == kind && !field.drift)
         });
-        let key = worst.map(|field| field.field.clone()).unwrap_or_default();
+        let worst = worst.map(|field| field.field.clone()).unwrap_or_default();
         let forbidden = forbidden_by_protect(&self.diff).or_else(|| blocked_by_proxmox(&self.diff));
         if !existing.is_unreachable() {
             let failure = forbidden.or_else(|| not_yet_visible(&self.diff));
-            refusals.extend(failure.map(|failure| RefusedChange { key, failure }));
+            refusals.extend(
+                failure.map(|failure| RefusedChange { field: Field::parse(&worst), failure }),
+            );
         } else if forbidden.is_some() {
             return None;
         }
         let permitted = refusals.is_empty();
-        for RefusedChange { key, failure } in refusals {
-            self.refuse::<()>(&key, failure);
+        for RefusedChange { field, failure } in refusals {
+            let _: Option<()> = self.refuse(field, failure);
         }
         permitted.then_some(())
     }
@@ -194,7 +197,7 @@ impl<'a> Updater<'a, '_, '_> {
         match consent {
             Ok(consent) => Some(consent),
             Err(Refusal::All(failure)) => {
-                self.refuse(if strategy.is_some() { "image" } else { "data_disks" }, failure)
+                self.refuse(if strategy.is_some() { Key::Image } else { Key::DataDisks }, failure)
             }
             Err(Refusal::Alone(failure)) => {
                 self.cx.problems.warnings.add(problem_at(&group.name.place, &failure));
@@ -217,15 +220,15 @@ impl<'a> Updater<'a, '_, '_> {
             }
             return Some(());
         }
-        if diff.changed("pool") {
+        if diff.changed(Key::Pool) {
             check_pool(self.cluster, spec, &mut self.cx.problems);
         }
-        if let (Some(mac), None, true) = (&vm.mac, &spec.networks, diff.changed("mac")) {
+        if let (Some(mac), None, true) = (&vm.mac, &spec.networks, diff.changed(Key::Mac)) {
             self.cx.problems.errors.add(mac_without_nic(mac));
         }
         let held = guest.into_iter().flat_map(|guest| &guest.disks).map(|it| &*it.storage);
         let storages = held.chain(new.data_disks.iter().map(|disk| &*disk.storage));
-        let fit = fit_changes(spec, node, guest, storages, |key| diff.changed(key));
+        let fit = fit_changes(spec, node, guest, storages, |field| diff.changed(field));
         diff.changes.growth.extend(fit.new_disks.iter().map(|(it, bytes)| (it.id.clone(), *bytes)));
         self.report(node, &fit.obstacles);
         fit.obstacles.is_empty().then_some(())
@@ -245,12 +248,16 @@ impl<'a> Updater<'a, '_, '_> {
         let mut needs = Vec::new();
         // A revert, or a repair of drift, asks for nothing that was not granted before.
         if diff.disk_action != DiskAction::Revert {
-            needs.extend(diff.changed("memory").then_some(memory));
-            needs.extend((diff.changed("cores") || diff.changed("sockets")).then_some(cpu));
+            needs.extend(diff.changed(Key::Memory).then_some(memory));
+            needs.extend(
+                (diff.changed(Key::Plain(Plain::Cores))
+                    || diff.changed(Key::Plain(Plain::Sockets)))
+                .then_some(cpu),
+            );
             let growth = diff.changes.growth.iter();
             needs.extend(growth.filter_map(|(id, bytes)| capacity.space(node.index, id, *bytes)));
         }
-        if diff.changed("pci") {
+        if diff.changed(Key::Pci) {
             let mut held = guest.map(|guest| guest.pci_mappings.clone()).unwrap_or_default();
             for pb::PciDevice { mapping, mdev } in vm.spec.pci.iter().map(|device| &device.value) {
                 match held.iter().position(|it| it == mapping) {
@@ -262,17 +269,17 @@ impl<'a> Updater<'a, '_, '_> {
         needs.extend(strategy.into_iter().flat_map(|it| scratch_needs(it, self.resources)));
         let Err(need) = self.resources.capacity.reserve(needs) else { return Some(gain) };
         let key = match need.resource {
-            resource if resource == memory.resource => "memory",
-            resource if resource == cpu.resource => "cores",
-            _ => "",
+            resource if resource == memory.resource => Key::Memory.into(),
+            resource if resource == cpu.resource => Key::Plain(Plain::Cores).into(),
+            _ => Field::Other(""),
         };
         self.refuse(key, no_room(&self.resources.capacity, need, &record.name, node.name()))
     }
 
-    fn refuse<T>(&mut self, key: &str, failure: pb::Failure) -> Option<T> {
-        let ExistingVm { group, vm, .. } = self.diff.existing;
-        let problem = || problem_at(span_of(key, group, vm), &failure);
-        self.cx.problems.errors.of_vm(group, vm, &format!("{key} {}", failure.reason()), problem);
+    fn refuse<'f, T>(&mut self, field: impl Into<Field<'f>>, failure: pb::Failure) -> Option<T> {
+        let (ExistingVm { group, vm, .. }, field) = (self.diff.existing, field.into());
+        let problem = || problem_at(field.span(group, vm), &failure);
+        self.cx.problems.errors.of_vm(group, vm, &format!("{field} {}", failure.reason()), problem);
         None
     }
 

@@ -8,9 +8,9 @@ use drover_proto::pb::action::Kind;
 use super::change_set::ChangeSet;
 use super::drift;
 use super::protection::add_protection_changes;
-use super::source_changes::{DiskAction, Effect, SourceChange, is_revert, source_changes};
+use super::source_changes::{DiskAction, SourceChange, SourceEffect, is_revert, source_changes};
 use super::warnings::warn_of_outdated;
-use crate::plan::diff::{ConfigChange, ExistingVm, config_changes};
+use crate::plan::diff::{ConfigChange, ExistingVm, Field, config_changes};
 use crate::plan::model::Problems;
 use crate::store::VmVersion;
 
@@ -25,7 +25,7 @@ pub struct VmDiff<'a, 'k> {
     /// The other keys that differ.
     pub keys: Vec<ConfigChange<'k>>,
     /// At first only the source's changes and drift; `keys` are added once they are classified.
-    pub changes: ChangeSet,
+    pub changes: ChangeSet<'k>,
 }
 
 impl<'a, 'k> VmDiff<'a, 'k> {
@@ -34,27 +34,27 @@ impl<'a, 'k> VmDiff<'a, 'k> {
         let mut built = Cow::Owned(existing.record.version(existing.role));
         let mut sources = changes_from(&built);
         let mut changes = ChangeSet::default();
-        let replaces = sources.iter().any(|change| change.effect == Effect::Replace);
+        let replaces = sources.iter().any(|change| change.effect == SourceEffect::Replace);
         let mut disk_action = if replaces { DiskAction::Replace } else { DiskAction::Keep };
         if let Some(previous) = existing.record.previous.as_deref() {
             let from_previous = changes_from(previous);
             if is_revert(&sources, &from_previous) {
-                for SourceChange { field, old, new, .. } in &sources {
-                    changes.add(field, old, new, Kind::Replace);
+                for SourceChange { key, old, new, .. } in &sources {
+                    changes.add(key, old, new, Kind::Replace);
                 }
                 changes.notes.push("goes back to the system disks it had before".to_owned());
                 (disk_action, built) = (DiskAction::Revert, Cow::Borrowed(previous));
                 sources = from_previous;
             }
         }
-        for change @ SourceChange { field, old, new, effect, .. } in &sources {
+        for change @ SourceChange { key, old, new, effect, .. } in &sources {
             match (disk_action, effect) {
-                (DiskAction::Keep | DiskAction::Revert, Effect::Outdated) => {
+                (DiskAction::Keep | DiskAction::Revert, SourceEffect::Outdated) => {
                     warn_of_outdated(existing, change, problems)
                 }
                 (DiskAction::Revert, _) => {}
-                (_, Effect::Amend) => changes.add(field, old, new, Kind::Amend),
-                _ => changes.add(field, old, new, Kind::Replace),
+                (_, SourceEffect::Amend) => changes.add(key, old, new, Kind::Amend),
+                _ => changes.add(key, old, new, Kind::Replace),
             }
         }
         let mut keys = config_changes(&existing.role.asked, &existing.desired);
@@ -76,10 +76,12 @@ impl<'a, 'k> VmDiff<'a, 'k> {
         self.keys.is_empty() && self.changes.fields.is_empty() && !self.needs_agent() && !queued
     }
 
-    /// Whether this key has changed, or one below it such as `options.agent`.
-    pub fn changed(&self, key: &str) -> bool {
-        let within = |change: &ConfigChange| change.key.split('.').next() == Some(key);
-        self.keys.iter().any(|change| change.key == key || within(change))
+    /// Whether this field has changed, or a part of it such as `options.agent`.
+    pub fn changed<'f>(&self, field: impl Into<Field<'f>>) -> bool {
+        let field = field.into();
+        self.keys
+            .iter()
+            .any(|it| it.field == field || it.field.key().map(Field::Key) == Some(field))
     }
 }
 
@@ -91,7 +93,7 @@ pub fn matches_queued_change(existing: &ExistingVm, problems: &mut Problems) -> 
     // An outdated key may be the very one that the file has taken back.
     let own = source_changes(existing, existing.role, &existing.record.recipe);
     let same = changes.iter().all(|change| {
-        change.effect == Effect::Outdated && own.iter().any(|it| it.field == change.field)
+        change.effect == SourceEffect::Outdated && own.iter().any(|it| it.key == change.key)
     }) && config_changes(&role.asked, &existing.desired).is_empty();
     if same {
         changes.iter().for_each(|change| warn_of_outdated(existing, change, problems));

@@ -5,7 +5,7 @@ use drover_proto::pb;
 use super::source_changes::SourceChange;
 use crate::fleet::Source;
 use crate::plan::cluster::Cluster;
-use crate::plan::diff::{ExistingVm, VmStatus, span_of};
+use crate::plan::diff::{ExistingVm, Field, VmStatus};
 use crate::plan::model::Problems;
 use crate::plan::sources::check_node_names;
 
@@ -24,22 +24,22 @@ pub fn check_allowed_nodes(existing: &ExistingVm, cluster: &Cluster, problems: &
 }
 
 pub fn warn_of_outdated(existing: &ExistingVm, change: &SourceChange, problems: &mut Problems) {
-    let (ExistingVm { group, vm, .. }, field) = (existing, change.field);
-    problems.warnings.of_vm(group, vm, field, || {
+    let (ExistingVm { group, vm, .. }, key) = (existing, change.key);
+    problems.warnings.of_vm(group, vm, key.name(), || {
         let what = if change.content_changed {
-            format!("the {field}'s content")
+            format!("the {key}'s content")
         } else {
-            format!("`{field}`")
+            format!("`{key}`")
         };
         let message = format!("{} is outdated: {what} has changed since it was built", *vm.name);
         let hint = if vm.spec.source.value == Source::None {
             "cloud-init runs once; change the guest itself".to_owned()
         } else if existing.is_protected() {
-            format!("to replace it, apply `protect: false` and have `{field}` in `replace_on`")
+            format!("to replace it, apply `protect: false` and have `{key}` in `replace_on`")
         } else {
-            format!("that reaches new VMs only; to replace it, add `{field}` to `replace_on`")
+            format!("that reaches new VMs only; to replace it, add `{key}` to `replace_on`")
         };
-        span_of(field, group, vm).problem(message).hint(hint)
+        Field::Key(key).span(group, vm).problem(message).hint(hint)
     });
 }
 
