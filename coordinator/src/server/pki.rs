@@ -102,12 +102,9 @@ impl Authority {
 
     pub fn load(dir: &Path) -> Result<Self> {
         let load = || {
-            let (certificate, key) =
-                (fs::read_to_string(dir.join(CA_FILE))?, fs::read_to_string(dir.join(KEY_FILE))?);
-            anyhow::Ok(Self {
-                issuer: Issuer::from_ca_cert_pem(&certificate, KeyPair::from_pem(&key)?)?,
-                certificate,
-            })
+            let certificate = fs::read_to_string(dir.join(CA_FILE))?;
+            let key = KeyPair::from_pem(&fs::read_to_string(dir.join(KEY_FILE))?)?;
+            anyhow::Ok(Self { issuer: Issuer::from_ca_cert_pem(&certificate, key)?, certificate })
         };
         load().with_context(|| format!("cannot read {CA_FILE} and {KEY_FILE} in {}", dir.display()))
     }

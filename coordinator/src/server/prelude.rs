@@ -5,9 +5,10 @@ pub use drover_proto::pb::{self, Failure, Goal, Reason};
 pub use drover_proto::{ClusterName, FleetName, GroupName, ImageKey, NodeId, Size, Uid, now_ms};
 pub use tonic::{Result, Status};
 
+pub use super::pki::random;
 pub use super::state::{Coordinator, State, WriteGuard, internal, or_log};
 pub use crate::plan::Inventories;
 pub use crate::store::{
-    Change, EndState, FleetRecord, GuestRecord, ImageRecord, ImageSource, Lifecycle, NodeRecord,
-    OperatorRecord, Records, Role, Scope, Work,
+    Change, EndState, FleetRecord, GroupKey, GuestRecord, ImageRecord, ImageSource, Lifecycle,
+    NodeRecord, OperatorRecord, QueuedChange, Records, Role, Scope, VmRole, Work,
 };

@@ -23,17 +23,14 @@ impl Target {
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        if visible(records, scope).any(|record| target.contains(record)) {
-            Ok(target)
-        } else {
-            Err(target.not_found(records, scope))
-        }
+        let exists = visible(records, scope).any(|record| target.contains(record));
+        if exists { Ok(target) } else { Err(target.not_found(records, scope)) }
     }
 
     /// Also takes a VM's bare name or VMID.
     pub fn loose(records: &Records, scope: &Scope, path: &str) -> Result<Self> {
         Self::exact(records, scope, path).or_else(|status| match one_vm(records, scope, path) {
-            Ok(vm) => Ok(Self::Part(fleet_name(vm).to_owned(), vm.name.to_string())),
+            Ok(vm) => Ok(Self::Part(vm.fleet_name().to_owned(), vm.name.to_string())),
             Err(error) if error.code() == tonic::Code::NotFound => Err(status),
             Err(error) => Err(error),
         })
@@ -85,7 +82,7 @@ pub fn visible<'a>(records: &'a Records, scope: &Scope) -> impl Iterator<Item = 
 pub fn one_vm<'a>(records: &'a Records, scope: &Scope, path: &str) -> Result<&'a GuestRecord> {
     let (fleet, name) =
         path.split_once('/').map_or((None, path), |(fleet, name)| (Some(fleet), name));
-    let is_in_fleet = |vm: &&GuestRecord| fleet.is_none_or(|fleet| fleet_name(vm) == fleet);
+    let is_in_fleet = |vm: &&GuestRecord| fleet.is_none_or(|fleet| vm.fleet_name() == fleet);
     let in_fleet = || visible(records, scope).filter(is_in_fleet);
     let is_named = |vm: &&GuestRecord| *vm.name == *name || vm.vmid.to_string() == name;
     let named = Vec::from_iter(in_fleet().filter(is_named));
@@ -102,14 +99,9 @@ pub fn one_vm<'a>(records: &'a Records, scope: &Scope, path: &str) -> Result<&'a
     }
 }
 
-/// Empty for a guest that is not a VM.
-pub fn fleet_name(record: &GuestRecord) -> &str {
-    record.fleet().map_or("", |fleet| fleet)
-}
-
 /// `FLEET/VM`.
 pub fn full_name(vm: &GuestRecord) -> String {
-    format!("{}/{}", fleet_name(vm), vm.name)
+    format!("{}/{}", vm.fleet_name(), vm.name)
 }
 
 pub fn ambiguous(name: &str, meanings: impl Iterator<Item = impl ToString>) -> Status {

@@ -9,11 +9,9 @@ enum Validity {
     Unlimited,
     /// By both clocks: the monotonic one stands still while a machine is suspended.
     Until(Instant, SystemTime),
-    Ended(String),
+    /// Why it was lost. Unset if its holder gave it up.
+    Ended(Option<String>),
 }
-
-const GIVEN_UP: &str = "the store was closed";
-const LAPSED: &str = "the database has not confirmed the lead in time";
 
 /// A lease that has ended cannot be renewed.
 #[derive(Clone)]
@@ -32,16 +30,16 @@ impl Lease {
     }
 
     pub fn end(&self, why: impl Into<String>) {
-        self.replace(Validity::Ended(why.into()));
+        self.replace(Validity::Ended(Some(why.into())));
     }
 
     pub fn give_up(&self) {
-        self.end(GIVEN_UP);
+        self.replace(Validity::Ended(None));
     }
 
     /// Whether it has ended, and not because its holder gave it up.
     pub fn was_lost(&self) -> bool {
-        matches!(&*self.0.borrow(), Validity::Ended(why) if why != GIVEN_UP)
+        matches!(*self.0.borrow(), Validity::Ended(Some(_)))
     }
 
     fn replace(&self, new: Validity) {
@@ -57,9 +55,7 @@ impl Lease {
     pub fn holds(&self) -> bool {
         match *self.0.borrow() {
             Validity::Unlimited => true,
-            Validity::Until(monotonic, wall) => {
-                Instant::now() < monotonic && SystemTime::now() < wall
-            }
+            Validity::Until(instant, wall) => Instant::now() < instant && SystemTime::now() < wall,
             Validity::Ended(_) => false,
         }
     }
@@ -69,7 +65,7 @@ impl Lease {
         let mut changes = self.0.subscribe();
         loop {
             if let Validity::Ended(why) = &*changes.borrow_and_update() {
-                return why.clone();
+                return why.as_deref().unwrap_or("the store was closed").to_owned();
             }
             _ = changes.changed().await;
         }
@@ -89,6 +85,6 @@ impl Lease {
                 None => _ = changes.changed().await,
             }
         }
-        self.end(LAPSED);
+        self.end("the database has not confirmed the lead in time");
     }
 }

@@ -18,7 +18,7 @@ pub use change::{Change, SealedSecret};
 pub use lease::Lease;
 pub use lifecycle::{EndState, Lifecycle, MAX_COLLISIONS, Work};
 pub use model::fleet::FleetRecord;
-pub use model::guest::{GuestRecord, QueuedChange, Reservation, Role, VmRole, VmVersion};
+pub use model::guest::{GroupKey, GuestRecord, QueuedChange, Reservation, Role, VmRole, VmVersion};
 pub use model::image::{ImageRecord, ImageSource};
 pub use model::node::{NodeRecord, TokenRecord, TokenScope};
 pub use model::operator::{OperatorRecord, Scope};

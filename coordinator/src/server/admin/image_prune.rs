@@ -7,10 +7,7 @@ use crate::plan;
 use crate::server::agents;
 use crate::server::prelude::*;
 
-pub async fn prune(
-    coordinator: &Coordinator,
-    request: &pb::PruneRequest,
-) -> Result<pb::ImagesReply> {
+pub async fn run(coordinator: &Coordinator, request: &pb::PruneRequest) -> Result<pb::ImagesReply> {
     let images = &coordinator.images;
     let chosen = |entry: &pb::ImageEntry| {
         let is_named = request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only));
@@ -79,8 +76,8 @@ fn unused_templates(
         let Some(record) = state.records.guest(&entry.id) else { return false };
         let with_base = is_preset(record) && record.source_uid().is_some_and(|it| ids.contains(it));
         // Without its node's inventory, nobody can say that nothing there depends on it.
-        if !(with_base || ids.contains(&entry.id)) || !inventories.contains_key(&record.driver_id())
-        {
+        let is_seen = inventories.contains_key(&record.driver_id());
+        if !is_seen || !(with_base || ids.contains(&entry.id)) {
             return false;
         }
         match plan::volumes_of(record, inventories) {

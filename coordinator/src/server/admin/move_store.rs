@@ -84,11 +84,10 @@ fn fill(dir: &Path, to: &Location, dump: &Dump) -> Result<()> {
     let filled = || {
         match to {
             Location::Sqlite => {
-                let read_back = |draft: &Path| {
+                stores::create_sqlite(dir, dump, |draft| {
                     ensure!(Sqlite::open(draft)?.export()? == *dump, DIFFERS);
                     Ok(())
-                };
-                stores::create_sqlite(dir, dump, read_back)?;
+                })?;
             }
             Location::Postgres(url) => {
                 let mut target = stores::connect_postgres(&data_dir::secret_key(dir)?, url)?;

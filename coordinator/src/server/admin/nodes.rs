@@ -1,6 +1,7 @@
 //! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
 
 use drover_proto::pb::change_node_request::Change as NodeChange;
+use drover_proto::pb::{ChangeNodeReply, ChangeNodeRequest};
 
 use crate::plan;
 use crate::server::agents;
@@ -50,14 +51,11 @@ fn find(records: &Records, name: &str) -> Result<NodeRecord> {
     }
 }
 
-pub fn change(
-    coordinator: &Coordinator,
-    request: &pb::ChangeNodeRequest,
-) -> Result<pb::ChangeNodeReply> {
+pub fn change(coordinator: &Coordinator, request: &ChangeNodeRequest) -> Result<ChangeNodeReply> {
     coordinator.edit(|state| {
         let node = find(&state.records, &request.node)?;
         let (cluster, name) = (node.id.cluster.to_string(), node.id.name.to_string());
-        let mut reply = pb::ChangeNodeReply { cluster, node: name, forgotten_vms: 0 };
+        let mut reply = ChangeNodeReply { cluster, node: name, forgotten_vms: 0 };
         match request.change() {
             NodeChange::Unspecified => {
                 let message = "say whether to cordon, uncordon, revoke or remove it";

@@ -2,7 +2,6 @@
 
 use drover_proto::Identity;
 
-use crate::server::pki::random;
 use crate::server::prelude::*;
 use crate::store::{TokenRecord, TokenScope};
 

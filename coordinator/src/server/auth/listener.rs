@@ -83,9 +83,7 @@ pub fn with_tls(
         if !(certificate.issued_ms..certificate.renewal_due_ms()).contains(&now_ms()) {
             match issue() {
                 Ok(renewed) => (tls, certificate) = renewed,
-                Err(error) => {
-                    tracing::error!("cannot renew the coordinator's certificate: {error}")
-                }
+                Err(why) => tracing::error!("cannot renew the coordinator's certificate: {why}"),
             }
         }
         tokio::spawn(handshake(tls.clone(), stream))

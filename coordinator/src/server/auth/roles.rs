@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_proto::{Certificate, Identity};
+use futures_util::FutureExt;
 use tonic::Request;
 
 use super::listener::Peer;
@@ -191,10 +192,7 @@ pub fn disconnect_revoked<T>(request: &Request<T>) {
     revoked.retain(|peer| check_not_revoked(&state.records, &peer.certificate).is_err());
     for peer in revoked {
         if Arc::ptr_eq(&peer, own) {
-            tokio::spawn(async move {
-                tokio::time::sleep(SELF_REVOKE_DELAY).await;
-                peer.disconnect();
-            });
+            tokio::spawn(tokio::time::sleep(SELF_REVOKE_DELAY).map(move |()| peer.disconnect()));
         } else {
             peer.disconnect();
         }

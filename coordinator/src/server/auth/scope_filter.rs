@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::pb::image_entry::Kind;
+use drover_proto::pb::{FleetSource, image_entry::Kind};
 
 use super::Caller;
 use crate::fleet;
@@ -15,11 +15,7 @@ use crate::server::target::visible;
 const NODE_CHECKS: [&str; 5] = ["certificate", "agent", "clock", "quorum", "storage"];
 
 /// Runs before anything is looked up or fetched for the file. A file too broken to name its fleet gets only its errors.
-pub fn check_file(
-    coordinator: &Coordinator,
-    caller: &Caller,
-    source: &pb::FleetSource,
-) -> Result<()> {
+pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSource) -> Result<()> {
     if caller.scope.is_unlimited() {
         return Ok(());
     }

@@ -9,7 +9,6 @@ use super::verbs::{self, Context};
 use super::{consent, history};
 use crate::plan::{Refusal, Snapshots};
 use crate::server::auth::Caller;
-use crate::server::pki::random;
 use crate::server::prelude::*;
 use crate::server::target::Target;
 use crate::server::{agents, timeline};

@@ -12,7 +12,6 @@ use super::{consent, history};
 use crate::fleet::{self, Fleet};
 use crate::plan::{self, Plan, Snapshots};
 use crate::server::images::fetch;
-use crate::server::pki::random;
 use crate::server::prelude::*;
 use crate::server::status::Activity;
 use crate::server::timeline;
@@ -22,11 +21,12 @@ pub async fn plan(coordinator: &Coordinator, source: &pb::FleetSource) -> Result
     let Some(facts) = facts else { return Ok(reply) };
     // On a copy, so that a plan holds up nobody's work.
     block_in_place(|| {
-        let (records, busy) = {
+        let records = {
             let state = coordinator.read();
-            (state.records.clone(), running_command(&state, &facts.fleet.name))
+            reply.busy = running_command(&state, &facts.fleet.name);
+            state.records.clone()
         };
-        decide(&facts, &records, busy, &mut reply).map(|_| reply)
+        decide(&facts, &records, &mut reply).map(|_| reply)
     })
 }
 
@@ -41,8 +41,8 @@ pub async fn apply(
     let (mut reply, facts) = prepare(coordinator, &source).await;
     let Some(facts) = facts else { return Ok(answer(Outcome::Refused, reply)) };
     coordinator.write(|state| {
-        let busy = running_command(state, &facts.fleet.name);
-        let plan = decide(&facts, &state.records, busy, &mut reply)?;
+        reply.busy = running_command(state, &facts.fleet.name);
+        let plan = decide(&facts, &state.records, &mut reply)?;
         let erases = reply.actions.iter().flat_map(|action| &action.erases);
         let stale = consent::is_stale(&request.digest, &reply.digest)
             || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
@@ -83,13 +83,8 @@ fn missing_inventories(state: &State, inventories: &Inventories) -> Vec<pb::Prob
     problems.collect()
 }
 
-/// Runs the planner and completes `reply`. The plan is empty if there are errors.
-fn decide(
-    facts: &Facts,
-    records: &Records,
-    busy: Option<pb::Holder>,
-    reply: &mut pb::PlanReply,
-) -> Result<Plan> {
+/// Runs the planner and completes `reply`. If there are errors, the reply tells only of problems.
+fn decide(facts: &Facts, records: &Records, reply: &mut pb::PlanReply) -> Result<Plan> {
     let input = facts.input(records, random().map_err(internal)?);
     let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
     let mut plan = plan::plan_with(&input, snapshots).unwrap_or_else(|errors| {
@@ -102,6 +97,7 @@ fn decide(
     reply.errors.extend(unobtainable);
     if !reply.errors.is_empty() {
         reply.errors.sort_by_key(|error| (error.line, error.start));
+        reply.busy = None;
         return Ok(Plan::default());
     }
     for image in lacking.into_iter().filter_map(|key| facts.images.records.get(key)) {
@@ -114,7 +110,7 @@ fn decide(
     (reply.actions, reply.loads) = (plan.actions.clone(), plan.loads.clone());
     reply.digest = consent::digest(&inputs_digest(facts, records, &plan), &reply.actions);
     reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
-    (reply.unchanged, reply.halted, reply.busy) = (plan.unchanged, is_halted(records, facts), busy);
+    (reply.unchanged, reply.halted) = (plan.unchanged, is_halted(records, facts));
     Ok(plan)
 }
 

@@ -40,15 +40,17 @@ pub fn list(
 ) -> Result<pb::HistoryReply> {
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MAX_LISTED);
+    let read =
+        |fleet: Option<&str>| coordinator.read().read_store(|store| store.history(fleet, limit));
     let mut entries = tokio::task::block_in_place(|| {
         if scope.is_unlimited() || fleet.is_some() {
-            return coordinator.read().history(fleet, limit);
+            return read(fleet);
         }
         // Fleet by fleet, so that no read holds the store for long, and other fleets' entries do not count.
-        let (fleets, mut entries) = (coordinator.read().history_fleets()?, Vec::new());
+        let fleets = coordinator.read().read_store(|store| store.history_fleets())?;
+        let mut entries = Vec::new();
         for fleet in fleets.iter().filter(|fleet| scope.covers(fleet)) {
-            let of_fleet = coordinator.read().history(Some(fleet), limit)?;
-            entries.extend(of_fleet);
+            entries.extend(read(Some(fleet))?);
         }
         entries.sort_by_key(|entry| entry.at_ms);
         Ok(entries)

@@ -1,6 +1,6 @@
 //! `recover`: makes records again for the marked guests of a fleet.
 
-use drover_proto::pb::apply_reply::Outcome;
+use drover_proto::pb::{RecoverReply, apply_reply::Outcome};
 
 use super::facts::Facts;
 use super::{consent, history};
@@ -14,8 +14,8 @@ pub async fn recover(
     coordinator: &Coordinator,
     operator: &str,
     request: &pb::RecoverRequest,
-) -> Result<pb::RecoverReply> {
-    let answer = |outcome: Outcome, plan, left| pb::RecoverReply {
+) -> Result<RecoverReply> {
+    let answer = |outcome: Outcome, plan, left| RecoverReply {
         outcome: outcome.into(),
         plan: Some(plan),
         left,

@@ -8,7 +8,6 @@ use drover_proto::pb::{Assignment, ImageSupply, Order, Snippet};
 use super::dependencies::UnreadyGroups;
 use crate::server::images::supply;
 use crate::server::prelude::*;
-use crate::server::target::fleet_name;
 
 /// An order that only borrows its record, since most turn out to have been sent already.
 struct DraftOrder<'a> {
@@ -37,7 +36,7 @@ impl DraftOrder<'_> {
             revision: record.revision,
             vmid: record.vmid.get(),
             name: record.name.to_string(),
-            fleet: fleet_name(record).to_owned(),
+            fleet: record.fleet_name().to_owned(),
             goal: record.goal.into(),
             recipe: Some(record.recipe.clone()),
             image: self.image.clone(),

@@ -8,7 +8,6 @@ use tokio::sync::Notify;
 
 use super::{assignments, give_up, handover, rollout, vmid_collisions};
 use crate::plan;
-use crate::server::pki::random;
 use crate::server::prelude::*;
 use crate::server::{agents, images};
 

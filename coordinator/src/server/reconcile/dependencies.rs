@@ -5,14 +5,6 @@ use std::collections::HashMap;
 use drover_proto::Condition;
 
 use crate::server::prelude::*;
-use crate::store::VmRole;
-
-/// A fleet and a group.
-pub type GroupKey<'a> = (&'a str, &'a str);
-
-pub fn group_key(vm: &VmRole) -> GroupKey<'_> {
-    (&vm.fleet, &vm.group)
-}
 
 /// The VMs of one group that are meant to exist and are neither ready nor stopped.
 #[derive(Default)]
@@ -30,7 +22,7 @@ impl<'a> UnreadyGroups<'a> {
         for (record, vm) in records.vms() {
             // Unlike one that is being deleted, a VM that is being released is still waited for.
             if record.goal != Goal::Absent && !record.has_succeeded() {
-                let group = groups.entry(group_key(vm)).or_default();
+                let group = groups.entry(vm.group_key()).or_default();
                 group.vms.push(record);
                 group.failed = group.failed.or(record.is_lost_cause().then_some(record));
             }

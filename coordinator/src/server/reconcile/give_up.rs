@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::dependencies::{GroupKey, UnreadyGroups, failure_of, group_key};
+use super::dependencies::{UnreadyGroups, failure_of};
 use crate::server::prelude::*;
 
 /// This many failures with one reason are a fault of the group, not of its VMs.
@@ -19,36 +19,29 @@ pub fn changes(records: &Records, new_failures: &BTreeSet<(FleetName, GroupName)
         .collect();
     let change = |record: &GuestRecord| {
         let verdict = match &record.role {
-            Role::Base { .. } | Role::Replica { .. } | Role::Preset { .. } => {
-                return template_goal(record, &awaited, &referenced).map(|it| record.revised(it));
-            }
-            _ if !record.is_being_built() => None,
-            Role::Scratch { .. } if record.was_made() => None,
-            Role::Scratch { .. } => source_failure(records, record),
+            Role::Vm(_) | Role::Scratch { .. } if !record.is_being_built() => None,
             Role::Vm(_) if record.was_made() => dependency_failure(&unready, record),
             Role::Vm(vm) => source_failure(records, record)
-                .or_else(|| failed_groups.get(&group_key(vm)).cloned())
+                .or_else(|| failed_groups.get(&vm.group_key()).cloned())
                 .or_else(|| dependency_failure(&unready, record)),
+            Role::Scratch { .. } => source_failure(records, record).filter(|_| !record.was_made()),
+            // The rest are templates.
+            _ if record.is_being_built() && !awaited.contains(record.uid.as_str()) => {
+                return Some(record.revised(Goal::Cancelled));
+            }
+            _ if record.goal == Goal::Absent || !record.is_lost_cause() => None,
+            _ => return is_useless(record, &referenced).then(|| record.revised(Goal::Absent)),
         };
         verdict.map(|verdict| record.given_up(verdict))
     };
     guests().filter_map(change).collect()
 }
 
-/// The new goal of a template that nobody waits for, or that has failed and is of no more use.
-fn template_goal(
-    template: &GuestRecord,
-    awaited: &HashSet<&str>,
-    referenced: &HashSet<&str>,
-) -> Option<Goal> {
-    if template.is_being_built() && !awaited.contains(template.uid.as_str()) {
-        return Some(Goal::Cancelled);
-    }
+/// Whether a failed template can go, which is not so while a retry of its VMs could make it again.
+fn is_useless(template: &GuestRecord, referenced: &HashSet<&str>) -> bool {
     // The VMs of a failed preset are cloned from its base instead.
-    let is_useless = matches!(template.role, Role::Preset { .. }) && !template.was_completed()
-        || !template.was_made() && !referenced.contains(template.uid.as_str());
-    (template.goal != Goal::Absent && template.is_lost_cause() && is_useless)
-        .then_some(Goal::Absent)
+    matches!(template.role, Role::Preset { .. }) && !template.was_completed()
+        || !template.was_made() && !referenced.contains(template.uid.as_str())
 }
 
 fn source_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
@@ -59,11 +52,9 @@ fn source_failure(records: &Records, record: &GuestRecord) -> Option<Failure> {
 }
 
 fn dependency_failure<'a>(unready: &UnreadyGroups<'a>, vm: &'a GuestRecord) -> Option<Failure> {
-    let (group, failed) =
-        unready.blocking(vm).find_map(|(it, vms)| Some((it, &vms.failed?.name)))?;
-    let message =
-        format!("not started, because {failed} of group {group} is not going to be ready");
-    let hint = format!("fix {failed}, then run `drover retry {}`", vm.fleet()?);
+    let (group, name) = unready.blocking(vm).find_map(|(it, vms)| Some((it, &vms.failed?.name)))?;
+    let message = format!("not started, because {name} of group {group} is not going to be ready");
+    let hint = format!("fix {name}, then run `drover retry {}`", vm.fleet_name());
     Some(Failure::new(Reason::DependencyFailed, message, hint))
 }
 
@@ -74,7 +65,7 @@ fn failed_groups<'a>(
     let mut groups: BTreeMap<GroupKey, _> =
         candidates.iter().map(|(fleet, group)| ((&**fleet, &**group), Vec::new())).collect();
     for (record, vm) in records.vms() {
-        groups.entry(group_key(vm)).and_modify(|members| members.push(record));
+        groups.entry(vm.group_key()).and_modify(|members| members.push(record));
     }
     groups.into_iter().filter_map(|(key, vms)| Some((key, group_failure(key.1, &vms)?))).collect()
 }

@@ -110,7 +110,7 @@ fn log(record: &GuestRecord, event: &str) {
         Some(Reported::Failed | Reported::Missing) => Level::WARN,
         _ => Level::INFO,
     };
-    let fleet = record.fleet().map(|fleet| fleet.as_str());
+    let fleet = record.fleet().map(FleetName::as_str);
     logging::Guest { fleet, vm: &record.name, vmid: record.vmid, node: &record.driver }
         .log(level, event);
 }

@@ -6,7 +6,6 @@ use tonic::{Request, Response};
 
 use super::{Reply, Service};
 use crate::server::auth::{self, join_tokens};
-use crate::server::pki::random;
 use crate::server::prelude::*;
 
 fn entry(record: &OperatorRecord) -> pb::OperatorEntry {

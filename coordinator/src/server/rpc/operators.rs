@@ -91,7 +91,7 @@ impl Operators for Service {
 
     async fn prune_images(&self, request: Request<pb::PruneRequest>) -> Reply<pb::ImagesReply> {
         auth::admin(&request)?;
-        image_prune::prune(&self.0, request.get_ref()).await.map(Response::new)
+        image_prune::run(&self.0, request.get_ref()).await.map(Response::new)
     }
 
     async fn update_images(

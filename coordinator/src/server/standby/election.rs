@@ -48,8 +48,8 @@ async fn await_lead(
     url: &PostgresUrl,
     mut starting: bool,
 ) -> Result<Postgres> {
-    let candidate =
-        Candidate { addresses: process.settings.addresses.clone(), roster: process.roster.clone() };
+    let ProcessState { dir, settings, roster, .. } = process;
+    let candidate = Candidate { addresses: settings.addresses.clone(), roster: roster.clone() };
     let (mut session, mut last_status) = (None, String::new());
     let mut watchdog = service::Watchdog::start();
     loop {
@@ -62,19 +62,17 @@ async fn await_lead(
             tokio::time::sleep(RETRY_DELAY).await;
         }
         let tried = block_in_place(|| {
-            let mut store = session.take().map_or_else(|| open_shared(&process.dir, url), Ok)?;
+            let mut store = session.take().map_or_else(|| open_shared(dir, url), Ok)?;
             anyhow::Ok((store.try_to_lead(&candidate)?, store))
         });
         let status = match tried {
             Ok((true, store)) => return Ok(store),
             Ok((false, store)) => {
                 (session, starting) = (Some(store), false);
-                format!("standing by on {}: another coordinator leads", process.settings.listen)
+                format!("standing by on {}: another coordinator leads", settings.listen)
             }
-            Err(error)
-                if is_transient(&error) || !starting && error.is::<tokio_postgres::Error>() =>
-            {
-                format!("standing by, and trying again: {error:#}")
+            Err(why) if is_transient(&why) || !starting && why.is::<tokio_postgres::Error>() => {
+                format!("standing by, and trying again: {why:#}")
             }
             Err(error) => return Err(error),
         };

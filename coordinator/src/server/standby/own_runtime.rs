@@ -13,9 +13,7 @@ struct NestedRuntime(Option<Runtime>);
 
 impl Drop for NestedRuntime {
     fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }
 

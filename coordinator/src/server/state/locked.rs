@@ -140,12 +140,12 @@ impl State {
         Ok(events)
     }
 
-    pub fn history(&self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
-        self.store.lock().history(fleet, limit).map_err(internal)
-    }
-
-    pub fn history_fleets(&self) -> Result<Vec<String>> {
-        self.store.lock().history_fleets().map_err(internal)
+    /// For reading the history, which the records do not hold.
+    pub fn read_store<T>(
+        &self,
+        read: impl FnOnce(&mut dyn Store) -> anyhow::Result<T>,
+    ) -> Result<T> {
+        read(self.store.lock().as_mut()).map_err(internal)
     }
 
     pub fn is_connected(&self, node: &NodeId) -> bool {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use crate::server::prelude::*;
-use crate::server::reconcile::dependencies::{GroupKey, UnreadyGroups, group_key, pending_source};
+use crate::server::reconcile::dependencies::{UnreadyGroups, pending_source};
 use crate::server::reconcile::rollout::Rollouts;
 
 /// An answer that is the same for all that wait for one group, worked out once.
@@ -54,7 +54,7 @@ impl<'a> Activity<'a> {
                 let can_advance =
                     || self.rollouts.awaited_by(record).iter().all(|it| self.is_active(it));
                 self.state.is_expected(&record.driver_id())
-                    && self.rollout_can_advance.get(group_key(vm), can_advance)
+                    && self.rollout_can_advance.get(vm.group_key(), can_advance)
             }
             (Lifecycle::Queued(_) | Lifecycle::Idle(_), _) if !record.awaits_protection() => false,
             _ => self.blocking_node(record).is_none(),

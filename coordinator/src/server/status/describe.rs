@@ -7,7 +7,6 @@ use crate::images::ImageStore;
 use crate::server::images::supply;
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::target::fleet_name;
 
 pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::VmStatus {
     let nothing = pb::Report::default();
@@ -22,7 +21,7 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
     let planned = || record.recipe.addresses().map(str::to_owned).collect();
     pb::VmStatus {
         uid: record.uid.to_string(),
-        fleet: fleet_name(record).to_owned(),
+        fleet: record.fleet_name().to_owned(),
         group: record.vm().map(|vm| vm.group.to_string()).unwrap_or_default(),
         index: record.vm().map_or(0, |vm| vm.index),
         name: record.name.to_string(),
@@ -45,16 +44,14 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
 
 /// A wait that the guest's own driver knows nothing of.
 fn describe_wait<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> Option<String> {
-    let records = &activity.state.records;
+    let (records, vmid) = (&activity.state.records, record.vmid);
     match record.lifecycle() {
         Lifecycle::Idle(_) => None,
         Lifecycle::Queued(_) => Some(activity.rollouts.describe_wait(record)),
         _ if let Some(node) = activity.blocking_node(record) => {
             Some(format!("waiting for {}, whose agent is not connected", node.name))
         }
-        Lifecycle::AwaitingVmid(_) => {
-            Some(format!("VMID {} was taken; getting another", record.vmid))
-        }
+        Lifecycle::AwaitingVmid(_) => Some(format!("VMID {vmid} was taken; getting another")),
         Lifecycle::Working(_) => pending_source(records, record).map(|source| {
             let work = if matches!(source.role, Role::Replica { .. }) { "copy" } else { "import" };
             let (origin, node) = (origin(records, source), &source.recipe.node);

@@ -7,7 +7,7 @@ use drover_proto::pb::Phase;
 use super::{Activity, describe};
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
-use crate::server::target::{Target, fleet_name};
+use crate::server::target::Target;
 
 pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
     let state = coordinator.read();
@@ -62,7 +62,7 @@ fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::V
         let Some((ip, other)) = shared else { continue };
         let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
         // Whoever asks may not be allowed to see other fleets.
-        let may_name = target.contains(other) || fleet_name(other) == vm.fleet;
+        let may_name = target.contains(other) || other.fleet_name() == vm.fleet;
         let other = if may_name { other.name.as_str() } else { "a VM of another fleet" };
         let (first, second) = (other.min(&vm.name), other.max(&vm.name));
         vm.warnings.push(format!("{first} and {second} both have the address {ip}; {cause}"));

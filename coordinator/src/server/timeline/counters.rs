@@ -48,11 +48,9 @@ impl Counters {
 
     pub fn time_vm(&self, timeline: &pb::Stint) {
         self.vms.observe(seconds(timeline.took_ms));
-        for stage in pb::Stage::ALL {
-            let ms = timeline.spent_ms(stage);
-            if ms > 0 {
-                self.stages.get_or_create(&[("stage", stage.to_string())]).observe(seconds(ms));
-            }
+        let spent = pb::Stage::ALL.map(|stage| (stage, timeline.spent_ms(stage)));
+        for (stage, ms) in spent.into_iter().filter(|(_, ms)| *ms > 0) {
+            self.stages.get_or_create(&[("stage", stage.to_string())]).observe(seconds(ms));
         }
     }
 

@@ -25,15 +25,13 @@ pub fn summarise<'a>(
             continue;
         }
         for timeline in record.stints.iter().filter(|it| [0, it.at_ms].contains(&request.at_ms)) {
-            let mut timeline = timeline.clone();
-            match timeline.outcome() {
-                Outcome::Underway if record.is_busy() => {
-                    timeline.took_ms = elapsed(&timeline, now_ms)
-                }
-                Outcome::Underway => timeline.set_outcome(Outcome::CalledOff),
+            let mut own = timeline.clone();
+            match own.outcome() {
+                Outcome::Underway if record.is_busy() => own.took_ms = elapsed(&own, now_ms),
+                Outcome::Underway => own.set_outcome(Outcome::CalledOff),
                 _ => {}
             }
-            commands.entry((timeline.at_ms, fleet)).or_default().push((record, timeline));
+            commands.entry((own.at_ms, fleet)).or_default().push((record, own));
         }
     }
     let latest = commands.into_iter().rev().take(MAX_TIMELINES);

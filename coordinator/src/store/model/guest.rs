@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 
 use drover_proto::pb::report::State;
-use drover_proto::{
-    ClusterName, Condition, FleetName, GroupName, ImageKey, NodeId, NodeName, Size,
-};
-use drover_proto::{StorageId, Uid, VmName, Vmid, VmidRange, pb};
+use drover_proto::{ClusterName, Condition, FleetName, GroupName, ImageKey, NodeId, NodeName};
+use drover_proto::{Size, StorageId, Uid, VmName, Vmid, VmidRange, pb};
 use serde::{Deserialize, Serialize};
 
 /// For what its fields add up to, see [`GuestRecord::lifecycle`].
@@ -121,6 +119,15 @@ pub struct VmRole {
     pub asked: BTreeMap<String, String>,
 }
 
+/// A fleet and a group.
+pub type GroupKey<'a> = (&'a str, &'a str);
+
+impl VmRole {
+    pub fn group_key(&self) -> GroupKey<'_> {
+        (&self.fleet, &self.group)
+    }
+}
+
 /// What a guest takes from its node once built, counted from the moment it is planned.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reservation {
@@ -139,6 +146,11 @@ impl GuestRecord {
 
     pub fn fleet(&self) -> Option<&FleetName> {
         self.vm().map(|vm| &vm.fleet)
+    }
+
+    /// Empty for a guest that is not a VM.
+    pub fn fleet_name(&self) -> &str {
+        self.fleet().map_or("", |fleet| fleet)
     }
 
     /// Set only for a base.

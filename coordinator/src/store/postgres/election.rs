@@ -12,7 +12,6 @@ use tokio::sync::{Mutex, watch};
 use tokio_postgres::{Client, GenericClient};
 
 use super::tables::MIGRATIONS;
-
 use crate::store::Lease;
 
 const LEASE: Duration = Duration::from_secs(10);

@@ -39,11 +39,11 @@ pub struct Postgres {
 fn wait<T: Send>(
     runtime: Option<&Runtime>,
     limit: Duration,
-    work: impl Future<Output = Result<T>> + Send,
+    work: impl AsyncFnOnce() -> Result<T> + Send,
 ) -> Result<T> {
     let runtime = runtime.context("the session is closed")?;
-    let limited = async { tokio::time::timeout(limit, work).await.map_err(|_| TimedOut)? };
-    std::thread::scope(|scope| scope.spawn(|| runtime.block_on(limited)).join())
+    let limited = async || tokio::time::timeout(limit, work()).await.map_err(|_| TimedOut)?;
+    std::thread::scope(|scope| scope.spawn(|| runtime.block_on(limited())).join())
         .map_err(|_| anyhow!("the database's driver failed"))?
 }
 
@@ -54,7 +54,7 @@ impl Postgres {
         let (config, tls) = (url.config(), url.tls.connector().with_context(failed)?);
         let runtime = Some(Builder::new_multi_thread().worker_threads(1).enable_all().build()?);
         let lease = Lease::open();
-        let connected = wait(runtime.as_ref(), 2 * BRIEF, async {
+        let connected = wait(runtime.as_ref(), 2 * BRIEF, async || {
             let (client, connection) = config.connect(tls).await?;
             let lease = lease.clone();
             tokio::spawn(async move {
@@ -84,25 +84,25 @@ impl Postgres {
         }
     }
 
-    fn wait<T: Send>(
+    /// The limit includes the wait for the connection, which the heartbeat shares.
+    fn with_client<T: Send>(
         &self,
         limit: Duration,
-        work: impl Future<Output = Result<T>> + Send,
+        work: impl AsyncFnOnce(&mut Client) -> Result<T> + Send,
     ) -> Result<T> {
-        wait(self.runtime.as_ref(), limit, work)
+        wait(self.runtime.as_ref(), limit, async || work(&mut *self.client.lock().await).await)
     }
 
     /// Refuses a store that this coordinator must not use.
     pub fn contents(&self) -> Result<Contents> {
-        self.wait(BRIEF, async { contents(&*self.client.lock().await, &self.owner).await })
+        self.with_client(BRIEF, async |client| contents(client, &self.owner).await)
             .with_context(|| format!("cannot use the store {}", self.url))
     }
 
     /// Drops the tables of a store that has lost its records, so that it can be filled again.
     pub fn clear_remains(&self) -> Result<()> {
-        self.wait(BRIEF, async {
-            let client = self.client.lock().await;
-            ensure!(!has_records(&*client).await?, "it has records again");
+        self.with_client(BRIEF, async |client| {
+            ensure!(!has_records(client).await?, "it has records again");
             Ok(client.batch_execute(&format!("DROP TABLE IF EXISTS {}", TABLES.join(", "))).await?)
         })
     }
@@ -113,37 +113,30 @@ impl Postgres {
 
     /// Takes the leader's lock, if it is free, for as long as this session lasts.
     pub fn try_lock(&self) -> Result<bool> {
-        self.wait(BRIEF, async { election::try_lock(&*self.client.lock().await).await })
+        self.with_client(BRIEF, async |client| election::try_lock(client).await)
     }
 
     /// Signs the candidate in, and makes it the leader if there is none.
     pub fn try_to_lead(&mut self, candidate: &Candidate) -> Result<bool> {
         let locked = self.try_lock()?;
-        let term = self.wait(BRIEF, async {
-            let mut client = self.client.lock().await;
-            let Contents::Store { format } = contents(&*client, &self.owner).await? else {
+        let term = self.with_client(BRIEF, async |client| {
+            let Contents::Store { format } = contents(client, &self.owner).await? else {
                 bail!("it is empty");
             };
-            election::campaign(&mut client, locked, format, candidate, &self.lease).await
+            election::campaign(client, locked, format, candidate, &self.lease).await
         });
         self.term = term.with_context(|| format!("cannot use the store {}", self.url))?;
         if let (Some(term), Some(runtime)) = (self.term, &self.runtime) {
-            runtime.spawn(election::heartbeat(
-                self.client.clone(),
-                term,
-                self.lease(),
-                candidate.clone(),
-            ));
+            let (client, candidate) = (self.client.clone(), candidate.clone());
+            runtime.spawn(election::heartbeat(client, term, self.lease(), candidate));
         }
         Ok(locked)
     }
 
     /// Marks the store as one that no coordinator may serve again.
     pub fn retire(&self) -> Result<()> {
-        self.wait(BRIEF, async {
-            let retire = "UPDATE drover.state SET moved = true, term = term + 1";
-            Ok(self.client.lock().await.batch_execute(retire).await?)
-        })
+        let retire = "UPDATE drover.state SET moved = true, term = term + 1";
+        self.with_client(BRIEF, async |client| Ok(client.batch_execute(retire).await?))
     }
 }
 
@@ -156,20 +149,19 @@ impl Drop for Postgres {
 
 impl Store for Postgres {
     fn rows(&mut self) -> Result<Vec<Row>> {
-        let rows = self.wait(LONG, async { tables::rows(&*self.client.lock().await).await });
+        let rows = self.with_client(LONG, async |client| tables::rows(client).await);
         rows.inspect_err(|error| self.lease.end(format!("a read failed: {error:#}")))
     }
 
     fn has_records(&mut self) -> Result<bool> {
-        self.wait(BRIEF, async { has_records(&*self.client.lock().await).await })
+        self.with_client(BRIEF, async |client| has_records(client).await)
     }
 
     /// A failure ends the lead, since the changes may have been stored all the same.
     fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let (term, batch) = (self.term.context("only the leader writes")?, Batch::of(changes)?);
         let confirmed = |asked| election::renew(&self.lease, asked);
-        let committed = self.wait(LONG, async {
-            let mut client = self.client.lock().await;
+        let committed = self.with_client(LONG, async |client| {
             let transaction = client.transaction().await?;
             election::fence(&transaction, term).await?;
             Writer { transaction: &transaction, confirmed: &confirmed }.write(&batch).await?;
@@ -179,25 +171,23 @@ impl Store for Postgres {
     }
 
     fn events(&mut self, guest: &Uid) -> Result<Vec<pb::Event>> {
-        let read = async { tables::events(&*self.client.lock().await, Some(guest.as_str())).await };
-        Ok(self.wait(LONG, read)?.into_iter().map(|(_, event)| event).collect())
+        let events =
+            self.with_client(LONG, async |client| tables::events(client, Some(guest)).await)?;
+        Ok(events.into_iter().map(|(_, event)| event).collect())
     }
 
     fn history(&mut self, fleet: Option<&str>, limit: u32) -> Result<Vec<pb::HistoryEntry>> {
-        self.wait(LONG, async { tables::history(&*self.client.lock().await, fleet, limit).await })
+        self.with_client(LONG, async |client| tables::history(client, fleet, limit).await)
     }
 
     fn history_fleets(&mut self) -> Result<Vec<String>> {
-        self.wait(LONG, async {
-            let select = "SELECT DISTINCT fleet FROM drover.history ORDER BY 1";
-            let rows = self.client.lock().await.query(select, &[]).await?;
-            rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
-        })
+        let select = "SELECT DISTINCT fleet FROM drover.history ORDER BY 1";
+        let rows = self.with_client(LONG, async |client| Ok(client.query(select, &[]).await?))?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
     fn export(&mut self) -> Result<Dump> {
-        self.wait(LONG, async {
-            let mut client = self.client.lock().await;
+        self.with_client(LONG, async |client| {
             let begin = client.build_transaction().isolation_level(IsolationLevel::RepeatableRead);
             let snapshot = begin.read_only(true).start().await?;
             let mut dump = Dump::default();
@@ -214,8 +204,7 @@ impl Store for Postgres {
     /// Makes the tables too, so a database has them only once it has all the records.
     fn import(&mut self, dump: &Dump) -> Result<()> {
         let batch = Batch::of_dump(dump)?;
-        self.wait(LONG, async {
-            let mut client = self.client.lock().await;
+        self.with_client(LONG, async |client| {
             let transaction = client.transaction().await?;
             if has_tables(&transaction).await? {
                 bail!(

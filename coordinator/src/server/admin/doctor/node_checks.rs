@@ -112,29 +112,25 @@ impl NodeChecks<'_> {
             );
             self.report(Level::Warning, "unseen", message, "systemctl status pve-cluster");
         }
-        for volume in unused.into_iter().filter(|_| undescribed.is_none()) {
-            if self.record_at(volume.vmid).is_some_and(GuestRecord::is_underway)
-                || busy.contains(&volume.vmid)
-                || self.unseen.includes(volume.vmid)
-            {
+        let certain = unused.into_iter().filter(|_| undescribed.is_none());
+        for pb::Volume { id, vmid, bytes, .. } in certain {
+            let is_worked_on = self.record_at(*vmid).is_some_and(GuestRecord::is_underway);
+            if is_worked_on || busy.contains(vmid) || self.unseen.includes(*vmid) {
                 continue;
             }
-            let whose = if inventory.vmids.contains_key(&volume.vmid) {
-                format!("guest {} does not name it", volume.vmid)
+            let whose = if inventory.vmids.contains_key(vmid) {
+                format!("guest {vmid} does not name it")
             } else {
-                format!("there is no guest {}", volume.vmid)
+                format!("there is no guest {vmid}")
             };
-            let quoted = shlex::try_quote(&volume.id).unwrap_or_default();
-            let message = format!(
-                "no config uses {}, and {whose}; be sure nothing else keeps data in it",
-                volume.id
-            );
+            let message =
+                format!("no config uses {id}, and {whose}; be sure nothing else keeps data in it");
+            let quoted = shlex::try_quote(id).unwrap_or_default();
             self.report(Level::Warning, "orphan", message, &format!("pvesm free {quoted}"));
-            if let Some(finding) = self.claim_last(volume.vmid) {
-                let (volume, bytes) = (volume.id.clone(), volume.bytes);
-                let role = pb::owned_volume::Role::System.into();
-                finding.erases =
-                    vec![pb::OwnedVolume { volume, bytes, role, ..Default::default() }];
+            if let Some(finding) = self.claim_last(*vmid) {
+                let (volume, bytes, role) =
+                    (id.clone(), *bytes, pb::owned_volume::Role::System.into());
+                finding.erases.push(pb::OwnedVolume { volume, bytes, role, ..Default::default() });
             }
         }
     }

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 
 use crate::plan::{self, Policy, Refusal, Snapshots};
 use crate::server::prelude::*;
-use crate::server::target::fleet_name;
 
 pub struct Operation {
     /// A pure function. The action names the consents that it needs and the volumes that it erases.
@@ -45,7 +44,7 @@ pub fn expect_idle(vm: &GuestRecord) -> Result<(), Failure> {
     if !vm.is_busy() {
         return Ok(());
     }
-    let fleet = fleet_name(vm);
+    let fleet = vm.fleet_name();
     let hint = format!("`drover watch {fleet}` waits for that; `drover cancel {fleet}` ends it");
     Err(Failure::new(Reason::Locked, format!("{} is still being worked on", vm.name), hint))
 }

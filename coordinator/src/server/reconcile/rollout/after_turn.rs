@@ -4,8 +4,6 @@ use drover_proto::pb::report;
 
 use super::halt::halt;
 use crate::server::prelude::*;
-use crate::server::reconcile::dependencies::group_key;
-use crate::store::QueuedChange;
 
 /// `vm` has just taken a report. The caller stores it along with the changes to other records.
 pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {
@@ -44,7 +42,7 @@ fn queued_in_group<'a>(
     vm: &'a GuestRecord,
 ) -> impl Iterator<Item = &'a GuestRecord> {
     let queued = records.guests.values().filter(|other| other.queued.is_some());
-    queued.filter(|other| other.vm().map(group_key) == vm.vm().map(group_key))
+    queued.filter(|other| other.vm().map(VmRole::group_key) == vm.vm().map(VmRole::group_key))
 }
 
 fn with_one_canary_fewer(vm: &GuestRecord) -> Option<Change> {

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::server::prelude::*;
-use crate::server::reconcile::dependencies::{GroupKey, group_key};
 
 pub struct GroupOrder<'a>(BTreeMap<GroupKey<'a>, &'a [GroupName]>);
 
@@ -13,7 +12,7 @@ impl<'a> GroupOrder<'a> {
         let applied = records.vms().map(|(_, vm)| vm).filter(|vm| !vm.after.is_empty());
         let queued =
             records.guests.values().filter_map(|it| Some(&it.queued.as_ref()?.version.role));
-        Self(applied.chain(queued).map(|vm| (group_key(vm), &vm.after[..])).collect())
+        Self(applied.chain(queued).map(|vm| (vm.group_key(), &vm.after[..])).collect())
     }
 
     /// The groups before this one, through any number of groups in between.

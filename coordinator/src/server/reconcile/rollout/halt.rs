@@ -2,7 +2,6 @@
 
 use super::group_order::GroupOrder;
 use crate::server::prelude::*;
-use crate::server::reconcile::dependencies::group_key;
 
 /// For a queued replace whose scratch VM has failed, or cannot be planned.
 pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure) -> Vec<Change> {
@@ -13,10 +12,12 @@ pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure)
 /// `skip` is a record that the caller stores itself.
 pub fn halt(records: &Records, at: &GuestRecord, why: &Failure, skip: Option<&Uid>) -> Vec<Change> {
     let Some(vm) = at.vm() else { return Vec::new() };
-    let (order, halted) = (GroupOrder::of(records), group_key(vm));
+    let (order, halted) = (GroupOrder::of(records), vm.group_key());
     let is_affected = |group| group == halted || order.earlier(group).contains(&halted);
     let mut left = Vec::from_iter(records.guests.values().filter(|it| it.queued.is_some()));
-    left.retain(|it| Some(&it.uid) != skip && it.vm().map(group_key).is_some_and(is_affected));
+    left.retain(|it| {
+        Some(&it.uid) != skip && it.vm().map(VmRole::group_key).is_some_and(is_affected)
+    });
     let Some(mut fleet) = records.fleets.get(&vm.fleet).cloned() else { return Vec::new() };
     let untouched = match left.len() {
         0 => return Vec::new(),

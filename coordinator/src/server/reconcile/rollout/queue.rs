@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::group_order::GroupOrder;
-use crate::server::reconcile::dependencies::{GroupKey, group_key};
-use crate::store::{EndState, GuestRecord, Records};
+use crate::server::prelude::*;
 
 #[derive(Default)]
 pub(super) struct GroupRollout<'a> {
@@ -29,11 +28,11 @@ impl<'a> Rollouts<'a> {
                 needed_donors.insert(record.errand.donor_uid.as_str());
             }
             if record.errand.may_restart && record.is_underway() && !record.is_leaving() {
-                groups.entry(group_key(vm)).or_default().in_turn.push(record);
+                groups.entry(vm.group_key()).or_default().in_turn.push(record);
             }
             if let Some(queued) = &record.queued {
                 needed_donors.insert(&queued.errand.donor_uid);
-                let group = groups.entry(group_key(vm)).or_default();
+                let group = groups.entry(vm.group_key()).or_default();
                 group.queued.push(record);
                 let donor = records.guest(&queued.errand.donor_uid);
                 group.unmade_donors.extend(donor.filter(|donor| donor.is_underway()));
@@ -47,7 +46,7 @@ impl<'a> Rollouts<'a> {
     }
 
     fn group_of(&self, record: &'a GuestRecord) -> Option<&GroupRollout<'a>> {
-        self.groups.get(&group_key(record.vm()?))
+        self.groups.get(&record.vm()?.group_key())
     }
 
     /// A group that has to finish before this one begins. Records from two files may form a cycle, which is ignored.
@@ -60,14 +59,14 @@ impl<'a> Rollouts<'a> {
     /// The guests whose work stands between a queued VM and its turn.
     pub fn awaited_by(&self, record: &'a GuestRecord) -> Vec<&'a GuestRecord> {
         let own = self.group_of(record).into_iter().flat_map(|it| [&it.unmade_donors, &it.in_turn]);
-        let ahead = record.vm().and_then(|vm| self.ahead_of(group_key(vm)));
+        let ahead = record.vm().and_then(|vm| self.ahead_of(vm.group_key()));
         let ahead = ahead.into_iter().flat_map(|(_, it)| [&it.queued, &it.in_turn]);
         own.chain(ahead).flatten().copied().collect()
     }
 
     /// What a queued VM waits for, in words.
     pub fn describe_wait(&self, record: &'a GuestRecord) -> String {
-        if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(group_key(vm))) {
+        if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(vm.group_key())) {
             format!("untouched until group {group} is done")
         } else if self.group_of(record).is_some_and(|group| !group.unmade_donors.is_empty()) {
             "untouched until the new disks are made".to_owned()

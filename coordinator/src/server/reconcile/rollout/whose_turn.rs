@@ -3,7 +3,6 @@
 use super::{Rollouts, halt_without_disks};
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::failure_of;
-use crate::store::QueuedChange;
 
 /// Gives VMs their turn, and removes scratch VMs that nobody needs.
 pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {
