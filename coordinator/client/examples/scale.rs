@@ -45,7 +45,7 @@ async fn main() -> anyhow::Result<ExitCode> {
                 changes.removed.iter().for_each(|vm| eprintln!("{} is gone", vm.name));
             }
             WatchEvent::Disconnected => eprintln!("lost the coordinator; trying again"),
-            WatchEvent::Reconnected | WatchEvent::Tick => {}
+            WatchEvent::Reconnected(_) | WatchEvent::Tick => {}
         }
     }
 

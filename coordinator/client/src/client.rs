@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use drover_proto::pb::access_client::AccessClient;
+use drover_proto::pb::apply_reply::Outcome;
 use drover_proto::pb::leadership_client::LeadershipClient;
 use drover_proto::pb::monitor_client::MonitorClient;
 use drover_proto::pb::operators_client::OperatorsClient;
+use drover_proto::pb::upkeep_client::UpkeepClient;
 use drover_proto::{Certificate, Credentials, MAX_MESSAGE_BYTES, pb, renewal};
 use tonic::transport::Channel;
 
@@ -18,11 +20,12 @@ use crate::{Error, RenewalNotice, Result, Versions, access, config};
 /// A `target` is `FLEET`, `FLEET/GROUP` or `FLEET/VM`, or empty for everything.
 #[derive(Clone)]
 pub struct Client {
-    pub(crate) channel: Channel,
+    channel: Channel,
     config_path: PathBuf,
     credentials: Credentials,
     renewer: Renewer,
-    renewal_notice: Option<RenewalNotice>,
+    /// Set when connecting renewed the certificate, or should have and could not.
+    pub renewal_notice: Option<RenewalNotice>,
 }
 
 impl Client {
@@ -47,13 +50,12 @@ impl Client {
         Ok(Self { channel, config_path: path.to_owned(), credentials, renewer, renewal_notice })
     }
 
-    pub(crate) fn operators(&self) -> OperatorsClient<Channel> {
-        OperatorsClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    fn channel(&self) -> Channel {
+        self.channel.clone()
     }
 
-    /// Set when connecting renewed the certificate, or should have and could not.
-    pub fn renewal_notice(&self) -> Option<&RenewalNotice> {
-        self.renewal_notice.as_ref()
+    pub(crate) fn operators(&self) -> OperatorsClient<Channel> {
+        OperatorsClient::new(self.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
     /// Renews the certificate in the config file now, due or not.
@@ -98,16 +100,12 @@ impl Client {
 
     /// Where the time of commands went, newest first.
     pub async fn timelines(&self, request: pb::TimelinesRequest) -> Result<Vec<pb::Timeline>> {
-        Ok(MonitorClient::new(self.channel.clone())
-            .timelines(request)
-            .await?
-            .into_inner()
-            .timelines)
+        Ok(MonitorClient::new(self.channel()).timelines(request).await?.into_inner().timelines)
     }
 
     /// Which nodes are connected. It asks no node, so it may be polled.
     pub async fn pulse(&self) -> Result<pb::PulseReply> {
-        Ok(MonitorClient::new(self.channel.clone()).pulse(pb::PulseRequest {}).await?.into_inner())
+        Ok(MonitorClient::new(self.channel()).pulse(pb::PulseRequest {}).await?.into_inner())
     }
 
     /// Every node, with a fresh inventory from each that answers.
@@ -164,15 +162,30 @@ impl Client {
         Ok(self.operators().doctor(pb::DoctorRequest { fix }).await?.into_inner().findings)
     }
 
+    /// Puts a fleet's VMs on record again from their markers. Without a digest it only previews.
+    /// Gives the plan, and the VMIDs of marked guests that cannot be recovered.
+    pub async fn recover(&self, request: pb::RecoverRequest) -> Result<(pb::PlanReply, Vec<u32>)> {
+        let mut upkeep =
+            UpkeepClient::new(self.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let reply = upkeep.recover(request).await?.into_inner();
+        match (reply.outcome(), reply.plan.unwrap_or_default()) {
+            (Outcome::Applied, plan) => Ok((plan, reply.left)),
+            (Outcome::Refused, pb::PlanReply { errors, warnings, .. }) => {
+                Err(Error::FleetRefused { errors, warnings })
+            }
+            (Outcome::Stale, _) => Err(Error::Stale),
+            _ => Err(Error::UnknownReply),
+        }
+    }
+
     /// The coordinator's release and, with `list_agents`, those of the agents.
     pub async fn versions(&self, list_agents: bool) -> Result<Versions> {
-        Versions::exchange(self.channel.clone(), list_agents).await
+        Versions::exchange(self.channel(), list_agents).await
     }
 
     /// The coordinators that share the store. Empty with SQLite.
     pub async fn coordinators(&self) -> Result<Vec<pb::Coordinator>> {
-        let rosters =
-            LeadershipClient::new(self.channel.clone()).follow(pb::FollowRequest {}).await?;
+        let rosters = LeadershipClient::new(self.channel()).follow(pb::FollowRequest {}).await?;
         Ok(rosters.into_inner().message().await?.ok_or(Error::UnknownReply)?.coordinators)
     }
 
@@ -181,18 +194,18 @@ impl Client {
         &self,
         request: pb::AddOperatorRequest,
     ) -> Result<(Credentials, pb::OperatorEntry)> {
-        access::issue(self.channel.clone(), &self.credentials, request).await
+        access::issue(self.channel(), &self.credentials, request).await
     }
 
     /// Every operator and viewer, revoked ones too.
     pub async fn list_operators(&self) -> Result<Vec<pb::OperatorEntry>> {
-        let mut access = AccessClient::new(self.channel.clone());
+        let mut access = AccessClient::new(self.channel());
         Ok(access.list_operators(pb::ListOperatorsRequest {}).await?.into_inner().operators)
     }
 
     /// Revokes an operator's certificates and closes its connections.
     pub async fn revoke_operator(&self, name: String) -> Result<pb::OperatorEntry> {
-        let mut access = AccessClient::new(self.channel.clone());
+        let mut access = AccessClient::new(self.channel());
         Ok(access.revoke_operator(pb::RevokeOperatorRequest { name }).await?.into_inner())
     }
 }

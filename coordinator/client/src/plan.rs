@@ -8,7 +8,8 @@ use crate::{Client, Consent, Consents, Error, Result, upload};
 
 /// What the coordinator would do for a fleet file.
 pub struct Plan {
-    client: Client,
+    /// The connection that it was made on.
+    pub client: Client,
     /// The fleet file, with all that it refers to.
     pub source: pb::FleetSource,
     /// The actions and warnings. It has no errors.

@@ -40,7 +40,6 @@ impl Subscription {
 }
 
 /// What a [`Watch`] has to tell.
-#[derive(Debug)]
 pub enum WatchEvent {
     /// An update has been merged into the state.
     Updated(Changes),
@@ -48,8 +47,8 @@ pub enum WatchEvent {
     Tick,
     /// The coordinator is gone. The next event is `Reconnected`, unless that times out.
     Disconnected,
-    /// A coordinator answers again.
-    Reconnected,
+    /// A coordinator answers again, on this new connection.
+    Reconnected(Box<Client>),
 }
 
 /// Follows a target until no work on it is left, and reconnects if the coordinator goes away.
@@ -97,11 +96,6 @@ impl Watch {
         self.started.elapsed()
     }
 
-    /// The connection in use, which is a new one after each reconnect.
-    pub fn client(&self) -> &Client {
-        &self.client
-    }
-
     /// Waits for the end, and gives the final state.
     pub async fn until_settled(mut self) -> Result<WatchState> {
         while self.next().await?.is_some() {}
@@ -114,7 +108,7 @@ impl Watch {
             let timed_out = Error::ReconnectTimeout(self.target.clone(), RECONNECT_TIMEOUT);
             timeout(RECONNECT_TIMEOUT, self.reconnect()).await.map_err(|_| timed_out)??;
             self.is_disconnected = false;
-            return Ok(Some(WatchEvent::Reconnected));
+            return Ok(Some(WatchEvent::Reconnected(self.client.clone().into())));
         }
         let update = loop {
             match (self.first.take(), &mut self.subscription) {

@@ -1,10 +1,11 @@
 //! How a command fails: the `reason`, exit code, message and hint for each error.
 
 use drover_client::{Consent, Consents, Error as ClientError};
-use drover_proto::pb;
+use drover_proto::pb::{FleetSource, Problem};
 use serde_json::{Value, json};
 
 use super::render::text::{shell_quoted, timestamp};
+use super::render::vms::reattach_hint;
 use super::render::{self, json};
 use super::reply::{Exit, Reply};
 
@@ -57,10 +58,8 @@ impl Error {
     }
 
     pub fn unwritable(path: &std::path::Path, why: impl std::fmt::Display, hint: &str) -> Self {
-        Self::usage(
-            format!("cannot write {}: {why}; nothing was changed", shell_quoted(path)),
-            hint,
-        )
+        let path = shell_quoted(path);
+        Self::usage(format!("cannot write {path}: {why}; nothing was changed"), hint)
     }
 
     /// clap gives its message and its hint only as one text.
@@ -71,18 +70,14 @@ impl Error {
     }
 
     /// A fleet file was refused.
-    pub fn refused(
-        source: &pb::FleetSource,
-        errors: &[pb::Problem],
-        warnings: &[pb::Problem],
-    ) -> Self {
+    pub fn refused(source: &FleetSource, errors: &[Problem], warnings: &[Problem]) -> Self {
         let json = json!({"errors": json::problems(errors), "warnings": json::problems(warnings)});
         let text = render::diagnostics::refusal(source, errors, warnings);
         Self { exit: Exit::Usage, message: String::new(), text, json: json.into() }
     }
 
     /// For the error of a call that sent `source`, so that a refusal quotes its lines.
-    pub fn in_file(source: &pb::FleetSource, error: ClientError) -> Self {
+    pub fn in_file(source: &FleetSource, error: ClientError) -> Self {
         match error {
             ClientError::FleetRefused { errors, warnings } => {
                 Self::refused(source, &errors, &warnings)
@@ -118,51 +113,49 @@ impl From<anyhow::Error> for Error {
 impl From<ClientError> for Error {
     fn from(error: ClientError) -> Self {
         use ClientError as E;
-        let message = error.to_string();
-        let new = |reason, hint: &str| Self::new(reason, &message, hint);
-        match error {
-            E::Config(_) => new(Reason::NO_CONFIG, GET_A_CONFIG),
-            E::ReadOnlyConfig(_) => new(Reason::USAGE, "run this on a writable copy"),
-            E::CertificateExpired(path, expired_ms) => {
-                let (file, at) = (path.display(), timestamp(expired_ms));
-                let message = format!("the certificate in {file} expired at {at}");
-                Self::new(Reason::PERMISSION_DENIED, message, GET_A_CERTIFICATE)
-            }
-            E::CertificateRefused(_) => new(Reason::PERMISSION_DENIED, USE_ANOTHER_CONFIG),
-            E::PermissionDenied(_) => new(Reason::PERMISSION_DENIED, ""),
-            E::VersionMismatch(_) => new(Reason::VERSION_MISMATCH, UPGRADE_IN_ORDER),
-            E::Unsupported | E::UnknownReply => {
-                Self::new(Reason::FAILED, E::UnknownReply, USE_ONE_RELEASE)
-            }
-            E::Connect(_) => new(Reason::UNREACHABLE, "check that `drover serve` runs there"),
-            E::Disconnected(_) => new(Reason::UNREACHABLE, CHECK_STATUS),
-            E::Unavailable(_) => new(Reason::UNREACHABLE, ""),
-            E::ReconnectTimeout(target, _) => {
-                new(Reason::UNREACHABLE, &render::vms::reattach_hint(&target))
-            }
-            E::NotFound(_) => new(Reason::NOT_FOUND, ""),
-            E::InvalidArgument(_) => new(Reason::USAGE, ""),
-            E::FleetRefused { .. } => Self::in_file(&pb::FleetSource::default(), error),
+        let mut message = error.to_string();
+        let (reason, hint) = match &error {
+            E::FleetRefused { .. } => return Self::in_file(&FleetSource::default(), error),
+            E::ConsentMissing(needs) => return Self::consent_missing(needs.clone(), false),
             E::OperationRefused(refusals) => {
-                let json = json!({"errors": json::failures(&refusals)}).into();
-                Self { json, ..Self::failed("") }.with_text(render::failures::refusals(&refusals))
+                let json = json!({"errors": json::failures(refusals)}).into();
+                return Self {
+                    json,
+                    text: render::failures::refusals(refusals),
+                    ..Self::failed("")
+                };
             }
-            E::Stale => new(Reason::STALE, "run the command again to see what it would do now"),
-            E::ConsentMissing(needs) => Self::consent_missing(needs, false),
-            E::Busy(target, None) => {
-                new(Reason::BUSY, &format!("`drover watch {target}` waits for that work"))
+            E::Config(_) => (Reason::NO_CONFIG, GET_A_CONFIG),
+            E::ReadOnlyConfig(_) => (Reason::USAGE, "run this on a writable copy"),
+            E::CertificateExpired(path, ms) => {
+                message =
+                    format!("the certificate in {} expired at {}", path.display(), timestamp(*ms));
+                (Reason::PERMISSION_DENIED, GET_A_CERTIFICATE)
             }
-            E::Busy(fleet, Some(holder)) => Self::new(
-                Reason::BUSY,
-                format!("{}; nothing was changed", render::plan::holder(&fleet, &holder)),
-                format!(
-                    "`drover watch {fleet}` waits for that work; `drover cancel {fleet}` ends it"
-                ),
-            ),
-            E::ImageUnreadable(..) => new(Reason::IMAGE_UNAVAILABLE, ""),
-            E::ImageMissing => new(Reason::IMAGE_UNAVAILABLE, "run the command again"),
-            E::Failed(_) => new(Reason::FAILED, ""),
-        }
+            E::CertificateRefused(_) => (Reason::PERMISSION_DENIED, USE_ANOTHER_CONFIG),
+            E::PermissionDenied(_) => (Reason::PERMISSION_DENIED, ""),
+            E::VersionMismatch(_) => (Reason::VERSION_MISMATCH, UPGRADE_IN_ORDER),
+            E::Unsupported | E::UnknownReply => (Reason::FAILED, USE_ONE_RELEASE),
+            E::Connect(_) => (Reason::UNREACHABLE, "check that `drover serve` runs there"),
+            E::Disconnected(_) => (Reason::UNREACHABLE, CHECK_STATUS),
+            E::Unavailable(_) => (Reason::UNREACHABLE, ""),
+            E::ReconnectTimeout(target, _) => (Reason::UNREACHABLE, &*reattach_hint(target)),
+            E::NotFound(_) => (Reason::NOT_FOUND, ""),
+            E::InvalidArgument(_) => (Reason::USAGE, ""),
+            E::Stale => (Reason::STALE, "run the command again to see what it would do now"),
+            E::Busy(target, holder) => {
+                let mut hint = format!("`drover watch {target}` waits for that work");
+                if let Some(holder) = holder {
+                    message = render::plan::holder(target, holder) + "; nothing was changed";
+                    hint += &format!("; `drover cancel {target}` ends it");
+                }
+                return Self::new(Reason::BUSY, message, hint);
+            }
+            E::ImageUnreadable(..) => (Reason::IMAGE_UNAVAILABLE, ""),
+            E::ImageMissing => (Reason::IMAGE_UNAVAILABLE, "run the command again"),
+            E::Failed(_) => (Reason::FAILED, ""),
+        };
+        Self::new(reason, message, hint)
     }
 }
 
@@ -178,6 +171,7 @@ const CHECK_STATUS: &str = "once it is back, `drover status` shows what work it 
 
 #[cfg(test)]
 mod tests {
+    use drover_proto::pb;
     use tonic::{Code, Status};
 
     use super::*;

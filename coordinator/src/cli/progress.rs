@@ -6,7 +6,7 @@ use drover_client::{Changes, Client, RECONNECT_TIMEOUT, Update, Watch, WatchEven
 use drover_proto::pb;
 
 use super::render::live_view;
-use super::render::progress_log::{ProgressLog, Verbosity};
+use super::render::progress_log::ProgressLog;
 use super::terminal::{self, Screen};
 use super::{Result, Session, json};
 
@@ -53,12 +53,11 @@ pub async fn follow(
             }
             WatchEvent::Tick => display.redraw(watch.state(), watch.elapsed()),
             WatchEvent::Disconnected => {
-                let seconds = RECONNECT_TIMEOUT.as_secs();
-                display
-                    .print(&format!("warning: lost the coordinator; trying again for {seconds}s"));
+                let limit = RECONNECT_TIMEOUT.as_secs();
+                display.print(&format!("warning: lost the coordinator; trying again for {limit}s"));
             }
-            WatchEvent::Reconnected => {
-                session.report_renewal(watch.client());
+            WatchEvent::Reconnected(client) => {
+                session.report_renewal(&client);
                 display.print("The coordinator is back.");
             }
         }
@@ -99,8 +98,7 @@ struct Display {
 
 impl Display {
     fn new(title: String, every_event: bool) -> Self {
-        let verbosity = if every_event { Verbosity::EveryEvent } else { Verbosity::Summary };
-        Self { title, screen: Screen::open(), log: ProgressLog::new(verbosity) }
+        Self { title, screen: Screen::open(), log: ProgressLog::new(every_event) }
     }
 
     fn log_changes(&mut self, state: &WatchState, changes: &Changes, now: Duration) {

@@ -39,7 +39,8 @@ impl Session {
 
     /// Prints at most one notice, however often the command reconnects.
     pub fn report_renewal(&self, client: &Client) {
-        let notice = client.renewal_notice().filter(|_| !self.renewal_reported.replace(true));
+        let notice =
+            client.renewal_notice.as_ref().filter(|_| !self.renewal_reported.replace(true));
         let Some((notice, path)) = notice.zip(self.config.as_ref()) else { return };
         let (file, at) = (path.display(), timestamp(notice.expires_ms));
         let level = if notice.expires_soon { "warning" } else { "note" };

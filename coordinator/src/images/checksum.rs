@@ -42,12 +42,8 @@ pub struct Sums {
 }
 
 impl Hasher {
-    pub fn new(expected: Option<&Checksum>) -> Self {
-        Self::with_sha512(matches!(expected, Some(Checksum::Sha512(_))))
-    }
-
-    pub fn with_sha512(wanted: bool) -> Self {
-        Self { sha256: Context::new(&SHA256), sha512: wanted.then(|| Context::new(&SHA512)) }
+    pub fn new(with_sha512: bool) -> Self {
+        Self { sha256: Context::new(&SHA256), sha512: with_sha512.then(|| Context::new(&SHA512)) }
     }
 
     pub fn update(&mut self, data: &[u8]) {
@@ -109,10 +105,8 @@ pub async fn resolve_checksum(
 
 async fn fetch_list(http: &Http, address: &ImageUrl) -> Result<Vec<u8>> {
     let mut response = address.send(http.get(&address.url)).await.map_err(|error| error.failure)?;
-    let mut list = Vec::new();
-    while let Some(chunk) =
-        response.chunk().await.map_err(|error| address.request_error(error).failure)?
-    {
+    let (mut list, failure) = (Vec::new(), |error| address.request_error(error).failure);
+    while let Some(chunk) = response.chunk().await.map_err(failure)? {
         list.extend_from_slice(&chunk);
         if list.len() as u64 > MAX_LIST.0 {
             let message =
@@ -125,12 +119,8 @@ async fn fetch_list(http: &Http, address: &ImageUrl) -> Result<Vec<u8>> {
 
 /// A URL's path as a list would spell it. A local path or a volume stands for itself.
 fn path_of(image: &str) -> String {
-    match ImageUrl::parse(image) {
-        Ok(address) => percent_encoding::percent_decode_str(address.url.path())
-            .decode_utf8_lossy()
-            .into_owned(),
-        Err(_) => image.to_owned(),
-    }
+    let Ok(address) = ImageUrl::parse(image) else { return image.to_owned() };
+    percent_encoding::percent_decode_str(address.url.path()).decode_utf8_lossy().into_owned()
 }
 
 /// The error is a predicate, whose subject is the list's URL.

@@ -67,15 +67,15 @@ fn bad_ca(message: String) -> pb::Failure {
 
 /// A URL without its user, password and query, any of which may be a secret.
 pub fn shown_url(url: &str) -> String {
-    match Url::parse(url) {
-        Ok(url) if matches!(url.scheme(), "http" | "https") => {
-            url.origin().ascii_serialization() + url.path()
-        }
-        _ => {
-            let after_user = url.rsplit('@').next().unwrap_or_default();
-            after_user.split(['?', '#']).next().unwrap_or_default().escape_debug().to_string()
-        }
+    if let Some(url) = parse_http(url) {
+        return url.origin().ascii_serialization() + url.path();
     }
+    let after_user = url.rsplit('@').next().unwrap_or_default();
+    after_user.split(['?', '#']).next().unwrap_or_default().escape_debug().to_string()
+}
+
+fn parse_http(url: &str) -> Option<Url> {
+    Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
 }
 
 /// Why a request failed, or a stream of bytes ended early.
@@ -100,13 +100,9 @@ pub struct ImageUrl {
 impl ImageUrl {
     pub fn parse(text: &str) -> Result<Self> {
         let redacted = shown_url(text);
-        match Url::parse(text) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { url, redacted }),
-            _ => Err(invalid(
-                format!("`{redacted}` is not an http or https URL"),
-                "write it as https://HOST/PATH, with special characters percent-encoded",
-            )),
-        }
+        let hint = "write it as https://HOST/PATH, with special characters percent-encoded";
+        let not_http = || invalid(format!("`{redacted}` is not an http or https URL"), hint);
+        Ok(Self { url: parse_http(text).ok_or_else(not_http)?, redacted })
     }
 
     pub fn unavailable(&self, why: &str, hint: &str) -> pb::Failure {
@@ -161,10 +157,8 @@ const CHECK_NETWORK: &str =
 
 /// The innermost error, which is the one that says what happened.
 fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
+    let chain = std::iter::successors(Some(error), |error| (*error).source());
+    chain.last().unwrap_or(error).to_string()
 }
 
 /// Where a partial response begins, and the whole file's length.

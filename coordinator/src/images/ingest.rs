@@ -9,7 +9,8 @@ use std::pin::pin;
 
 use drover_proto::{Size, pb, sparse};
 use futures_util::{Stream, TryStreamExt};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio_util::bytes::{Buf, Bytes};
 use tokio_util::sync::CancellationToken;
@@ -54,7 +55,7 @@ impl Ingest<'_> {
         }
         let (to_hash, received) = mpsc::channel(QUEUE);
         let (to_unpack, hashed) = mpsc::channel(QUEUE);
-        let hasher = Hasher::new(self.checksum);
+        let hasher = Hasher::new(matches!(self.checksum, Some(Checksum::Sha512(_))));
         let hashing = spawn_blocking(move || hash(hasher, received, &to_unpack));
         let output =
             Output { file, grown, keep_free: self.settings.keep_free, received: self.length };
@@ -84,7 +85,7 @@ impl Ingest<'_> {
     async fn receive(
         &self,
         source: impl Stream<Item = Result<Bytes, TransferError>>,
-        queue: mpsc::Sender<Bytes>,
+        queue: Sender<Bytes>,
     ) -> Result<(), TransferError> {
         let mut source = pin!(source);
         let mut progress = pb::Progress { done_bytes: 0, total_bytes: self.length.unwrap_or(0) };
@@ -100,11 +101,7 @@ impl Ingest<'_> {
     }
 }
 
-fn hash(
-    mut hasher: Hasher,
-    mut input: mpsc::Receiver<Bytes>,
-    output: &mpsc::Sender<Bytes>,
-) -> Sums {
+fn hash(mut hasher: Hasher, mut input: Receiver<Bytes>, output: &Sender<Bytes>) -> Sums {
     while let Some(chunk) = input.blocking_recv() {
         hasher.update(&chunk);
         if output.blocking_send(chunk).is_err() {
@@ -115,7 +112,7 @@ fn hash(
 }
 
 struct QueueReader {
-    queue: mpsc::Receiver<Bytes>,
+    queue: Receiver<Bytes>,
     chunk: Bytes,
 }
 

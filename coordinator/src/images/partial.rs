@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use drover_proto::{ImageKey, pb, sparse};
 use futures_util::{Stream, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 use tokio::task::spawn_blocking;
 
 /// How many chunks are read at a time. No thread waits on a slow reader: each takes a batch and returns.
@@ -17,7 +17,7 @@ pub const BATCH: usize = 4;
 pub struct PartialImage {
     file: File,
     /// Closed once nothing more is written.
-    grown: watch::Receiver<()>,
+    grown: Receiver<()>,
 }
 
 #[derive(Default)]
@@ -25,12 +25,7 @@ pub struct PartialImages(Mutex<BTreeMap<ImageKey, Weak<PartialImage>>>);
 
 impl PartialImages {
     /// The image can be followed for as long as the result is kept.
-    pub fn publish(
-        &self,
-        key: &ImageKey,
-        file: File,
-        grown: watch::Receiver<()>,
-    ) -> Arc<PartialImage> {
+    pub fn publish(&self, key: &ImageKey, file: File, grown: Receiver<()>) -> Arc<PartialImage> {
         let (image, mut all) = (Arc::new(PartialImage { file, grown }), self.0.lock());
         all.retain(|_, image| image.strong_count() > 0);
         all.insert(key.clone(), Arc::downgrade(&image));

@@ -68,7 +68,7 @@ fn read_local(mut file: &File, sha512: bool) -> Result<pb::LocalImage, ImageErro
         _ => size_inside(&mut file, Some(bytes))?,
     };
     file.rewind()?;
-    let mut hasher = Hasher::with_sha512(sha512);
+    let mut hasher = Hasher::new(sha512);
     let mut buffer = vec![0; sparse::CHUNK];
     while let read @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..read]);
@@ -116,9 +116,8 @@ pub async fn probe_url(http: &Http, url: &str) -> Result<Probe> {
         }
         let seen = head.clone();
         let probed = tokio::task::spawn_blocking(move || probe_ends(&seen, &[], length)).await;
-        probe = probed
-            .unwrap_or(Err(ImageError::Unread))
-            .map_err(|error| error.failure(&address.redacted))?;
+        let probed = probed.unwrap_or(Err(ImageError::Unread));
+        probe = probed.map_err(|error| error.failure(&address.redacted))?;
         if probe.virtual_size.is_some() || !is_open {
             break;
         }
@@ -151,11 +150,8 @@ fn size_inside(input: &mut dyn Read, length: Option<u64>) -> Result<Option<Size>
         size = disk::inspect(found.format, &View::of_ends(&head, &[], length))?;
         Ok(read.map(drop)?)
     };
-    let limits = Limits {
-        size: MAX_UNPACKED,
-        window: Settings::default().max_window,
-        cancel: CancellationToken::new(),
-    };
+    let window = Settings::default().max_window;
+    let limits = Limits { size: MAX_UNPACKED, window, cancel: CancellationToken::new() };
     match unpack(input, length, &limits, &mut look) {
         // These limits are the probe's own; the store applies the operator's.
         Ok(()) | Err(ImageError::Unread | ImageError::TooLarge(_) | ImageError::Window(_)) => {

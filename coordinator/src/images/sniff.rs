@@ -28,6 +28,8 @@ pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
         head.get(offset..).is_some_and(|rest| rest.starts_with(magic))
     };
     let not_a_disk = |kind| Err(ImageError::NotADisk(kind));
+    let unsupported = |what| Err(ImageError::Unsupported(what));
+    let text_before_zeros = || head.split(|byte| *byte == 0).next().and_then(text_kind);
     match head {
         [] => not_a_disk(FileKind::Empty),
         // First, because a tar begins with a file name, which can spell any magic.
@@ -46,20 +48,16 @@ pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
         _ if at(64, b"\x7f\x10\xda\xbe") => Ok(Kind::Disk(Format::Vdi)),
         _ if at(0, b"COWD") => Err(ImageError::Dependent("a parent disk")),
         _ if at(0, b"LUKS\xba\xbe") => Err(ImageError::Encrypted),
-        _ if at(0, b"PK\x03\x04") || at(0, b"PK\x05\x06") => {
-            Err(ImageError::Unsupported("a zip archive"))
-        }
-        _ if at(0, b"7z\xbc\xaf\x27\x1c") => Err(ImageError::Unsupported("a 7z archive")),
-        _ if at(0, b"Rar!\x1a\x07") => Err(ImageError::Unsupported("a rar archive")),
-        _ if at(0, b"\x04\x22\x4d\x18") => Err(ImageError::Unsupported("an lz4 file")),
-        _ if at(0, b"\x89LZO\0") => Err(ImageError::Unsupported("an lzo file")),
-        _ if at(0, b"LZIP\x01") => Err(ImageError::Unsupported("an lzip file")),
-        _ if at(0, b"\x5d\0\0") && at(5, &[0xff; 8]) => {
-            Err(ImageError::Unsupported("an lzma file"))
-        }
-        _ if at(0, b"QED\0") => Err(ImageError::Unsupported("a QED image")),
+        _ if at(0, b"PK\x03\x04") || at(0, b"PK\x05\x06") => unsupported("a zip archive"),
+        _ if at(0, b"7z\xbc\xaf\x27\x1c") => unsupported("a 7z archive"),
+        _ if at(0, b"Rar!\x1a\x07") => unsupported("a rar archive"),
+        _ if at(0, b"\x04\x22\x4d\x18") => unsupported("an lz4 file"),
+        _ if at(0, b"\x89LZO\0") => unsupported("an lzo file"),
+        _ if at(0, b"LZIP\x01") => unsupported("an lzip file"),
+        _ if at(0, b"\x5d\0\0") && at(5, &[0xff; 8]) => unsupported("an lzma file"),
+        _ if at(0, b"QED\0") => unsupported("a QED image"),
         _ if at(0, b"WithoutFreeSpace") || at(0, b"WithouFreSpacExt") => {
-            Err(ImageError::Unsupported("a Parallels image"))
+            unsupported("a Parallels image")
         }
         _ if at(0, b"VMA\0") => not_a_disk(FileKind::Backup),
         _ if at(0, b"hsqs") => not_a_disk(FileKind::Container),
@@ -67,9 +65,7 @@ pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
         // A hybrid ISO also has a partition table, so this comes before raw.
         _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => not_a_disk(FileKind::Iso),
         // Its text is often padded with zeros to a whole sector.
-        _ if head.split(|byte| *byte == 0).next().and_then(text_kind)
-            == Some(FileKind::VmdkDescriptor) =>
-        {
+        _ if text_before_zeros() == Some(FileKind::VmdkDescriptor) => {
             not_a_disk(FileKind::VmdkDescriptor)
         }
         _ => match text_kind(head) {

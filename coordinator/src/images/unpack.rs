@@ -64,13 +64,12 @@ impl<'a> Unpacker<'a> {
         if layer.depth > MAX_LAYERS {
             return Err(ImageError::Unsupported("packed in more than four layers"));
         }
-        let mut input = self.limited(input);
+        let (mut input, depth) = (self.limited(input), layer.depth + 1);
         let mut head = Vec::with_capacity(HEAD);
         match input.by_ref().take(HEAD as u64).read_to_end(&mut head).map_err(ImageError::from) {
             // An archive's first names may already tell what it is.
             Err(ImageError::Unread) if matches!(sniff(&head), Ok(Kind::Tar)) => {
-                return self
-                    .search_archive(&mut head.as_slice().chain(UnreadRest), layer.depth + 1);
+                return self.search_archive(&mut head.as_slice().chain(UnreadRest), depth);
             }
             read => read?,
         };
@@ -78,9 +77,9 @@ impl<'a> Unpacker<'a> {
         match sniff(&head)? {
             Kind::Compressed(compression) => {
                 let mut plain = decoder(compression, &mut data, self.limits.window)?;
-                self.open(&mut plain, Layer { depth: layer.depth + 1, length: None, ..layer })?;
+                self.open(&mut plain, Layer { depth, length: None, ..layer })?;
             }
-            Kind::Tar => self.search_archive(&mut data, layer.depth + 1)?,
+            Kind::Tar => self.search_archive(&mut data, depth)?,
             Kind::Disk(format) => {
                 if format == Format::Raw
                     && layer.member.is_some_and(|member| !member.is_raw_disk(&head))
@@ -101,9 +100,11 @@ impl<'a> Unpacker<'a> {
 
     /// Takes the archive's one disk, or else tells what the archive is instead.
     fn search_archive(&mut self, input: &mut dyn Read, depth: u8) -> Result<(), ImageError> {
+        use FileKind::{Container, Iso, NoDisk, VmdkDescriptor};
+        use ImageError::{NotADisk, TooLarge, Unread, Unsupported};
         let (mut root_folders, mut entries_in_root_folders) = (BTreeSet::new(), 0_u64);
         // Why the likeliest member is no disk.
-        let mut near_miss = ImageError::NotADisk(FileKind::NoDisk);
+        let mut near_miss = NotADisk(NoDisk);
         let walked = archive::walk(input, |member, stored| {
             if let Some(folder) = member.root_folder().filter(|_| !member.is_named_as_disk()) {
                 root_folders.insert(folder);
@@ -111,7 +112,7 @@ impl<'a> Unpacker<'a> {
             }
             // One such folder alone may only be the path that a disk was archived by.
             if self.taken.is_none() && (root_folders.len() >= 3 || entries_in_root_folders >= 16) {
-                return Err(ImageError::NotADisk(FileKind::Container));
+                return Err(NotADisk(Container));
             }
             let layer = Layer { depth, length: Some(member.bytes), member: Some(member) };
             let opened = match member {
@@ -120,24 +121,21 @@ impl<'a> Unpacker<'a> {
                 _ => self.open(&mut SparseReader::new(&mut *stored, member.bytes)?, layer),
             };
             match opened {
-                Err(
-                    error @ (ImageError::NotADisk(
-                        FileKind::Iso | FileKind::Container | FileKind::VmdkDescriptor,
-                    )
-                    | ImageError::Unsupported(_)),
-                ) if self.taken.is_none() => near_miss = error,
-                Err(ImageError::NotADisk(_)) => {}
-                Err(ImageError::Unsupported(_)) if self.taken.as_ref() != Some(&member.name) => {}
+                Err(error @ (NotADisk(Iso | Container | VmdkDescriptor) | Unsupported(_)))
+                    if self.taken.is_none() =>
+                {
+                    near_miss = error
+                }
+                Err(NotADisk(_)) => {}
+                Err(Unsupported(_)) if self.taken.as_ref() != Some(&member.name) => {}
                 opened => opened?,
             }
             Ok(io::copy(&mut self.limited(stored), &mut io::sink()).map(drop)?)
         });
         match walked {
             _ if self.taken.is_some() => walked,
-            Ok(()) | Err(ImageError::Unread | ImageError::TooLarge(_))
-                if !root_folders.is_empty() =>
-            {
-                Err(ImageError::NotADisk(FileKind::Container))
+            Ok(()) | Err(Unread | TooLarge(_)) if !root_folders.is_empty() => {
+                Err(NotADisk(Container))
             }
             Ok(()) => Err(near_miss),
             Err(_) => walked,

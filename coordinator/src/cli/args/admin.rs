@@ -41,23 +41,20 @@ pub struct InitArgs {
     pub no_start: bool,
 }
 
+#[derive(Args)]
+pub struct NodeArg {
+    /// NODE or CLUSTER/NODE
+    pub node: String,
+}
+
 #[derive(Subcommand)]
 pub enum NodeCommand {
     /// Place no new VMs on a node
-    Cordon {
-        /// NODE or CLUSTER/NODE
-        node: String,
-    },
+    Cordon(NodeArg),
     /// Place new VMs on a node again
-    Uncordon {
-        /// NODE or CLUSTER/NODE
-        node: String,
-    },
+    Uncordon(NodeArg),
     /// Revoke a node's certificate at once, and keep its VMs on record
-    Revoke {
-        /// NODE or CLUSTER/NODE
-        node: String,
-    },
+    Revoke(NodeArg),
     /// Forget a node
     Remove {
         /// NODE or CLUSTER/NODE

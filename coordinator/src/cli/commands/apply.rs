@@ -15,31 +15,28 @@ use crate::cli::{Error, Exit, Reply, Result, Session, consent, json, render, ter
 use crate::fleet;
 
 pub async fn validate(args: &FleetFile) -> Result<Reply> {
-    let (source, mut parsed) = fleet_file::read(args).await?;
-    let Some(fleet) = parsed.fleet.as_ref().filter(|_| parsed.errors.is_empty()) else {
-        return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
-    };
+    let (source, fleet, mut warnings) = fleet_file::read_valid(args).await?;
     // Only a warning: a pipeline may check the file before it builds the image.
-    for (written, origin) in fleet_file::local_images(fleet) {
+    for (written, origin) in fleet_file::local_images(&fleet) {
         if let Err(error) = fleet::local_path(&args.file, written).metadata() {
             let problem = origin.place.problem(format!("cannot read image {written}: {error}"));
             let problem = problem.hint("`plan` and `apply` need it");
-            parsed.warnings.push(problem.because(pb::Reason::ImageUnavailable));
+            warnings.push(problem.because(pb::Reason::ImageUnavailable));
         }
     }
-    terminal::stderr(&render::diagnostics::warnings(&source, &parsed.warnings));
+    terminal::stderr(&render::diagnostics::warnings(&source, &warnings));
     let (name, groups) = (fleet.name.value.to_string(), fleet.groups.len());
     let vms: usize = fleet.groups.iter().map(|group| group.vms.len()).sum();
     let text =
         format!("Fleet {name} is valid: {} in {}.", counted(vms, "VM"), counted(groups, "group"));
-    let warnings = json::problems(&parsed.warnings);
+    let warnings = json::problems(&warnings);
     let json =
         json!({"fleet": name, "groups": groups, "count": vms, "errors": [], "warnings": warnings});
     Ok(Reply::new(text, json).note(format!("Next: {}", fleet_file::command_line("plan", args))))
 }
 
 pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
-    let plan = plan_file(session, &args.file, &args.allow).await?.1.reply;
+    let plan = plan_file(session, &args.file, &args.allow).await?.reply;
     let mut next = fleet_file::command_line("apply", &args.file);
     if let Some(out) = &args.out {
         SavedPlan::new(&args.file, &plan).save(out)?;
@@ -62,7 +59,7 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
         Some((saved, path)) => (saved.fleet_file(&path, file)?, saved.needs()),
         None => (FleetFile { file: file.unwrap_or_default(), counts }, run.allow.clone()),
     };
-    let (client, plan) = plan_file(session, &file, &plan_with).await?;
+    let plan = plan_file(session, &file, &plan_with).await?;
     if let Some(saved) = &saved {
         saved.check_current(&plan.reply)?;
     }
@@ -74,12 +71,12 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file,
     // and to erasing what has just been printed.
     let scope = if run.yes && saved.is_none() { Scope::ThisFile } else { Scope::ThisPlan };
-    let plan = submit(session, &plan, &allow, scope, &file.file).await?;
+    let (client, plan) = (&plan.client, submit(session, &plan, &allow, scope, &file.file).await?);
 
     let changed = !plan.actions.is_empty();
     let has_work = changed || plan.busy.is_some();
     let status = if has_work && !run.detach {
-        progress::follow(session, &client, Activity::Ordered("Applying"), &plan.fleet).await?
+        progress::follow(session, client, Activity::Ordered("Applying"), &plan.fleet).await?
     } else {
         pb::StatusReply { vms: client.vms(&plan.fleet).await?, ..Default::default() }
     };
@@ -103,7 +100,7 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     })))
 }
 
-async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Result<(Client, Plan)> {
+async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Result<Plan> {
     let (mut source, parsed) = fleet_file::read(args).await?;
     let refused = || Error::refused(&source, &parsed.errors, &parsed.warnings);
     let fleet = parsed.fleet.as_ref().ok_or_else(refused)?;
@@ -114,8 +111,7 @@ async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Resu
     };
     source.images = fleet_file::probe_images(&args.file, fleet).await?;
     source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
-    let plan = plan_source(&client, &source).await?;
-    Ok((client, plan))
+    plan_source(&client, &source).await
 }
 
 /// Plans, and prints the warnings.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::cli::args::{BackupArgs, RestoreArgs, StateDir};
 use crate::cli::render::text::{counted, shell_quoted, timestamp};
 use crate::cli::{Error, Exit, Reason, Reply, Result, json};
-use crate::server::backup::{self, Summary};
+use crate::server::backup::{self, Summary, Survivor};
 
 pub async fn backup(args: BackupArgs) -> Result<Reply> {
     let BackupArgs { file, state: StateDir { dir }, store, force } = args;
@@ -30,21 +30,16 @@ pub async fn restore(args: RestoreArgs) -> Result<Reply> {
             "\nNext:\n  {start}\n  2. join every node again:  drover token\n  \
              3. for each fleet:         drover recover FILE"
         );
-        return Ok(
-            Reply::new(format!("{shown} has an empty store, and its old CA."), fields).note(next)
-        );
+        let text = format!("{shown} has an empty store, and its old CA.");
+        return Ok(Reply::new(text, fields).note(next));
     };
     let path = file.clone();
-    let work = move || {
-        if args.check {
-            backup::check(&path)
-        } else {
-            let survivor =
-                if args.keep_store { backup::Survivor::Keep } else { backup::Survivor::Refuse };
-            backup::restore(&dir, &path, args.store.as_deref(), survivor)
-        }
+    let survivor = if args.keep_store { Survivor::Keep } else { Survivor::Refuse };
+    let summary = if args.check {
+        blocking(move || backup::check(&path)).await?
+    } else {
+        blocking(move || backup::restore(&dir, &path, args.store.as_deref(), survivor)).await?
     };
-    let summary = blocking(work).await?;
     let holds = format!("{}, as of {}", contents(&summary), timestamp(summary.made_ms));
     let json = json::merged(document(&file, &summary), fields);
     if args.check {

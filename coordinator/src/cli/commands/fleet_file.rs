@@ -28,6 +28,14 @@ pub async fn read(args: &FleetFile) -> Result<(pb::FleetSource, Parsed)> {
     Ok((source, parsed))
 }
 
+/// Refuses a file with errors, and gives the warnings of any other.
+pub async fn read_valid(args: &FleetFile) -> Result<(pb::FleetSource, Fleet, Vec<pb::Problem>)> {
+    let (source, Parsed { fleet, errors, warnings, .. }) = read(args).await?;
+    let fleet = fleet.filter(|_| errors.is_empty());
+    let fleet = fleet.ok_or_else(|| Error::refused(&source, &errors, &warnings))?;
+    Ok((source, fleet, warnings))
+}
+
 /// Each image file once, by its path as written.
 pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &At<ImageOrigin>> {
     let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {

@@ -63,7 +63,7 @@ pub async fn run(session: &Session, args: &InitArgs) -> Result<Reply> {
     }
 
     if args.local {
-        let joined = enrol_this_node(session, started, args).await;
+        let joined = enrol_locally(session, started, args).await;
         // The temporary coordinator has left files that root owns.
         chown().await.map_err(unfinished)?;
         for line in joined?.map_err(unfinished)?.lines() {
@@ -100,7 +100,7 @@ async fn give_to_service_user(dir: &Path) -> anyhow::Result<()> {
 }
 
 /// Runs a temporary coordinator if none is running. The outer error is that of connecting to it.
-async fn enrol_this_node(
+async fn enrol_locally(
     session: &Session,
     started: bool,
     args: &InitArgs,

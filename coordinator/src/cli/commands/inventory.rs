@@ -7,11 +7,18 @@ use drover_proto::pb;
 use serde_json::{Value, json};
 
 use crate::cli::args::InventoryFormat;
-use crate::cli::render::text::{counted, is_unsafe, printable, some_of};
+use crate::cli::render::text::{counted, is_unsafe, joined, printable, some_of};
 use crate::cli::{Reply, Result, Session, json};
 
 /// Ansible or ssh would take a host of such a name for something else.
 const RESERVED: [&str; 3] = ["all", "ungrouped", "localhost"];
+
+/// The columns of the CSV, which are the fields of a VM in the JSON.
+const COLUMNS: &str = "host,fleet,group,name,address,user,cluster,node,vmid,phase,ips,tags";
+
+/// The fields that Ansible gets as `drover_*`.
+const VARIABLES: [&str; 9] =
+    ["fleet", "group", "name", "cluster", "node", "vmid", "phase", "ips", "tags"];
 
 struct Host<'a> {
     vm: &'a pb::VmStatus,
@@ -21,14 +28,11 @@ struct Host<'a> {
     ips: Vec<IpAddr>,
 }
 
-pub async fn run(
-    session: &Session,
-    target: Option<String>,
-    format: InventoryFormat,
-) -> Result<Reply> {
-    let vms = session.connect().await?.status(&target.unwrap_or_default()).await?.vms;
+pub async fn run(session: &Session, target: &str, format: InventoryFormat) -> Result<Reply> {
+    let vms = session.connect().await?.status(target).await?.vms;
     let hosts = hosts(&vms);
-    let document = document(&hosts);
+    let document =
+        json!({"vms": Value::from_iter(hosts.iter().map(Host::fields)), "groups": groups(&hosts)});
     let text = match format {
         InventoryFormat::Ansible => ansible(&hosts),
         InventoryFormat::Ssh => ssh(&hosts),
@@ -67,8 +71,13 @@ fn hosts(vms: &[pb::VmStatus]) -> Vec<Host<'_>> {
 }
 
 impl Host<'_> {
-    fn user(&self) -> Option<&str> {
-        Some(self.vm.user.as_str()).filter(|user| !user.is_empty())
+    fn fields(&self) -> Value {
+        let Self { vm, alias, ips } = self;
+        json!({
+            "host": alias, "fleet": vm.fleet, "group": vm.group, "name": vm.name,
+            "address": ips.first(), "user": json::non_empty(&vm.user), "cluster": vm.cluster,
+            "node": vm.node, "vmid": vm.vmid, "phase": vm.phase().name(), "ips": ips, "tags": vm.tags,
+        })
     }
 
     fn groups(&self) -> impl Iterator<Item = String> {
@@ -101,54 +110,34 @@ fn groups<'a>(hosts: &'a [Host<'_>]) -> BTreeMap<String, Vec<&'a str>> {
     groups
 }
 
-fn document(hosts: &[Host<'_>]) -> Value {
-    let vms = hosts.iter().map(|it| {
-        let vm = it.vm;
-        json!({
-            "host": it.alias, "fleet": vm.fleet, "group": vm.group, "name": vm.name,
-            "address": it.ips.first(), "user": it.user(), "cluster": vm.cluster, "node": vm.node,
-            "vmid": vm.vmid, "phase": vm.phase().to_string(), "ips": it.ips, "tags": vm.tags,
-        })
-    });
-    json!({"vms": Vec::from_iter(vms), "groups": groups(hosts)})
-}
-
 /// In quotes, so that `no` and `1e3` stay text; `!unsafe` keeps Ansible from running it as a template.
-fn yaml(text: impl ToString) -> String {
-    let text = text.to_string();
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c));
-    format!("{}{}", if is_plain { "" } else { "!unsafe " }, json::text(&text.into(), true))
+fn yaml(value: &Value) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c);
+    match value {
+        Value::Array(items) => format!("[{}]", joined(items.iter().map(yaml))),
+        Value::String(text) if !text.chars().all(is_plain) => {
+            format!("!unsafe {}", json::text(value, true))
+        }
+        _ => json::text(value, true),
+    }
 }
 
 fn ansible(hosts: &[Host<'_>]) -> String {
     if hosts.is_empty() {
         return "all:\n  hosts: {}\n".into();
     }
-    let list = |items: Vec<String>| format!("[{}]", items.join(", "));
     let mut text = "all:\n  hosts:\n".to_owned();
-    for host in hosts {
-        let vm = host.vm;
-        text += &format!("    {}:\n", yaml(&host.alias));
-        for (key, value) in [
-            ("ansible_host", host.ips.first().map(yaml)),
-            ("ansible_user", host.user().map(yaml)),
-            ("drover_fleet", Some(yaml(&vm.fleet))),
-            ("drover_group", Some(yaml(&vm.group))),
-            ("drover_name", Some(yaml(&vm.name))),
-            ("drover_cluster", Some(yaml(&vm.cluster))),
-            ("drover_node", Some(yaml(&vm.node))),
-            ("drover_vmid", Some(vm.vmid.to_string())),
-            ("drover_phase", Some(yaml(vm.phase()))),
-            ("drover_ips", Some(list(host.ips.iter().map(yaml).collect()))),
-            ("drover_tags", Some(list(vm.tags.iter().map(yaml).collect()))),
-        ] {
-            text.extend(value.map(|value| format!("      {key}: {value}\n")));
-        }
+    for fields in hosts.iter().map(Host::fields) {
+        text += &format!("    {}:\n", yaml(&fields["host"]));
+        let login = [("host", &fields["address"]), ("user", &fields["user"])];
+        let known = login.into_iter().filter(|(_, value)| !value.is_null());
+        text.extend(known.map(|(key, value)| format!("      ansible_{key}: {}\n", yaml(value))));
+        text.extend(VARIABLES.map(|key| format!("      drover_{key}: {}\n", yaml(&fields[key]))));
     }
     text += "  children:\n";
     for (group, members) in groups(hosts) {
         text += &format!("    {group}:\n      hosts:\n");
-        text.extend(members.iter().map(|alias| format!("        {}:\n", yaml(alias))));
+        text.extend(members.iter().map(|alias| format!("        {}:\n", yaml(&json!(alias)))));
     }
     text
 }
@@ -163,7 +152,7 @@ fn ssh(hosts: &[Host<'_>]) -> String {
         // Fleet and VM names hold no wildcard, space or quote.
         let mut aliases = vec![host.alias.clone(), qualified(host.vm)];
         aliases.dedup();
-        let user = host.user().map(ssh_user).unwrap_or_default();
+        let user = json::non_empty(&host.vm.user).map(ssh_user).unwrap_or_default();
         format!("{about}\nHost {}\n  HostName {address}\n{user}", aliases.join(" "))
     };
     Vec::from_iter(hosts.iter().map(entry)).join("\n")
@@ -178,27 +167,20 @@ fn ssh_user(user: &str) -> String {
 }
 
 fn csv(hosts: &[Host<'_>]) -> String {
-    let mut text =
-        "host,fleet,group,name,address,user,cluster,node,vmid,phase,ips,tags\n".to_owned();
-    for Host { vm, alias, ips } in hosts {
-        let ips = Vec::from_iter(ips.iter().map(ToString::to_string));
-        let cells: [&str; 12] = [
-            alias,
-            &vm.fleet,
-            &vm.group,
-            &vm.name,
-            ips.first().map_or("", String::as_str),
-            &vm.user,
-            &vm.cluster,
-            &vm.node,
-            &vm.vmid.to_string(),
-            &vm.phase().to_string(),
-            &ips.join(" "),
-            &vm.tags.join(" "),
-        ];
-        text += &(cells.map(csv_cell).join(",") + "\n");
+    let lines = hosts.iter().map(Host::fields).map(|fields| {
+        let cells = COLUMNS.split(',').map(|column| csv_cell(&plain_text(&fields[column])));
+        Vec::from_iter(cells).join(",") + "\n"
+    });
+    format!("{COLUMNS}\n{}", String::from_iter(lines))
+}
+
+fn plain_text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain_text)).join(" "),
+        number => number.to_string(),
     }
-    text
 }
 
 fn csv_cell(text: &str) -> String {

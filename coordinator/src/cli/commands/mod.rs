@@ -42,7 +42,9 @@ pub async fn run(session: &Session, command: Command) -> Result<Reply> {
         Command::Release(args) => operation::run(session, Verb::Release, &args).await,
         Command::Adopt(args) => adopt::run(session, &args).await,
         Command::Recover(args) => recover::run(session, &args).await,
-        Command::Inventory { target, format } => inventory::run(session, target, format).await,
+        Command::Inventory { target, format } => {
+            inventory::run(session, &target.unwrap_or_default(), format).await
+        }
         Command::Ui { port } => ui::serve(session, port.unwrap_or_default()).await,
         Command::Nodes => nodes::list(session).await,
         Command::Node(command) => nodes::change(session, command).await,

@@ -17,9 +17,9 @@ pub async fn list(session: &Session) -> Result<Reply> {
 
 pub async fn change(session: &Session, command: NodeCommand) -> Result<Reply> {
     let (node, change, force, done) = match command {
-        NodeCommand::Cordon { node } => (node, Change::Cordon, false, "cordoned"),
-        NodeCommand::Uncordon { node } => (node, Change::Uncordon, false, "uncordoned"),
-        NodeCommand::Revoke { node } => (node, Change::Revoke, false, "revoked"),
+        NodeCommand::Cordon(arg) => (arg.node, Change::Cordon, false, "cordoned"),
+        NodeCommand::Uncordon(arg) => (arg.node, Change::Uncordon, false, "uncordoned"),
+        NodeCommand::Revoke(arg) => (arg.node, Change::Revoke, false, "revoked"),
         NodeCommand::Remove { node, force } => (node, Change::Remove, force, "removed"),
     };
     let request = pb::ChangeNodeRequest { node, change: change.into(), force };

@@ -67,13 +67,10 @@ async fn add(session: &Session, args: AddOperatorArgs) -> Result<Reply> {
     }
     issued.save(&out)?;
     let json = json!({"operator": document(&entry), "config": out.to_string_lossy()});
-    Ok(Reply::new(
-        format!("{added} Its key is in {}; keep that file secret.", shell_quoted(&out)),
-        json,
-    )
-    .note(
-        "Next: hand it over, to be kept as ~/.config/drover/config.toml or named by DROVER_CONFIG.",
-    ))
+    let text = format!("{added} Its key is in {}; keep that file secret.", shell_quoted(&out));
+    let next =
+        "Next: hand it over, to be kept as ~/.config/drover/config.toml or named by DROVER_CONFIG.";
+    Ok(Reply::new(text, json).note(next))
 }
 
 async fn rescue(session: &Session, name: String, dir: &Path) -> Result<Reply> {
@@ -91,10 +88,9 @@ async fn rescue(session: &Session, name: String, dir: &Path) -> Result<Reply> {
         error => error.into(),
     })?;
     issued.save(&path)?;
+    let (name, file) = (&entry.name, shell_quoted(&path));
     let text = format!(
-        "Operator {0}'s new certificate is in {1}. Earlier ones of {0} no longer work.",
-        entry.name,
-        shell_quoted(&path)
+        "Operator {name}'s new certificate is in {file}. Earlier ones of {name} no longer work."
     );
     Ok(Reply::new(text, json!({"operator": document(&entry), "config": path.to_string_lossy()})))
 }

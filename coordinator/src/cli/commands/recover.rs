@@ -1,6 +1,6 @@
 //! `recover`: shows which marked guests a fleet file would put on record again, and does so.
 
-use drover_client::{Error as ClientError, Recovery};
+use drover_client::Error as ClientError;
 use drover_proto::pb;
 use serde_json::json;
 
@@ -11,16 +11,13 @@ use crate::cli::render::text::counted;
 use crate::cli::{Error, Exit, Reason, Reply, Result, Session, consent, json, render, terminal};
 
 pub async fn run(session: &Session, args: &RecoverArgs) -> Result<Reply> {
-    let (mut source, parsed) = fleet_file::read(&args.file).await?;
-    let Some(fleet) = parsed.fleet.as_ref().filter(|_| parsed.errors.is_empty()) else {
-        return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
-    };
+    let (mut source, fleet, _) = fleet_file::read_valid(&args.file).await?;
     let client = session.connect().await?;
-    source.images = fleet_file::probe_images(&args.file.file, fleet).await?;
+    source.images = fleet_file::probe_images(&args.file.file, &fleet).await?;
     let request = async |digest| {
         let request =
             pb::RecoverRequest { source: Some(source.clone()), from: args.from.clone(), digest };
-        Recovery::request(&client, request).await.map_err(|error| match error {
+        client.recover(request).await.map_err(|error| match error {
             ClientError::Unsupported => {
                 let message = "the coordinator's release has no `recover`";
                 Error::new(Reason::NOT_SUPPORTED, message, "upgrade it first")
@@ -28,7 +25,7 @@ pub async fn run(session: &Session, args: &RecoverArgs) -> Result<Reply> {
             error => Error::in_file(&source, error),
         })
     };
-    let Recovery { plan, left } = request(String::new()).await?;
+    let (plan, left) = request(String::new()).await?;
     terminal::stderr(&render::diagnostics::warnings(&source, &plan.warnings));
     let mut reply = if plan.actions.is_empty() {
         let (fleet, known) = (&plan.fleet, counted(plan.unchanged as usize, "VM"));

@@ -97,10 +97,9 @@ impl SavedPlan {
     pub fn fleet_file(&self, path: &Path, moved: Option<PathBuf>) -> Result<FleetFile> {
         let file = path.parent().unwrap_or(Path::new("")).join(&self.file);
         if moved.is_none() && !file.exists() {
-            let message =
-                format!("the plan was made from {}, which is not there", shell_quoted(&file));
-            let hint =
-                format!("name the fleet file: drover apply FILE --plan {}", shell_quoted(path));
+            let (file, path) = (shell_quoted(&file), shell_quoted(path));
+            let message = format!("the plan was made from {file}, which is not there");
+            let hint = format!("name the fleet file: drover apply FILE --plan {path}");
             return Err(Error::new(Reason::NOT_FOUND, message, hint));
         }
         let counts = self.counts.clone().into_iter().collect();

@@ -51,22 +51,15 @@ fn node(node: &pb::NodeStatus) -> Vec<String> {
         (Some(_), true) => "connected",
     }];
     state.extend(node.cordoned.then_some("cordoned"));
-    let known =
-        |fact: &dyn Fn(&pb::Inventory) -> String| node.inventory.as_ref().map_or("-".into(), fact);
-    let here = |guest: &&pb::Guest| guest.node == node.name && !guest.template;
-    row([
-        &node.cluster,
-        &node.name,
-        &joined(state),
-        &known(&|inventory| inventory.pve_version.clone()),
-        &known(&|inventory| inventory.cores.to_string()),
-        &known(&|inventory| {
-            format!("{} of {}", Size(node.promised_memory_bytes), Size(inventory.memory_bytes))
-        }),
-        &known(&|inventory| inventory.guests.iter().filter(here).count().to_string()),
-        &node.vms,
-        &known(&|inventory| some_of(&inventory.bridges)),
-    ])
+    let mut facts = ["-"; 5].map(String::from);
+    if let Some(it) = &node.inventory {
+        let memory = format!("{} of {}", Size(node.promised_memory_bytes), Size(it.memory_bytes));
+        let guests = it.guests.iter().filter(|it| it.node == node.name && !it.template).count();
+        let (cores, bridges) = (it.cores.to_string(), some_of(&it.bridges));
+        facts = [it.pve_version.clone(), cores, memory, guests.to_string(), bridges];
+    }
+    let ([pve, cores, memory, guests, bridges], state) = (&facts, joined(state));
+    row([&node.cluster, &node.name, &state, pve, cores, memory, guests, &node.vms, bridges])
 }
 
 /// A line for each version that is not the coordinator's.
@@ -144,11 +137,7 @@ pub fn findings(findings: &[pb::Finding]) -> String {
         }
     }
     let open = |level| others.iter().filter(|it| !it.fixed && it.level() == level).count();
-    let (errors, warnings) = (open(Level::Error), open(Level::Warning));
-    format!(
-        "{}\n{}, {}.\n",
-        table("", &[], rows),
-        counted(errors, "error"),
-        counted(warnings, "warning")
-    )
+    let errors = counted(open(Level::Error), "error");
+    let warnings = counted(open(Level::Warning), "warning");
+    format!("{}\n{errors}, {warnings}.\n", table("", &[], rows))
 }

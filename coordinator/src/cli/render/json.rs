@@ -272,6 +272,39 @@ mod tests {
     use super::*;
 
     #[test]
+    fn kinds_levels_phases_and_reasons_have_their_stable_names() {
+        use pb::action::Kind;
+        let changes = vec![pb::FieldChange { takes: Kind::Restart.into(), ..Default::default() }];
+        let needs = vec!["replace".into(), "delete-data".into()];
+        let action =
+            pb::Action { kind: Kind::Replace.into(), changes, needs, ..Default::default() };
+        let plan = plan(&pb::PlanReply { actions: vec![action], ..Default::default() });
+        assert_eq!(plan["actions"][0]["kind"], "replace");
+        assert_eq!(plan["actions"][0]["changes"][0]["takes"], "restart");
+        assert_eq!(plan["actions"][0]["needs"], json!(["replace", "delete-data"]));
+        assert_eq!(plan["needs"], json!(["delete-data", "replace"]));
+
+        let tallies = vec![pb::Tally { kind: Kind::Replicate.into(), ..Default::default() }];
+        let history = history(&[pb::HistoryEntry { tallies, ..Default::default() }]);
+        assert_eq!(history["history"][0]["actions"][0]["kind"], "replicate");
+
+        let image = &images(&[pb::ImageEntry {
+            kind: pb::image_entry::Kind::Base.into(),
+            phase: pb::Phase::Failed.into(),
+            failure: Some(pb::Failure::new(pb::Reason::StorageFull, "", "")),
+            ..Default::default()
+        }])["images"][0];
+        assert_eq!(
+            [&image["kind"], &image["phase"], &image["reason"]],
+            ["base", "Failed", "StorageFull"]
+        );
+
+        let level = pb::finding::Level::Warning.into();
+        let findings = findings(&[pb::Finding { level, ..Default::default() }]);
+        assert_eq!(findings["findings"][0]["level"], "warning");
+    }
+
+    #[test]
     fn control_characters_are_escaped_and_read_back() {
         let value = json!({"name": "a\u{1b}[2J\u{9b}\u{7f}\u{202e}\nb"});
         let text = text(&value, true);

@@ -55,14 +55,10 @@ impl Line {
     }
 }
 
-pub fn frame(
-    title: &str,
-    state: &WatchState,
-    now: Duration,
-    (rows, columns): (usize, usize),
-) -> String {
+/// `size` is the window's rows and columns.
+pub fn frame(title: &str, state: &WatchState, now: Duration, size: (usize, usize)) -> String {
     // The last column would wrap, and the last row holds the cursor.
-    let (rows, columns) = (rows.saturating_sub(1), columns.saturating_sub(1));
+    let (rows, columns) = (size.0.saturating_sub(1), size.1.saturating_sub(1));
     let vms = state.in_order();
     let mut frame = headline(title, &vms, now, columns);
     let footer = if vms.is_empty() || rows < 10 {
@@ -119,11 +115,11 @@ fn bars(state: &WatchState, vms: &[&TrackedVm], now: Duration) -> Vec<Line> {
         meter: it.progress.map(|progress| (progress, meter.rate(now))),
         ..Line::new(&it.name, &it.node, &it.activity)
     });
-    let copies =
-        vms.iter().filter(|it| Health::of(&it.vm) == Health::InProgress).filter_map(|it| {
-            let meter = Some((it.vm.progress?, it.meter.rate(now)));
-            Some(Line { meter, ..Line::new(&it.vm.name, &it.vm.node, &it.vm.detail) })
-        });
+    let in_progress = vms.iter().filter(|it| Health::of(&it.vm) == Health::InProgress);
+    let copies = in_progress.filter_map(|TrackedVm { vm, meter, .. }| {
+        let meter = Some((vm.progress?, meter.rate(now)));
+        Some(Line { meter, ..Line::new(&vm.name, &vm.node, &vm.detail) })
+    });
     transfers.chain(copies).collect()
 }
 
@@ -135,10 +131,8 @@ fn waits(vms: &[&TrackedVm], now: Duration) -> Vec<Line> {
     if waiting.len() <= 8 {
         return waiting.chunks(1).map(line).collect();
     }
-    grouped(waiting, |it| failures::group_key(&it.vm))
-        .iter()
-        .map(|(_, alike)| line(alike))
-        .collect()
+    let groups = grouped(waiting, |it| failures::group_key(&it.vm));
+    groups.iter().map(|(_, alike)| line(alike)).collect()
 }
 
 fn failures(vms: &[&TrackedVm]) -> Vec<Line> {

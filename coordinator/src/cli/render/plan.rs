@@ -36,16 +36,13 @@ pub fn actions(actions: &[pb::Action], all: bool) -> String {
 
 pub fn skipped(refusals: &[pb::Failure]) -> String {
     let lines = refusals.iter().flat_map(|it| [row([&"skipped:", it]), row([&"hint:", &it.hint])]);
-    if refusals.is_empty() { String::new() } else { table("", &[], lines.collect()) + "\n" }
+    paragraph(table("", &[], lines.collect()))
 }
 
 pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
-    format!(
-        "{} has held fleet {fleet} since {}, with {} unfinished",
-        holder.operator,
-        text::timestamp(holder.since_ms),
-        counted(holder.unfinished as usize, "VM")
-    )
+    let (operator, since) = (&holder.operator, text::timestamp(holder.since_ms));
+    let unfinished = counted(holder.unfinished as usize, "VM");
+    format!("{operator} has held fleet {fleet} since {since}, with {unfinished} unfinished")
 }
 
 /// The kinds of action under their signs, from the mildest to the gravest.
@@ -113,41 +110,31 @@ fn alerts(actions: &[pb::Action], removed_groups: &[String]) -> String {
         });
     alert("ERASES KEPT DISK", &erased, "a data disk marked `keep` is erased");
     alert("LIFTS KEEP", &exposed, "a data disk is no longer marked `keep`");
-    alert(
-        "ERASES ADDED DISK",
-        &all(&erases_added_disk),
-        "a volume that drover did not make is erased",
-    );
+    let with_added = all(&erases_added_disk);
+    alert("ERASES ADDED DISK", &with_added, "a volume that drover did not make is erased");
     let with_snapshots = all(&|it| it.requires(Allow::DeleteSnapshots));
     alert("DELETES SNAPSHOTS", &with_snapshots, "all snapshots are deleted");
-    if rows.is_empty() { String::new() } else { table("", &[], rows) + "\n" }
+    paragraph(table("", &[], rows))
 }
 
-fn list(actions: &[pb::Action], all: bool) -> String {
-    let several = actions.iter().zip(actions.iter().skip(1)).any(|(a, b)| a.cluster != b.cluster);
+fn list<'a>(actions: &'a [pb::Action], all: bool) -> String {
+    let several = actions.windows(2).any(|pair| pair[0].cluster != pair[1].cluster);
+    // What needs other consent than its neighbours, or changes other fields, stays apart.
+    let group_key = |&it: &&'a pb::Action| {
+        let fields = Vec::from_iter(it.changes.iter().map(|it| (&it.field, it.takes, it.drift)));
+        // A disk that drover did not make is never folded away.
+        let own_line = erases_added_disk(it).then_some(&it.name);
+        (it.kind, &it.cluster, &it.group, &it.needs, fields, own_line)
+    };
     let mut rows = Vec::new();
     let mut footer = "";
     if !all && actions.len() > FOLD_ABOVE {
-        // What needs other consent than its neighbours, or changes other fields, stays apart.
-        let group_key = |it: &&pb::Action| {
-            let fields = it.changes.iter().map(|it| (it.field.clone(), it.takes, it.drift));
-            (
-                it.kind,
-                it.cluster.clone(),
-                it.group.clone(),
-                it.needs.clone(),
-                Vec::from_iter(fields),
-                // A disk that drover did not make is never folded away.
-                erases_added_disk(it).then(|| it.name.clone()),
-            )
-        };
         for (_, alike) in grouped(actions, group_key) {
-            match alike.as_slice() {
-                [first, _, _, .., last] if !first.group.is_empty() => {
-                    rows.extend(folded(first, last, &alike, several));
-                    footer = "  (folded by group; --all lists each VM)\n";
-                }
-                few => rows.extend(few.iter().flat_map(|action| single(action, several))),
+            if alike.len() > 3 && !alike[0].group.is_empty() {
+                rows.extend(folded(&alike, several));
+                footer = "  (folded by group; --all lists each VM)\n";
+            } else {
+                rows.extend(alike.iter().flat_map(|action| single(action, several)));
             }
         }
     } else {
@@ -216,12 +203,8 @@ fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
     rows(head, clauses, !action.changes.is_empty() || !action.erases.is_empty())
 }
 
-fn folded(
-    first: &pb::Action,
-    last: &pb::Action,
-    alike: &[&pb::Action],
-    name_cluster: bool,
-) -> Vec<Vec<String>> {
+fn folded(alike: &[&pb::Action], name_cluster: bool) -> Vec<Vec<String>> {
+    let (first, last) = (alike[0], alike[alike.len() - 1]);
     let names = format!("{} .. {} ({})", first.name, last.name, alike.len());
     let vmids = text::ranges(alike.iter().map(|action| action.vmid));
     let nodes = text::node_list(alike.iter().map(|action| &action.node));
@@ -236,31 +219,26 @@ fn folded(
         .then(|| format!("erases {} ({bytes})", counted(erases.len(), "volume")));
     let clauses =
         changes.chain(reasons(first).filter(shared).map(str::to_owned)).chain(erases).collect();
-    rows(
-        row([&signed_verb(first), &names, &vmids, &cluster, &nodes]),
-        clauses,
-        !first.changes.is_empty(),
-    )
+    let head = row([&signed_verb(first), &names, &vmids, &cluster, &nodes]);
+    rows(head, clauses, !first.changes.is_empty())
 }
 
 fn loads(loads: &[pb::NodeLoad], name_cluster: bool) -> String {
-    let changed = loads
-        .iter()
-        .filter(|it| (it.memory_before, it.guests_before) != (it.memory_after, it.guests_after));
-    let rows: Vec<_> = changed
-        .map(|it| {
-            let (before, after) = (Size(it.memory_before), Size(it.memory_after));
-            row([
-                &if name_cluster { it.cluster.as_str() } else { "" },
-                &it.node,
-                &format!("{before} -> {after} of {}", Size(it.memory_bytes)),
-                &format!("{} -> {} on {} cores", it.vcpus_before, it.vcpus_after, it.cores),
-                &format!("{} -> {}", it.guests_before, it.guests_after),
-            ])
-        })
-        .collect();
-    if rows.is_empty() {
-        return String::new();
-    }
-    table("  ", &["CLUSTER", "NODE", "MEMORY", "VCPUS", "GUESTS"], rows) + "\n"
+    let has_changed = |it: &&pb::NodeLoad| {
+        it.memory_before != it.memory_after || it.guests_before != it.guests_after
+    };
+    let rows = loads.iter().filter(has_changed).map(|it| {
+        let (before, after) = (Size(it.memory_before), Size(it.memory_after));
+        let cluster = if name_cluster { it.cluster.as_str() } else { "" };
+        let memory = format!("{before} -> {after} of {}", Size(it.memory_bytes));
+        let vcpus = format!("{} -> {} on {} cores", it.vcpus_before, it.vcpus_after, it.cores);
+        let guests = format!("{} -> {}", it.guests_before, it.guests_after);
+        row([&cluster, &it.node, &memory, &vcpus, &guests])
+    });
+    paragraph(table("  ", &["CLUSTER", "NODE", "MEMORY", "VCPUS", "GUESTS"], rows.collect()))
+}
+
+/// Ends a table with a blank line, unless it is empty.
+fn paragraph(table: String) -> String {
+    if table.is_empty() { table } else { table + "\n" }
 }

@@ -19,14 +19,6 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 /// A byte count is an event when it has moved by this many percent, or at all in `INTERVAL`.
 const PERCENT_STEP: usize = 5;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Verbosity {
-    #[default]
-    Summary,
-    /// Each change of phase, lasting wait and step of a transfer.
-    EveryEvent,
-}
-
 /// What a summary tells, less the times and rates, which change by themselves.
 #[derive(PartialEq)]
 struct Summary {
@@ -38,7 +30,8 @@ struct Summary {
 /// Remembers what has been logged.
 #[derive(Default)]
 pub struct ProgressLog {
-    verbosity: Verbosity,
+    /// Logs each change of phase, lasting wait and step of a transfer, in place of summaries.
+    every_event: bool,
     /// A VM that is gone has been released, not deleted.
     pub releasing: bool,
     last_summary: Option<(Duration, Summary)>,
@@ -56,19 +49,19 @@ pub struct ProgressLog {
 }
 
 impl ProgressLog {
-    pub fn new(verbosity: Verbosity) -> Self {
-        Self { verbosity, ..Self::default() }
+    pub fn new(every_event: bool) -> Self {
+        Self { every_event, ..Self::default() }
     }
 
     /// The lines that are due at `now`.
     pub fn next(&mut self, state: &WatchState, changes: &Changes, now: Duration) -> String {
-        let (mut lines, every_event) = (Vec::new(), self.verbosity == Verbosity::EveryEvent);
+        let (mut lines, every_event) = (Vec::new(), self.every_event);
         for (transfer, meter) in state.transfers.iter().filter(|_| every_event) {
             if self.has_advanced(&transfer.id, transfer.progress.unwrap_or_default(), now) {
                 lines.push(transfer_line(transfer, meter, now));
             }
         }
-        self.phase_changes(&changes.vms, every_event, &mut lines);
+        self.phase_changes(&changes.vms, &mut lines);
         self.warnings(&changes.vms, &mut lines);
         if every_event {
             self.lasting_steps(state, now, &mut lines);
@@ -80,16 +73,14 @@ impl ProgressLog {
         } else {
             lines.extend(self.summary(state, now));
         }
-        lines
-            .iter()
-            .map(|line| format!("[{}] {}\n", text::duration(now), printable(line)))
-            .collect()
+        let elapsed = text::duration(now);
+        lines.iter().map(|line| format!("[{elapsed}] {}\n", printable(line))).collect()
     }
 
     /// The counts by phase, the first transfer, and the longest wait with the VMs that share it.
     fn summary(&mut self, state: &WatchState, now: Duration) -> Option<String> {
-        let age =
-            self.last_summary.as_ref().map_or(Duration::MAX, |(at, _)| now.saturating_sub(*at));
+        let last = self.last_summary.as_ref();
+        let age = last.map_or(Duration::MAX, |(at, _)| now.saturating_sub(*at));
         // The closing report follows a settled state at once.
         if state.settled || age < INTERVAL {
             return None;
@@ -105,22 +96,22 @@ impl ProgressLog {
             transfer: transfer.map(|(transfer, _)| transfer.clone()),
             longest_waiting: waiting.first().map(|it| it.vm.clone()),
         };
-        if age < REMINDER_INTERVAL
-            && self.last_summary.as_ref().is_some_and(|(_, it)| *it == summary)
-        {
+        if age < REMINDER_INTERVAL && last.is_some_and(|(_, it)| *it == summary) {
             return None;
         }
         self.last_summary = Some((now, summary));
-        let transfer = transfer.map(|(transfer, meter)| transfer_line(transfer, meter, now));
-        let wait = grouped(waiting, |it| failures::group_key(&it.vm)).first().map(|(_, alike)| {
-            vm_line(&Vec::from_iter(alike.iter().map(|it| &it.vm)), &step(alike[0], now))
+        let transfer = transfer.map(|(first, meter)| match state.transfers.len() {
+            1 => transfer_line(first, meter, now),
+            count => format!("{} (1 of {count} transfers)", transfer_line(first, meter, now)),
         });
+        let alike = grouped(waiting, |it| failures::group_key(&it.vm));
+        let wait = alike.first().map(|(_, alike)| step_line(alike, now));
         let parts = [Some(counts).filter(|counts| !counts.is_empty()), transfer, wait];
         parts.into_iter().flatten().reduce(|line, part| format!("{line}; {part}"))
     }
 
     /// Logs failures always, and other phases only for `every_event`.
-    fn phase_changes(&mut self, vms: &[pb::VmStatus], every_event: bool, lines: &mut Vec<String>) {
+    fn phase_changes(&mut self, vms: &[pb::VmStatus], lines: &mut Vec<String>) {
         let mut begun = Vec::new();
         for vm in vms {
             let (health, state) = (Health::of(vm), state_text(vm));
@@ -133,12 +124,12 @@ impl ProgressLog {
                 Health::Unhealthy => {
                     let first =
                         self.failures.entry(failures::group_key(vm)).or_insert(vm.name.clone());
-                    let like_first = format!("{}, like {first}", failures::label(vm));
-                    lines
-                        .push(vm_line(&[vm], if *first == vm.name { &state } else { &like_first }));
+                    let like = (*first != vm.name)
+                        .then(|| format!("{}, like {first}", failures::label(vm)));
+                    lines.push(vm_line(&[vm], &like.unwrap_or(state)));
                 }
-                Health::Healthy if every_event => lines.push(vm_line(&[vm], &state)),
-                Health::InProgress if every_event && !self.releasing => begun.push(vm),
+                Health::Healthy if self.every_event => lines.push(vm_line(&[vm], &state)),
+                Health::InProgress if self.every_event && !self.releasing => begun.push(vm),
                 Health::Healthy | Health::InProgress => {}
             }
         }
@@ -165,7 +156,7 @@ impl ProgressLog {
         {
             if let Some(progress) = it.vm.progress {
                 if has_lasted(it) && self.has_advanced(&it.vm.uid, progress, now) {
-                    lines.push(vm_line(&[&it.vm], &step(it, now)));
+                    lines.push(step_line(&[it], now));
                 }
             } else if !it.vm.detail.is_empty()
                 && self.vm_waits.get(&it.vm.uid) != Some(&wait_of(it))
@@ -182,10 +173,7 @@ impl ProgressLog {
             if has_lasted(alike[0]) && self.wait_kinds.get(&kind).is_none_or(is_due) {
                 self.wait_kinds.insert(kind, now);
                 self.vm_waits.extend(alike.iter().map(|it| (it.vm.uid.clone(), wait_of(it))));
-                lines.push(vm_line(
-                    &Vec::from_iter(alike.iter().map(|it| &it.vm)),
-                    &step(alike[0], now),
-                ));
+                lines.push(step_line(&alike, now));
             }
         }
     }
@@ -214,29 +202,26 @@ fn state_text(vm: &pb::VmStatus) -> String {
     }
 }
 
-/// What a VM does, with its bytes if it copies, and otherwise with how long it has waited.
-fn step(it: &TrackedVm, now: Duration) -> String {
-    let copying = |progress| with_amounts(&it.vm.detail, progress, it.meter.rate(now));
-    it.vm.progress.map_or_else(|| vms::wait(it, now), copying)
+/// What the first of these VMs does, with its bytes if it copies, or else how long it has waited.
+fn step_line(alike: &[&TrackedVm], now: Duration) -> String {
+    let first = alike[0];
+    let copying = |progress| with_amounts(&first.vm.detail, progress, first.meter.rate(now));
+    let words = first.vm.progress.map_or_else(|| vms::wait(first, now), copying);
+    vm_line(&Vec::from_iter(alike.iter().map(|it| &it.vm)), &words)
 }
 
 fn transfer_line(it: &pb::Transfer, meter: &RateMeter, now: Duration) -> String {
-    line(
-        &it.name,
-        &it.node,
-        &with_amounts(&it.activity, it.progress.unwrap_or_default(), meter.rate(now)),
-    )
+    let words = with_amounts(&it.activity, it.progress.unwrap_or_default(), meter.rate(now));
+    line(&it.name, &it.node, &words)
 }
 
 fn vm_line(alike: &[&pb::VmStatus], words: &str) -> String {
     let pb::VmStatus { name, node, .. } = alike[0];
-    let more =
-        if alike.len() > 1 { format!(" and {} more", alike.len() - 1) } else { String::new() };
-    line(
-        &format!("{name}{more}"),
-        if alike.iter().all(|vm| vm.node == *node) { node } else { "" },
-        words,
-    )
+    let node = if alike.iter().all(|vm| vm.node == *node) { node } else { "" };
+    match alike.len() - 1 {
+        0 => line(name, node, words),
+        more => line(&format!("{name} and {more} more"), node, words),
+    }
 }
 
 fn line(name: &str, node: &str, words: &str) -> String {

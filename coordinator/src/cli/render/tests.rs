@@ -8,7 +8,7 @@ use drover_proto::pb::{Phase, Reason};
 use drover_proto::{Size, pb};
 use insta::assert_snapshot;
 
-use super::progress_log::{ProgressLog, Verbosity};
+use super::progress_log::ProgressLog;
 use super::*;
 
 const NOON_MS: i64 = 1_767_268_800_000;
@@ -94,7 +94,7 @@ fn the_live_view_fits_any_window() {
 
 #[test]
 fn plain_lines() {
-    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(Verbosity::EveryEvent));
+    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(true));
     let mut updates: Vec<_> = (0..7).map(|second| midway(8, second)).collect();
     let vms = vec![vm(6, Phase::Failed, ""), vm(7, Phase::Ready, "")];
     updates.push(pb::StatusReply { vms, removed: vec!["uid0".into()], ..Default::default() });
@@ -109,7 +109,7 @@ fn plain_lines() {
 
 /// The summary log of one update a second.
 fn summaries(seconds: u64, update: impl Fn(u64) -> pb::StatusReply) -> String {
-    let (mut state, mut log) = (WatchState::default(), ProgressLog::new(Verbosity::Summary));
+    let (mut state, mut log) = (WatchState::default(), ProgressLog::default());
     let next = |second| {
         let now = Duration::from_secs(second);
         let changes = state.merge(Update { status: update(second), is_complete: true }, now);
@@ -310,7 +310,7 @@ fn drift_and_owed_restarts() {
 
 #[test]
 fn many_vms_waiting_alike_make_one_line_and_brief_steps_none() {
-    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(Verbosity::EveryEvent));
+    let (mut state, mut lines) = (WatchState::default(), ProgressLog::new(true));
     let mut log = String::new();
     for second in 0..20 {
         let vms = (0..500).map(|index| match second {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use drover_client::{Health, TrackedVm};
-use drover_proto::pb::{self, Phase};
+use drover_proto::pb::{self, Phase, VmStatus};
 
 use super::text::{self, FOLD_ABOVE, counted, grouped, joined, printable, row, table};
 use super::{drift, failures};
 
-pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
+pub fn status(vms: &[VmStatus], all: bool) -> String {
     if vms.is_empty() {
         return "No VMs.\n".into();
     }
@@ -23,8 +23,8 @@ pub fn status(vms: &[pb::VmStatus], all: bool) -> String {
     )
 }
 
-fn by_vm(vms: &[pb::VmStatus]) -> String {
-    let several = vms.iter().zip(vms.iter().skip(1)).any(|(a, b)| a.cluster != b.cluster);
+fn by_vm(vms: &[VmStatus]) -> String {
+    let several = vms.windows(2).any(|pair| pair[0].cluster != pair[1].cluster);
     let rows = vms.iter().map(|vm| {
         let cluster = if several { vm.cluster.as_str() } else { "" };
         let detail = match (&vm.failure, vm.progress) {
@@ -41,14 +41,19 @@ fn by_vm(vms: &[pb::VmStatus]) -> String {
     table("", &header, rows.collect())
 }
 
-fn by_group(vms: &[pb::VmStatus]) -> String {
-    let rows =
-        grouped(vms, |vm| (&vm.fleet, &vm.group)).into_iter().map(|((fleet, group), vms)| {
-            let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
-            let nodes = text::node_list(vms.iter().map(|vm| &vm.node));
-            let counts = phase_counts(vms.iter().copied(), None) + &drift::counts(vms);
-            row([fleet, group, &vmids, &nodes, &counts])
-        });
+fn by_group(vms: &[VmStatus]) -> String {
+    let groups = grouped(vms, |vm| (&vm.fleet, &vm.group));
+    let rows = groups.into_iter().map(|((fleet, group), vms)| {
+        let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
+        let nodes = text::node_list(vms.iter().map(|vm| &vm.node));
+        row([
+            fleet,
+            group,
+            &vmids,
+            &nodes,
+            &(phase_counts(vms.clone(), None) + &drift::counts(vms)),
+        ])
+    });
     table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"
 }
@@ -56,7 +61,7 @@ fn by_group(vms: &[pb::VmStatus]) -> String {
 /// Such as `17 ready, 1 failed, 2 provisioning`, or with a `total`, `17 of 20 ready, ...`.
 /// Unhealthy phases come early, where a narrow window does not cut them off.
 pub fn phase_counts<'a>(
-    vms: impl IntoIterator<Item = &'a pb::VmStatus>,
+    vms: impl IntoIterator<Item = &'a VmStatus>,
     total: Option<usize>,
 ) -> String {
     let mut counts = grouped(vms, |vm| vm.phase());
@@ -88,13 +93,10 @@ pub fn reattach_hint(target: &str) -> String {
     format!("Work goes on; `{}` re-attaches.", format!("drover watch {target}").trim_end())
 }
 
-pub fn next_step(vms: &[pb::VmStatus]) -> String {
+pub fn next_step(vms: &[VmStatus]) -> String {
     let with = |phase| vms.iter().find(|vm| vm.phase() == phase);
-    let next = if let Some(vm) = with(Phase::Failed) {
-        format!(
-            "`drover explain {0}/{1}` for the cause, then `drover retry {0}`",
-            vm.fleet, vm.name
-        )
+    let next = if let Some(VmStatus { fleet, name, .. }) = with(Phase::Failed) {
+        format!("`drover explain {fleet}/{name}` for the cause, then `drover retry {fleet}`")
     } else if with(Phase::Unknown).is_some() {
         "`drover doctor` shows which nodes are disconnected".into()
     } else if let Some(vm) = with(Phase::Missing) {
@@ -114,7 +116,7 @@ pub fn next_step(vms: &[pb::VmStatus]) -> String {
 }
 
 /// `before` are the VMs as they were last seen.
-pub fn released(before: &[pb::VmStatus]) -> String {
+pub fn released(before: &[VmStatus]) -> String {
     let states = grouped(before, |vm| match vm.phase() {
         Phase::Ready => "left running",
         Phase::Stopped => "left stopped",
@@ -135,8 +137,8 @@ pub fn transfers(transfers: &[pb::Transfer]) -> String {
     format!("\nIn progress:\n{}", table("  ", &[], rows.collect()))
 }
 
-fn heading(vm: &pb::VmStatus) -> String {
-    let pb::VmStatus { fleet, name, vmid, cluster, node, .. } = vm;
+fn heading(vm: &VmStatus) -> String {
+    let VmStatus { fleet, name, vmid, cluster, node, .. } = vm;
     printable(&format!("{fleet}/{name} is VM {vmid} on {cluster}/{node}")) + "\n"
 }
 
@@ -159,7 +161,7 @@ pub fn logs(logs: &pb::LogsReply) -> String {
 }
 
 /// The warnings and drift of a VM, each under its label.
-pub fn remarks(vm: &pb::VmStatus) -> impl Iterator<Item = (&'static str, String)> {
+pub fn remarks(vm: &VmStatus) -> impl Iterator<Item = (&'static str, String)> {
     let warnings = vm.warnings.iter().map(|warning| ("Warning", warning.clone()));
     warnings.chain(vm.drift.iter().map(|it| ("Differs", drift::describe(it))))
 }

@@ -8,7 +8,7 @@ use drover_proto::{now_ms, pb};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::cli::{self, Session, terminal};
+use crate::cli::{Session, error, terminal};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -95,12 +95,8 @@ impl State {
 }
 
 impl Mirror {
-    pub fn new() -> Self {
-        Self(Mutex::new(State::new()))
-    }
-
     /// Connects, and loads the whole state.
-    pub async fn connect(&self, session: &Session) -> cli::Result<Connection> {
+    pub async fn connect(&self, session: &Session) -> error::Result<Connection> {
         let client = session.connect().await?;
         let mut updates = with_timeout(Subscription::open(&client, "")).await?;
         let (first, pulse) = (updates.next().await?, pulse(&client).await?);
@@ -115,12 +111,8 @@ impl Mirror {
     pub async fn follow(&self, session: &Session, mut connection: Connection) {
         loop {
             let Connection(client, updates) = connection;
-            let Err(error) = tokio::try_join!(
-                self.watch(updates),
-                self.poll_pulse(&client),
-                self.poll_nodes(&client)
-            );
-            drop(client);
+            let (pulse, nodes) = (self.poll_pulse(&client), self.poll_nodes(&client));
+            let Err(error) = tokio::try_join!(self.watch(updates), pulse, nodes);
             let (since_ms, mut cause) = (now_ms(), error.to_string());
             terminal::stderr("warning: lost the coordinator; trying again");
             connection = loop {
@@ -161,9 +153,7 @@ impl Mirror {
         loop {
             self.0.lock().nodes_outdated = false;
             if let Ok(nodes) = client.nodes().await {
-                self.change(|state| {
-                    (state.nodes, state.nodes_fetched_ms) = (nodes, Some(now_ms()))
-                });
+                self.change(|it| (it.nodes, it.nodes_fetched_ms) = (nodes, Some(now_ms())));
             }
             let fetched = Instant::now();
             while !self.0.lock().nodes_are_due(fetched.elapsed()) {

@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::auth::Auth;
-use self::mirror::Mirror;
+use self::mirror::{Mirror, State};
 use super::{Error, Reply, Result, Session, json, terminal};
 
 pub async fn serve(session: &Session, port: u16) -> Result<Reply> {
@@ -26,7 +26,7 @@ pub async fn serve(session: &Session, port: u16) -> Result<Reply> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(unusable)?;
     let address = listener.local_addr().map_err(unusable)?;
     let auth = Auth::new().map_err(|_| Error::failed("the system gives no random numbers"))?;
-    let mirror = Arc::new(Mirror::new());
+    let mirror = Arc::new(Mirror(State::new().into()));
     let connection = mirror.connect(session).await?;
 
     let url = format!("http://{address}{}", auth.login_path());

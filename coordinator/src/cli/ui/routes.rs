@@ -126,19 +126,16 @@ impl PageRequest {
 async fn overview(req: PageRequest) -> Response {
     let (history, timelines) = req.commands(4, pb::TimelinesRequest::default()).await;
     let is_complete = history.is_ok();
-    let commands = pages::Commands::new(history, &timelines.unwrap_or_default());
-    let page = pages::Overview::new(&req.state(), commands);
-    req.respond(&page, is_complete)
+    let commands = pages::Commands { history, timelines: timelines.unwrap_or_default() };
+    req.respond(&pages::Overview::new(&req.state(), commands), is_complete)
 }
 
 async fn vms(req: PageRequest, Query(filter): Query<pages::Filter>) -> Response {
-    let page = pages::Vms::new(&req.state(), filter);
-    req.respond(&page, true)
+    req.respond(&pages::Vms::new(&req.state(), filter), true)
 }
 
 async fn nodes(req: PageRequest) -> Response {
-    let page = pages::Nodes::new(&req.state());
-    req.respond(&page, true)
+    req.respond(&pages::Nodes::new(&req.state()), true)
 }
 
 #[derive(Default, Deserialize)]
@@ -178,18 +175,14 @@ async fn applies(req: PageRequest, Query(PageQuery { fleet, .. }): Query<PageQue
     let request = pb::TimelinesRequest { fleet: fleet.clone(), ..Default::default() };
     let (history, timelines) = req.commands(COMMANDS, request).await;
     let is_complete = history.is_ok();
-    let commands = pages::Commands::new(history, &timelines.unwrap_or_default());
-    let page = pages::Applies::new(&req.state(), fleet, commands);
-    req.respond(&page, is_complete)
+    let commands = pages::Commands { history, timelines: timelines.unwrap_or_default() };
+    req.respond(&pages::Applies::new(&req.state(), fleet, commands), is_complete)
 }
 
-async fn apply(
-    req: PageRequest,
-    Query(PageQuery { fleet, at, page, .. }): Query<PageQuery>,
-) -> Response {
+async fn apply(req: PageRequest, Query(query): Query<PageQuery>) -> Response {
+    let PageQuery { fleet, at: at_ms, page, .. } = query;
     let skip = page.saturating_sub(1).saturating_mul(ROWS);
-    let request =
-        pb::TimelinesRequest { fleet, at_ms: at, lanes: ROWS, skip, ..Default::default() };
+    let request = pb::TimelinesRequest { fleet, at_ms, lanes: ROWS, skip, ..Default::default() };
     let (history, timelines) = req.commands(ALL_COMMANDS, request).await;
     let (state, is_complete) = (req.state(), history.is_ok() && timelines.is_ok());
     let why = match timelines.map(|timelines| timelines.into_iter().next()) {

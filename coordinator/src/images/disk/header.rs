@@ -1,21 +1,19 @@
 //! What the readers of all formats share.
 
-use drover_proto::Size;
-
 use crate::images::error::ImageError;
 
 pub const SECTOR: u64 = 512;
 
-/// The size that a header gives, once `check_tables` has passed on as much as can be read.
+/// The bytes that a header gives the disk, once `check_tables` has passed on as much as can be read.
 pub fn checked_size(
     bytes: u64,
     check_tables: impl FnOnce() -> Result<(), ImageError>,
-) -> Result<Size, ImageError> {
+) -> Result<u64, ImageError> {
     if bytes == 0 || bytes > 1 << 62 {
         return Err(ImageError::damaged(format!("its header gives a disk of {bytes} bytes")));
     }
     match check_tables() {
-        Ok(()) | Err(ImageError::Unread) => Ok(Size(bytes.next_multiple_of(SECTOR))),
+        Ok(()) | Err(ImageError::Unread) => Ok(bytes.next_multiple_of(SECTOR)),
         Err(error) => Err(error),
     }
 }

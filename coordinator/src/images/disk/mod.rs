@@ -31,7 +31,7 @@ pub enum Format {
 /// Checks as much as `view` shows, and gives the disk's size if that is among it. Refuses an image
 /// that is encrypted or needs another file.
 pub fn inspect(format: Format, view: &View) -> Result<Option<Size>, ImageError> {
-    let size = match format {
+    let bytes = match format {
         Format::Raw => raw::inspect(view),
         Format::Qcow2 => qcow2::inspect(view),
         Format::Vmdk => vmdk::inspect(view),
@@ -39,8 +39,8 @@ pub fn inspect(format: Format, view: &View) -> Result<Option<Size>, ImageError> 
         Format::Vhdx => vhdx::inspect(view),
         Format::Vdi => vdi::inspect(view),
     };
-    match size {
+    match bytes {
         Err(ImageError::Unread) => Ok(None),
-        size => size.map(Some),
+        bytes => Ok(Some(Size(bytes?))),
     }
 }

@@ -1,6 +1,6 @@
 //! qcow2, versions 2 and 3.
 
-use super::{ImageError, SECTOR, Size, View, be, checked_size, used_of_block};
+use super::{ImageError, SECTOR, View, be, checked_size, used_of_block};
 
 const CORRUPT: u64 = 1 << 1;
 const EXTERNAL_DATA: u64 = 1 << 2;
@@ -10,7 +10,7 @@ const OFFSET: u64 = 0x00ff_ffff_ffff_fe00;
 const COMPRESSED: u64 = 1 << 62;
 const READS_AS_ZERO: u64 = 1;
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let header = view.read(0, 104)?;
     let features = match be(&header, 4, 4) {
         2 => 0,

@@ -1,6 +1,6 @@
 //! Raw data, where only a partition table or a VHD footer can tell that some is missing.
 
-use super::{ImageError, SECTOR, Size, View, checked_size, le, vhd};
+use super::{ImageError, SECTOR, View, checked_size, le, vhd};
 
 const GPT_PROTECTIVE: u64 = 0xee;
 
@@ -17,7 +17,7 @@ fn mbr_partitions(head: &[u8]) -> impl Iterator<Item = &[u8]> {
     table.chunks(16).filter(|entry| le(entry, 4, 1) != 0)
 }
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let length = view.length()?;
     let footer = match view.last(SECTOR) {
         // A footer makes a round size odd, so other lengths need no look at the end.

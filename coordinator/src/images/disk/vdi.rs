@@ -1,12 +1,12 @@
 //! VirtualBox's VDI, version 1.1.
 
-use super::{ImageError, SECTOR, Size, View, checked_size, le};
+use super::{ImageError, SECTOR, View, checked_size, le};
 
 const VERSION: u64 = 0x0001_0001;
 const DYNAMIC: u64 = 1;
 const FIXED: u64 = 2;
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let header = view.read(0, SECTOR)?;
     if le(&header, 68, 4) != VERSION {
         return Err(ImageError::Unsupported("a VDI of a version other than 1.1"));

@@ -1,6 +1,6 @@
 //! VHD. A dynamic one begins with a copy of its footer; a fixed one has only the footer.
 
-use super::{ImageError, SECTOR, Size, View, be, checked_size, used_of_block};
+use super::{ImageError, SECTOR, View, be, checked_size, used_of_block};
 
 const MAGIC: &[u8] = b"conectix";
 const FIXED: u64 = 2;
@@ -14,7 +14,7 @@ pub fn fixed_size(sector: &[u8]) -> Option<u64> {
     (sector.starts_with(MAGIC) && be(sector, 60, 4) == FIXED).then(|| be(sector, 48, 8))
 }
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let footer = view.read(0, SECTOR)?;
     match be(&footer, 60, 4) {
         DYNAMIC => {}

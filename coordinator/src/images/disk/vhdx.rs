@@ -1,6 +1,6 @@
 //! VHDX.
 
-use super::{ImageError, Size, View, checked_size, le, used_of_block};
+use super::{ImageError, View, checked_size, le, used_of_block};
 
 const REGION_TABLE: u64 = 192 * 1024;
 const TABLE_BYTES: u64 = 64 * 1024;
@@ -19,12 +19,11 @@ const FULLY_PRESENT: u64 = 6;
 /// Both of the format's directories list entries of 32 bytes that begin with a GUID.
 fn find(directory: &[u8], first: usize, id: u64) -> Result<&[u8], ImageError> {
     let mut entries = directory.get(first..).unwrap_or_default().chunks(32);
-    entries
-        .find(|entry| le(entry, 0, 4) == id)
-        .ok_or_else(|| ImageError::damaged("its VHDX metadata is incomplete"))
+    let entry = entries.find(|entry| le(entry, 0, 4) == id);
+    entry.ok_or_else(|| ImageError::damaged("its VHDX metadata is incomplete"))
 }
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let regions = view.read(REGION_TABLE, TABLE_BYTES)?;
     let table = find(&regions, 16, BLOCK_TABLE)?;
     let region = find(&regions, 16, METADATA)?;

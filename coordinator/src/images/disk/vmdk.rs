@@ -1,13 +1,13 @@
 //! vmdk in one file: monolithicSparse and streamOptimized.
 
-use super::{ImageError, SECTOR, Size, View, checked_size, le, used_of_block};
+use super::{ImageError, SECTOR, View, checked_size, le, used_of_block};
 
 const COMPRESSED: u64 = 1 << 16;
 const DIRECTORY_IN_FOOTER: u64 = u64::MAX;
 /// A compressed grain begins with its place on the disk and its length.
 const GRAIN_MARKER: u64 = 12;
 
-pub fn inspect(view: &View) -> Result<Size, ImageError> {
+pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let header = view.read(0, SECTOR)?;
     let sectors = |at| le(&header, at, 8).saturating_mul(SECTOR);
     check_descriptor(&view.read(sectors(28), sectors(36).min(32 * SECTOR))?)?;
@@ -57,11 +57,8 @@ fn directory_sector(view: &View, header: &[u8]) -> Result<u64, ImageError> {
 fn check_descriptor(descriptor: &[u8]) -> Result<(), ImageError> {
     let text = String::from_utf8_lossy(descriptor).to_ascii_lowercase();
     let value = |key: &str| {
-        let (_, value) = text
-            .lines()
-            .filter_map(|line| line.split_once('='))
-            .find(|(name, _)| name.trim() == key)?;
-        Some(value.trim().trim_matches('"'))
+        let mut pairs = text.lines().filter_map(|line| line.split_once('='));
+        Some(pairs.find(|(name, _)| name.trim() == key)?.1.trim().trim_matches('"'))
     };
     if value("parentfilenamehint").is_some()
         || value("parentcid").is_some_and(|id| id != "ffffffff")

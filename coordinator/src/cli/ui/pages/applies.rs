@@ -5,12 +5,14 @@ use askama::filters::HtmlSafe;
 use drover_proto::pb::stint::Outcome;
 use drover_proto::pb::{self, Phase, Stage};
 
-use super::widgets::{Badge, Bar, Fetched, Frame, Pager, duration, link, local_time, vm_link};
+use super::widgets::{
+    Badge, Bar, Fetched, Frame, Pager, Part, duration, link, local_time, vm_link,
+};
 use crate::cli::render::text::{counted, joined, printable};
 use crate::cli::ui::mirror::State;
 
-pub fn apply_link(fleet: &str, at_ms: i64) -> String {
-    link("apply", &[("fleet", fleet), ("at", &at_ms.to_string())])
+pub fn apply_link(timeline: &pb::Timeline) -> String {
+    link("apply", &[("fleet", &timeline.fleet), ("at", &timeline.at_ms.to_string())])
 }
 
 fn class(stage: Stage) -> String {
@@ -28,7 +30,7 @@ fn outcome(timeline: &pb::Timeline) -> Badge {
 
 fn stage_bar(timeline: &pb::Timeline) -> Bar {
     let part = |spent: &pb::Spent| (class(spent.stage()), spent.stage().to_string(), spent.ms);
-    Bar::stacked(timeline.spent.iter().map(part).collect())
+    Bar::stacked(timeline.spent.iter().map(part))
 }
 
 fn percent(timeline: &pb::Timeline, spent: &pb::Spent) -> u64 {
@@ -44,57 +46,26 @@ fn longest_stages(timeline: &pb::Timeline) -> String {
 }
 
 fn actions(entry: &pb::HistoryEntry) -> String {
-    joined(entry.tallies.iter().map(|tally| format!("{} {}", tally.kind().name(), tally.count)))
+    joined(entry.tallies.iter().map(|tally| format!("{} {}", tally.kind(), tally.count)))
+}
+
+fn issued(entry: &pb::HistoryEntry) -> String {
+    printable(&format!("{} by {}", local_time(entry.at_ms), entry.operator))
 }
 
 /// A table of commands, newest first.
 #[derive(Template)]
 #[template(path = "commands.html")]
 pub struct Commands {
-    rows: Vec<Command>,
-    empty_text: String,
+    pub history: Fetched<Vec<pb::HistoryEntry>>,
+    pub timelines: Vec<pb::Timeline>,
 }
 
 impl HtmlSafe for Commands {}
 
-struct Command {
-    name: String,
-    by: String,
-    actions: String,
-    timing: Option<Timing>,
-}
-
-struct Timing {
-    href: String,
-    outcome: Badge,
-    took: String,
-    bar: Bar,
-    longest_stages: String,
-}
-
 impl Commands {
-    pub fn new(history: Fetched<Vec<pb::HistoryEntry>>, timelines: &[pb::Timeline]) -> Self {
-        let row = |entry: &pb::HistoryEntry| {
-            let is_its_timeline =
-                |it: &&pb::Timeline| it.at_ms == entry.at_ms && it.fleet == entry.fleet;
-            Command {
-                name: format!("{} {}", entry.command, entry.fleet),
-                by: printable(&format!("{} by {}", local_time(entry.at_ms), entry.operator)),
-                actions: actions(entry),
-                timing: timelines.iter().find(is_its_timeline).map(|timeline| Timing {
-                    href: apply_link(&timeline.fleet, timeline.at_ms),
-                    outcome: outcome(timeline),
-                    took: duration(timeline.took_ms),
-                    bar: stage_bar(timeline),
-                    longest_stages: longest_stages(timeline),
-                }),
-            }
-        };
-        let empty_text = match &history {
-            Ok(_) => "Nothing has been applied yet.".to_owned(),
-            Err(why) => printable(&format!("Cannot load the history: {why}.")),
-        };
-        Self { rows: history.iter().flatten().rev().map(row).collect(), empty_text }
+    fn timeline_of(&self, entry: &pb::HistoryEntry) -> Option<&pb::Timeline> {
+        self.timelines.iter().find(|it| it.at_ms == entry.at_ms && it.fleet == entry.fleet)
     }
 }
 
@@ -104,127 +75,98 @@ pub struct Applies {
     frame: Frame,
     fleet: String,
     commands: Commands,
-    stages: [&'static str; 7],
 }
 
 impl Applies {
     pub fn new(state: &State, fleet: String, commands: Commands) -> Self {
-        let frame = Frame::new(state, "Applies", "Applies");
-        Self { frame, fleet, commands, stages: Stage::ALL.map(Stage::name) }
+        Self { frame: Frame::new(state, "Applies", "Applies"), fleet, commands }
     }
 }
 
 /// Timelines of VMs on one scale. The figures beside each repeat what its colours show.
 #[derive(Template)]
 #[template(path = "lanes.html")]
-pub struct Lanes {
+pub struct Lanes<'a> {
     heading: &'static str,
-    stages: Vec<&'static str>,
-    ticks: [String; 3],
-    pub rows: Vec<Lane>,
+    /// Each with its name and link.
+    pub rows: Vec<(String, String, &'a pb::Lane)>,
+    scale_ms: u64,
+    /// Those that any row has spent time in.
+    stages: Vec<Stage>,
 }
 
-impl HtmlSafe for Lanes {}
+impl HtmlSafe for Lanes<'_> {}
 
-pub struct Lane {
-    name: String,
-    href: String,
-    node: String,
-    outcome: Badge,
-    bar: Bar,
-    spent: Vec<String>,
-    took: String,
-}
-
-impl Lanes {
-    /// Each lane comes with its name and link. The scale is at least `min_ms` long.
+impl<'a> Lanes<'a> {
+    /// The scale is at least `min_ms` long.
     pub fn new(
         heading: &'static str,
-        lanes: Vec<(String, String, &pb::Lane)>,
+        rows: Vec<(String, String, &'a pb::Lane)>,
         min_ms: u32,
     ) -> Self {
-        let stints = || lanes.iter().filter_map(|(.., lane)| lane.stint.as_ref());
-        let scale_ms = stints().map(|stint| stint.took_ms).fold(min_ms, u32::max);
+        let timelines = || rows.iter().filter_map(|(.., lane)| lane.stint.as_ref());
+        let scale_ms = timelines().map(|it| it.took_ms).fold(min_ms, u32::max).into();
         let mut stages = Stage::ALL.to_vec();
-        stages.retain(|stage| stints().any(|stint| stint.spent_ms(*stage) > 0));
-        let row = |(name, href, lane): (String, String, &pb::Lane)| {
-            let stint = lane.stint.clone().unwrap_or_default();
-            let mut bar = Bar::new(scale_ms.into());
-            for (leg, ms) in stint.spans() {
-                let title = format!("{} {}", leg.stage(), duration(ms));
-                bar.add(&class(leg.stage()), title, leg.from_ms.into(), ms.into());
+        stages.retain(|stage| timelines().any(|it| it.spent_ms(*stage) > 0));
+        Self { heading, rows, scale_ms, stages }
+    }
+
+    fn bar(&self, timeline: &pb::Stint) -> Bar {
+        let parts = timeline.spans().map(|(leg, ms)| {
+            let (stage, from, length) = (leg.stage(), leg.from_ms.into(), ms.into());
+            Part {
+                class: class(stage),
+                title: format!("{stage} {}", duration(length)),
+                from,
+                length,
             }
-            let outcome = match stint.outcome() {
-                Outcome::Underway => Badge::styled(Phase::Provisioning, "in progress"),
-                Outcome::Done => Badge::styled(Phase::Ready, "done"),
-                Outcome::Failed => Badge::styled(Phase::Failed, "failed"),
-                Outcome::CalledOff => Badge::styled(Phase::Stopped, "cancelled"),
-            };
-            let spent = stages.iter().map(|stage| stint.spent_ms(*stage));
-            let spent =
-                spent.map(|ms| if ms == 0 { String::new() } else { duration(ms) }).collect();
-            let (node, took) = (lane.node.clone(), duration(stint.took_ms));
-            Lane { name, href, node, outcome, bar, spent, took }
-        };
-        let rows = lanes.into_iter().map(row).collect();
-        let stages = stages.into_iter().map(Stage::name).collect();
-        Self { heading, stages, ticks: [0, scale_ms / 2, scale_ms].map(duration), rows }
+        });
+        Bar { total: self.scale_ms, parts: parts.collect() }
+    }
+}
+
+fn vm_outcome(timeline: &pb::Stint) -> Badge {
+    match timeline.outcome() {
+        Outcome::Underway => Badge::styled(Phase::Provisioning, "in progress"),
+        Outcome::Done => Badge::styled(Phase::Ready, "done"),
+        Outcome::Failed => Badge::styled(Phase::Failed, "failed"),
+        Outcome::CalledOff => Badge::styled(Phase::Stopped, "cancelled"),
     }
 }
 
 #[derive(Template)]
 #[template(path = "apply.html")]
-pub struct Apply {
+pub struct Apply<'a> {
     frame: Frame,
-    fleet: String,
-    fleet_href: String,
-    outcome: Badge,
+    timeline: &'a pb::Timeline,
     headline: String,
-    bar: Bar,
-    shares: Vec<Share>,
-    lanes: Lanes,
+    lanes: Lanes<'a>,
     pager: Pager,
 }
 
-struct Share {
-    stage: String,
-    percent: u64,
-    mean: String,
-}
-
-impl Apply {
+impl<'a> Apply<'a> {
     pub fn new(
         state: &State,
         entry: Option<&pb::HistoryEntry>,
-        timeline: &pb::Timeline,
+        timeline: &'a pb::Timeline,
         page: u32,
     ) -> Self {
-        let pb::Timeline { fleet, at_ms, vms, .. } = timeline;
-        let title =
-            format!("{} {fleet}", entry.map_or("command on", |entry| entry.command.as_str()));
-        let mut headline = vec![local_time(*at_ms)];
+        let (fleet, vms) = (&timeline.fleet, timeline.vms as usize);
+        let title = format!("{} {fleet}", entry.map_or("command on", |entry| &entry.command));
+        let mut headline = vec![local_time(timeline.at_ms)];
         headline.extend(entry.map(|entry| format!("by {} · {}", entry.operator, actions(entry))));
-        headline.push(format!(
-            "{} in {}",
-            counted(*vms as usize, "VM"),
-            duration(timeline.took_ms)
-        ));
-        let share = |spent: &pb::Spent| Share {
-            stage: spent.stage().to_string(),
-            percent: percent(timeline, spent),
-            mean: duration(spent.ms / u64::from(*vms).max(1)),
-        };
+        headline.push(format!("{} in {}", counted(vms, "VM"), duration(timeline.took_ms.into())));
         let lanes = timeline.lanes.iter().map(|it| (it.name.clone(), vm_link(fleet, &it.name), it));
         Self {
             frame: Frame::new(state, "Applies", &title),
-            fleet: fleet.clone(),
-            fleet_href: link("applies", &[("fleet", fleet)]),
-            outcome: outcome(timeline),
+            timeline,
             headline: printable(&headline.join(" · ")),
-            bar: stage_bar(timeline),
-            shares: timeline.spent.iter().map(share).collect(),
             lanes: Lanes::new("VM", lanes.collect(), timeline.took_ms),
-            pager: Pager::new(*vms as usize, page, &apply_link(fleet, *at_ms)),
+            pager: Pager::new(vms, page, apply_link(timeline)),
         }
+    }
+
+    fn mean(&self, spent: &pb::Spent) -> String {
+        duration(spent.ms / u64::from(self.timeline.vms).max(1))
     }
 }

@@ -1,4 +1,5 @@
-//! The pages: data in, HTML out. Templates escape all they are given, and every list has a limit.
+//! The pages: data in, HTML out. Templates escape all they print, and every list has a limit.
+//! A template calls the functions of its page's module as `self::name`.
 
 mod applies;
 mod nodes;

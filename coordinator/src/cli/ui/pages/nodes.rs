@@ -24,11 +24,8 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(state: &State) -> Self {
-        Self {
-            frame: Frame::new(state, "Nodes", "Nodes"),
-            cards: cards(state, true),
-            fetched_at: state.nodes_fetched_ms.map(local_time).unwrap_or_default(),
-        }
+        let fetched_at = state.nodes_fetched_ms.map(local_time).unwrap_or_default();
+        Self { frame: Frame::new(state, "Nodes", "Nodes"), cards: cards(state, true), fetched_at }
     }
 }
 
@@ -55,12 +52,11 @@ struct Gauge {
 
 impl Gauge {
     fn of_bytes(name: &str, used: u64, total: u64) -> Self {
-        let nearly_full =
-            total > 0 && u128::from(used) * 100 >= u128::from(total) * NEARLY_FULL_PERCENT;
-        let words =
-            format!("{}{} of {}", if nearly_full { "! " } else { "" }, Size(used), Size(total));
-        let bar = Bar::level(if nearly_full { "nearly-full" } else { "level" }, used, total);
-        Self { name: name.into(), words, bar }
+        let percent = (u128::from(used) * 100).checked_div(total.into()).unwrap_or(0);
+        let (sign, class) =
+            if percent < NEARLY_FULL_PERCENT { ("", "level") } else { ("! ", "nearly-full") };
+        let words = format!("{sign}{} of {}", Size(used), Size(total));
+        Self { name: name.into(), words, bar: Bar::level(class, used, total) }
     }
 }
 

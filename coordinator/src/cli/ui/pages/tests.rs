@@ -29,7 +29,7 @@ fn vm(index: u32) -> pb::VmStatus {
 }
 
 fn no_commands() -> Commands {
-    Commands::new(Ok(Vec::new()), &[])
+    Commands { history: Ok(Vec::new()), timelines: Vec::new() }
 }
 
 #[test]
@@ -56,6 +56,15 @@ fn filters_combine_and_pages_keep_them() {
     let narrow = Filter { node: "main/pve1".into(), q: " WEB-29  g29 ".into(), ..failed(0) };
     assert!(list(narrow).contains("3 of 3000 VMs"));
     assert!(list(Filter { fleet: "gone".into(), ..failed(0) }).contains("No VM matches"));
+}
+
+#[test]
+fn the_style_sheet_has_a_class_for_every_phase_and_stage() {
+    let phases = widgets::PHASES.map(|phase| widgets::Badge::of(phase).class);
+    let stages = pb::Stage::ALL.map(|stage| format!("stage-{stage}"));
+    for class in phases.iter().chain(&stages) {
+        assert!(include_str!("../assets/page.css").contains(&format!(".{class}")), "{class}");
+    }
 }
 
 #[test]
@@ -91,7 +100,7 @@ fn whatever_the_coordinator_says_stays_text() {
         pb::HistoryEntry { fleet: text(), operator: text(), command: text(), ..Default::default() };
     let lanes = vec![pb::Lane { name: text(), node: text(), stint: None }];
     let timelines = [pb::Timeline { fleet: text(), lanes, ..Default::default() }];
-    let commands = || Commands::new(Ok(vec![entry.clone()]), &timelines);
+    let commands = || Commands { history: Ok(vec![entry.clone()]), timelines: timelines.to_vec() };
     let tasks = vec![pb::TaskLog { node: text(), upid: text(), text: text(), error: text() }];
     let logs = Ok(pb::LogsReply { tasks, ..Default::default() });
     let events = vec![pb::Event { at_ms: i64::MAX, text: text() }];

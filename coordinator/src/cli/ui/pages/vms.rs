@@ -6,7 +6,7 @@ use askama::Template;
 use drover_proto::pb;
 use serde::Deserialize;
 
-use super::widgets::{Badge, Choice, Frame, PHASES, Pager, PhaseCounts, ROWS, link, vm_link};
+use super::widgets::{Badge, Frame, PHASES, Pager, PhaseCounts, ROWS, link, vm_link};
 use crate::cli::render::drift;
 use crate::cli::render::text::{amounts, counted, printable};
 use crate::cli::ui::mirror::State;
@@ -54,80 +54,58 @@ impl Filter {
 
 #[derive(Template)]
 #[template(path = "vms.html")]
-pub struct Vms {
+pub struct Vms<'a> {
     frame: Frame,
     search: String,
     dropdowns: [Dropdown; 4],
     total: usize,
-    headline: String,
-    badges: Vec<Badge>,
-    rows: Vec<Row>,
+    found: Vec<&'a pb::VmStatus>,
     pager: Pager,
 }
 
 struct Dropdown {
     key: &'static str,
     label: &'static str,
-    choices: Vec<Choice>,
+    values: Vec<String>,
+    chosen: String,
 }
 
 impl Dropdown {
     /// The chosen value stays in the list when its last VM has gone.
-    fn new(key: &'static str, label: &'static str, mut values: Vec<String>, chosen: &str) -> Self {
-        if !chosen.is_empty() && values.iter().all(|value| value != chosen) {
-            values.push(chosen.to_owned());
+    fn new(
+        key: &'static str,
+        label: &'static str,
+        mut values: Vec<String>,
+        chosen: String,
+    ) -> Self {
+        if !chosen.is_empty() && !values.contains(&chosen) {
+            values.push(chosen.clone());
         }
-        let choice =
-            |value: String| Choice { chosen: value == chosen, label: value.clone(), value };
-        Self { key, label, choices: values.into_iter().map(choice).collect() }
+        Self { key, label, values, chosen }
     }
 }
 
-struct Row {
-    vm: pb::VmStatus,
-    href: String,
-    badge: Badge,
-    addresses: String,
-    note: String,
-}
-
-impl Vms {
-    pub fn new(state: &State, filter: Filter) -> Self {
+impl<'a> Vms<'a> {
+    pub fn new(state: &'a State, filter: Filter) -> Self {
         let all = state.watch.vms();
-        let fleets = BTreeSet::from_iter(all.iter().map(|vm| &vm.fleet));
-        let groups = BTreeSet::from_iter(all.iter().map(|vm| &vm.group));
-        let nodes = BTreeSet::from_iter(all.iter().map(|vm| (&vm.cluster, &vm.node)));
-        let nodes = nodes.iter().map(|(cluster, node)| format!("{cluster}/{node}")).collect();
-        let phases = PHASES.iter().map(ToString::to_string).collect();
-        let dropdowns = [
-            Dropdown::new("fleet", "Fleet", fleets.into_iter().cloned().collect(), &filter.fleet),
-            Dropdown::new("group", "Group", groups.into_iter().cloned().collect(), &filter.group),
-            Dropdown::new("node", "Node", nodes, &filter.node),
-            Dropdown::new("phase", "Phase", phases, &filter.phase),
-        ];
         let found = Vec::from_iter(all.iter().copied().filter(|vm| filter.matches(vm)));
-        let pager = Pager::new(found.len(), filter.page, &filter.link());
-        let mut headline = counted(all.len(), "VM");
-        if found.len() < all.len() {
-            headline = format!("{} of {headline}", found.len());
-        }
-        let row = |vm: &&pb::VmStatus| Row {
-            vm: (*vm).clone(),
-            href: vm_link(&vm.fleet, &vm.name),
-            badge: Badge::of(vm.phase()),
-            addresses: printable(&vm.ips.join(" ")),
-            note: printable(&note(vm)),
-        };
-        Self {
-            frame: Frame::new(state, "VMs", "VMs"),
-            search: filter.q.clone(),
-            dropdowns,
-            total: all.len(),
-            headline,
-            badges: PhaseCounts::of(&found).badges(),
-            rows: found.iter().skip(pager.skip).take(ROWS as usize).map(row).collect(),
-            pager,
-        }
+        let pager = Pager::new(found.len(), filter.page, filter.link());
+        let fleets = BTreeSet::from_iter(all.iter().map(|vm| &vm.fleet)).into_iter().cloned();
+        let groups = BTreeSet::from_iter(all.iter().map(|vm| &vm.group)).into_iter().cloned();
+        let nodes = BTreeSet::from_iter(all.iter().map(|vm| (&vm.cluster, &vm.node)));
+        let nodes = nodes.iter().map(|(cluster, node)| format!("{cluster}/{node}"));
+        let dropdowns = [
+            Dropdown::new("fleet", "Fleet", fleets.collect(), filter.fleet),
+            Dropdown::new("group", "Group", groups.collect(), filter.group),
+            Dropdown::new("node", "Node", nodes.collect(), filter.node),
+            Dropdown::new("phase", "Phase", PHASES.map(|it| it.to_string()).into(), filter.phase),
+        ];
+        let frame = Frame::new(state, "VMs", "VMs");
+        Self { frame, search: filter.q, dropdowns, total: all.len(), found, pager }
+    }
+
+    fn rows(&self) -> impl Iterator<Item = &pb::VmStatus> {
+        self.found.iter().copied().skip(self.pager.skip).take(ROWS as usize)
     }
 }
 

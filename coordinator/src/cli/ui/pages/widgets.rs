@@ -28,31 +28,22 @@ pub const PHASES: [Phase; 9] = {
 /// What surrounds every page.
 pub struct Frame {
     pub title: String,
-    pub tabs: [Choice; 4],
+    tab: &'static str,
     /// Empty while the coordinator answers.
     pub outage: String,
 }
 
-/// A tab, or an option of a list.
-pub struct Choice {
-    pub value: String,
-    pub label: String,
-    pub chosen: bool,
-}
-
 impl Frame {
-    pub fn new(state: &State, tab: &str, title: &str) -> Self {
-        let tabs = [("./", "Overview"), ("vms", "VMs"), ("nodes", "Nodes"), ("applies", "Applies")];
-        let tabs = tabs.map(|(href, label)| Choice {
-            value: href.into(),
-            label: label.into(),
-            chosen: label == tab,
-        });
+    pub fn new(state: &State, tab: &'static str, title: &str) -> Self {
         let outage = state.client.as_ref().err().map(|outage| {
             let (since, cause) = (local_time(outage.since_ms), printable(&outage.cause));
             format!("Not live since {since}: {cause}. This is what was last known; trying again.")
         });
-        Self { title: title.into(), tabs, outage: outage.unwrap_or_default() }
+        Self { title: title.into(), tab, outage: outage.unwrap_or_default() }
+    }
+
+    pub fn is_on(&self, tab: &str) -> bool {
+        self.tab == tab
     }
 }
 
@@ -81,6 +72,10 @@ pub fn vm_link(fleet: &str, name: &str) -> String {
     link("vm", &[("fleet", fleet), ("name", name)])
 }
 
+pub fn group_link(vm: &pb::VmStatus) -> String {
+    link("vms", &[("fleet", &vm.fleet), ("group", &vm.group)])
+}
+
 /// In the time zone of the machine that serves the page.
 pub fn local_time(ms: i64) -> String {
     let local = |at: jiff::Timestamp| at.to_zoned_datetime(TimeZone::system());
@@ -88,12 +83,12 @@ pub fn local_time(ms: i64) -> String {
         .map_or_else(|_| ms.to_string(), |at| local(at).strftime("%b %-d %H:%M:%S").to_string())
 }
 
-pub fn duration(ms: impl Into<u64>) -> String {
-    match ms.into() {
+pub fn duration(ms: u64) -> String {
+    match ms {
         0 => "0s".into(),
-        ms @ ..1000 => format!("{ms}ms"),
-        ms @ ..60_000 => format!("{}.{}s", ms / 1000, ms % 1000 / 100),
-        ms => text::duration(Duration::from_millis(ms)),
+        1..1000 => format!("{ms}ms"),
+        1000..60_000 => format!("{}.{}s", ms / 1000, ms % 1000 / 100),
+        _ => text::duration(Duration::from_millis(ms)),
     }
 }
 
@@ -121,64 +116,47 @@ impl Badge {
 /// A hint, whose commands are between backticks.
 #[derive(Template)]
 #[template(path = "hint.html")]
-pub struct Hint {
-    /// Every second one is a command.
-    pieces: Vec<String>,
-}
+pub struct Hint<'a>(pub &'a str);
 
-impl HtmlSafe for Hint {}
-
-impl Hint {
-    pub fn of(failure: &pb::Failure) -> Self {
-        Self { pieces: failure.hint.split_terminator('`').map(printable).collect() }
-    }
-}
+impl HtmlSafe for Hint<'_> {}
 
 /// Drawn in SVG, whose sizes are attributes: the page's policy allows no inline style.
 #[derive(Template)]
 #[template(path = "bar.html")]
 pub struct Bar {
-    total: u64,
-    parts: Vec<Part>,
+    pub total: u64,
+    pub parts: Vec<Part>,
 }
 
-struct Part {
-    class: String,
-    title: String,
-    x: String,
-    width: String,
+pub struct Part {
+    pub class: String,
+    pub title: String,
+    pub from: u64,
+    pub length: u64,
 }
 
 impl HtmlSafe for Bar {}
 
 impl Bar {
-    pub fn new(total: u64) -> Self {
-        Self { total, parts: Vec::new() }
+    pub fn level(class: &str, length: u64, total: u64) -> Self {
+        Self {
+            total,
+            parts: vec![Part { class: class.into(), title: String::new(), from: 0, length }],
+        }
     }
 
-    pub fn add(&mut self, class: &str, title: String, from: u64, length: u64) {
-        let percent = |part: u64| {
-            format!("{:.2}%", part.min(self.total) as f64 * 100. / self.total.max(1) as f64)
-        };
-        let part = Part { class: class.into(), title, x: percent(from), width: percent(length) };
-        self.parts.extend((length > 0).then_some(part));
-    }
-
-    pub fn level(class: &str, part: u64, total: u64) -> Self {
-        let mut bar = Self::new(total);
-        bar.add(class, String::new(), 0, part);
-        bar
-    }
-
-    /// Each is a class, a title and a length.
-    pub fn stacked(parts: Vec<(String, String, u64)>) -> Self {
-        let mut bar = Self::new(parts.iter().map(|(.., length)| length).sum());
-        let mut from = 0;
+    /// Each part is a class, a title and a length.
+    pub fn stacked(parts: impl Iterator<Item = (String, String, u64)>) -> Self {
+        let mut bar = Self { total: 0, parts: Vec::new() };
         for (class, title, length) in parts {
-            bar.add(&class, title, from, length);
-            from += length;
+            bar.parts.push(Part { class, title, from: bar.total, length });
+            bar.total += length;
         }
         bar
+    }
+
+    fn percent(&self, part: &u64) -> String {
+        format!("{:.2}%", self.total.min(*part) as f64 * 100. / self.total.max(1) as f64)
     }
 }
 
@@ -199,7 +177,7 @@ impl PhaseCounts {
 
     pub fn bar(&self) -> Bar {
         let badges = self.badges().into_iter().zip(&self.0);
-        Bar::stacked(badges.map(|(it, (_, count))| (it.class, it.word, *count)).collect())
+        Bar::stacked(badges.map(|(it, (_, count))| (it.class, it.word, *count)))
     }
 }
 
@@ -208,27 +186,23 @@ impl PhaseCounts {
 pub struct Pager {
     /// How many rows come before this page.
     pub skip: usize,
-    words: String,
-    previous: String,
-    next: String,
+    total: usize,
+    page: usize,
+    last: usize,
+    href: String,
 }
 
 impl HtmlSafe for Pager {}
 
 impl Pager {
     /// `page` counts from 1, and one beyond the end is the last.
-    pub fn new(total: usize, page: u32, href: &str) -> Self {
-        let rows = ROWS as usize;
-        let last = total.div_ceil(rows).max(1);
+    pub fn new(total: usize, page: u32, href: String) -> Self {
+        let last = total.div_ceil(ROWS as usize).max(1);
         let page = (page as usize).clamp(1, last);
-        let to = |other| {
-            if (1..=last).contains(&other) { format!("{href}&page={other}") } else { String::new() }
-        };
-        let skip = (page - 1) * rows;
-        let words = match last {
-            1 => String::new(),
-            _ => format!("{} to {} of {total}", skip + 1, total.min(skip + rows)),
-        };
-        Self { skip, words, previous: to(page - 1), next: to(page + 1) }
+        Self { skip: (page - 1) * ROWS as usize, total, page, last, href }
+    }
+
+    fn end(&self) -> usize {
+        self.total.min(self.skip + ROWS as usize)
     }
 }
