@@ -60,6 +60,13 @@ table! {
             ("type", Text), ("viommu", Text), ("aw-bits", Text), ("enable-s3", Text), ("enable-s4", Text),
         ]), "The machine type, such as q35");
         Onboot(onboot) = row("onboot", Live, Flag, "Start it when its node boots").qm_default("0");
+        Vga(vga) = row("vga", Restart, Properties(&[
+            ("type", Words(&[
+                "std", "cirrus", "vmware", "qxl", "qxl2", "qxl3", "qxl4", "virtio", "virtio-gl",
+                "serial0", "serial1", "serial2", "serial3", "none",
+            ])),
+            ("memory", Number(4, 512)), ("clipboard", Words(&["vnc"])),
+        ]), "The display, such as std, qxl or serial0").since(0, 3);
     }
     other {
         Name = row("name", Effect::None, Text, "A pattern of {fleet}, {group}, {n}, {index} and {n:02}");
