@@ -345,7 +345,6 @@ impl VmSpec {
             Plain::Bios => of(self.bios.as_ref()),
             Plain::Machine => of(self.machine.as_ref()),
             Plain::Onboot => self.onboot.map(|on| (on.into(), &self.place.place)),
-            #[allow(unreachable_patterns)]
             _ => of(self.other_plain.get(&key)),
         }
     }

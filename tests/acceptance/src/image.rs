@@ -74,7 +74,7 @@ fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
         "groups": {"image": {
             "count": COUNT, "image": site.run, "storage": site.args.storage,
             "cores": 1, "memory": "640M", "disk": disk, "data_disks": [{"name": "scratch", "size": "1G"}],
-            "tags": ["acceptance"], "networks": ["documentation"],
+            "vga": "qxl,memory=32", "tags": ["acceptance"], "networks": ["documentation"],
             "cloud_init": {"user": "tester", "password": format!("x{}", random_hex(16)?), "ssh_keys": [key]},
         }},
     });
@@ -86,10 +86,11 @@ fn inspect(site: &Site, tally: &mut Tally, fleet: &Fleet, vm: &Vm, config: &Conf
         tally.check(&format!("{} {claim}", site.label(vm)), test());
     };
     check("has drover's marker and no lock", &|| config.expect_marker_and_no_lock());
-    check("has its name, cores, memory and tag", &|| {
+    check("has its name, cores, memory, display and tag", &|| {
         config.expect("name", &vm.name)?;
         config.expect("cores", "1")?;
         config.expect("memory", "640")?;
+        config.expect("vga", "qxl,memory=32")?;
         config.expect_part("tags", "acceptance")
     });
     check(&format!("boots from its disk, grown to {}", fleet.disk), &|| {

@@ -54,6 +54,9 @@ fn each_key_has_its_class_and_a_stopped_vm_takes_any_at_once() {
         ("pci: [{ mapping: gpu }]", "", Kind::Restart),
         ("", "disk_options: { ssd: true }", Kind::Restart),
         ("", "options: { vga: std }", Kind::Restart),
+        ("", "vga: std", Kind::Restart),
+        ("options: { vga: std }", "vga: std", Kind::Change),
+        ("options: { vga: std }", "vga: qxl", Kind::Restart),
         ("", "networks: [far]", Kind::Restart),
         ("", "networks: [lan, far]", Kind::Restart),
         ("", "networks: [resolving]", Kind::Restart),
@@ -82,6 +85,18 @@ fn each_key_has_its_class_and_a_stopped_vm_takes_any_at_once() {
             assert_eq!(bed.guest(100).running, running, "{after}");
         }
     }
+}
+
+#[test]
+fn a_setting_that_an_agent_would_skip_is_refused() {
+    let mut bed = bed("");
+    bed.node("pve1").agent_version = "0.2.0".into();
+    for keys in ["vga: std", "vga: std, name: 'new-{n}'"] {
+        let error = bed.error(&file(keys));
+        says(&error.message, "`vga` needs drover-agent 0.3.0 or later");
+        assert_eq!(error.path, "groups.web.vga");
+    }
+    assert_eq!(bed.plan(&file("options: { vga: std }")).action().kind(), Kind::Restart);
 }
 
 #[test]

@@ -74,6 +74,23 @@ fn a_restart_needs_consent_and_goes_in_turn() {
 }
 
 #[test]
+fn a_plain_setting_is_built_changed_and_watched_for_drift() {
+    let bed = bed_with(1, "vga: 'QXL,memory=32'");
+    assert_eq!(bed.guest(100).get("vga"), Some("qxl,memory=32"));
+
+    let changed = fleet(1, "vga: virtio");
+    bed.apply(&changed, &[]).exits(5);
+    bed.apply(&changed, &["--allow", "restart"]).ok();
+    assert_eq!(bed.guest(100).get("vga"), Some("virtio,memory=32"));
+    bed.plan(&changed, &["--check"]).ok();
+
+    bed.qm("pve1", &["set", "100", "--vga", "std"]).ok();
+    assert_eq!(actions(&bed.apply(&changed, &[]).ok()), ["change web-1"]);
+    assert!(!bed.guest(100).text.contains("vga: std"), "{}", bed.guest(100).text);
+    bed.plan(&changed, &["--check"]).ok();
+}
+
+#[test]
 fn protect_beats_consent() {
     let bed = bed_with(1, "cores: 2, protect: true");
     let before = bed.guests();
