@@ -2,7 +2,7 @@
 
 use drover_proto::pb::Reason;
 
-use super::checks::{Access, HALF_SWAPPED_HINT, any_lock, no_foreign_pending};
+use super::checks::{HALF_SWAPPED_HINT, any_lock, no_foreign_pending};
 use super::{Action, Decision, Seen};
 use crate::disks::Ledger;
 use crate::driver::{Guest, fail};
@@ -34,7 +34,7 @@ pub fn mark(guest: &Guest, seen: &Seen) -> Decision {
     if !seen.is_running()? {
         no_foreign_pending(vmid, &config, &[])?;
     }
-    if let Some(wait) = any_lock(vmid, &config, Access::Write, seen)? {
+    if let Some(wait) = any_lock(vmid, &config, seen)? {
         return Ok(wait);
     }
     // What the lost coordinator's agent knew of its disks still holds.

@@ -11,13 +11,6 @@ pub const WHEN_DONE_HINT: &str = "run `drover retry` when that is done";
 pub const HALF_SWAPPED_HINT: &str =
     "apply the new file again to finish that, or the old one to go back";
 
-/// Clones share their source's flock, so only a writer waits for a shared one.
-#[derive(Clone, Copy)]
-pub enum Access {
-    Read,
-    Write,
-}
-
 /// The wait for a VM's `lock:` line, if it has one.
 pub fn config_lock(vmid: Vmid, config: &Config, seen: &Seen) -> Decision<Option<Need>> {
     let Some(lock) = config.lock() else { return Ok(None) };
@@ -35,22 +28,19 @@ pub fn config_lock(vmid: Vmid, config: &Config, seen: &Seen) -> Decision<Option<
     Ok(Some(Need::wait_for_lock(format!("VM {vmid} has `lock: {lock}`{by}"), &hint)))
 }
 
-/// The wait for a VM's `lock:` line or its flock.
-pub fn any_lock(
-    vmid: Vmid,
-    config: &Config,
-    access: Access,
-    seen: &Seen,
-) -> Decision<Option<Need>> {
-    let holder = match access {
-        _ if config.lock().is_some() => return config_lock(vmid, config, seen),
-        Access::Read => seen.exclusive_flock_holder(vmid)?,
-        Access::Write => seen.flock_holder(vmid)?,
-    };
-    Ok(holder.map(|by| Need::wait_for_lock(format!("VM {vmid} is locked by {by}"), WHEN_DONE_HINT)))
+/// The wait for the `lock:` line or the flock of a VM that is to be changed.
+pub fn any_lock(vmid: Vmid, config: &Config, seen: &Seen) -> Decision<Option<Need>> {
+    match config.lock() {
+        Some(_) => config_lock(vmid, config, seen),
+        None => Ok(seen.flock_holder(vmid)?.map(|holder| wait_for_flock(vmid, &holder))),
+    }
 }
 
-pub fn look_again(guest: &Guest) -> Need {
+pub fn wait_for_flock(vmid: Vmid, holder: &str) -> Need {
+    Need::wait_for_lock(format!("VM {vmid} is locked by {holder}"), WHEN_DONE_HINT)
+}
+
+pub fn check_again(guest: &Guest) -> Need {
     Need::wait(format!("checking VM {} again", guest.vmid()))
 }
 

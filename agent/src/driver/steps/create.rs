@@ -8,7 +8,7 @@ use drover_proto::pb::recipe::Origin;
 use drover_proto::pb::report::State;
 use drover_proto::{Size, Vmid, pb};
 
-use super::checks::{Access, any_lock, look_again};
+use super::checks::{any_lock, check_again, config_lock, wait_for_flock};
 use super::{Action, Decision, Need, Seen};
 use crate::driver::{Guest, Halt, Presence, fail, invalid};
 use crate::journal::Step;
@@ -36,7 +36,7 @@ enum Source {
 /// The VMID is free.
 pub fn create(guest: &mut Guest, seen: &Seen) -> Decision {
     guest.forget_machine();
-    if let Some(wait) = any_lock(guest.vmid(), &Config::default(), Access::Write, seen)? {
+    if let Some(wait) = any_lock(guest.vmid(), &Config::default(), seen)? {
         return Ok(wait);
     }
     match &guest.order.spec.origin {
@@ -54,10 +54,10 @@ pub fn under_taken_vmid(step: Step, holder: &str, guest: &mut Guest, seen: &Seen
         // Read after that, since the task may have ended well in between.
         let stub = seen.config_of(vmid)?.filter(|config| in_progress && config.is_stub());
         if !matches!(seen.presence()?, Presence::Foreign(_)) {
-            return Ok(look_again(guest));
+            return Ok(check_again(guest));
         }
         if let Some(stub) = stub
-            && let Some(wait) = any_lock(vmid, &stub, Access::Write, seen)?
+            && let Some(wait) = any_lock(vmid, &stub, seen)?
         {
             return Ok(wait);
         }
@@ -132,8 +132,12 @@ fn clone(guest: &Guest, origin: &pb::FromTemplate, seen: &Seen) -> Decision {
         // The coordinator ends the wait for one that has failed. Its timeline matches on this text.
         Source::Building | Source::Failed => return Ok(Need::wait("waiting for its template")),
     };
-    if let Some(wait) = any_lock(source, &config, Access::Read, seen)? {
+    if let Some(wait) = config_lock(source, &config, seen)? {
         return Ok(wait);
+    }
+    // Clones share their source's flock.
+    if let Some(holder) = seen.exclusive_flock_holder(source)? {
+        return Ok(wait_for_flock(source, &holder));
     }
     if let Some(obstacle) = clone_obstacles(&config).first() {
         return invalid(&format!("template {source} cannot be cloned: {obstacle}"));

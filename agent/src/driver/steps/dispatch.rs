@@ -2,7 +2,7 @@
 
 use drover_proto::pb::{Goal, Reason};
 
-use super::checks::{self, Access};
+use super::checks;
 use super::{
     Decision, Need, Seen, adopt, configure, create, delete, discard, membership, power, record,
     replace, template,
@@ -67,12 +67,12 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
 /// What to wait for after all, once a step has decided on a command.
 pub fn recheck(presence: &Presence, guest: &Guest, seen: &Seen) -> Decision<Option<Need>> {
     if let Presence::Ours(config) = presence {
-        if let Some(wait) = checks::any_lock(guest.vmid(), config, Access::Write, seen)? {
+        if let Some(wait) = checks::any_lock(guest.vmid(), config, seen)? {
             return Ok(Some(wait));
         }
         // Someone's command may have come and gone while the storage was being asked.
         if seen.config_of(guest.vmid())?.as_ref() != Some(config) {
-            return Ok(Some(checks::look_again(guest)));
+            return Ok(Some(checks::check_again(guest)));
         }
     }
     // Without quorum, destroy frees the disks and then cannot remove the config.

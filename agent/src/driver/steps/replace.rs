@@ -10,7 +10,7 @@ use drover_proto::pb::Reason;
 use drover_proto::pb::owned_volume::Side;
 use drover_proto::{Vmid, pb};
 
-use super::checks::{Access, any_lock, may_lose_disks};
+use super::checks::{any_lock, may_lose_disks};
 use super::record::delete_with_ledger;
 use super::revert::{self, set_lines, slot_in_use};
 use super::{Action, Decision, Need, Question, Seen, consent};
@@ -139,7 +139,7 @@ fn move_new_disks(guest: &mut Guest, swap: &pb::Swap, disks: &Disks, seen: &Seen
         return Ok(Need::Done);
     };
     let (donor, donor_config) = donor(guest, seen)?;
-    if let Some(wait) = any_lock(donor, &donor_config, Access::Write, seen)? {
+    if let Some(wait) = any_lock(donor, &donor_config, seen)? {
         return Ok(wait);
     }
     let (key, detail) = (&disk.key, format!("attaching its new {}", disk.key));
