@@ -68,6 +68,20 @@ fn a_bad_file_is_quoted_on_stderr_even_with_no_coordinator() {
     }
 }
 
+/// The only sign of this secret is the wording of the parser's hint, so that is pinned here.
+#[test]
+fn a_password_under_a_misspelt_key_is_not_quoted() {
+    let home = Home::new();
+    let text = format!("{GOOD}    cloud_init:\n      pssword: hunter2\n");
+    std::fs::write(home.0.path().join("typo.yaml"), text).unwrap();
+    let ran = home.run("validate typo.yaml");
+    assert!(
+        ran.stderr.contains("typo.yaml:8") && !ran.stderr.contains("hunter2"),
+        "{}",
+        ran.stderr
+    );
+}
+
 #[test]
 fn errors_are_one_json_document() {
     let home = Home::new();

@@ -5,7 +5,7 @@ use drover_client::{Allow, Consent, Consents};
 use super::args::RunOptions;
 use super::{Error, Reason, Result, terminal};
 
-/// Never given by an answer at a prompt.
+/// The consents that only `--allow` gives, and never an answer at a prompt.
 const BY_FLAG_ONLY: [Allow; 2] = [Allow::DeleteData, Allow::DeleteSnapshots];
 
 #[derive(Debug, PartialEq, Eq)]

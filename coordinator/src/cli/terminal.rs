@@ -14,7 +14,7 @@ pub fn stdout(text: &str) -> bool {
     match written.and_then(|()| stdout.flush()) {
         Ok(()) => true,
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => false,
-        // Such as a full disk: a script must not take half a document for success.
+        // Any other error, such as a full disk, is fatal: half a document must not pass for success.
         Err(error) => {
             stderr(&format!("error: cannot write to stdout: {error}"));
             std::process::exit(1)
@@ -44,7 +44,7 @@ pub fn can_prompt() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// The answer in lower case; empty when input has ended.
+/// Asks, and gives the answer in lower case; empty when input has ended.
 pub async fn prompt(question: &str) -> String {
     let _ = write!(io::stderr(), "{} ", printable(question));
     let read = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());

@@ -151,7 +151,7 @@ impl<R: Read> Read for SparseReader<R> {
     }
 }
 
-/// Gives so many bytes or fails; the tar reader would end a cut-off member silently.
+/// Reads exactly `left` bytes or fails; the tar reader would end a truncated member silently.
 struct ExactLength<R> {
     inner: R,
     left: u64,

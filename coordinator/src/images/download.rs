@@ -116,7 +116,7 @@ impl<'a> Download<'a> {
         ask(&self.address.url).await
     }
 
-    /// Checks for itself, since some servers honour `Range` and ignore `If-Range`.
+    /// Checks the response's version and range, since some servers honour `Range` and ignore `If-Range`.
     fn resumes_correctly(&self) -> bool {
         let same_version = validator(&self.response).is_none_or(|now| Some(now) == self.validator);
         same_version

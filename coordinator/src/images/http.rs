@@ -128,7 +128,7 @@ impl ImageUrl {
         TransferError { failure: self.unavailable(why, hint), transient }
     }
 
-    /// Passes a response that carries the file or a part of it.
+    /// Accepts a response that carries the file or a part of it, and explains any other.
     pub fn accept(&self, response: Response) -> Result<Response, TransferError> {
         let status = response.status();
         let hint = match status.as_u16() {

@@ -16,7 +16,7 @@ pub const BATCH: usize = 4;
 
 pub struct PartialImage {
     file: File,
-    /// Closed once nothing more is written.
+    /// Signals each write, and closes once nothing more is written.
     grown: Receiver<()>,
 }
 

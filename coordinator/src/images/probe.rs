@@ -51,7 +51,7 @@ pub fn probe_file_with_sha512(path: &Path, sha512: bool) -> pb::LocalImage {
 }
 
 fn open_regular(path: &Path) -> io::Result<File> {
-    // Asked first, because opening a pipe would wait for ever.
+    // Checked first, because opening a pipe would wait for ever.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }

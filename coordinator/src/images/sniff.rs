@@ -64,7 +64,7 @@ pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
         _ if at(0, b"\x7fELF") => not_a_disk(FileKind::Program),
         // A hybrid ISO also has a partition table, so this comes before raw.
         _ if at(0x8001, b"CD001\x01") || at(0x8001, b"BEA01\x01") => not_a_disk(FileKind::Iso),
-        // Its text is often padded with zeros to a whole sector.
+        // A descriptor is often padded with zeros to a whole sector.
         _ if text_before_zeros() == Some(FileKind::VmdkDescriptor) => {
             not_a_disk(FileKind::VmdkDescriptor)
         }

@@ -31,7 +31,7 @@ const TEMP_PREFIX: &str = ".tmp";
 pub struct StoredImage {
     pub blob: pb::Blob,
     pub virtual_size: Size,
-    /// Of the bytes as received, in hex.
+    /// The hash of the bytes as received, in hex.
     pub sha256: String,
 }
 
@@ -80,7 +80,7 @@ impl ImageStore {
         arrived.ok().and_then(|at| at.elapsed().ok()).unwrap_or_default()
     }
 
-    /// In order of their keys.
+    /// Every stored image, in order of their keys.
     pub fn list(&self) -> Vec<StoredImage> {
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         let mut keys: Vec<ImageKey> =

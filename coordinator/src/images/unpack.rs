@@ -11,7 +11,7 @@ use super::disk::Format;
 use super::error::{FileKind, ImageError};
 use super::sniff::{Compression, HEAD, Kind, sniff};
 
-/// As in a compressed OVA whose disk is compressed again, and one to spare.
+/// Enough for a compressed OVA whose disk is compressed again, with one to spare.
 const MAX_LAYERS: u8 = 4;
 
 /// The disk's file, as found inside its layers.
@@ -19,7 +19,7 @@ pub struct Found<'a> {
     pub format: Format,
     pub length: Option<u64>,
     pub head: &'a [u8],
-    /// All of it, `head` included.
+    /// The whole file, `head` included.
     pub data: &'a mut dyn Read,
 }
 

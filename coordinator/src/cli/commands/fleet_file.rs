@@ -36,7 +36,7 @@ pub async fn read_valid(args: &FleetFile) -> Result<(pb::FleetSource, Fleet, Vec
     Ok((source, fleet, warnings))
 }
 
-/// Each image file once, by its path as written.
+/// The fleet's local image files, each once, by the path as written.
 pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &At<ImageOrigin>> {
     let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {
         ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),

@@ -1,4 +1,4 @@
-//! `init`: from nothing to a coordinator that runs, and with `--local` to this node's agent too.
+//! `init`: sets up and starts a coordinator, and with `--local` enrols this node too.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -145,7 +145,7 @@ async fn run_agent_join(token: &str, args: &InitArgs) -> anyhow::Result<String> 
     let mut child =
         agent.spawn().context("drover-agent, which must be installed here, cannot be run")?;
     if let Some(mut stdin) = child.stdin.take() {
-        // If it has ended already, what it printed says why.
+        // If the agent has exited already, its stderr says why.
         _ = stdin.write_all(token.as_bytes()).await;
     }
     let ended = child.wait_with_output().await?;

@@ -22,9 +22,9 @@ const VARIABLES: [&str; 9] =
 
 struct Host<'a> {
     vm: &'a pb::VmStatus,
-    /// Its own name, unless that would be ambiguous.
+    /// The VM's name, or `NAME_FLEET` where that would be ambiguous.
     alias: String,
-    /// Guests report these themselves, so only what is an address gets through.
+    /// Guests report their own addresses, so only those that parse are kept.
     ips: Vec<IpAddr>,
 }
 
@@ -53,7 +53,7 @@ pub async fn run(session: &Session, target: &str, format: InventoryFormat) -> Re
     )))
 }
 
-/// No VM name has an underscore, so no two of these are alike and none is a VM's name.
+/// `NAME_FLEET`, which is unique and never a VM's name, because no VM name has an underscore.
 fn qualified(vm: &pb::VmStatus) -> String {
     format!("{}_{}", vm.name, vm.fleet)
 }
@@ -110,7 +110,7 @@ fn groups<'a>(hosts: &'a [Host<'_>]) -> BTreeMap<String, Vec<&'a str>> {
     groups
 }
 
-/// In quotes, so that `no` and `1e3` stay text; `!unsafe` keeps Ansible from running it as a template.
+/// Quotes strings, so that `no` and `1e3` stay text; `!unsafe` keeps Ansible from expanding one.
 fn yaml(value: &Value) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c);
     match value {

@@ -29,7 +29,7 @@ pub async fn run(session: &Session, verb: Verb, args: &OperationArgs) -> Result<
         Verb::Retry | Verb::Unspecified => (Activity::Ordered("Retrying"), None),
     };
     let (client, target) = (session.connect().await?, &args.target);
-    // Once a VM is released, nothing can be learnt of it.
+    // The coordinator forgets a released VM, so its state is read beforehand.
     let before = if verb == Verb::Release { client.vms(target).await? } else { Vec::new() };
     let pb::ActReply { actions, refusals, .. } =
         submit(session, &client, verb, implied, args).await?;

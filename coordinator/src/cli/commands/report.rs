@@ -8,7 +8,7 @@ use crate::cli::{Exit, Reply, Session, json, render};
 
 /// The table of VMs and the next step. Fails if a VM is not healthy or a rollout has halted.
 pub fn of_status(session: &Session, pb::StatusReply { vms, halts, .. }: &pb::StatusReply) -> Reply {
-    // For a large fleet, the document takes longer than all the rest.
+    // Built only when needed: for a large fleet, the JSON takes longer than all the rest.
     let document = json::vms(if session.json { vms } else { &[] });
     let halted: String =
         halts.iter().map(|halt| format!("error: {halt}\n  hint: {}\n", halt.hint)).collect();

@@ -33,7 +33,7 @@ pub struct SavedPlan {
     digest: String,
 }
 
-/// What every version has.
+/// The fields that every version of a saved plan has.
 #[derive(Deserialize)]
 struct Header {
     format: String,
@@ -106,7 +106,7 @@ impl SavedPlan {
         Ok(FleetFile { file: moved.unwrap_or(file), counts })
     }
 
-    /// The reviewer read the actions and not the digest, so both must be those of `now`.
+    /// Fails unless both the digest and the actions, which are what was reviewed, match `now`.
     pub fn check_current(&self, now: &pb::PlanReply) -> Result<()> {
         let why = if self.fleet != now.fleet
             || without_reasons(self.actions.clone()) != without_reasons(json::actions(&now.actions))
@@ -150,7 +150,7 @@ fn folder(file: &Path) -> io::Result<PathBuf> {
     Path::new(".").join(file.parent().unwrap_or(Path::new(""))).canonicalize()
 }
 
-/// Absolute when the two have only the root in common.
+/// The path from one folder to another; absolute when they have only the root in common.
 fn relative(from: &Path, to: &Path) -> PathBuf {
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
     if shared <= 1 {

@@ -78,6 +78,7 @@ fn may_be_secret(before: &str, line: &str, problem: &pb::Problem) -> bool {
     SECRET_WORDS.iter().any(|word| lower.contains(word))
         || crate::fleet::has_credentials(line)
         || in_pem
+        // Such as "did you mean `password`?", for a key misspelt beyond the words above.
         || problem.hint.contains("`password`")
         || problem.path.split(['.', '[']).any(|key| key != "ssh_keys" && SECRET_KEYS.contains(&key))
         || parents(before, line).any(|parent| {

@@ -13,7 +13,7 @@ pub fn owes_restart(vm: &pb::VmStatus) -> bool {
     vm.drift.iter().any(|it| it.pending)
 }
 
-/// For a table's cell.
+/// The keys that differ, for a table's cell: `drift: cores; restart owed: memory`.
 pub fn label(vm: &pb::VmStatus) -> String {
     let parts = grouped(&vm.drift, |it| category(it)).into_iter();
     let parts =

@@ -5,7 +5,7 @@ use drover_proto::pb;
 
 use super::text::{self, counted, grouped, printable, some_of};
 
-/// Equal for messages that differ only in names and numbers.
+/// Masks `names` and numbers, so that messages which differ only in those compare equal.
 pub fn pattern(message: &str, names: &[&str]) -> String {
     let words = message.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
     let masked = words.map(|word| word.trim_end_matches('.')).map(|word| {
@@ -35,7 +35,7 @@ pub fn label(vm: &pb::VmStatus) -> String {
     }
 }
 
-/// Its phase, and what it does or what went wrong.
+/// A VM's phase, and what it does or what went wrong.
 pub fn describe(vm: &pb::VmStatus) -> String {
     match message(vm) {
         "" => label(vm),
@@ -43,7 +43,7 @@ pub fn describe(vm: &pb::VmStatus) -> String {
     }
 }
 
-/// Equal for VMs in the same state for the same cause.
+/// A key that is equal for VMs in the same state for the same cause.
 pub fn group_key(vm: &pb::VmStatus) -> String {
     format!("{} {}", label(vm), pattern(message(vm), &[&vm.name, &vm.node, &vm.group]))
 }

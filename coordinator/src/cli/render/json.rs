@@ -35,7 +35,7 @@ fn each<T>(items: &[T], to_json: impl Fn(&T) -> Value) -> Value {
     items.iter().map(to_json).collect()
 }
 
-/// The protocol's empty text is null.
+/// Turns the protocol's empty string into null.
 pub fn non_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
@@ -202,7 +202,7 @@ pub fn nodes(nodes: &[pb::NodeStatus], versions: &Versions) -> Value {
     json!({"nodes": each(nodes, node), "versions": versions})
 }
 
-/// What only the agent knows is null when it did not answer.
+/// The fields from the inventory are null when the agent did not answer.
 fn node(node: &pb::NodeStatus) -> Value {
     let inventory = node.inventory.as_ref();
     let guests = |templates: bool| {

@@ -14,7 +14,7 @@ const BAR_COLUMNS: usize = 10;
 /// Columns kept for bytes, rate and time left, so that the bars stand still as the numbers change.
 const AMOUNT_COLUMNS: usize = 26;
 
-/// Words cut to fewer columns than this say nothing.
+/// Text that would be cut to fewer columns than this is left out.
 const MIN_TEXT_COLUMNS: usize = 9;
 
 /// A tall window gets no more lines than this between headline and footer.
@@ -33,7 +33,7 @@ impl Line {
         Self { name: printable(name), node: printable(node), words: printable(words), meter: None }
     }
 
-    /// On up to two lines, so that a failure's cause and remedy can be read.
+    /// Wraps onto a second line, so that a failure's cause and hint can be read.
     fn wrapped(&self, columns: usize) -> Vec<Self> {
         let spaces =
             self.words.match_indices(' ').filter_map(|(at, _)| self.words.split_at_checked(at));

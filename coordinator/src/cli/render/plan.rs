@@ -119,7 +119,7 @@ fn alerts(actions: &[pb::Action], removed_groups: &[String]) -> String {
 
 fn list<'a>(actions: &'a [pb::Action], all: bool) -> String {
     let several = actions.windows(2).any(|pair| pair[0].cluster != pair[1].cluster);
-    // What needs other consent than its neighbours, or changes other fields, stays apart.
+    // Actions are folded together only if they need the same consents and change the same fields.
     let group_key = |&it: &&'a pb::Action| {
         let fields = Vec::from_iter(it.changes.iter().map(|it| (&it.field, it.takes, it.drift)));
         // A disk that drover did not make is never folded away.
@@ -148,7 +148,7 @@ fn signed_verb(action: &pb::Action) -> String {
     format!("{} {}", known.map_or('!', |(sign, _)| *sign), action.kind())
 }
 
-/// Such as `disk 40G -> 80G, live`. A field that does not say what it takes is one that forces the action.
+/// Such as `disk 40G -> 80G, live`. A field that forces the action gets no such suffix.
 fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String {
     let drift = if change.drift { "drift: " } else { "" };
     let takes = match change.takes() {

@@ -29,7 +29,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// As a shell takes it.
+/// Quotes a path for pasting into a shell.
 pub fn shell_quoted(path: &Path) -> String {
     shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
 }

@@ -84,7 +84,7 @@ impl Auth {
         ours.any(|value| secrets_match(value, &self.session))
     }
 
-    /// Not a redirect, which would lose a strict cookie when the link was clicked in a web terminal.
+    /// Uses `Refresh`: a redirect would lose a strict cookie when the link was clicked in a web terminal.
     fn set_cookie(&self) -> Response {
         let Self { base, session, .. } = self;
         let cookie = format!("{COOKIE}{session}; Path={base}; HttpOnly; SameSite=Strict");

@@ -61,7 +61,7 @@ fn a_browser_follows_a_fleet_through_an_import_a_failure_and_an_outage() {
     browser.sees("#fleets", &["f / web", "3 pending"]);
     bed.fault(&["resume", "create", "begin"]);
     browser.sees("#fleets", &["1 failed", "2 ready"]);
-    browser.sees("#troubles", &["TaskFailed", HOSTILE]);
+    browser.sees("#attention", &["TaskFailed", HOSTILE]);
     browser.sees("#nodes", &["3 VMs", "6G of 64G"]);
 
     bed.sandbox("kill", &["coordinator"]).ok();

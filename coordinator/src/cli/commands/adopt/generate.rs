@@ -15,16 +15,16 @@ const GROUP_NAME_CHARS: usize = 56;
 struct Group<'a> {
     /// The name that the group gets if it is free.
     stem: &'a str,
-    /// Gives each VM's name.
+    /// The `name` pattern that gives each VM's name.
     pattern: String,
     vms: Vec<&'a pb::Guest>,
 }
 
-/// The VMs have valid names, all different.
+/// The text of the fleet file. `vms` must have valid and distinct names.
 pub fn fleet_file(fleet: &str, cluster: &str, vms: &[&pb::Guest]) -> String {
     let mut text =
         format!("version: 1\nfleet: {}\ncluster: {}\n\ngroups:\n", yaml(fleet), yaml(cluster));
-    // A target that named both a group and another group's VM would mean both.
+    // A group must not share its name with another group's VM, or a target would mean both.
     let mut taken = BTreeSet::from_iter(vms.iter().map(|vm| vm.name.clone()));
     for group in groups(vms) {
         let stem = String::from_iter(group.stem.chars().take(GROUP_NAME_CHARS));
@@ -115,7 +115,7 @@ fn settings(vm: &pb::Guest) -> Vec<String> {
     settings.into_iter().flatten().collect()
 }
 
-/// In quotes unless every YAML reader would take it for text.
+/// Quotes `text` unless every YAML reader would take it for a string.
 fn yaml(text: &str) -> String {
     const KEYWORDS: [&str; 9] = ["true", "false", "yes", "no", "y", "n", "on", "off", "null"];
     let plain = text.starts_with(|c: char| c.is_ascii_alphabetic())

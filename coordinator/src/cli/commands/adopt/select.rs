@@ -14,7 +14,7 @@ pub struct Selection<'a> {
     /// By VMID.
     pub vms: Vec<&'a pb::Guest>,
     pub skipped: Vec<Skipped>,
-    /// Nodes with guests that no agent describes.
+    /// Nodes whose guests are unknown, because no agent answers there.
     unreported_nodes: BTreeSet<&'a str>,
 }
 

@@ -60,7 +60,7 @@ impl Gauge {
     }
 }
 
-/// A card has every storage, or else the fullest.
+/// One card per node, with every storage or only the fullest.
 pub fn cards(state: &State, every_storage: bool) -> Vec<Card> {
     let statuses: BTreeMap<_, _> =
         state.nodes.iter().map(|node| ((&node.cluster, &node.name), node)).collect();

@@ -13,7 +13,7 @@ use crate::cli::ui::mirror::State;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// On one page of a long list.
+/// How many rows one page of a long list has.
 pub const ROWS: u32 = 100;
 
 /// What the coordinator answered, or why it did not.
@@ -25,7 +25,7 @@ pub const PHASES: [Phase; 9] = {
     [Failed, Missing, Unknown, Pending, Provisioning, Updating, Deleting, Ready, Stopped]
 };
 
-/// What surrounds every page.
+/// The title, tabs and outage banner around every page.
 pub struct Frame {
     pub title: String,
     tab: &'static str,
@@ -47,7 +47,7 @@ impl Frame {
     }
 }
 
-/// For a link to what is no longer there.
+/// The page for a VM or timeline that no longer exists.
 #[derive(Template)]
 #[template(path = "not_found.html")]
 pub struct NotFound {
@@ -76,7 +76,7 @@ pub fn group_link(vm: &pb::VmStatus) -> String {
     link("vms", &[("fleet", &vm.fleet), ("group", &vm.group)])
 }
 
-/// In the time zone of the machine that serves the page.
+/// Formats a time in the zone of the machine that serves the page.
 pub fn local_time(ms: i64) -> String {
     let local = |at: jiff::Timestamp| at.to_zoned_datetime(TimeZone::system());
     jiff::Timestamp::from_millisecond(ms)
@@ -120,7 +120,7 @@ pub struct Hint<'a>(pub &'a str);
 
 impl HtmlSafe for Hint<'_> {}
 
-/// Drawn in SVG, whose sizes are attributes: the page's policy allows no inline style.
+/// A bar in SVG, whose sizes are attributes: the content security policy allows no inline style.
 #[derive(Template)]
 #[template(path = "bar.html")]
 pub struct Bar {
