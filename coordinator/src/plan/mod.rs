@@ -39,7 +39,7 @@ pub use erasure::{delete_action, delete_now, retry_erasure, retry_may_erase, vol
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use model::{NodePolicy, Policy, Ratio};
 pub use placement::reserved_memory;
-pub use planner::{plan, plan_with};
+pub use planner::{plan, plan_with, plan_within};
 pub use recover::{Recovered, Recovery, recover};
 pub use replace::{follow_vm, replace_now, replacement};
 pub use sources::users_of;

@@ -14,6 +14,7 @@ use super::model::{Input, Plan, Problems, list};
 use super::placement::{Capacity, Forecast, place_vms};
 use super::sources::TemplateCopies;
 use super::update::update_vms;
+use crate::store::Scope;
 
 /// What it would take to make the clusters match the fleet, or every reason why they cannot.
 pub fn plan(input: &Input) -> Result<Plan, Vec<pb::Problem>> {
@@ -21,7 +22,17 @@ pub fn plan(input: &Input) -> Result<Plan, Vec<pb::Problem>> {
 }
 
 pub fn plan_with(input: &Input, snapshots: Snapshots) -> Result<Plan, Vec<pb::Problem>> {
-    let clusters = Cluster::all(input.records, input.inventories);
+    plan_within(input, snapshots, &Scope::default())
+}
+
+/// For an operator who is limited to `scope`: what another fleet holds is refused without naming the holder.
+pub fn plan_within(
+    input: &Input,
+    snapshots: Snapshots,
+    scope: &Scope,
+) -> Result<Plan, Vec<pb::Problem>> {
+    let mut clusters = Cluster::all(input.records, input.inventories);
+    clusters.values_mut().for_each(|cluster| cluster.scope = Some(scope));
     let mut problems = Problems::default();
     let mut plan = Plan::default();
 

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use crate::cli::args::FleetFile;
 use crate::cli::render::text::shell_quoted;
 use crate::cli::{Error, Result, terminal};
-use crate::fleet::{self, At, ChecksumSpec, Fleet, ImageOrigin, Parsed};
+use crate::fleet::{self, ChecksumSpec, Fleet, ImageOrigin, Parsed, Spanned};
 use crate::images;
 
 /// Reading an image for longer than this gets a line on stderr.
@@ -37,7 +37,7 @@ pub async fn read_valid(args: &FleetFile) -> Result<(pb::FleetSource, Fleet, Vec
 }
 
 /// The fleet's local image files, each once, by the path as written.
-pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &At<ImageOrigin>> {
+pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &Spanned<ImageOrigin>> {
     let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {
         ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),
         ImageOrigin::Url(_) | ImageOrigin::Volume(_) => None,

@@ -8,9 +8,9 @@ use ipnet::IpNet;
 
 use super::unread_holders::UnreadHolders;
 use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
-use crate::plan::cluster::{Clusters, addresses_in, describe_guest};
+use crate::plan::cluster::{Cluster, Clusters, addresses_in};
 use crate::plan::diff::Diff;
-use crate::plan::model::{Input, Problems, addresses_of, count, target_of};
+use crate::plan::model::{Input, Problems, addresses_of, count};
 use crate::store::GuestRecord;
 
 pub struct Addresses {
@@ -33,23 +33,23 @@ pub fn pools_of(spec: &VmSpec) -> impl Iterator<Item = (&Network, &AddressPool)>
 
 #[derive(Clone, Copy)]
 enum Holder<'a> {
-    Record(&'a GuestRecord),
-    Guest(&'a pb::Guest),
+    Record(&'a Cluster<'a>, &'a GuestRecord),
+    Guest(&'a Cluster<'a>, &'a pb::Guest),
     Planned(&'a str),
 }
 
 impl Holder<'_> {
     fn describe(self) -> String {
         match self {
-            Self::Record(record) => target_of(record),
-            Self::Guest(guest) => describe_guest(guest),
+            Self::Record(cluster, record) => cluster.target_of(record),
+            Self::Guest(cluster, guest) => cluster.describe(guest),
             Self::Planned(name) => name.to_owned(),
         }
     }
 
     /// A template never runs, so a VM may be given its address on purpose.
     fn is_live(&self) -> bool {
-        !matches!(self, Self::Guest(guest) if guest.template)
+        !matches!(self, Self::Guest(_, guest) if guest.template)
     }
 }
 
@@ -189,9 +189,9 @@ fn exhausted(network: &str, pool: &AddressPool, short: usize) -> pb::Problem {
             let (first, last) = (range.start(), range.end());
             let message =
                 format!("network {network} has no free address for {vms} in {first}-{last}");
-            range.place.problem(message).because(pb::Reason::Unschedulable).hint(
-"widen `range`; the gateway, DNS servers, `exclude` and addresses that other guests hold are skipped",
-)
+            let hint = "widen `range`; the gateway, DNS servers, `exclude` and addresses that other \
+                        guests hold are skipped";
+            range.place.problem(message).because(pb::Reason::Unschedulable).hint(hint)
         }
         None => (pool.subnet.place)
             .problem(format!("network {network} has no `range` to give {vms} an address from"))
@@ -200,11 +200,11 @@ fn exhausted(network: &str, pool: &AddressPool, short: usize) -> pb::Problem {
 }
 
 impl<'a> AddressBook<'a> {
-    fn new(clusters: &Clusters<'a>, diff: &Diff<'a>) -> Self {
+    fn new(clusters: &'a Clusters<'a>, diff: &Diff<'a>) -> Self {
         let mut book = Self::default();
         for cluster in clusters.values() {
             for guest in cluster.guests.values() {
-                let holder = Holder::Guest(guest);
+                let holder = Holder::Guest(cluster, guest);
                 for ip in addresses_in(guest) {
                     if holder.is_live() || !book.ips.contains_key(&ip) {
                         book.ips.insert(ip, holder);
@@ -214,7 +214,7 @@ impl<'a> AddressBook<'a> {
                 book.macs.extend(macs.map(|mac| (mac.to_uppercase(), holder)));
             }
             for record in cluster.records.iter().filter(|r| !diff.recreated.contains(&r.uid)) {
-                let holder = Holder::Record(record);
+                let holder = Holder::Record(cluster, record);
                 book.ips.extend(addresses_of(record).map(|ip| (ip, holder)));
                 book.macs.extend(macs_of(record).map(|mac| (mac.to_uppercase(), holder)));
             }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use drover_proto::{Uid, Vmid, VmidRange, pb};
 
-use crate::plan::cluster::{Cluster, describe_guest, is_marked_as};
+use crate::plan::cluster::{Cluster, is_marked_as};
 use crate::plan::diff::NewVm;
-use crate::plan::model::{Input, Inventories, Problems, count, target_of};
+use crate::plan::model::{Input, Inventories, Problems, count};
 use crate::store::{GuestRecord, Records};
 
 /// The lowest free VMID of a record's range, for when its own turned out to be taken.
@@ -155,11 +155,11 @@ impl<'a> VmidAllocator<'a> {
     fn holder(&self, vmid: Vmid) -> (String, String) {
         let number = vmid.get();
         if let Some(record) = self.recorded.get(&vmid) {
-            let target = target_of(record);
+            let target = self.cluster.target_of(record);
             let remedy = record.vm().map(|_| format!(", or first run `drover destroy {target}`"));
             (format!("{target} on {}", record.node()), remedy.unwrap_or_default())
         } else if let Some(guest) = self.cluster.guests.get(&number) {
-            (describe_guest(guest), String::new())
+            (self.cluster.describe(guest), String::new())
         } else if let Some(node) = self.cluster.node_of(number) {
             (format!("a guest on {node}"), String::new())
         } else if let Some(volume) = self.volumes.get(&number) {

@@ -61,12 +61,17 @@ pub fn vcpus_of(guest: &pb::Guest) -> u32 {
     guest.cores.saturating_mul(guest.sockets.max(1))
 }
 
+/// For a guest that may be another fleet's, use `Cluster::describe`.
 pub fn describe_guest(guest: &pb::Guest) -> String {
+    describe_guest_as(guest, &guest.name)
+}
+
+pub fn describe_guest_as(guest: &pb::Guest, name: &str) -> String {
     let kind = match (guest.container, guest.template) {
         (true, _) => "container",
         (false, true) => "template",
         (false, false) => "VM",
     };
-    let name = if guest.name.is_empty() { String::new() } else { format!(" ({})", guest.name) };
+    let name = if name.is_empty() { String::new() } else { format!(" ({name})") };
     format!("{kind} {}{name} on {}", guest.vmid, guest.node)
 }

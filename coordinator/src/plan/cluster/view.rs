@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::{ClusterName, NodeId, pb};
 
-use super::guests::{is_guest_of, is_marked_as, is_named, is_users_template};
+use super::guests::{
+    describe_guest, describe_guest_as, is_guest_of, is_marked_as, is_named, is_users_template,
+};
 use crate::fleet::{Span, TemplateRef};
-use crate::plan::model::{Inventories, has_ended, is_settled, no_quorum};
-use crate::store::{EndState, GuestRecord, Records, Role};
+use crate::plan::model::{Inventories, has_ended, is_settled, no_quorum, target_of};
+use crate::store::{EndState, GuestRecord, Records, Role, Scope};
 
 pub type Clusters<'a> = BTreeMap<&'a ClusterName, Cluster<'a>>;
 
@@ -31,6 +33,8 @@ pub struct Cluster<'a> {
     pub copies: BTreeMap<&'a str, &'a GuestRecord>,
     /// The cluster's own list of VMIDs, which also has guests that no agent described.
     listed: Option<&'a BTreeMap<u32, String>>,
+    /// The fleets whose VMs a message may name; unset for all.
+    pub scope: Option<&'a Scope>,
 }
 
 pub struct Node<'a> {
@@ -100,7 +104,38 @@ impl<'a> Cluster<'a> {
         let quorate = best_informed.is_some_and(|inventory| inventory.quorate);
         let listed = best_informed.map(|inventory| &inventory.vmids);
         let templates = guests.values().copied().filter(|guest| is_users_template(guest)).collect();
-        Self { name, nodes, unreachable, quorate, guests, templates, records, copies, listed }
+        Self {
+            name,
+            nodes,
+            unreachable,
+            quorate,
+            guests,
+            templates,
+            records,
+            copies,
+            listed,
+            scope: None,
+        }
+    }
+
+    fn hides(&self, record: &GuestRecord) -> bool {
+        self.scope.zip(record.fleet()).is_some_and(|(scope, fleet)| !scope.covers(fleet))
+    }
+
+    /// Names a record that may belong to another fleet, which a limited operator must not learn of.
+    pub fn target_of(&self, record: &GuestRecord) -> String {
+        if self.hides(record) { "OTHER-FLEET/VM".to_owned() } else { target_of(record) }
+    }
+
+    /// The same for a guest.
+    pub fn describe(&self, guest: &pb::Guest) -> String {
+        let hidden = self.records_at(guest.vmid).any(|record| self.hides(record));
+        if hidden { describe_guest_as(guest, "of another fleet") } else { describe_guest(guest) }
+    }
+
+    pub fn records_at(&self, vmid: u32) -> impl Iterator<Item = &'a GuestRecord> {
+        let first = self.records.partition_point(|record| record.vmid.get() < vmid);
+        self.records.iter().skip(first).copied().take_while(move |it| it.vmid.get() == vmid)
     }
 
     pub fn node(&self, name: &str) -> Option<&Node<'a>> {

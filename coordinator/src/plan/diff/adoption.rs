@@ -5,8 +5,8 @@ use drover_proto::{ClusterName, Vmid, pb};
 
 use super::applied_config::AppliedConfig;
 use crate::fleet::{Group, Spanned, Vm};
-use crate::plan::cluster::{Cluster, Node, describe_guest};
-use crate::plan::model::{is_settled, no_quorum, stop_reason, target_of};
+use crate::plan::cluster::{Cluster, Node};
+use crate::plan::model::{is_settled, no_quorum, stop_reason};
 use crate::store::GuestRecord;
 
 pub struct Adoption<'a> {
@@ -47,15 +47,14 @@ pub fn adoptable_guest<'a>(
         let why = format!("guest {} is on {home}, which has no connected agent", vmid.value);
         return Err(refuse(why, "start or join drover-agent there"));
     };
-    let it = describe_guest(guest);
-    let first = cluster.records.partition_point(|record| record.vmid < vmid.value);
-    let holder = (cluster.records.iter().skip(first))
-        .take_while(|record| record.vmid == vmid.value)
+    let it = cluster.describe(guest);
+    let holder = cluster
+        .records_at(vmid.get())
         .find(|record| previous.is_none_or(|previous| previous.uid != record.uid));
     if guest.container || guest.template {
         Err(refuse(format!("{it} is not a plain VM"), "correct `vmid`"))
     } else if let Some(record) = holder {
-        let target = target_of(record);
+        let target = cluster.target_of(record);
         let hint = format!("to manage it under another name, first run `drover release {target}`");
         Err(refuse(format!("{it} is on record as {target}"), &hint).because(pb::Reason::VmidTaken))
     } else if let Some(mark) = &guest.mark {

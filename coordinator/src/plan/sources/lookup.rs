@@ -3,7 +3,7 @@
 use drover_proto::{Size, pb};
 
 use crate::fleet::{Source, Span, TemplateRef, VmSpec};
-use crate::plan::cluster::{Cluster, Node, describe_guest, is_named};
+use crate::plan::cluster::{Cluster, Node, is_named};
 use crate::plan::model::{ImageFacts, Input, list, no_quorum, problem_at, typo_or};
 
 pub enum ResolvedSource<'a> {
@@ -91,7 +91,7 @@ pub fn find_templates<'a>(
     let usable = cluster.templates_named(named);
     let Some(first) = usable.first() else {
         return Err(match cluster.guests.values().find(|guest| is_named(guest, named)) {
-            Some(other) => not_a_template(other, place),
+            Some(other) => not_a_template(cluster, other, place),
             None => not_found(cluster, named, place),
         });
     };
@@ -102,12 +102,12 @@ pub fn find_templates<'a>(
     match (Vec::from_iter(reachable), cluster.node(&first.node)) {
         (found, _) if !found.is_empty() => Ok(ResolvedSource::Templates(found)),
         (_, Some(_)) => Err(no_quorum(&first.node)),
-        (_, None) => Err(no_agent(&describe_guest(first), &first.node, place)),
+        (_, None) => Err(no_agent(&cluster.describe(first), &first.node, place)),
     }
 }
 
-fn not_a_template(guest: &pb::Guest, place: &Span) -> pb::Problem {
-    let problem = |what: &str| place.problem(format!("{} {what}", describe_guest(guest)));
+fn not_a_template(cluster: &Cluster, guest: &pb::Guest, place: &Span) -> pb::Problem {
+    let problem = |what: &str| place.problem(format!("{} {what}", cluster.describe(guest)));
     if guest.container {
         problem("is not a VM template")
             .hint("drover makes VMs only; name a VM template or an `image`")

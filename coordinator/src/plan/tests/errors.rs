@@ -213,3 +213,28 @@ fn a_fleet_needs_one_cluster_with_an_agent() {
     bed.join("west/pve1");
     says(&bed.error(&web(IMAGE)).hint, "main, west");
 }
+
+#[test]
+fn a_limited_operator_is_not_told_which_vm_of_another_fleet_is_in_the_way() {
+    let file = |fleet: &str, groups: &str| {
+        let lan = "lan: { bridge: vmbr0, subnet: 10.0.0.0/24 }";
+        format!("version: 1\nfleet: {fleet}\nnetworks: {{ {lan} }}\ngroups:\n{groups}")
+    };
+    let claims = |vm: &str| {
+        let own = "{ vmid: 700, ip: 10.0.0.7, mac: 'BC:24:11:00:00:07' }";
+        format!("  {vm}: {{ image: ./a.img, networks: [lan], overrides: {{ {vm}-1: {own} }} }}\n")
+    };
+    let mut bed = Testbed::new(1);
+    bed.apply(&file("prod", &claims("vault")));
+    let groups = claims("web") + "  copy: { template: 700 }\n";
+    let fleet = parse(&file("ci", &groups)).fleet.unwrap();
+    for (patterns, named) in [(vec![], 4), (vec!["ci".to_owned()], 0)] {
+        let scope = crate::store::Scope::new(patterns).unwrap();
+        let snapshots = crate::plan::Snapshots::SkipVm;
+        let errors = bed.with_input(&fleet, |it| crate::plan::plan_within(it, snapshots, &scope));
+        let errors = Vec::from_iter(errors.unwrap_err().iter().map(|it| format!("{it:?}")));
+        assert_eq!(errors.len(), 4, "{errors:?}");
+        let names = |text: &&String| text.contains("vault") || text.contains("prod");
+        assert_eq!(errors.iter().filter(names).count(), named, "{errors:?}");
+    }
+}

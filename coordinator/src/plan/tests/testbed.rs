@@ -231,7 +231,7 @@ impl Testbed {
         self.with_input(&parse(text).fleet.unwrap(), |input| plan::recover(input, &recovery))
     }
 
-    fn with_input<T>(&self, fleet: &Fleet, decide: impl FnOnce(&Input) -> T) -> T {
+    pub fn with_input<T>(&self, fleet: &Fleet, decide: impl FnOnce(&Input) -> T) -> T {
         decide(&Input {
             fleet,
             records: &self.records,

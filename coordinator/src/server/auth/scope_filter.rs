@@ -42,40 +42,6 @@ pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSour
     }
 }
 
-/// A VMID, address or name that another fleet holds is still refused, but its holder goes unnamed.
-pub fn plan(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::PlanReply) {
-    if scope.is_unlimited() {
-        return;
-    }
-    let state = coordinator.lock();
-    let (mut targets, mut guests) = (BTreeSet::new(), BTreeSet::new());
-    for (record, vm) in state.records.vms().filter(|(_, vm)| !scope.covers(&vm.fleet)) {
-        targets.insert(format!("{}/{}", vm.fleet, record.name));
-        guests.insert(record.vmid.to_string());
-    }
-    for problem in reply.errors.iter_mut().chain(&mut reply.warnings) {
-        for text in [&mut problem.message, &mut problem.hint].into_iter().chain(&mut problem.notes)
-        {
-            *text = without_names(text, &targets, &guests);
-        }
-    }
-}
-
-/// The planner writes `FLEET/VM` for a record, and `VMID (NAME)` for a guest.
-fn without_names(text: &str, targets: &BTreeSet<String>, vmids: &BTreeSet<String>) -> String {
-    let (mut words, mut after_vmid) = (Vec::new(), false);
-    for word in text.split(' ') {
-        let bare = word.trim_matches(|c: char| !c.is_ascii_alphanumeric());
-        words.push(match word {
-            _ if targets.contains(bare) => word.replace(bare, "OTHER-FLEET/VM"),
-            _ if after_vmid && word.starts_with('(') => word.replace(bare, "of another fleet"),
-            _ => word.to_owned(),
-        });
-        after_vmid = vmids.contains(word);
-    }
-    words.join(" ")
-}
-
 pub fn nodes(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::NodesReply) {
     if scope.is_unlimited() {
         return;
@@ -123,19 +89,4 @@ pub fn findings(scope: &Scope, reply: &mut pb::DoctorReply) {
         scope.is_unlimited()
             || (!finding.node.is_empty() && NODE_CHECKS.contains(&finding.check.as_str()))
     });
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_names_of_other_fleets_are_hidden() {
-        let (targets, vmids) = (["prod/db-1".to_owned()].into(), ["700".to_owned()].into());
-        let text = "`x prod/db-1`, ci-prod/db-1, prod/db-10; VM 700 (db-1), VM 701 (web)";
-        assert_eq!(
-            without_names(text, &targets, &vmids),
-            "`x OTHER-FLEET/VM`, ci-prod/db-1, prod/db-10; VM 700 (of another fleet), VM 701 (web)"
-        );
-    }
 }

@@ -11,12 +11,17 @@ use super::facts::Facts;
 use super::{consent, history};
 use crate::fleet::{self, Fleet};
 use crate::plan::{self, Plan, Snapshots};
+use crate::server::auth::Caller;
 use crate::server::images::fetch;
 use crate::server::prelude::*;
 use crate::server::status::Activity;
 use crate::server::timeline;
 
-pub async fn plan(coordinator: &Coordinator, source: &pb::FleetSource) -> Result<pb::PlanReply> {
+pub async fn plan(
+    coordinator: &Coordinator,
+    scope: &Scope,
+    source: &pb::FleetSource,
+) -> Result<pb::PlanReply> {
     let (mut reply, facts) = prepare(coordinator, source).await;
     let Some(facts) = facts else { return Ok(reply) };
     // On a copy, so that a plan holds up nobody's work.
@@ -26,13 +31,13 @@ pub async fn plan(coordinator: &Coordinator, source: &pb::FleetSource) -> Result
             reply.busy = running_command(&state, &facts.fleet.name);
             state.records.clone()
         };
-        decide(&facts, &records, &mut reply).map(|_| reply)
+        decide(&facts, scope, &records, &mut reply).map(|_| reply)
     })
 }
 
 pub async fn apply(
     coordinator: &Coordinator,
-    operator: &str,
+    caller: &Caller,
     request: pb::ApplyRequest,
 ) -> Result<pb::ApplyReply> {
     let source = request.source.unwrap_or_default();
@@ -42,7 +47,7 @@ pub async fn apply(
     let Some(facts) = facts else { return Ok(answer(Outcome::Refused, reply)) };
     coordinator.write(|state| {
         reply.busy = running_command(state, &facts.fleet.name);
-        let plan = decide(&facts, &state.records, &mut reply)?;
+        let plan = decide(&facts, &caller.scope, &state.records, &mut reply)?;
         let erases = reply.actions.iter().flat_map(|action| &action.erases);
         let stale = consent::is_stale(&request.digest, &reply.digest)
             || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
@@ -52,7 +57,7 @@ pub async fn apply(
             () if stale => Outcome::Stale,
             () if !consent::covers(&request.allow, &reply.actions) => Outcome::NeedsConsent,
             () if !reply.uploads.is_empty() => Outcome::NeedsUpload,
-            () => store(state, &facts, plan, operator).map(|()| Outcome::Applied)?,
+            () => store(state, &facts, plan, &caller.name).map(|()| Outcome::Applied)?,
         };
         Ok(answer(outcome, reply))
     })
@@ -78,16 +83,21 @@ fn missing_inventories(state: &State, inventories: &Inventories) -> Vec<pb::Prob
     let problems = missing.filter_map(|(node, link)| {
         let message = format!("{} is connected, but {}", node.name, link.inventory_error.as_ref()?);
         let hint = format!("see `journalctl -u drover-agent` on {}", node.name);
-        Some(fleet::Place::default().problem(message).hint(hint))
+        Some(fleet::Span::default().problem(message).hint(hint))
     });
     problems.collect()
 }
 
 /// Runs the planner and completes `reply`. If there are errors, the reply tells only of problems.
-fn decide(facts: &Facts, records: &Records, reply: &mut pb::PlanReply) -> Result<Plan> {
+fn decide(
+    facts: &Facts,
+    scope: &Scope,
+    records: &Records,
+    reply: &mut pb::PlanReply,
+) -> Result<Plan> {
     let input = facts.input(records, random().map_err(internal)?);
     let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
-    let mut plan = plan::plan_with(&input, snapshots).unwrap_or_else(|errors| {
+    let mut plan = plan::plan_within(&input, snapshots, scope).unwrap_or_else(|errors| {
         reply.errors.extend(errors);
         Plan::default()
     });

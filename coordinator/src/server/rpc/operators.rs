@@ -20,17 +20,13 @@ impl Operators for Service {
     async fn plan(&self, request: Request<pb::FleetSource>) -> Reply<pb::PlanReply> {
         let caller = auth::reader(&request)?;
         scope_filter::check_file(&self.0, &caller, request.get_ref())?;
-        let mut reply = apply::plan(&self.0, request.get_ref()).await?;
-        scope_filter::plan(&self.0, &caller.scope, &mut reply);
-        Ok(Response::new(reply))
+        Ok(Response::new(apply::plan(&self.0, &caller.scope, request.get_ref()).await?))
     }
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyReply> {
         let (caller, mut request) = (auth::operator(&request)?, request.into_inner());
         scope_filter::check_file(&self.0, &caller, request.source.get_or_insert_default())?;
-        let mut reply = apply::apply(&self.0, &caller.name, request).await?;
-        reply.plan.iter_mut().for_each(|plan| scope_filter::plan(&self.0, &caller.scope, plan));
-        Ok(Response::new(reply))
+        Ok(Response::new(apply::apply(&self.0, &caller, request).await?))
     }
 
     async fn upload(&self, request: Request<Streaming<pb::UploadChunk>>) -> Reply<pb::UploadReply> {

@@ -154,7 +154,7 @@ mod tests {
         let source = pb::FleetSource { text, ..Default::default() };
         let (answer, answers) = mpsc::channel();
         let look = async {
-            let plan = apply::plan(&coordinator, &source).await.unwrap();
+            let plan = apply::plan(&coordinator, &Default::default(), &source).await.unwrap();
             let entries = [Scope::default(), Scope::new(vec!["f*".into()]).unwrap()].map(|scope| {
                 history::list(&coordinator, &scope, &Default::default()).unwrap().entries.len()
             });
