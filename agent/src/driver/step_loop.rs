@@ -11,7 +11,7 @@ use super::{Halt, Presence, Result, fail, invalid};
 use crate::cloud_init::snippets::{self, PlaceError};
 use crate::journal::Step;
 use crate::pve::Config;
-use crate::queue::Permit;
+use crate::queue::{Permit, Weight};
 use crate::settings::format_duration;
 
 /// How old a listing of a storage's volumes may be, so that VMs built together share one.
@@ -131,8 +131,9 @@ async fn queue(exec: &mut Executor, step: Step, action: &Action) -> Result<Admis
         Some(permit) => permit,
         None => {
             let place = storage.as_ref().map(|it| format!(" on {}", it.id)).unwrap_or_default();
-            // The coordinator's timeline counts a detail that begins with `waiting` as a wait.
-            exec.show(format!("waiting its turn{place} before {}", action.detail));
+            let work = if weight == Weight::Copy { "disk copies" } else { "commands" };
+            // The coordinator's timeline counts a detail that begins with `queued` as a wait.
+            exec.show(format!("queued behind other {work}{place}"));
             exec.unless_superseded(context.queue.admit(storage.as_ref(), weight)).await?
         }
     };

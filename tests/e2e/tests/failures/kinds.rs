@@ -25,7 +25,7 @@ fn copies_to_one_storage_take_turns() {
     fault(&bed, "copy-rate 0");
     let apply = Background::apply(&bed, "apply", &fleet("count: 5, clone: full"));
     eventually("two copies and three that wait", || {
-        let waiting = bed.status().iter().filter(|vm| detail(vm).contains("its turn")).count();
+        let waiting = bed.status().iter().filter(|vm| detail(vm).contains("queued behind")).count();
         (waiting == 3 && calls(&bed, "clone").len() == 2).then_some(())
     });
     fault(&bed, "copy-rate unlimited");
