@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use drover_proto::pb::report::State;
+use drover_proto::pb::report::Wait;
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Uid, pb};
 use tracing::Level;
@@ -41,7 +42,8 @@ pub async fn run(context: Arc<Context>, order: Order, mut orders: Orders, since:
             exec.guest.entry.report.drift.clear();
             exec.context.expected_configs.set(&uid, None);
             let outcome = attempt_with_retries(exec).await;
-            (exec.guest.entry.report.step, exec.guest.entry.report.detail) = Default::default();
+            let report = &mut exec.guest.entry.report;
+            (report.step, report.detail, report.wait) = Default::default();
             exec.guest.entry.report.progress = None;
             if matches!(outcome, Err(Halt::Superseded)) {
                 continue;
@@ -105,7 +107,7 @@ async fn attempt_with_retries(exec: &mut Executor) -> Result {
             return Err(Halt::Failed(failure));
         };
         exec.log(Level::INFO, format_args!("will retry: {failure}"));
-        exec.show(format!("retry {number} of {retries} after: {failure}"));
+        exec.show_wait(Wait::Other, format!("retry {number} of {retries} after: {failure}"));
         exec.unless_superseded(tokio::time::sleep(pause)).await?;
     }
 }

@@ -64,7 +64,8 @@ pub async fn observe(exec: &mut Executor) {
         exec.publish();
         if exec.guest.entry.open.is_some() && rollback_tried.elapsed() > RETRY_PAUSE {
             _ = rollback::recover(exec).await;
-            (exec.guest.entry.report.step, exec.guest.entry.report.detail) = Default::default();
+            let report = &mut exec.guest.entry.report;
+            (report.step, report.detail, report.wait) = Default::default();
             (seen, rollback_tried) = (None, Instant::now());
         }
         let mut orders = exec.orders.clone();
@@ -137,7 +138,7 @@ fn update_state(exec: &mut Executor, disks: &DiskStatus) -> Result<bool> {
     let should_exist =
         guest.was_created() && !matches!(guest.order.goal, Goal::Absent | Goal::Released);
     let report = &mut guest.entry.report;
-    (report.node, report.drift, report.detail) = Default::default();
+    (report.node, report.drift, report.detail, report.wait) = Default::default();
     let state = match presence {
         Presence::NoQuorum if failure.is_none() => return Ok(false),
         Presence::Moved(node) => {

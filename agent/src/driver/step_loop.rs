@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use drover_proto::pb::Reason;
+use drover_proto::pb::{Reason, report::Wait};
 
 use super::executor::{Executor, command, crash_point, decide, gate, image, readiness};
 use super::rollback::{self, reopen};
@@ -50,7 +50,7 @@ async fn run_commands(exec: &mut Executor, step: Step) -> Result {
         let (need, decided) = (inspect(exec, step, &parts_run).await?, Instant::now());
         match need {
             Need::Done => return Ok(()),
-            Need::Wait { detail, on_timeout } => {
+            Need::Wait { kind, detail, on_timeout } => {
                 (admitted, exec.permit) = (None, None);
                 let limit = exec.context.settings.lock_timeout;
                 match on_timeout {
@@ -62,7 +62,7 @@ async fn run_commands(exec: &mut Executor, step: Step) -> Result {
                     }
                     None => blocked_since = None,
                 }
-                exec.show(detail);
+                exec.show_wait(kind, detail);
                 let woken = async {
                     tokio::select! { _ = cluster.changed() => {}, _ = states.changed() => {}, _ = orders.changed() => {} }
                 };
@@ -132,8 +132,7 @@ async fn queue(exec: &mut Executor, step: Step, action: &Action) -> Result<Admis
         None => {
             let place = storage.as_ref().map(|it| format!(" on {}", it.id)).unwrap_or_default();
             let work = if weight == Weight::Copy { "disk copies" } else { "commands" };
-            // The coordinator's timeline counts a detail that begins with `queued` as a wait.
-            exec.show(format!("queued behind other {work}{place}"));
+            exec.show_wait(Wait::Other, format!("queued behind other {work}{place}"));
             exec.unless_superseded(context.queue.admit(storage.as_ref(), weight)).await?
         }
     };

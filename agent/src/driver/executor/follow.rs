@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
 
+use drover_proto::pb::report::Wait;
 use drover_proto::pb::{self, Goal};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
@@ -65,7 +66,10 @@ pub async fn follow(
             _ = lock_checks.changed() => if !signalled {
                 let locked = storage.as_ref().filter(|_| command.waits_for_lock());
                 let wait = |id: &String| Some(format!("waiting: storage {id} is locked by {}", context.node.storage_flock(id)?.holder()));
-                exec.show(locked.and_then(wait).unwrap_or_else(|| detail.clone()));
+                match locked.and_then(wait) {
+                    Some(wait) => exec.show_wait(Wait::Other, wait),
+                    None => exec.show(&detail),
+                }
             },
             Ok(()) = async { orders.wait_for(is_cancelled).await.map(drop) }, if cancellable && !command.seen.cancelled => {
                 (command.seen.cancelled, active_at) = (true, Instant::now());

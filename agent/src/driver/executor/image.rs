@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use drover_proto::pb::Reason;
 use drover_proto::pb::image_supply::Source;
+use drover_proto::pb::report::Wait;
 use drover_proto::{ImageKey, pb};
 
 use super::Executor;
@@ -54,7 +55,7 @@ async fn pull(exec: &mut Executor, blob: &pb::Blob) -> Result<PathBuf> {
     if let Some(path) = context.images.cached(blob) {
         return Ok(path);
     }
-    exec.show("waiting for the coordinator, which has the image");
+    exec.show_wait(Wait::Other, "waiting for the coordinator, which has the image");
     let mut channels = context.channel.subscribe();
     let connected = async { channels.wait_for(Option::is_some).await.ok()?.clone() };
     let channel = exec.unless_superseded(connected).await?.ok_or(Halt::Superseded)?;

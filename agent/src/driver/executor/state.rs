@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use drover_proto::pb::report::Wait;
 use drover_proto::pb::{Goal, Reason};
 use drover_proto::{Vmid, logging, now_ms};
 use tokio::sync::watch;
@@ -84,6 +85,11 @@ impl Executor {
 
     /// Reports what the driver does or waits for.
     pub fn show(&mut self, detail: impl Into<String>) {
+        self.show_wait(Wait::None, detail);
+    }
+
+    pub fn show_wait(&mut self, wait: Wait, detail: impl Into<String>) {
+        self.guest.entry.report.set_wait(wait);
         self.guest.entry.report.detail = detail.into();
         self.publish();
     }

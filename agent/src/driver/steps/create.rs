@@ -6,6 +6,7 @@ use drover_proto::pb::Reason;
 use drover_proto::pb::disk::Kind;
 use drover_proto::pb::recipe::Origin;
 use drover_proto::pb::report::State;
+use drover_proto::pb::report::Wait;
 use drover_proto::{Size, Vmid, pb};
 
 use super::checks::{any_lock, check_again, config_lock, wait_for_flock};
@@ -130,7 +131,10 @@ fn clone(guest: &Guest, origin: &pb::FromTemplate, seen: &Seen) -> Decision {
             return invalid(&format!("VM {vmid} is no longer that template on {node}"));
         }
         // The coordinator ends the wait for one that has failed. Its timeline matches on this text.
-        Source::Building | Source::Failed => return Ok(Need::wait("waiting for its template")),
+        Source::Building | Source::Failed => {
+            let detail = "waiting for its template".into();
+            return Ok(Need::Wait { kind: Wait::Template, detail, on_timeout: None });
+        }
     };
     if let Some(wait) = config_lock(source, &config, seen)? {
         return Ok(wait);

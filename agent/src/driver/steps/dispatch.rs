@@ -1,5 +1,6 @@
 //! Picks a step's function by who owns the VMID. Only `Mark` ever changes a VM that is not ours.
 
+use drover_proto::pb::report::Wait;
 use drover_proto::pb::{Goal, Reason};
 
 use super::checks;
@@ -81,5 +82,5 @@ pub fn recheck(presence: &Presence, guest: &Guest, seen: &Seen) -> Decision<Opti
 
 fn wait_for_quorum() -> Need {
     let detail = "waiting for the cluster to regain quorum".into();
-    Need::Wait { detail, on_timeout: Some(no_quorum()) }
+    Need::Wait { kind: Wait::Other, detail, on_timeout: Some(no_quorum()) }
 }

@@ -1,6 +1,6 @@
 //! What a step decides.
 
-use drover_proto::pb::{Failure, Reason};
+use drover_proto::pb::{Failure, Reason, report::Wait};
 
 use super::Question;
 use crate::driver::Halt;
@@ -33,6 +33,7 @@ pub enum Need {
     Done,
     /// `on_timeout` is reported if the wait outlasts `lock_timeout`. Without it, the coordinator ends the wait.
     Wait {
+        kind: Wait,
         detail: String,
         on_timeout: Option<Failure>,
     },
@@ -41,12 +42,16 @@ pub enum Need {
 
 impl Need {
     pub fn wait(detail: impl Into<String>) -> Self {
-        Self::Wait { detail: detail.into(), on_timeout: None }
+        Self::Wait { kind: Wait::Other, detail: detail.into(), on_timeout: None }
     }
 
     pub fn wait_for_lock(what: String, hint: &str) -> Self {
         let detail = format!("waiting: {what}");
-        Self::Wait { detail, on_timeout: Some(Failure::new(Reason::Locked, what, hint)) }
+        Self::Wait {
+            kind: Wait::Other,
+            detail,
+            on_timeout: Some(Failure::new(Reason::Locked, what, hint)),
+        }
     }
 }
 

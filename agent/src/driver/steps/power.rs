@@ -1,5 +1,6 @@
 //! `Start` and `Shutdown`. A running VM is shut down only with the operator's consent in the order.
 
+use drover_proto::pb::report::Wait;
 use drover_proto::pb::{Failure, Reason};
 
 use super::checks::HALF_SWAPPED_HINT;
@@ -116,5 +117,5 @@ pub fn wait_for_ha(guest: &Guest, verb: &str) -> Need {
     let message = format!("HA has not carried out the {verb} of VM {}", guest.vmid());
     let hint = "see `ha-manager status`, then run `drover retry`";
     let on_timeout = Some(Failure::new(Reason::TaskFailed, message, hint));
-    Need::Wait { detail: format!("waiting for HA to {verb} it"), on_timeout }
+    Need::Wait { kind: Wait::Other, detail: format!("waiting for HA to {verb} it"), on_timeout }
 }

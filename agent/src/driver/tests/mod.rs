@@ -230,8 +230,10 @@ impl Case {
 fn describe(decision: Result<Need, Halt>) -> String {
     match decision {
         Ok(Need::Done) => "done".into(),
-        Ok(Need::Wait { detail, on_timeout: None }) => detail,
-        Ok(Need::Wait { detail, on_timeout: Some(it) }) => format!("{detail} [{}]", it.reason()),
+        Ok(Need::Wait { detail, on_timeout: None, .. }) => detail,
+        Ok(Need::Wait { detail, on_timeout: Some(it), .. }) => {
+            format!("{detail} [{}]", it.reason())
+        }
         Ok(Need::Run(action)) => {
             let (mut words, mut args) = (vec![action.call.program], action.call.args.iter());
             while let Some(arg) = args.next() {

@@ -3,7 +3,7 @@
 //! The event log will not do for this: it does not tell a clone from the wait for one, and reading
 //! it takes a query per guest. The notes cause no write of their own, but go with the record's next.
 
-use drover_proto::pb::report::State as Reported;
+use drover_proto::pb::report::{State as Reported, Wait};
 use drover_proto::pb::stint::Outcome;
 use drover_proto::pb::{Leg, Stage, Stint};
 
@@ -106,13 +106,18 @@ fn enter(legs: &mut Vec<Leg>, stage: Stage, now_ms: u32) {
     }
 }
 
-/// A report has no field for waiting, so that is read from the first words of the agent's `detail`.
 fn stage(report: &pb::Report) -> Stage {
     let says = |words| report.detail.starts_with(words);
+    let wait = match report.wait() {
+        // An agent of release 0.2 tells of a wait only in words.
+        Wait::Unspecified if says("waiting for its template") => Wait::Template,
+        Wait::Unspecified if says("waiting") || says("retry") => Wait::Other,
+        wait => wait,
+    };
     match report.step.as_str() {
         "ready" => Stage::Ready,
-        _ if says("waiting for its template") => Stage::Image,
-        _ if says("waiting") || says("queued") || says("retry") => Stage::Waiting,
+        _ if wait == Wait::Template => Stage::Image,
+        _ if wait == Wait::Other => Stage::Waiting,
         "" => Stage::Waiting,
         "fetch" | "import" | "template" => Stage::Image,
         "clone" | "migrate" => Stage::Clone,
@@ -165,6 +170,19 @@ mod tests {
             (Stage::Ready, 1500),
         ];
         assert_eq!(Vec::from_iter(timeline.spans().map(|(leg, ms)| (leg.stage(), ms))), wanted);
+    }
+
+    #[test]
+    fn a_report_that_names_its_wait_is_not_judged_by_its_words() {
+        for (wait, detail, wanted) in [
+            (Wait::Template, "", Stage::Image),
+            (Wait::Other, "queued behind other disk copies", Stage::Waiting),
+            (Wait::None, "waiting for its template", Stage::Clone),
+        ] {
+            let report =
+                pb::Report { wait: wait.into(), ..report(Reported::Working, "clone", detail) };
+            assert_eq!(stage(&report), wanted);
+        }
     }
 
     #[test]
