@@ -141,20 +141,15 @@ impl Client {
             return Ok(unused);
         }
         let only = unused.iter().map(|entry| entry.id.clone()).collect();
-        let shown =
-            Some(pb::Shown { erases: unused.into_iter().flat_map(|it| it.erases).collect() });
-        let request = pb::PruneRequest { only, dry_run: false, shown };
+        let erases = unused.into_iter().flat_map(|it| it.erases).collect();
+        let request = pb::PruneRequest { only, dry_run: false, shown: Some(pb::Shown { erases }) };
         Ok(self.operators().prune_images(request).await?.into_inner().entries)
     }
 
     /// Has the next apply download these images again, or all if `only` is empty. Gives their URLs.
     pub async fn update_images(&self, only: Vec<String>) -> Result<Vec<String>> {
-        Ok(self
-            .operators()
-            .update_images(pb::UpdateImagesRequest { only })
-            .await?
-            .into_inner()
-            .urls)
+        let request = pb::UpdateImagesRequest { only };
+        Ok(self.operators().update_images(request).await?.into_inner().urls)
     }
 
     /// Runs the health checks. With `fix`, also removes what drover itself left behind.

@@ -41,6 +41,7 @@ pub struct Renewer(Arc<Mutex<JoinSet<()>>>);
 impl Renewer {
     /// Renews now if that is due, and later whenever it is. Never fails: `pem` is still valid.
     pub async fn start(&self, channel: &Channel, pem: &str, path: &Path) -> Option<RenewalNotice> {
+        use RenewalOutcome::{Failed, ReadOnly, Renewed};
         let certificate = Certificate::from_pem(pem).ok()?;
         let expires_ms = certificate.expires_ms;
         let expires_soon = is_near_its_end(expires_ms - now_ms(), certificate.life_ms());
@@ -49,14 +50,11 @@ impl Renewer {
         let (wait, outcome) = if due_in_ms > 0 {
             (Duration::from_millis(due_in_ms), None)
         } else if !is_renewable(path) {
-            return expires_soon.then(|| notice(RenewalOutcome::ReadOnly));
+            return expires_soon.then(|| notice(ReadOnly));
         } else {
             match renew(channel, path, false).await {
-                Ok(checked) => (checked.wait, checked.renewed.map(|_| RenewalOutcome::Renewed)),
-                Err(error) => (
-                    RETRY_DELAY,
-                    expires_soon.then(|| RenewalOutcome::Failed(format!("{error:#}"))),
-                ),
+                Ok(checked) => (checked.wait, checked.renewed.map(|_| Renewed)),
+                Err(error) => (RETRY_DELAY, expires_soon.then(|| Failed(format!("{error:#}")))),
             }
         };
         let mut task = JoinSet::new();

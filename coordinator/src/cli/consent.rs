@@ -19,15 +19,12 @@ enum Decision {
 }
 
 fn decide(missing: &Consents, yes: bool, can_prompt: bool) -> Decision {
+    let needs_flag = BY_FLAG_ONLY.iter().any(|it| missing.contains(&Consent::Known(*it)));
     match (missing.is_empty(), yes, can_prompt) {
         (true, true, _) => Decision::Proceed,
         (true, false, true) => Decision::Ask,
         (true, false, false) => Decision::NeedsYes,
-        (false, false, true)
-            if !BY_FLAG_ONLY.iter().any(|it| missing.contains(&Consent::Known(*it))) =>
-        {
-            Decision::AskInFull
-        }
+        (false, false, true) if !needs_flag => Decision::AskInFull,
         (false, ..) => Decision::NeedsAllow,
     }
 }

@@ -78,12 +78,8 @@ impl Error {
 
     /// For the error of a call that sent `source`, so that a refusal quotes its lines.
     pub fn in_file(source: &FleetSource, error: ClientError) -> Self {
-        match error {
-            ClientError::FleetRefused { errors, warnings } => {
-                Self::refused(source, &errors, &warnings)
-            }
-            error => error.into(),
-        }
+        let ClientError::FleetRefused { errors, warnings } = error else { return error.into() };
+        Self::refused(source, &errors, &warnings)
     }
 
     pub fn consent_missing(missing: Consents, needs_yes: bool) -> Self {
@@ -119,11 +115,8 @@ impl From<ClientError> for Error {
             E::ConsentMissing(needs) => return Self::consent_missing(needs.clone(), false),
             E::OperationRefused(refusals) => {
                 let json = json!({"errors": json::failures(refusals)}).into();
-                return Self {
-                    json,
-                    text: render::failures::refusals(refusals),
-                    ..Self::failed("")
-                };
+                let text = render::failures::refusals(refusals);
+                return Self { json, text, ..Self::failed("") };
             }
             E::Config(_) => (Reason::NO_CONFIG, GET_A_CONFIG),
             E::ReadOnlyConfig(_) => (Reason::USAGE, "run this on a writable copy"),

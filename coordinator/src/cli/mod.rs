@@ -35,7 +35,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) if !error.use_stderr() => {
             terminal::stdout(&error.to_string());
-            return Exit::Done.into();
+            return ExitCode::SUCCESS;
         }
         Err(error) => return print_and_exit(Err(Error::from_parser(&error)), mentions_json, false),
     };
@@ -77,5 +77,5 @@ fn print_and_exit(outcome: Result<Reply>, json: bool, one_line: bool) -> ExitCod
         terminal::stdout(&json::text(&reply.json, one_line));
     }
     terminal::stderr(&reply.note);
-    reply.exit.into()
+    ExitCode::from(reply.exit as u8)
 }

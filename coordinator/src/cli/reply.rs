@@ -1,7 +1,5 @@
 //! What a command prints when it ends, and its exit code.
 
-use std::process::ExitCode;
-
 use serde_json::Value;
 
 use super::render::json;
@@ -22,12 +20,6 @@ pub enum Exit {
 impl Exit {
     pub fn failed_if(failed: bool) -> Self {
         if failed { Self::Failed } else { Self::Done }
-    }
-}
-
-impl From<Exit> for ExitCode {
-    fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
     }
 }
 

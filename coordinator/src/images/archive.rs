@@ -163,15 +163,12 @@ impl<R: Read> Read for ExactLength<R> {
         if buffer.is_empty() || self.left == 0 {
             return Ok(0);
         }
-        match self.inner.by_ref().take(self.left).read(buffer)? {
-            0 => {
-                Err(ImageError::Truncated("the archive ends in the middle of a file".into()).into())
-            }
-            read => {
-                self.left -= read as u64;
-                Ok(read)
-            }
+        let read = self.inner.by_ref().take(self.left).read(buffer)?;
+        if read == 0 {
+            Err(ImageError::Truncated("the archive ends in the middle of a file".into()))?;
         }
+        self.left -= read as u64;
+        Ok(read)
     }
 }
 

@@ -123,7 +123,7 @@ fn path_of(image: &str) -> String {
     percent_encoding::percent_decode_str(address.url.path()).decode_utf8_lossy().into_owned()
 }
 
-/// The error is a predicate, whose subject is the list's URL.
+/// The error completes a sentence that begins with the list's URL.
 fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     checksum_list::find(list, image_path).map_err(|why| match text_kind(list) {
         Some(page @ (FileKind::Html | FileKind::Xml | FileKind::Json)) => {
@@ -140,8 +140,15 @@ mod tests {
 
     use super::*;
 
+    fn parts(sum: &Checksum) -> (&str, &str) {
+        match sum {
+            Checksum::Sha256(hex) => ("sha256", hex),
+            Checksum::Sha512(hex) => ("sha512", hex),
+        }
+    }
+
     fn line(form: u8, sum: &Checksum, name: &str) -> String {
-        let (algorithm, hex) = sum.parts();
+        let (algorithm, hex) = parts(sum);
         match form {
             0 => format!("{hex}  {name}"),
             1 => format!("{hex} *{name}"),
@@ -222,7 +229,7 @@ mod tests {
             text in "([0-9a-f]{64}|SHA256|x\\.img|[ ()=*\n/-]|\\PC){0,24}",
         ) {
             if let Ok(sum) = find(text.as_bytes(), "/x.img") {
-                prop_assert!(text.to_ascii_lowercase().contains(sum.parts().1));
+                prop_assert!(text.to_ascii_lowercase().contains(parts(&sum).1));
             }
         }
     }

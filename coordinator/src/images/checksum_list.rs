@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::text::decode_text;
+use super::sniff::decode_text;
 
 /// In lower-case hex.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,22 +23,17 @@ impl Checksum {
 
     /// Reads `sha256:HEX` or `sha512:HEX`.
     pub(super) fn from_tagged(text: &str) -> Option<Self> {
-        let (algorithm, hex) = text.split_once(':')?;
-        Self::from_hex(hex).filter(|sum| sum.parts().0.eq_ignore_ascii_case(algorithm))
-    }
-
-    pub(super) fn parts(&self) -> (&'static str, &str) {
-        match self {
-            Self::Sha256(hex) => ("sha256", hex),
-            Self::Sha512(hex) => ("sha512", hex),
-        }
+        let sum = Self::from_hex(text.split_once(':')?.1)?;
+        sum.to_string().eq_ignore_ascii_case(text).then_some(sum)
     }
 }
 
 impl fmt::Display for Checksum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (algorithm, hex) = self.parts();
-        write!(f, "{algorithm}:{hex}")
+        match self {
+            Self::Sha256(hex) => write!(f, "sha256:{hex}"),
+            Self::Sha512(hex) => write!(f, "sha512:{hex}"),
+        }
     }
 }
 
@@ -65,10 +60,8 @@ fn read_line(line: &str) -> Option<Line<'_>> {
         let (name, hex) = rest.rsplit_once('=')?;
         let algorithm =
             tag.trim().to_ascii_lowercase().replace("sha2-", "sha").replace("sha-", "sha");
-        (
-            name.trim_end().strip_suffix(')')?,
-            Checksum::from_tagged(&format!("{algorithm}:{}", hex.trim())),
-        )
+        let sum = Checksum::from_tagged(&format!("{algorithm}:{}", hex.trim()));
+        (name.trim_end().strip_suffix(')')?, sum)
     };
     // `sha256sum` calls its standard input `-`.
     Some(Line { path: if path == "-" { "" } else { path.trim_start_matches("./") }, sum })
@@ -78,7 +71,7 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// The error is a predicate, whose subject is the list's URL.
+/// The error completes a sentence that begins with the list's URL.
 pub fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     let text = decode_text(list);
     let lines: Vec<Line> = text.split(['\n', '\r']).filter_map(read_line).collect();

@@ -75,9 +75,7 @@ impl<'a> Download<'a> {
                     self.position += chunk.len() as u64;
                     return Ok(Some(chunk));
                 }
-                Ok(None) if self.length.is_none_or(|length| self.position >= length) => {
-                    return Ok(None);
-                }
+                Ok(None) if self.length.is_none_or(|end| self.position >= end) => return Ok(None),
                 Ok(None) => {
                     let failure =
                         self.address.unavailable("the server sent only a part", "use a mirror");

@@ -4,7 +4,7 @@ use std::io;
 
 use drover_proto::{Size, pb, sparse};
 
-/// Each message is a predicate, whose subject is the image's name.
+/// Each message completes a sentence that begins with the image's name.
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
     #[error("is {0}, not a disk image")]

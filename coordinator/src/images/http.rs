@@ -116,14 +116,11 @@ impl ImageUrl {
     pub fn request_error(&self, error: reqwest::Error) -> TransferError {
         let error = error.without_url();
         let cause = cause(&error);
-        let (why, hint, transient) = if error.is_timeout() {
-            ("the server went silent", CHECK_NETWORK, true)
-        } else if error.is_redirect() || error.is_builder() {
-            (cause.as_str(), "use the direct link to the file", false)
-        } else if cause.contains("certificate") {
-            (cause.as_str(), TRUST_THE_CA, false)
-        } else {
-            (cause.as_str(), CHECK_NETWORK, true)
+        let (why, hint, transient) = match cause.as_str() {
+            _ if error.is_timeout() => ("the server went silent", CHECK_NETWORK, true),
+            why if error.is_redirect() || error.is_builder() => (why, USE_DIRECT_LINK, false),
+            why if why.contains("certificate") => (why, TRUST_THE_CA, false),
+            why => (why, CHECK_NETWORK, true),
         };
         TransferError { failure: self.unavailable(why, hint), transient }
     }
@@ -139,7 +136,7 @@ impl ImageUrl {
             401 | 403 => "check the URL's credentials, and that a signed link has not expired",
             407 => "put the proxy's user and password in the coordinator's proxy variables",
             408 | 429 | 500.. => "try again later, or use a mirror",
-            _ => "use the direct link to the file",
+            _ => USE_DIRECT_LINK,
         };
         let failure = self.unavailable(&format!("the server answered {status}"), hint);
         Err(TransferError { failure, transient: matches!(status.as_u16(), 408 | 429 | 500..) })
@@ -150,6 +147,7 @@ impl ImageUrl {
     }
 }
 
+const USE_DIRECT_LINK: &str = "use the direct link to the file";
 const TRUST_THE_CA: &str =
     "for a private CA, set `ca_file` under [images] in the coordinator's settings";
 const CHECK_NETWORK: &str =

@@ -18,7 +18,6 @@ mod probe;
 mod settings;
 mod sniff;
 mod store;
-mod text;
 mod unpack;
 
 pub use checksum::{Checksum, resolve_checksum, verify_local};

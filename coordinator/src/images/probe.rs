@@ -154,9 +154,7 @@ fn size_inside(input: &mut dyn Read, length: Option<u64>) -> Result<Option<Size>
     let limits = Limits { size: MAX_UNPACKED, window, cancel: CancellationToken::new() };
     match unpack(input, length, &limits, &mut look) {
         // These limits are the probe's own; the store applies the operator's.
-        Ok(()) | Err(ImageError::Unread | ImageError::TooLarge(_) | ImageError::Window(_)) => {
-            Ok(size)
-        }
-        Err(error) => Err(error),
+        Err(ImageError::Unread | ImageError::TooLarge(_) | ImageError::Window(_)) => Ok(size),
+        unpacked => unpacked.map(|()| size),
     }
 }

@@ -2,7 +2,6 @@
 
 use super::disk::Format;
 use super::error::{FileKind, ImageError};
-use super::text::decode_text;
 
 /// Enough to reach an ISO's volume descriptor.
 pub const HEAD: usize = 64 * 1024;
@@ -73,6 +72,17 @@ pub fn sniff(head: &[u8]) -> Result<Kind, ImageError> {
             None if head.len() < 512 => not_a_disk(FileKind::TooShort),
             None => Ok(Kind::Disk(Format::Raw)),
         },
+    }
+}
+
+/// Reads UTF-8, or the UTF-16 that PowerShell writes, without its byte-order mark.
+pub fn decode_text(bytes: &[u8]) -> String {
+    match bytes {
+        [0xff, 0xfe, rest @ ..] if rest.get(1) == Some(&0) => {
+            let units = rest.as_chunks().0.iter().copied().map(u16::from_le_bytes);
+            String::from_utf16_lossy(&Vec::from_iter(units))
+        }
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     }
 }
 

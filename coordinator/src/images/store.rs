@@ -138,9 +138,8 @@ impl ImageStore {
         }
         let (length, settings) = (Some(total_bytes), &self.settings);
         let ingest = Ingest { name, length, checksum, settings, progress };
-        self.add(key, &ingest, upload(name, total_bytes, chunks))
-            .await
-            .map_err(|error| error.failure)
+        let source = upload(name, total_bytes, chunks);
+        self.add(key, &ingest, source).await.map_err(|error| error.failure)
     }
 
     /// The image's data from `offset` on, without its zero blocks.
@@ -179,11 +178,8 @@ impl ImageStore {
     ) -> Result<StoredImage, TransferError> {
         let failed = |error: io::Error| ImageError::from(error).failure(ingest.name);
         // `temp_path` removes the file when dropped, whatever ends this future.
-        let (file, temp_path) = tempfile::Builder::new()
-            .prefix(TEMP_PREFIX)
-            .tempfile_in(&self.dir)
-            .map_err(failed)?
-            .into_parts();
+        let temp = tempfile::NamedTempFile::with_prefix_in(TEMP_PREFIX, &self.dir);
+        let (file, temp_path) = temp.map_err(failed)?.into_parts();
         let (grown, growth) = watch::channel(());
         let _published = self.partial.publish(key, file.try_clone().map_err(failed)?, growth);
         let (Written { summary, virtual_size }, sums) = ingest.run(source, file, grown).await?;

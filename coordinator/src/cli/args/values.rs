@@ -34,10 +34,8 @@ pub fn address(text: &str) -> Result<String, &'static str> {
     let is_name = |host: &str| {
         !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
     };
-    let named = text
-        .rsplit_once(':')
-        .is_some_and(|(host, port)| is_name(host) && port.parse::<u16>().is_ok());
-    (named || text.parse::<SocketAddr>().is_ok())
+    let is_named = |(host, port): (&str, &str)| is_name(host) && port.parse::<u16>().is_ok();
+    (text.rsplit_once(':').is_some_and(is_named) || text.parse::<SocketAddr>().is_ok())
         .then(|| text.to_owned())
         .ok_or("write a host and a port, as in drover.example.com:7443 or [2001:db8::1]:7443")
 }

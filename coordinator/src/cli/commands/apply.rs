@@ -55,11 +55,12 @@ pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
 pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     let ApplyArgs { file, counts, run, plan: saved_path } = args;
     let saved = saved_path.as_deref().map(SavedPlan::load).transpose()?;
-    let (file, plan_with) = match saved.as_ref().zip(saved_path) {
-        Some((saved, path)) => (saved.fleet_file(&path, file)?, saved.needs()),
-        None => (FleetFile { file: file.unwrap_or_default(), counts }, run.allow.clone()),
+    let file = match saved.as_ref().zip(saved_path) {
+        Some((saved, path)) => saved.fleet_file(&path, file)?,
+        None => FleetFile { file: file.unwrap_or_default(), counts },
     };
-    let plan = plan_file(session, &file, &plan_with).await?;
+    let saved_needs = saved.as_ref().map(|saved| Vec::from_iter(Allow::granted(&saved.needs)));
+    let plan = plan_file(session, &file, saved_needs.as_ref().unwrap_or(&run.allow)).await?;
     if let Some(saved) = &saved {
         saved.check_current(&plan.reply)?;
     }

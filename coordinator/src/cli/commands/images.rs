@@ -29,11 +29,8 @@ pub async fn run(session: &Session, command: ImageCommand) -> Result<Reply> {
         }
         ImageCommand::Update { names } => {
             let urls = client.update_images(names).await?;
-            let note = if urls.is_empty() {
-                "No URL was pinned."
-            } else {
-                "The next apply downloads these again."
-            };
+            let again = "The next apply downloads these again.";
+            let note = if urls.is_empty() { "No URL was pinned." } else { again };
             Ok(Reply::new(urls.join("\n"), json!({"urls": urls})).note(note))
         }
     }

@@ -25,15 +25,12 @@ pub async fn change(session: &Session, command: NodeCommand) -> Result<Reply> {
     let request = pb::ChangeNodeRequest { node, change: change.into(), force };
     let pb::ChangeNodeReply { cluster, node, forgotten_vms } =
         session.connect().await?.change_node(request).await?;
+    let forgotten = counted(forgotten_vms as usize, "VM");
     let effect = match change {
-        Change::Cordon => " Its VMs stay, and it gets no new ones.".to_owned(),
-        Change::Revoke => {
-            " Its VMs run on, and a new `drover token` lets it join again.".to_owned()
-        }
-        _ if forgotten_vms > 0 => {
-            format!(" Forgot {} there, untouched.", counted(forgotten_vms as usize, "VM"))
-        }
-        _ => String::new(),
+        Change::Cordon => " Its VMs stay, and it gets no new ones.",
+        Change::Revoke => " Its VMs run on, and a new `drover token` lets it join again.",
+        _ if forgotten_vms > 0 => &format!(" Forgot {forgotten} there, untouched."),
+        _ => "",
     };
     let json =
         json!({"cluster": cluster, "node": node, "change": done, "forgotten_vms": forgotten_vms});

@@ -52,11 +52,11 @@ async fn add(session: &Session, args: AddOperatorArgs) -> Result<Reply> {
     let out = out.unwrap_or_else(|| format!("{name}.toml").into());
     let to_stdout = out == Path::new("-");
     let unwritable = |why| Error::unwritable(&out, why, ANOTHER_FILE);
-    match () {
-        () if to_stdout && session.json => return Err(unwritable("stdout is for --json")),
-        () if to_stdout => {}
-        () if out.symlink_metadata().is_ok() => return Err(unwritable("it exists")),
-        () => check_writable(&out)?,
+    match to_stdout {
+        true if session.json => return Err(unwritable("stdout is for --json")),
+        true => {}
+        false if out.symlink_metadata().is_ok() => return Err(unwritable("it exists")),
+        false => check_writable(&out)?,
     }
     let request = pb::AddOperatorRequest { name, viewer, fleets, replace, ..Default::default() };
     let (issued, entry) = session.connect().await?.add_operator(request).await?;

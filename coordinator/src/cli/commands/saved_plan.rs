@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use drover_proto::{Allow, now_ms, pb};
+use drover_proto::{now_ms, pb};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ pub struct SavedPlan {
     /// On disk it is relative to the plan, so that a checkout can move with both in it.
     file: PathBuf,
     counts: BTreeMap<String, u32>,
-    needs: Vec<String>,
+    pub needs: Vec<String>,
     unchanged: u32,
     actions: Value,
     digest: String,
@@ -87,10 +87,6 @@ impl SavedPlan {
                 "is a plan of version {other}, and this release reads version {VERSION}"
             ))),
         }
-    }
-
-    pub fn needs(&self) -> Vec<Allow> {
-        Vec::from_iter(Allow::granted(&self.needs))
     }
 
     /// `path` is the plan's own. `moved` is the fleet file, if it is no longer where the plan says.

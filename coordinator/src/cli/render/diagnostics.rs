@@ -92,12 +92,10 @@ fn parents<'a>(before: &'a str, line: &str) -> impl Iterator<Item = &'a str> {
     // A list's dash counts as indentation, since its items may stand level with their key.
     let indent = |line: &str| line.len() - line.trim_start_matches([' ', '\t', '-']).len();
     let mut depth = indent(line);
-    let lines = before.rsplit(['\n', '\r']);
-    lines.filter(|line| !line.trim().is_empty() && !line.trim_start().starts_with('#')).filter(
-        move |line| {
-            let outer = indent(line) < depth;
-            depth = depth.min(indent(line));
-            outer
-        },
-    )
+    let lines = before.rsplit(['\n', '\r']).filter(|line| !line.trim().is_empty());
+    lines.filter(|line| !line.trim_start().starts_with('#')).filter(move |line| {
+        let outer = indent(line) < depth;
+        depth = depth.min(indent(line));
+        outer
+    })
 }

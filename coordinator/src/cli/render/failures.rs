@@ -8,14 +8,9 @@ use super::text::{self, counted, grouped, printable, some_of};
 /// Masks `names` and numbers, so that messages which differ only in those compare equal.
 pub fn pattern(message: &str, names: &[&str]) -> String {
     let words = message.split(|c: char| !c.is_alphanumeric() && !"-_.".contains(c));
-    let masked = words.map(|word| word.trim_end_matches('.')).map(|word| {
-        if names.contains(&word) || word.contains(|c: char| c.is_ascii_digit()) {
-            "#"
-        } else {
-            word
-        }
-    });
-    masked.collect::<Vec<_>>().join(" ")
+    let varies = |word: &str| names.contains(&word) || word.contains(|c: char| c.is_ascii_digit());
+    let words = words.map(|word| word.trim_end_matches('.'));
+    Vec::from_iter(words.map(|word| if varies(word) { "#" } else { word })).join(" ")
 }
 
 pub fn message(vm: &pb::VmStatus) -> &str {
@@ -51,9 +46,8 @@ pub fn group_key(vm: &pb::VmStatus) -> String {
 /// One paragraph per kind of failure, then per kind of warning.
 pub fn report(vms: &[pb::VmStatus]) -> String {
     let mut text = String::new();
-    for (_, alike) in
-        grouped(vms.iter().filter(|vm| Health::of(vm) == Health::Unhealthy), |vm| group_key(vm))
-    {
+    let unhealthy = vms.iter().filter(|vm| Health::of(vm) == Health::Unhealthy);
+    for (_, alike) in grouped(unhealthy, |vm| group_key(vm)) {
         text += &format!("\n{}\n  {}\n", heading(&alike), describe(alike[0]));
         text.extend(hint(alike[0]).map(|hint| format!("  {hint}\n")));
     }
@@ -68,13 +62,10 @@ pub fn report(vms: &[pb::VmStatus]) -> String {
 }
 
 pub fn heading(vms: &[&pb::VmStatus]) -> String {
+    let names = some_of(vms.iter().map(|vm| &vm.name));
     printable(&match vms {
         [vm] => format!("{}/{} on {}:", vm.fleet, vm.name, vm.node),
-        _ => format!(
-            "{} alike ({}):",
-            counted(vms.len(), "VM"),
-            some_of(vms.iter().map(|vm| &vm.name))
-        ),
+        _ => format!("{} alike ({names}):", counted(vms.len(), "VM")),
     })
 }
 

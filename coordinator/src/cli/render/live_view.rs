@@ -20,6 +20,8 @@ const MIN_TEXT_COLUMNS: usize = 9;
 /// A tall window gets no more lines than this between headline and footer.
 const MAX_LINES: usize = 30;
 
+const FOOTER: &[&str] = &["", "Ctrl-C detaches and work goes on; `drover watch` re-attaches."];
+
 struct Line {
     name: String,
     node: String,
@@ -61,11 +63,7 @@ pub fn frame(title: &str, state: &WatchState, now: Duration, size: (usize, usize
     let (rows, columns) = (size.0.saturating_sub(1), size.1.saturating_sub(1));
     let vms = state.in_order();
     let mut frame = headline(title, &vms, now, columns);
-    let footer = if vms.is_empty() || rows < 10 {
-        vec![]
-    } else {
-        vec![String::new(), "Ctrl-C detaches and work goes on; `drover watch` re-attaches.".into()]
-    };
+    let footer = if vms.is_empty() || rows < 10 { &[] } else { FOOTER };
     frame.push(String::new());
     let room = rows.saturating_sub(frame.len() + footer.len()).min(MAX_LINES);
     let (bars, waits, failures) = (bars(state, &vms, now), waits(&vms, now), failures(&vms));
@@ -82,7 +80,7 @@ pub fn frame(title: &str, state: &WatchState, now: Duration, size: (usize, usize
     let failures = failures.iter().flat_map(|line| line.wrapped(rest)).collect();
     let lines = fit([with_meters(bars, rest), waits, failures], room);
     frame.extend(lines.iter().map(|line| head(line) + &line.words));
-    frame.extend(footer);
+    frame.extend(footer.iter().map(ToString::to_string));
     frame.iter().take(rows).map(|line| format!("{}\n", cut(line, columns).trim_end())).collect()
 }
 

@@ -152,8 +152,8 @@ impl ProgressLog {
         let has_lasted = |it: &TrackedVm| now.saturating_sub(it.since) >= INTERVAL;
         let wait_of = |it: &TrackedVm| (it.since, it.vm.detail.clone());
         let mut unlogged = Vec::new();
-        for it in state.in_order().into_iter().filter(|it| Health::of(&it.vm) == Health::InProgress)
-        {
+        let in_progress = |it: &&TrackedVm| Health::of(&it.vm) == Health::InProgress;
+        for it in state.in_order().into_iter().filter(in_progress) {
             if let Some(progress) = it.vm.progress {
                 if has_lasted(it) && self.has_advanced(&it.vm.uid, progress, now) {
                     lines.push(step_line(&[it], now));

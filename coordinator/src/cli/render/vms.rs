@@ -46,13 +46,8 @@ fn by_group(vms: &[VmStatus]) -> String {
     let rows = groups.into_iter().map(|((fleet, group), vms)| {
         let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
         let nodes = text::node_list(vms.iter().map(|vm| &vm.node));
-        row([
-            fleet,
-            group,
-            &vmids,
-            &nodes,
-            &(phase_counts(vms.clone(), None) + &drift::counts(vms)),
-        ])
+        let counts = phase_counts(vms.clone(), None) + &drift::counts(vms);
+        row([fleet, group, &vmids, &nodes, &counts])
     });
     table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"

@@ -41,13 +41,8 @@ impl Auth {
             let mut bytes = vec![0; length];
             SystemRandom::new().fill(&mut bytes).map(|()| hex::encode(bytes))
         };
-        let base = format!("/{}/", random(8)?);
-        Ok(Self {
-            base,
-            token: random(16)?,
-            token_used: AtomicBool::new(false),
-            session: random(32)?,
-        })
+        let (base, token) = (format!("/{}/", random(8)?), random(16)?);
+        Ok(Self { base, token, token_used: AtomicBool::new(false), session: random(32)? })
     }
 
     pub fn login_path(&self) -> String {

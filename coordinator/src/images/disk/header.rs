@@ -4,7 +4,7 @@ use crate::images::error::ImageError;
 
 pub const SECTOR: u64 = 512;
 
-/// The bytes that a header gives the disk, once `check_tables` has passed on as much as can be read.
+/// Checks a header's disk size and rounds it up to sectors. Tables that cannot be read yet pass.
 pub fn checked_size(
     bytes: u64,
     check_tables: impl FnOnce() -> Result<(), ImageError>,

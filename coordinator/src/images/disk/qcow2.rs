@@ -27,9 +27,8 @@ pub fn inspect(view: &View) -> Result<u64, ImageError> {
     } else if features & CORRUPT != 0 {
         return Err(ImageError::damaged("QEMU has marked it corrupt"));
     } else if !(9..=21).contains(&cluster_bits) {
-        return Err(ImageError::damaged(format!(
-            "its header gives clusters of 2^{cluster_bits} bytes"
-        )));
+        let why = format!("its header gives clusters of 2^{cluster_bits} bytes");
+        return Err(ImageError::damaged(why));
     }
     let (cluster, subclusters) = (1_u64 << cluster_bits, features & SUBCLUSTERS != 0);
     let (l1_entries, l1_offset) = (be(&header, 36, 4), be(&header, 40, 8));

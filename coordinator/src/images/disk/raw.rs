@@ -19,13 +19,10 @@ fn mbr_partitions(head: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 pub fn inspect(view: &View) -> Result<u64, ImageError> {
     let length = view.length()?;
+    // A footer adds one sector to a round size, so with any other length the end need not be read.
+    let may_have_footer = length.is_multiple_of(SECTOR) && !length.is_multiple_of(4096);
     let footer = match view.last(SECTOR) {
-        // A footer makes a round size odd, so other lengths need no look at the end.
-        Err(ImageError::Unread)
-            if length.is_multiple_of(4096) || !length.is_multiple_of(SECTOR) =>
-        {
-            None
-        }
+        Err(ImageError::Unread) if !may_have_footer => None,
         last => vhd::fixed_size(&last?),
     };
     if let Some(disk_bytes) = footer {

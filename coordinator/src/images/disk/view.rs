@@ -11,7 +11,8 @@ const MAX_READ: u64 = 1 << 20;
 pub struct View<'a> {
     content: Content<'a>,
     length: Option<u64>,
-    bytes_read: Cell<u64>,
+    /// How much more may be read. Tables that point at each other could otherwise be walked for hours.
+    allowance: Cell<u64>,
 }
 
 enum Content<'a> {
@@ -21,11 +22,13 @@ enum Content<'a> {
 
 impl<'a> View<'a> {
     pub fn of_file(file: &'a File, length: u64) -> Self {
-        Self { content: Content::File(file), length: Some(length), bytes_read: Cell::new(0) }
+        let allowance = Cell::new(length.saturating_add(4 * MAX_READ));
+        Self { content: Content::File(file), length: Some(length), allowance }
     }
 
     pub fn of_ends(head: &'a [u8], tail: &'a [u8], length: Option<u64>) -> Self {
-        Self { content: Content::Ends { head, tail }, length, bytes_read: Cell::new(0) }
+        let allowance = Cell::new((head.len() + tail.len()) as u64 + 4 * MAX_READ);
+        Self { content: Content::Ends { head, tail }, length, allowance }
     }
 
     pub(super) fn length(&self) -> Result<u64, ImageError> {
@@ -48,11 +51,8 @@ impl<'a> View<'a> {
         let size = usize::try_from(bytes).ok().filter(|_| bytes <= MAX_READ);
         let size =
             size.ok_or_else(|| ImageError::damaged(format!("it has a header of {bytes} bytes")))?;
-        // Tables that point at each other could otherwise be walked for hours.
-        self.bytes_read.set(self.bytes_read.get().saturating_add(bytes));
-        if self.bytes_read.get() > self.available_bytes().saturating_add(4 * MAX_READ) {
-            return Err(ImageError::damaged("its tables overlap"));
-        }
+        let left = self.allowance.get().checked_sub(bytes);
+        self.allowance.set(left.ok_or_else(|| ImageError::damaged("its tables overlap"))?);
         match self.content {
             Content::File(file) => {
                 let mut buffer = vec![0; size];
@@ -95,12 +95,5 @@ impl<'a> View<'a> {
             }
         }
         Ok(())
-    }
-
-    fn available_bytes(&self) -> u64 {
-        match self.content {
-            Content::File(_) => self.length.unwrap_or(0),
-            Content::Ends { head, tail } => (head.len() + tail.len()) as u64,
-        }
     }
 }

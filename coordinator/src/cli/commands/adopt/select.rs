@@ -118,12 +118,9 @@ impl Selection<'_> {
             Some(name) => format!("skipped {vmid} ({name}): {why}"),
             None => format!("skipped {vmid}: {why}"),
         });
-        let unreported_nodes = (self.unreported_nodes.iter())
+        let unreported = (self.unreported_nodes.iter())
             .map(|node| format!("no agent answers on {node}, so its VMs were not looked at"));
-        skipped
-            .chain(unreported_nodes)
-            .map(|line| format!("warning: {}\n", printable(&line)))
-            .collect()
+        skipped.chain(unreported).map(|line| format!("warning: {}\n", printable(&line))).collect()
     }
 
     pub fn empty_error(&self) -> Error {

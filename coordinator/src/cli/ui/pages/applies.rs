@@ -83,13 +83,15 @@ impl Applies {
     }
 }
 
+/// A timeline with its name and link.
+type Row<'a> = (String, String, &'a pb::Lane);
+
 /// Timelines of VMs on one scale. The figures beside each repeat what its colours show.
 #[derive(Template)]
 #[template(path = "lanes.html")]
 pub struct Lanes<'a> {
     heading: &'static str,
-    /// Each with its name and link.
-    pub rows: Vec<(String, String, &'a pb::Lane)>,
+    pub rows: Vec<Row<'a>>,
     scale_ms: u64,
     /// Those that any row has spent time in.
     stages: Vec<Stage>,
@@ -99,11 +101,7 @@ impl HtmlSafe for Lanes<'_> {}
 
 impl<'a> Lanes<'a> {
     /// The scale is at least `min_ms` long.
-    pub fn new(
-        heading: &'static str,
-        rows: Vec<(String, String, &'a pb::Lane)>,
-        min_ms: u32,
-    ) -> Self {
+    pub fn new(heading: &'static str, rows: Vec<Row<'a>>, min_ms: u32) -> Self {
         let timelines = || rows.iter().filter_map(|(.., lane)| lane.stint.as_ref());
         let scale_ms = timelines().map(|it| it.took_ms).fold(min_ms, u32::max).into();
         let mut stages = Stage::ALL.to_vec();
@@ -114,12 +112,8 @@ impl<'a> Lanes<'a> {
     fn bar(&self, timeline: &pb::Stint) -> Bar {
         let parts = timeline.spans().map(|(leg, ms)| {
             let (stage, from, length) = (leg.stage(), leg.from_ms.into(), ms.into());
-            Part {
-                class: class(stage),
-                title: format!("{stage} {}", duration(length)),
-                from,
-                length,
-            }
+            let title = format!("{stage} {}", duration(length));
+            Part { class: class(stage), title, from, length }
         });
         Bar { total: self.scale_ms, parts: parts.collect() }
     }

@@ -45,10 +45,9 @@ impl Filter {
 
     fn link(&self) -> String {
         let Self { q, fleet, group, node, phase, .. } = self;
-        link(
-            "vms",
-            &[("q", q), ("fleet", fleet), ("group", group), ("node", node), ("phase", phase)],
-        )
+        let query: [(&str, &str); 5] =
+            [("q", q), ("fleet", fleet), ("group", group), ("node", node), ("phase", phase)];
+        link("vms", &query)
     }
 }
 
@@ -70,21 +69,6 @@ struct Dropdown {
     chosen: String,
 }
 
-impl Dropdown {
-    /// The chosen value stays in the list when its last VM has gone.
-    fn new(
-        key: &'static str,
-        label: &'static str,
-        mut values: Vec<String>,
-        chosen: String,
-    ) -> Self {
-        if !chosen.is_empty() && !values.contains(&chosen) {
-            values.push(chosen.clone());
-        }
-        Self { key, label, values, chosen }
-    }
-}
-
 impl<'a> Vms<'a> {
     pub fn new(state: &'a State, filter: Filter) -> Self {
         let all = state.watch.vms();
@@ -94,11 +78,18 @@ impl<'a> Vms<'a> {
         let groups = BTreeSet::from_iter(all.iter().map(|vm| &vm.group)).into_iter().cloned();
         let nodes = BTreeSet::from_iter(all.iter().map(|vm| (&vm.cluster, &vm.node)));
         let nodes = nodes.iter().map(|(cluster, node)| format!("{cluster}/{node}"));
+        let dropdown = |key, label, mut values: Vec<String>, chosen: String| {
+            // The chosen value stays in the list when its last VM has gone.
+            if !chosen.is_empty() && !values.contains(&chosen) {
+                values.push(chosen.clone());
+            }
+            Dropdown { key, label, values, chosen }
+        };
         let dropdowns = [
-            Dropdown::new("fleet", "Fleet", fleets.collect(), filter.fleet),
-            Dropdown::new("group", "Group", groups.collect(), filter.group),
-            Dropdown::new("node", "Node", nodes.collect(), filter.node),
-            Dropdown::new("phase", "Phase", PHASES.map(|it| it.to_string()).into(), filter.phase),
+            dropdown("fleet", "Fleet", fleets.collect(), filter.fleet),
+            dropdown("group", "Group", groups.collect(), filter.group),
+            dropdown("node", "Node", nodes.collect(), filter.node),
+            dropdown("phase", "Phase", PHASES.map(|it| it.to_string()).into(), filter.phase),
         ];
         let frame = Frame::new(state, "VMs", "VMs");
         Self { frame, search: filter.q, dropdowns, total: all.len(), found, pager }

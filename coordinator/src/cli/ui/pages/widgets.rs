@@ -139,10 +139,8 @@ impl HtmlSafe for Bar {}
 
 impl Bar {
     pub fn level(class: &str, length: u64, total: u64) -> Self {
-        Self {
-            total,
-            parts: vec![Part { class: class.into(), title: String::new(), from: 0, length }],
-        }
+        let part = Part { class: class.into(), title: String::new(), from: 0, length };
+        Self { total, parts: vec![part] }
     }
 
     /// Each part is a class, a title and a length.
