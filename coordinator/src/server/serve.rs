@@ -2,10 +2,12 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use drover_proto::service;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
@@ -17,7 +19,7 @@ use super::monitor::Probes;
 use super::process::ProcessState;
 use super::reconcile::control_loop;
 use super::rpc;
-use super::standby::{election, own_runtime};
+use super::standby::election;
 use super::state::Coordinator;
 use crate::store::{Lease, Store};
 
@@ -44,15 +46,15 @@ pub async fn serve(dir: &Path, store: Option<&str>) -> Result<()> {
 async fn stand_by_and_lead(process: Arc<ProcessState>, location: Location) -> Result<()> {
     let Location::Postgres(url) = location else {
         let store = Box::new(stores::open_sqlite(&process.dir)?);
-        return own_runtime::run(lead(process, store, Lease::open())).await;
+        return on_own_runtime(lead(process, store, Lease::open())).await;
     };
     let mut starting = true;
     loop {
         let standing_by = election::stand_by(process.clone(), url.clone(), starting);
-        let store = own_runtime::run(standing_by).await?;
+        let store = on_own_runtime(standing_by).await?;
         let lease = store.lease();
         tracing::info!("taking the lead on {url}");
-        let ended = own_runtime::run(lead(process.clone(), Box::new(store), lease.clone())).await;
+        let ended = on_own_runtime(lead(process.clone(), Box::new(store), lease.clone())).await;
         if !lease.was_lost() {
             return ended;
         }
@@ -99,4 +101,30 @@ fn raise_open_files_limit() {
     if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
         tracing::warn!("cannot raise the limit on open files, which also limits nodes: {error}");
     }
+}
+
+/// How long the next period waits for work that cannot be cancelled, such as a write to disk.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A runtime that may be dropped within another.
+struct NestedRuntime(Option<Runtime>);
+
+impl Drop for NestedRuntime {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+/// Runs one period as leader or standby, so that none of its tasks, streams or connections outlives it.
+async fn on_own_runtime<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let runtime = Runtime::new()?;
+    let task = runtime.spawn(work);
+    let mut nested = NestedRuntime(Some(runtime));
+    let ended = task.await;
+    if let Some(runtime) = nested.0.take() {
+        tokio::task::spawn_blocking(|| runtime.shutdown_timeout(SHUTDOWN_TIMEOUT)).await?;
+    }
+    ended?
 }

@@ -99,7 +99,6 @@ pub fn one_vm<'a>(records: &'a Records, scope: &Scope, path: &str) -> Result<&'a
     }
 }
 
-/// `FLEET/VM`.
 pub fn full_name(vm: &GuestRecord) -> String {
     format!("{}/{}", vm.fleet_name(), vm.name)
 }
@@ -112,9 +111,6 @@ pub fn ambiguous(name: &str, meanings: impl Iterator<Item = impl ToString>) -> S
 pub fn list(names: impl Iterator<Item = impl ToString>) -> String {
     let names: BTreeSet<String> = names.map(|name| name.to_string()).collect();
     let shown = Vec::from_iter(names.iter().take(MAX_NAMES_IN_HINT).cloned()).join(", ");
-    if names.len() > MAX_NAMES_IN_HINT {
-        format!("{shown} and {} more", names.len() - MAX_NAMES_IN_HINT)
-    } else {
-        shown
-    }
+    let more = names.len().saturating_sub(MAX_NAMES_IN_HINT);
+    if more > 0 { format!("{shown} and {more} more") } else { shown }
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::watch;
+use tokio::time::timeout_at;
 
 #[derive(Clone)]
 enum Validity {
@@ -75,14 +76,11 @@ impl Lease {
     pub async fn lost(&self) {
         let mut changes = self.0.subscribe();
         while self.holds() {
-            let until = match *changes.borrow_and_update() {
-                Validity::Unlimited => None,
-                Validity::Until(monotonic, _) => Some(monotonic),
+            let validity = changes.borrow_and_update().clone();
+            match validity {
+                Validity::Unlimited => _ = changes.changed().await,
+                Validity::Until(until, _) => _ = timeout_at(until.into(), changes.changed()).await,
                 Validity::Ended(_) => return,
-            };
-            match until {
-                Some(until) => _ = tokio::time::timeout_at(until.into(), changes.changed()).await,
-                None => _ = changes.changed().await,
             }
         }
         self.end("the database has not confirmed the lead in time");

@@ -133,10 +133,9 @@ impl Store for SealingStore {
             return self.store.commit(changes);
         }
         self.commit_with_secrets(changes).inspect_err(|_| {
-            earlier
-                .into_iter()
-                .rev()
-                .for_each(|(guest, digests)| _ = self.set_named(guest, digests));
+            for (guest, digests) in earlier.into_iter().rev() {
+                self.set_named(guest, digests);
+            }
         })
     }
 

@@ -3,8 +3,7 @@
 pub mod backup;
 pub mod cleanup;
 pub mod doctor;
-pub mod image_list;
-pub mod image_prune;
+pub mod images;
 pub mod init;
 pub mod move_store;
 pub mod nodes;

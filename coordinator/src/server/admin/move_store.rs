@@ -81,24 +81,20 @@ pub fn move_records(dir: &Path, from: &Location, to: &Location) -> Result<Moved>
 
 fn fill(dir: &Path, to: &Location, dump: &Dump) -> Result<()> {
     const DIFFERS: &str = "what was read back differs from what was written";
-    let filled = || {
-        match to {
-            Location::Sqlite => {
-                stores::create_sqlite(dir, dump, |draft| {
-                    ensure!(Sqlite::open(draft)?.export()? == *dump, DIFFERS);
-                    Ok(())
-                })?;
+    let filled = || match to {
+        Location::Sqlite => stores::create_sqlite(dir, dump, |draft| {
+            ensure!(Sqlite::open(draft)?.export()? == *dump, DIFFERS);
+            Ok(())
+        }),
+        Location::Postgres(url) => {
+            let mut target = stores::connect_postgres(&data_dir::secret_key(dir)?, url)?;
+            target.import(dump)?;
+            if target.export()? != *dump {
+                target.retire()?;
+                bail!(DIFFERS);
             }
-            Location::Postgres(url) => {
-                let mut target = stores::connect_postgres(&data_dir::secret_key(dir)?, url)?;
-                target.import(dump)?;
-                if target.export()? != *dump {
-                    target.retire()?;
-                    bail!(DIFFERS);
-                }
-            }
+            Ok(())
         }
-        Ok(())
     };
     filled()
         .with_context(|| format!("cannot move the records to {to}, so they stay where they are"))

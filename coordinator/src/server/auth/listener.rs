@@ -25,23 +25,13 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 pub struct Peer {
     pub coordinator: Arc<Coordinator>,
     pub certificate: Certificate,
-    revoked: CancellationToken,
-    all: Peers,
+    /// Cancelling it ends the connection, and with that every call and stream on it.
+    pub(super) revoked: CancellationToken,
+    /// The peers of all open connections, this one included.
+    pub(super) all: Peers,
 }
 
 type Peers = Arc<Mutex<Vec<Weak<Peer>>>>;
-
-impl Peer {
-    /// The peers of all open connections, this one included.
-    pub fn all_peers(&self) -> Vec<Arc<Self>> {
-        self.all.lock().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Ends the connection, and with it every call and stream on it.
-    pub fn disconnect(&self) {
-        self.revoked.cancel();
-    }
-}
 
 type Accepted = Connection<TlsStream<TcpStream>, Arc<Peer>>;
 

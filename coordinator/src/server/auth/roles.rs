@@ -3,7 +3,7 @@
 //! An RPC for operators begins with one of [`reader`], [`operator`] and [`admin`]. The first two
 //! also admit those who are limited to some fleets, so what follows must heed [`Caller::scope`].
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use drover_proto::{Certificate, Identity};
@@ -28,30 +28,6 @@ pub struct Caller {
     /// The fleets it may see, and if it is no viewer, change.
     pub scope: Scope,
     viewer: bool,
-}
-
-impl Caller {
-    /// The refusal is the same whether or not there is such a fleet.
-    pub fn may_see(&self, fleet: &str) -> Result<()> {
-        if self.scope.covers(fleet) {
-            return Ok(());
-        }
-        Err(Status::permission_denied(format!(
-            "{} is limited to the fleets {}, and `{fleet}` is not one of them",
-            self.name, self.scope
-        )))
-    }
-
-    /// For what cannot be shown or done fleet by fleet.
-    pub fn may_see_all(&self) -> Result<()> {
-        if self.scope.is_unlimited() {
-            return Ok(());
-        }
-        Err(Status::permission_denied(format!(
-            "this needs access to all fleets, and {} is limited to {}",
-            self.name, self.scope
-        )))
-    }
 }
 
 fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity)> {
@@ -133,7 +109,6 @@ fn check_not_revoked(records: &Records, certificate: &Certificate) -> Result<()>
     }
 }
 
-/// An operator or a viewer.
 pub fn reader<T>(request: &Request<T>) -> Result<Caller> {
     caller(request, "an operator or a viewer")
 }
@@ -145,10 +120,14 @@ pub fn operator<T>(request: &Request<T>) -> Result<Caller> {
     }
 }
 
-/// An operator who is not limited to some fleets. Gives its name.
+/// An operator of all fleets, for what cannot be shown or done fleet by fleet. Gives its name.
 pub fn admin<T>(request: &Request<T>) -> Result<String> {
-    let caller = operator(request)?;
-    caller.may_see_all().map(|()| caller.name)
+    let Caller { name, scope, .. } = operator(request)?;
+    if scope.is_unlimited() {
+        return Ok(name);
+    }
+    let message = format!("this needs access to all fleets, and {name} is limited to {scope}");
+    Err(Status::permission_denied(message))
 }
 
 /// An [`admin`], or whoever holds the CA's key.
@@ -187,14 +166,16 @@ pub fn certificate_holder<T>(request: &Request<T>) -> Result<(Identity, Option<S
 /// Ends the connections of all whom this request has revoked, with every stream on them.
 pub fn disconnect_revoked<T>(request: &Request<T>) {
     let Ok((own, _)) = peer(request) else { return };
-    let mut revoked = own.all_peers();
+    let mut revoked = Vec::from_iter(own.all.lock().iter().filter_map(Weak::upgrade));
     let state = own.coordinator.lock();
     revoked.retain(|peer| check_not_revoked(&state.records, &peer.certificate).is_err());
     for peer in revoked {
         if Arc::ptr_eq(&peer, own) {
-            tokio::spawn(tokio::time::sleep(SELF_REVOKE_DELAY).map(move |()| peer.disconnect()));
+            tokio::spawn(
+                tokio::time::sleep(SELF_REVOKE_DELAY).map(move |()| peer.revoked.cancel()),
+            );
         } else {
-            peer.disconnect();
+            peer.revoked.cancel();
         }
     }
 }

@@ -16,13 +16,20 @@ const NODE_CHECKS: [&str; 5] = ["certificate", "agent", "clock", "quorum", "stor
 
 /// Runs before anything is looked up or fetched for the file. A file too broken to name its fleet gets only its errors.
 pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSource) -> Result<()> {
-    if caller.scope.is_unlimited() {
+    let Caller { name, scope, .. } = caller;
+    if scope.is_unlimited() {
         return Ok(());
     }
     let Some(fleet) = tokio::task::block_in_place(|| fleet::parse(source)).fleet else {
         return Ok(());
     };
-    caller.may_see(&fleet.name)?;
+    // The refusal is the same whether or not there is such a fleet.
+    if !scope.covers(&fleet.name) {
+        return Err(Status::permission_denied(format!(
+            "{name} is limited to the fleets {scope}, and `{}` is not one of them",
+            fleet.name.value
+        )));
+    }
     // Whoever may adopt a VM may then destroy it, whoever it belonged to.
     let state = coordinator.lock();
     let held: BTreeSet<_> = (state.records.guests.values())
@@ -36,8 +43,8 @@ pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSour
     match adopted.find(|vm| is_new(vm)) {
         None => Ok(()),
         Some(vm) => Err(Status::permission_denied(format!(
-            "adopting {} needs access to all fleets, and {} is limited to {}",
-            vm.name.value, caller.name, caller.scope
+            "adopting {} needs access to all fleets, and {name} is limited to {scope}",
+            vm.name.value
         ))),
     }
 }

@@ -130,10 +130,8 @@ impl Lookup<'_> {
         if let Some(spec) = image.checksum.as_deref() {
             verify_local(local, &resolve_checksum(&coordinator.http, spec, path).await?, path)?;
         }
-        let virtual_size = local
-            .virtual_bytes
-            .map(Size)
-            .or_else(|| Some(coordinator.images.get(&key)?.virtual_size));
+        let stored_size = || Some(coordinator.images.get(&key)?.virtual_size);
+        let virtual_size = local.virtual_bytes.map(Size).or_else(stored_size);
         let source = ImageSource::File { path: path.to_owned() };
         Ok(ImageRecord { key, name: image.name.clone(), source, virtual_size, blob: None })
     }
@@ -185,16 +183,10 @@ impl Lookup<'_> {
         }
         let mut copies = Vec::from_iter(files.iter().copied().filter(|it| it.2.volume == id));
         let checksum = self.checksum(image, id).await?;
+        let sum = checksum.as_deref().unwrap_or_default();
         let key = |file: &pb::VolumeFile| {
             let (bytes, modified) = (file.bytes.to_string(), file.modified_ms.to_string());
-            key_of(&[
-                "volume",
-                cluster,
-                id,
-                &bytes,
-                &modified,
-                checksum.as_deref().unwrap_or_default(),
-            ])
+            key_of(&["volume", cluster, id, &bytes, &modified, sum])
         };
         // The copy that was used before has bases already.
         copies.sort_by_key(|(_, _, file)| !known.images.contains_key(&key(file)));
@@ -214,9 +206,7 @@ impl Lookup<'_> {
             }
             return Ok(record);
         };
-        if let Some((other, _, differs)) =
-            copies.iter().find(|(_, _, copy)| copy.bytes != file.bytes)
-        {
+        if let Some((other, _, differs)) = copies.iter().find(|it| it.2.bytes != file.bytes) {
             let message = format!(
                 "{id} is not one file: it has {} bytes on {} and {} on {}",
                 file.bytes, node.name, differs.bytes, other.name
@@ -224,29 +214,22 @@ impl Lookup<'_> {
             let hint = "remove or rename the wrong one; one node is enough";
             return Err(Failure::new(Reason::InvalidConfiguration, message, hint));
         }
-        let (virtual_size, packed) = match known.images.get(&key(file)) {
+        let key = key(file);
+        let (virtual_size, packed) = match known.images.get(&key) {
             Some(ImageRecord {
                 source: ImageSource::Volume { packed, .. }, virtual_size, ..
             }) => (*virtual_size, *packed),
-            _ => {
-                peek(coordinator, node, id).await.map(|probe| (probe.virtual_size, probe.packed))?
-            }
+            _ => peek(coordinator, node, id).await.map(|it| (it.virtual_size, it.packed))?,
         };
         let source = ImageSource::Volume {
             node: node.clone(),
             file: file.clone(),
             shared: storage.shared,
             packed,
-            checksum: checksum.clone(),
+            checksum,
             gone: false,
         };
-        Ok(ImageRecord {
-            key: key(file),
-            name: image.name.clone(),
-            source,
-            virtual_size,
-            blob: None,
-        })
+        Ok(ImageRecord { key, name: image.name.clone(), source, virtual_size, blob: None })
     }
 }
 

@@ -3,4 +3,3 @@
 pub mod fetch;
 pub mod lookup;
 pub mod supply;
-pub mod upload;

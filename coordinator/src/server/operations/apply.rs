@@ -154,16 +154,12 @@ fn inputs_digest(facts: &Facts, records: &Records, plan: &Plan) -> String {
 
 /// Set while an earlier command on the fleet is still being carried out.
 fn running_command(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
-    let FleetRecord { operator, since_ms, .. } = state.records.fleets.get(fleet)?;
+    let &FleetRecord { ref operator, since_ms, .. } = state.records.fleets.get(fleet)?;
     let activity = Activity::of(state);
     let active =
         state.records.vms().filter(|(it, vm)| vm.fleet == *fleet && activity.is_active(it));
     let unfinished = active.count().try_into().unwrap_or(u32::MAX);
-    (unfinished > 0).then(|| pb::Holder {
-        operator: operator.clone(),
-        since_ms: *since_ms,
-        unfinished,
-    })
+    (unfinished > 0).then(|| pb::Holder { operator: operator.clone(), since_ms, unfinished })
 }
 
 fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::{assignments, give_up, handover, rollout, vmid_collisions};
+use super::{assignments, give_up, reports, rollout, vmid_collisions};
 use crate::plan;
 use crate::server::prelude::*;
 use crate::server::{agents, images};
@@ -40,7 +40,7 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
         }
         state.commit(changes)
     };
-    commit(handover::changes(&state.records, &state.links), state)?;
+    commit(reports::handovers(&state.records, &state.links), state)?;
     let groups = state.edit(|state| std::mem::take(&mut state.groups_with_failures));
     commit(give_up::changes(&state.records, &groups), state)?;
     commit(rollout::advance(&state.records, |node| state.is_connected(node)), state)?;

@@ -7,7 +7,6 @@ mod assignments;
 pub mod control_loop;
 pub mod dependencies;
 mod give_up;
-mod handover;
 pub mod reports;
 pub mod rollout;
 #[cfg(test)]

@@ -1,11 +1,14 @@
-//! Takes in what a guest's driver reports of it.
+//! Takes in what a guest's driver reports of it, and what other nodes have seen of it.
 
-use drover_proto::logging;
+use std::collections::BTreeMap;
+
 use drover_proto::pb::report::State as Reported;
+use drover_proto::{NodeName, logging};
 use tracing::Level;
 
 use super::rollout;
 use crate::server::prelude::*;
+use crate::server::state::AgentLink;
 use crate::server::timeline;
 
 /// True when the reconciler should look again. Progress alone is neither stored nor acted on.
@@ -16,6 +19,9 @@ pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
     }
     timeline::note_report(held, &report);
     let has_moved = report.state() == Reported::Moved;
+    if has_moved && report.node.parse::<NodeName>().is_err() {
+        return false;
+    }
     let lasting =
         |it: &pb::Report| pb::Report { progress: None, detail: String::new(), ..it.clone() };
     if !has_moved && held.report.as_ref().map(lasting) == Some(lasting(&report)) {
@@ -113,4 +119,46 @@ fn log(record: &GuestRecord, event: &str) {
     let fleet = record.fleet().map(FleetName::as_str);
     logging::Guest { fleet, vm: &record.name, vmid: record.vmid, node: &record.driver }
         .log(level, event);
+}
+
+/// A disconnected node cannot report that a guest has left it, as when HA recovers the guest.
+/// So the node that now has the guest becomes its driver.
+pub fn handovers(records: &Records, links: &BTreeMap<NodeId, AgentLink>) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for (node, link) in links {
+        for record in link.sightings.iter().filter_map(|uid| records.guest(uid)) {
+            if record.cluster == node.cluster && !links.contains_key(&record.driver_id()) {
+                changes.push(Change::log(&record.uid, format!("found on {}", node.name)));
+                changes.push(GuestRecord { driver: node.name.clone(), ..record.clone() }.into());
+            }
+        }
+    }
+    changes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Sqlite;
+    use crate::store::tests::vm;
+
+    #[test]
+    fn a_move_to_an_invalid_node_name_changes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Sqlite::open(&dir.path().join("drover.db")).unwrap();
+        let mut state = State::load(Box::new(store)).unwrap();
+        let record = vm("web", 1);
+        let (node, uid) = (record.driver_id(), record.uid.to_string());
+        let (mut link, _outbox) = AgentLink::new(String::new());
+        link.sightings.push(uid.clone());
+        state.links.insert(node.clone(), link);
+        state.records.apply(record.clone().into());
+        let mut report =
+            pb::Report { uid: uid.clone(), revision: record.revision, ..Default::default() };
+        report.set_state(Reported::Moved);
+
+        assert!(!take(&mut state, &node, report));
+        assert_eq!(state.links[&node].sightings, [uid]);
+        assert_eq!(state.records.guest(&record.uid), Some(&record));
+    }
 }

@@ -11,12 +11,11 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use tonic::{Request, Response, Streaming};
 
 use super::{Reply, Service};
-use crate::server::agents::versions;
-use crate::server::auth;
-use crate::server::images::{supply, upload};
+use crate::server::images::{fetch, supply};
 use crate::server::prelude::*;
 use crate::server::reconcile::reports;
 use crate::server::state::{AgentLink, Outbox};
+use crate::server::{agents, auth};
 
 #[tonic::async_trait]
 impl Agents for Service {
@@ -52,7 +51,7 @@ impl Agents for Service {
     ) -> Reply<Self::PullImageStream> {
         let _queued = self.0.agents_queue.lock().await;
         let (node, request) = (auth::agent(&request)?, request.into_inner());
-        let key = upload::parse_key(&request.key)?;
+        let key = fetch::parse_key(&request.key)?;
         let is_its = |base: &GuestRecord| base.driver_id() == node;
         if !supply::importing_bases(&self.0.read().records, &key).any(is_its) {
             let message = format!("{node} has no import of that image to do");
@@ -71,12 +70,12 @@ impl Agents for Service {
         request: Request<Streaming<pb::UploadChunk>>,
     ) -> Reply<pb::UploadReply> {
         let node = auth::agent(&request)?;
-        upload::from_node(&self.0, &node, request.into_inner()).await.map(Response::new)
+        fetch::receive_from_node(&self.0, &node, request.into_inner()).await.map(Response::new)
     }
 }
 
 fn admit(state: &mut State, node: &NodeId, link: AgentLink, epoch: u64) -> Result<()> {
-    versions::admit(state, node, &link.version)?;
+    agents::check_version(state, node, &link.version)?;
     // A store restored from a backup may be behind, or level with what an earlier run has sent.
     let is_first_link = !state.is_connected(node) && !state.disconnected_at.contains_key(node);
     if epoch > state.records.epoch || (epoch == state.records.epoch && is_first_link) {

@@ -1,13 +1,10 @@
-//! The gRPC services, one to a file. Every method checks the caller's role before anything else.
+//! The gRPC services. Every method checks the caller's role before anything else.
 
 mod access;
 mod agents;
-mod enrolment;
+mod certificates;
 pub mod leadership;
-mod monitor;
 mod operators;
-mod renewal;
-mod upkeep;
 
 use std::sync::Arc;
 

@@ -1,17 +1,20 @@
-//! The service that the `drover` command calls. Every method passes the caller's scope on, or filters its reply by it.
+//! The services that the `drover` command calls. Every method passes the caller's scope on, or filters its reply by it.
 
+use drover_proto::Version;
+use drover_proto::pb::monitor_server::Monitor;
 use drover_proto::pb::operators_server::Operators;
+use drover_proto::pb::upkeep_server::Upkeep;
 use futures_util::stream::{BoxStream, StreamExt};
 use tonic::{Request, Response, Streaming};
 
 use super::{Reply, Service};
-use crate::server::admin::{doctor, image_list, image_prune, nodes};
-use crate::server::auth::{self, join_tokens, scope_filter};
-use crate::server::images::upload;
-use crate::server::operations::{act, apply, history};
+use crate::server::admin::{doctor, images, nodes};
+use crate::server::auth::{join_tokens, scope_filter};
+use crate::server::images::fetch;
+use crate::server::operations::{act, apply, history, recover};
 use crate::server::prelude::*;
-use crate::server::status;
-use crate::server::target::Target;
+use crate::server::target::{Target, visible};
+use crate::server::{agents, auth, status, timeline};
 
 #[tonic::async_trait]
 impl Operators for Service {
@@ -31,7 +34,7 @@ impl Operators for Service {
 
     async fn upload(&self, request: Request<Streaming<pb::UploadChunk>>) -> Reply<pb::UploadReply> {
         auth::operator(&request)?;
-        upload::from_operator(&self.0, request.into_inner()).await.map(Response::new)
+        fetch::receive_from_operator(&self.0, request.into_inner()).await.map(Response::new)
     }
 
     async fn status(&self, request: Request<pb::Target>) -> Reply<pb::StatusReply> {
@@ -80,14 +83,14 @@ impl Operators for Service {
 
     async fn images(&self, request: Request<pb::ImagesRequest>) -> Reply<pb::ImagesReply> {
         let scope = auth::reader(&request)?.scope;
-        let mut reply = image_list::list(&self.0).await;
+        let mut reply = images::list(&self.0).await;
         scope_filter::images(&self.0, &scope, &mut reply);
         Ok(Response::new(reply))
     }
 
     async fn prune_images(&self, request: Request<pb::PruneRequest>) -> Reply<pb::ImagesReply> {
         auth::admin(&request)?;
-        image_prune::run(&self.0, request.get_ref()).await.map(Response::new)
+        images::prune(&self.0, request.get_ref()).await.map(Response::new)
     }
 
     async fn update_images(
@@ -95,7 +98,7 @@ impl Operators for Service {
         request: Request<pb::UpdateImagesRequest>,
     ) -> Reply<pb::UpdateImagesReply> {
         auth::admin(&request)?;
-        image_list::update(&self.0, request.get_ref()).map(Response::new)
+        images::update(&self.0, request.get_ref()).map(Response::new)
     }
 
     async fn doctor(&self, request: Request<pb::DoctorRequest>) -> Reply<pb::DoctorReply> {
@@ -116,5 +119,58 @@ impl Operators for Service {
     async fn token(&self, request: Request<pb::TokenRequest>) -> Reply<pb::TokenReply> {
         auth::admin(&request)?;
         join_tokens::issue(&self.0, request.into_inner()).map(Response::new)
+    }
+}
+
+/// The calls behind `drover ui` that the other commands have no use for.
+#[tonic::async_trait]
+impl Monitor for Service {
+    async fn pulse(&self, request: Request<pb::PulseRequest>) -> Reply<pb::PulseReply> {
+        let scope = auth::reader(&request)?.scope;
+        let state = self.0.lock();
+        let nodes = state.records.nodes.values().map(|node| pb::Presence {
+            cluster: node.id.cluster.to_string(),
+            name: node.id.name.to_string(),
+            connected: state.is_connected(&node.id),
+            cordoned: node.cordoned,
+        });
+        let fleets = state.records.fleets.values().filter(|fleet| scope.covers(&fleet.name));
+        let commanded_ms = fleets.map(|fleet| fleet.since_ms).max().unwrap_or_default();
+        Ok(Response::new(pb::PulseReply { nodes: nodes.collect(), commanded_ms }))
+    }
+
+    async fn timelines(&self, request: Request<pb::TimelinesRequest>) -> Reply<pb::TimelinesReply> {
+        let scope = auth::reader(&request)?.scope;
+        let timelines = tokio::task::block_in_place(|| {
+            let state = self.0.lock();
+            timeline::summarise(visible(&state.records, &scope), request.get_ref(), now_ms())
+        });
+        Ok(Response::new(pb::TimelinesReply { timelines }))
+    }
+}
+
+#[tonic::async_trait]
+impl Upkeep for Service {
+    async fn versions(&self, request: Request<pb::VersionsRequest>) -> Reply<pb::VersionsReply> {
+        auth::reader(&request)?;
+        let command = Version::of_peer(&request.get_ref().version);
+        command.check("the command", Version::own()).map_err(|why| {
+            tracing::warn!("an operator is refused: {why}");
+            Status::failed_precondition(why)
+        })?;
+        let version = Version::own().told_to(command).to_string();
+        let mut reply = pb::VersionsReply { version, agents: Vec::new() };
+        if request.get_ref().agents {
+            let state = self.0.lock();
+            let nodes = state.records.nodes.keys();
+            reply.agents.extend(nodes.filter_map(|node| agents::version_of(&state, node)));
+        }
+        Ok(Response::new(reply))
+    }
+
+    async fn recover(&self, request: Request<pb::RecoverRequest>) -> Reply<pb::RecoverReply> {
+        // A recovery also takes the bases, which all fleets share.
+        let operator = auth::admin(&request)?;
+        recover::recover(&self.0, &operator, request.get_ref()).await.map(Response::new)
     }
 }

@@ -1,5 +1,4 @@
 //! Several coordinators on one PostgreSQL store, of which one leads.
 
 pub mod election;
-pub mod own_runtime;
 pub mod setup;

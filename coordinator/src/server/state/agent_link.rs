@@ -30,7 +30,6 @@ pub struct AgentLink {
     pub sightings: Vec<String>,
 }
 
-/// What is to be sent to the agent.
 pub struct Outbox {
     pub assignment: watch::Receiver<Option<pb::Assignment>>,
     pub queries: mpsc::Receiver<pb::Query>,

@@ -61,9 +61,15 @@ impl<'a> Activity<'a> {
         }
     }
 
-    /// The disconnected node that the guest's work waits for.
+    /// The disconnected node that the guest's work waits for, itself or through an earlier group.
     pub fn blocking_node(&self, record: &'a GuestRecord) -> Option<NodeId> {
-        self.disconnected_node_of(record).or_else(|| self.blocking_an_earlier_group(record))
+        self.disconnected_node_of(record).or_else(|| {
+            let fleet = record.fleet().filter(|_| self.any_disconnected)?;
+            self.unready.blocking(record).find_map(|(group, unready)| {
+                let find = || unready.vms.iter().find_map(|vm| self.blocking_node(vm));
+                self.blocking_nodes.get((fleet, group), find)
+            })
+        })
     }
 
     /// Among its own node, that of its template, and the one that has the template's image.
@@ -74,13 +80,5 @@ impl<'a> Activity<'a> {
         let image_node = unbegun.and_then(|base| records.image_of(base)?.node().cloned());
         let needed = [Some(record.driver_id()), source.map(GuestRecord::driver_id), image_node];
         needed.into_iter().flatten().find(|node| !self.state.is_expected(node))
-    }
-
-    fn blocking_an_earlier_group(&self, record: &'a GuestRecord) -> Option<NodeId> {
-        let fleet = record.fleet().filter(|_| self.any_disconnected)?;
-        self.unready.blocking(record).find_map(|(group, unready)| {
-            let find = || unready.vms.iter().find_map(|vm| self.blocking_node(vm));
-            self.blocking_nodes.get((fleet, group), find)
-        })
     }
 }

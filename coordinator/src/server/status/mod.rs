@@ -3,12 +3,9 @@
 mod activity;
 mod describe;
 mod logs;
-mod phase;
 mod snapshot;
-mod watch;
 
 pub use activity::Activity;
+pub use describe::phase;
 pub use logs::{explain, logs};
-pub use phase::phase;
-pub use snapshot::snapshot;
-pub use watch::watch;
+pub use snapshot::{snapshot, watch};

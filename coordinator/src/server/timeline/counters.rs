@@ -9,6 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::store::GuestRecord;
+
 pub type Labels<const N: usize> = [(&'static str, String); N];
 
 /// In seconds: from a linked clone to a large import.
@@ -46,16 +48,18 @@ impl Counters {
         self.failures.get_or_create(&[("reason", reason.to_string())]).inc();
     }
 
-    pub fn time_vm(&self, timeline: &pb::Stint) {
-        self.vms.observe(seconds(timeline.took_ms));
-        let spent = pb::Stage::ALL.map(|stage| (stage, timeline.spent_ms(stage)));
-        for (stage, ms) in spent.into_iter().filter(|(_, ms)| *ms > 0) {
-            self.stages.get_or_create(&[("stage", stage.to_string())]).observe(seconds(ms));
+    /// For a guest whose latest timeline has just ended with success.
+    pub fn time(&self, record: &GuestRecord) {
+        let Some(timeline) = record.stints.last() else { return };
+        if record.vm().is_some() {
+            self.vms.observe(seconds(timeline.took_ms));
+            let spent = pb::Stage::ALL.map(|stage| (stage, timeline.spent_ms(stage)));
+            for (stage, ms) in spent.into_iter().filter(|(_, ms)| *ms > 0) {
+                self.stages.get_or_create(&[("stage", stage.to_string())]).observe(seconds(ms));
+            }
+        } else if record.recipe.template {
+            self.imports.observe(seconds(timeline.took_ms));
         }
-    }
-
-    pub fn time_import(&self, timeline: &pb::Stint) {
-        self.imports.observe(seconds(timeline.took_ms));
     }
 
     pub fn register(&self, registry: &mut Registry) {

@@ -54,15 +54,8 @@ pub fn note_report(record: &mut GuestRecord, report: &pb::Report) {
     if record.queued.is_some() {
         return;
     }
-    let (is_vm, is_template) = (record.vm().is_some(), record.recipe.template);
-    if let Some(timeline) = record.stints.last_mut()
-        && advance(timeline, report, now_ms())
-    {
-        if is_vm {
-            COUNTERS.time_vm(timeline);
-        } else if is_template {
-            COUNTERS.time_import(timeline);
-        }
+    if record.stints.last_mut().is_some_and(|timeline| advance(timeline, report, now_ms())) {
+        COUNTERS.time(record);
     }
 }
 

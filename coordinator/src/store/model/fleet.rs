@@ -17,11 +17,7 @@ pub struct FleetRecord {
 impl FleetRecord {
     /// The record after a command given now, which clears earlier halts.
     pub fn commanded_by(name: &FleetName, operator: &str) -> Self {
-        Self {
-            name: name.clone(),
-            operator: operator.into(),
-            since_ms: now_ms(),
-            halts: Vec::new(),
-        }
+        let (name, operator) = (name.clone(), operator.to_owned());
+        Self { name, operator, since_ms: now_ms(), halts: Vec::new() }
     }
 }

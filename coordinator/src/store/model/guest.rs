@@ -153,7 +153,6 @@ impl GuestRecord {
         self.fleet().map_or("", |fleet| fleet)
     }
 
-    /// Set only for a base.
     pub fn base_image(&self) -> Option<&ImageKey> {
         if let Role::Base { image, .. } = &self.role { Some(image) } else { None }
     }

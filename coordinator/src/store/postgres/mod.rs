@@ -1,6 +1,5 @@
 //! The store in PostgreSQL, which several coordinators can share.
 
-mod contents;
 mod election;
 mod errors;
 mod session;
@@ -8,8 +7,8 @@ mod tables;
 mod tls;
 mod url;
 
-pub use contents::Contents;
 pub use election::{Candidate, RosterEntry};
 pub use errors::is_transient;
 pub use session::Postgres;
+pub use tables::Contents;
 pub use url::PostgresUrl;

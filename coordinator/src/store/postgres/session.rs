@@ -10,9 +10,8 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Mutex;
 use tokio_postgres::{Client, IsolationLevel};
 
-use super::contents::{contents, has_records, has_tables};
 use super::errors::{TimedOut, describe};
-use super::tables::{self, MIGRATIONS, TABLES, Writer};
+use super::tables::{self, MIGRATIONS, TABLES, Writer, contents, has_records, has_tables};
 use super::{Candidate, Contents, PostgresUrl, election};
 use crate::store::rows::Batch;
 use crate::store::{Change, Dump, Lease, Row, Store};

@@ -131,14 +131,8 @@ impl ServerCertVerifier for Verifier {
                 return Err(CertificateError::Expired.into());
             }
         } else {
-            let (anchors, all) = (&roots.anchors, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(
-                &parse_version_3()?,
-                anchors,
-                chain,
-                now,
-                all,
-            )?;
+            let (parsed, all) = (parse_version_3()?, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(&parsed, &roots.anchors, chain, now, all)?;
         }
         if self.name && fields.subject_alternative_name().is_ok_and(|names| names.is_none()) {
             return Err(Error::General(NO_ALT_NAME.to_owned()));

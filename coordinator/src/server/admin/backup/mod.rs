@@ -48,7 +48,6 @@ fn refuse<T>(reason: &'static str, message: String, hint: impl Into<String>) -> 
     Err(Error::Refused { reason, message, hint: hint.into() })
 }
 
-/// What a backup holds.
 pub struct Summary {
     pub version: String,
     pub made_ms: i64,

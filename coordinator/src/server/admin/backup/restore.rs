@@ -66,9 +66,7 @@ fn fill(
                 contents => contents,
             };
             match contents {
-                Contents::Nothing | Contents::Remains if keep => {
-                    return nothing_to_keep();
-                }
+                Contents::Nothing | Contents::Remains if keep => return nothing_to_keep(),
                 Contents::Remains if !database.try_lock()? => {
                     let message = format!("a coordinator leads on {url}");
                     return refuse("Running", message, "stop every coordinator first");

@@ -10,7 +10,7 @@ use drover_proto::pb::finding::Level;
 
 use self::node_checks::{Diagnosis, NodeChecks};
 use crate::plan::Unseen;
-use crate::server::agents::{self, versions};
+use crate::server::agents;
 use crate::server::prelude::*;
 
 pub async fn run(coordinator: &Coordinator, fix: bool) -> Result<pb::DoctorReply> {
@@ -50,7 +50,7 @@ async fn examine(coordinator: &Coordinator) -> Vec<Diagnosis> {
         let cluster = &node.cluster;
         let unseen = &*clusters.entry(cluster).or_insert_with(|| Unseen::of(cluster, inventories));
         let mut checks = NodeChecks { records, inventories, unseen, node, found: &mut found };
-        if let Some(agent) = versions::of_agent(&state, node).filter(|it| !it.remark.is_empty()) {
+        if let Some(agent) = agents::version_of(&state, node).filter(|it| !it.remark.is_empty()) {
             let level = if agent.refused { Level::Error } else { Level::Warning };
             checks.report(level, "version", agent.remark, "");
             if agent.refused {

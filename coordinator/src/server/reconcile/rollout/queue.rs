@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::group_order::GroupOrder;
 use crate::server::prelude::*;
 
 #[derive(Default)]
@@ -64,7 +63,6 @@ impl<'a> Rollouts<'a> {
         own.chain(ahead).flatten().copied().collect()
     }
 
-    /// What a queued VM waits for, in words.
     pub fn describe_wait(&self, record: &'a GuestRecord) -> String {
         if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(vm.group_key())) {
             format!("untouched until group {group} is done")
@@ -84,4 +82,27 @@ fn still_needs_donor(vm: &GuestRecord) -> bool {
         && vm.current_report().is_none_or(|report| report.settled_revision < vm.revision)
         && !vm.is_leaving()
         && vm.lifecycle().end() != Some(EndState::Missing)
+}
+
+/// Which groups roll before which, by `after`.
+pub struct GroupOrder<'a>(BTreeMap<GroupKey<'a>, &'a [GroupName]>);
+
+impl<'a> GroupOrder<'a> {
+    /// The `after` of a queued change overrides the one last applied.
+    pub fn of(records: &'a Records) -> Self {
+        let applied = records.vms().map(|(_, vm)| vm).filter(|vm| !vm.after.is_empty());
+        let queued =
+            records.guests.values().filter_map(|it| Some(&it.queued.as_ref()?.version.role));
+        Self(applied.chain(queued).map(|vm| (vm.group_key(), &vm.after[..])).collect())
+    }
+
+    /// The groups before this one, through any number of groups in between.
+    pub fn earlier(&self, group: GroupKey<'a>) -> BTreeSet<GroupKey<'a>> {
+        let (mut found, mut next) = (BTreeSet::new(), vec![group]);
+        while let Some(later) = next.pop() {
+            let named = self.0.get(&later).copied().unwrap_or_default().iter();
+            next.extend(named.map(|name| (group.0, name.as_str())).filter(|it| found.insert(*it)));
+        }
+        found
+    }
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::server::reconcile::{handover, vmid_collisions};
+use crate::server::reconcile::{reports::handovers, vmid_collisions};
 use crate::server::state::AgentLink;
 
 fn ordered(goal: Goal) -> Bed {
@@ -46,7 +46,7 @@ fn a_sighting_counts_only_while_the_driver_is_disconnected_and_only_in_its_clust
         let mut seeing = link();
         seeing.sightings.push(bed.get("web-1").uid.to_string());
         let others = connected.iter().map(|name| (node(name), link()));
-        bed.apply(handover::changes(&bed.records, &others.chain([(seen_on, seeing)]).collect()));
+        bed.apply(handovers(&bed.records, &others.chain([(seen_on, seeing)]).collect()));
         bed.get("web-1").driver.to_string()
     };
     assert_eq!(driver_after(node("pve2"), &[]), "pve2");

@@ -1,7 +1,9 @@
-//! `image list` and `image update`: the stored images, bases and replicas, and who needs each.
+//! `image list`, `update` and `prune`: the stored images, bases and replicas, and who needs each.
+
+use std::collections::BTreeSet;
 
 use drover_proto::pb::image_entry::Kind;
-use drover_proto::pb::{ImageEntry, Phase};
+use drover_proto::pb::{ImageEntry, Phase, PruneRequest};
 
 use crate::images::{ImageStore, StoredImage};
 use crate::plan;
@@ -52,7 +54,7 @@ fn template_entry(state: &State, record: &GuestRecord, seen: &Inventories) -> Op
     })
 }
 
-pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<ImageEntry> {
+fn template_entries(state: &State, inventories: &Inventories) -> Vec<ImageEntry> {
     let entry = |record| template_entry(state, record, inventories);
     let mut entries = Vec::from_iter(state.records.guests.values().filter_map(entry));
     entries.sort_by(|a, b| {
@@ -62,11 +64,7 @@ pub fn template_entries(state: &State, inventories: &Inventories) -> Vec<ImageEn
 }
 
 /// `going` are bases about to be removed, which no longer need their image.
-pub fn stored_entries(
-    images: &ImageStore,
-    records: &Records,
-    going: &[ImageEntry],
-) -> Vec<ImageEntry> {
+fn stored_entries(images: &ImageStore, records: &Records, going: &[ImageEntry]) -> Vec<ImageEntry> {
     let entry = |stored: StoredImage| {
         let key = stored.blob.key.as_str();
         let image = records.images.get(key);
@@ -122,4 +120,96 @@ pub fn update(
         }
         state.commit(changes).map(|()| pb::UpdateImagesReply { urls })
     })
+}
+
+/// Removes the templates and stored images that nothing uses.
+pub async fn prune(coordinator: &Coordinator, request: &PruneRequest) -> Result<pb::ImagesReply> {
+    let images = &coordinator.images;
+    let chosen = |entry: &ImageEntry| {
+        let is_named = request.only.iter().any(|only| [&entry.name, &entry.id].contains(&only));
+        entry.used_by.is_empty() && (request.only.is_empty() || is_named)
+    };
+    let mut inventories = agents::inventories(coordinator).await;
+    if request.dry_run {
+        let mut entries = unused_templates(&coordinator.lock(), &inventories, chosen);
+        let stored = stored_entries(images, &coordinator.lock().records, &entries);
+        entries.extend(stored.into_iter().filter(chosen));
+        return Ok(pb::ImagesReply { entries });
+    }
+
+    // Presets go first: Proxmox keeps a base while a preset is linked to it.
+    let mut entries = Vec::new();
+    for presets in [true, false] {
+        let round = coordinator.edit(|state| {
+            let mut round = unused_templates(state, &inventories, chosen);
+            let record = |entry: &ImageEntry| state.records.guest(&entry.id);
+            round.retain(|entry| record(entry).is_some_and(|it| is_preset(it) == presets));
+            let changes = round.iter().filter_map(|it| Some(removal(record(it)?, it, request)));
+            state.commit(changes.collect()).map(|()| round)
+        })?;
+        coordinator.wait_until(|state| !round.iter().any(|it| state.is_worked_on(&it.id))).await;
+        entries.extend(round);
+        if presets && !entries.is_empty() {
+            inventories = agents::inventories(coordinator).await;
+        }
+    }
+    coordinator.edit(|state| {
+        let (records, hint) = (&state.records, "it is removed when the agent is back");
+        let away = Failure::new(Reason::TaskFailed, "its node's agent is not connected", hint);
+        for entry in &mut entries {
+            entry.failure =
+                records.guest(&entry.id).map(|it| it.failure().unwrap_or(&away).clone());
+        }
+        for mut entry in stored_entries(images, records, &[]).into_iter().filter(chosen) {
+            entry.failure = entry.id.parse().ok().and_then(|key| images.remove(&key).err());
+            entries.push(entry);
+        }
+        // A URL's record stays: it holds the pin, and tells the next download from the earlier ones.
+        let in_use = |image: &ImageRecord| {
+            records.guests.values().any(|record| record.base_image() == Some(&image.key))
+                || images.get(&image.key).is_some()
+                || matches!(image.source, ImageSource::Url { checksum: Some(_), .. })
+        };
+        let unused = records.images.values().filter(|image| !in_use(image));
+        state.commit(unused.map(|image| Change::DropImage(image.key.clone())).collect())
+    })?;
+    Ok(pb::ImagesReply { entries })
+}
+
+fn is_preset(record: &GuestRecord) -> bool {
+    matches!(record.role, Role::Preset { .. })
+}
+
+/// Those that are `chosen`, each base with its presets.
+fn unused_templates(
+    state: &State,
+    inventories: &Inventories,
+    chosen: impl Fn(&ImageEntry) -> bool,
+) -> Vec<ImageEntry> {
+    let mut entries = template_entries(state, inventories);
+    let ids = BTreeSet::from_iter(entries.iter().filter(|it| chosen(it)).map(|it| it.id.clone()));
+    entries.retain_mut(|entry| {
+        let Some(record) = state.records.guest(&entry.id) else { return false };
+        let with_base = is_preset(record) && record.source_uid().is_some_and(|it| ids.contains(it));
+        // Without its node's inventory, nobody can say that nothing there depends on it.
+        let is_seen = inventories.contains_key(&record.driver_id());
+        if !is_seen || !(with_base || ids.contains(&entry.id)) {
+            return false;
+        }
+        match plan::volumes_of(record, inventories) {
+            Ok(volumes) => entry.erases = volumes,
+            Err(failure) => entry.failure = Some(failure),
+        }
+        true
+    });
+    entries
+}
+
+/// The order to remove a template. A disk that someone added goes only if the operator has seen it listed.
+fn removal(record: &GuestRecord, entry: &ImageEntry, request: &PruneRequest) -> Change {
+    let was_shown = request.shown.as_ref().is_some_and(|shown| shown.covers(&entry.erases));
+    let volumes = if was_shown { entry.erases.clone() } else { Vec::new() };
+    let mut record = record.clone();
+    record.revise_with(Goal::Absent, pb::Consent { volumes, ..Default::default() });
+    record.into()
 }
