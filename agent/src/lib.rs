@@ -30,10 +30,8 @@ const DISCONNECTED: &str = "Not connected to the coordinator";
 /// Runs until told to stop. Commands under way go on, and the next start picks them up.
 pub async fn run(paths: &Paths) -> anyhow::Result<()> {
     if !paths.credentials().exists() {
-        bail!(
-            "this node has not joined: {} is missing; run `drover-agent join TOKEN` first",
-            paths.credentials().display()
-        );
+        let (missing, hint) = (paths.credentials(), "run `drover-agent join TOKEN` first");
+        bail!("this node has not joined: {} is missing; {hint}", missing.display());
     }
     let lock = File::create(paths.state.join("agent.lock"))?;
     lock.try_lock().with_context(|| {

@@ -15,10 +15,8 @@ impl Paths {
         let root = absolute(root)?;
         let state = state.map_or_else(|| Ok(root.join("var/lib/drover-agent")), absolute)?;
         if state.to_str().is_none_or(|state| state.contains(',')) {
-            anyhow::bail!(
-                "qm cannot import from {}; pass --state with a plain path without a comma",
-                state.display()
-            );
+            let hint = "pass --state with a plain path without a comma";
+            anyhow::bail!("qm cannot import from {}; {hint}", state.display());
         }
         Ok(Self { root, state })
     }

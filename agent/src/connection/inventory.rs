@@ -10,10 +10,9 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::context::Context;
 use crate::disks::{self, Ledger};
-use crate::pve::cluster::pool_of;
 use crate::pve::storage::{IMAGE_CONTENT, Storage};
 use crate::pve::usage::{FileSystem, Usage, parse_status};
-use crate::pve::{Call, Config, facts};
+use crate::pve::{Call, Config, facts, pool_of};
 use crate::vm_config::Marker;
 
 pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inventory> {

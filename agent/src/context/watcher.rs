@@ -9,8 +9,7 @@ use futures_util::StreamExt;
 use inotify::{Inotify, WatchMask};
 use tokio::sync::watch;
 
-use crate::pve::Node;
-use crate::pve::cluster::Listed;
+use crate::pve::{Listed, Node};
 
 /// inotify misses other nodes' writes to /etc/pve, so its version file is polled.
 const POLL: Duration = Duration::from_millis(200);

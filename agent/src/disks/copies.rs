@@ -6,10 +6,9 @@ use drover_proto::{Vmid, unix_ms};
 
 use super::ledger::LedgerEntry;
 use super::volume::Volume;
-use crate::pve::drive::storage_of;
 use crate::pve::runner::read_tail;
 use crate::pve::storage::{Storage, find};
-use crate::pve::{Node, Upid};
+use crate::pve::{Node, Upid, storage_of};
 
 /// Tasks and LVM count whole seconds.
 const SLACK_MS: i64 = 1000;

@@ -7,8 +7,7 @@ use drover_proto::{Vmid, pb};
 
 use super::ledger::LedgerEntry;
 use super::volume::Volume;
-use crate::pve::drive::{Drive, same_volume};
-use crate::pve::{Config, swap};
+use crate::pve::{Config, Drive, same_volume, swap};
 
 /// What a guest's order and journal say of its disks.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -54,9 +53,8 @@ impl History {
             it.is_at(&boot_key) && !is_data(it) && (listed(it) || self.system_disks.is_empty())
         });
         // Creation times are evidence only while the boot disk is the one from the build, as a move makes all disks anew.
-        let built_by = self
-            .configured_ms
-            .filter(|at| boot.and_then(Volume::born_ms).is_some_and(|born| born <= *at));
+        let boot_born = boot.and_then(Volume::born_ms);
+        let built_by = self.configured_ms.filter(|at| boot_born.is_some_and(|born| born <= *at));
         let came_with_build = |it: &Volume| {
             let by_settings = self.made_by_settings.contains(&it.drive.key);
             let original = source.into_iter().flat_map(swap::disks).find(|o| o.key == it.drive.key);

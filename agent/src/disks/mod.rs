@@ -16,6 +16,8 @@ mod read;
 pub mod tests;
 mod volume;
 
+pub use drover_proto::pb::owned_volume::{Attachment, Role, Side};
+
 pub use self::history::History;
 pub use self::ledger::{Ledger, LedgerEntry};
 pub use self::list::{Disk, Disks};

@@ -59,7 +59,5 @@ pub fn read(
         Some(ledger) => ledger.disks,
         None => history.made_disks(config, &volumes, source.filter(Config::is_template).as_ref()),
     };
-    Ok(identify(&entries, volumes, history, |entry, copy, state| {
-        evidence.shows_copy(entry, copy, state)
-    }))
+    Ok(identify(&entries, volumes, history, |it, copy, state| evidence.shows_copy(it, copy, state)))
 }

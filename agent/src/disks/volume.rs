@@ -5,8 +5,7 @@ use drover_proto::pb::owned_volume::Attachment;
 use drover_proto::{Vmid, pb};
 use sha2::{Digest, Sha256};
 
-use crate::pve::drive::{Drive, same_volume};
-use crate::pve::{Config, Stamps, swap};
+use crate::pve::{Config, Drive, Stamps, same_volume, swap};
 
 #[derive(Clone, Debug)]
 pub struct Volume {
@@ -55,11 +54,8 @@ pub fn volumes_in(vmid: Vmid, config: &Config, stamps: &Stamps) -> Vec<Volume> {
     let in_snapshots = config.sections.values().flat_map(|values| section(values).drives());
     let saved_memory = Vec::from_iter(config.all_sections().filter_map(|it| it.get("vmstate")));
     let others = config.volumes().into_iter().map(|volume| {
-        let attachment = if saved_memory.contains(&&volume) {
-            Attachment::SavedMemory
-        } else {
-            Attachment::Snapshot
-        };
+        let is_memory = saved_memory.contains(&&volume);
+        let attachment = if is_memory { Attachment::SavedMemory } else { Attachment::Snapshot };
         let mut drive = Drive { key: String::new(), props: Default::default() };
         drive.props.head = Some(volume);
         (drive, attachment)
@@ -69,9 +65,7 @@ pub fn volumes_in(vmid: Vmid, config: &Config, stamps: &Stamps) -> Vec<Volume> {
         .chain(in_snapshots.map(|drive| (drive, Attachment::Snapshot)))
         .chain(others);
     let mut found: Vec<Volume> = Vec::new();
-    for (drive, attachment) in
-        named.filter(|(drive, _)| config.owner_of(drive.file()) == Some(vmid))
-    {
+    for (drive, attachment) in named.filter(|(it, _)| config.owner_of(it.file()) == Some(vmid)) {
         if !found.iter().any(|it| same_volume(it.id(), drive.file())) {
             let is_cloud_init = drive.kind() == Some(Kind::CloudInit);
             let attachment = if is_cloud_init { Attachment::CloudInit } else { attachment };

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use drover_proto::pb::report::State;
-use drover_proto::pb::report::Wait;
+use drover_proto::pb::report::{State, Wait};
 use drover_proto::pb::{Failure, Goal, Reason};
 use drover_proto::{Uid, pb};
 use tracing::Level;
@@ -43,8 +42,7 @@ pub async fn run(context: Arc<Context>, order: Order, mut orders: Orders, since:
             exec.context.expected_configs.set(&uid, None);
             let outcome = attempt_with_retries(exec).await;
             let report = &mut exec.guest.entry.report;
-            (report.step, report.detail, report.wait) = Default::default();
-            exec.guest.entry.report.progress = None;
+            (report.step, report.detail, report.wait, report.progress) = Default::default();
             if matches!(outcome, Err(Halt::Superseded)) {
                 continue;
             }

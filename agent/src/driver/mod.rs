@@ -25,9 +25,13 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
+use drover_proto::pb::report::{State, Wait};
+use drover_proto::pb::{Failure, Goal, Reason};
+
 use self::guest::{Condition, Guest};
 use self::halt::{Halt, Result, fail, invalid, retry};
 pub use self::lifecycle::run;
 pub use self::order::Order;
 use self::order::{OperationKind, Power};
-use self::ownership::Presence;
+use self::ownership::{Presence, marker_lost};
+use crate::journal::{OpenStep, Step};

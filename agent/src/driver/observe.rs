@@ -3,16 +3,12 @@
 
 use std::time::{Duration, Instant};
 
-use drover_proto::pb::report::State;
-use drover_proto::pb::{Failure, Goal, Reason};
-
 use super::executor::{Executor, decide, facts};
 use super::ownership::{Presence, marker_lost};
 use super::step_loop::run_step;
 use super::steps::{self, Need, Seen};
-use super::{Condition, Guest, Halt, Result, rollback};
+use super::{Condition, Failure, Goal, Guest, Halt, Reason, Result, State, Step, rollback};
 use crate::context::RunningCheck;
-use crate::journal::Step;
 use crate::pve::drive::Slots;
 
 /// How often a rollback, or a read of the disks, that could not be finished is tried again.

@@ -2,14 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use drover_proto::pb::{Reason, report::Wait};
-
 use super::executor::{Executor, command, crash_point, decide, gate, image, readiness};
 use super::rollback::{self, reopen};
 use super::steps::{self, Action, Need, Seen};
-use super::{Halt, Presence, Result, fail, invalid};
+use super::{Halt, Presence, Reason, Result, Step, Wait, fail, invalid};
 use crate::cloud_init::snippets::{self, PlaceError};
-use crate::journal::Step;
 use crate::pve::Config;
 use crate::queue::{Permit, Weight};
 use crate::settings::format_duration;

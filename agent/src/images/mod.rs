@@ -48,10 +48,8 @@ impl ImageCache {
         files::create_private_dir(dir)?;
         let dir = dir.canonicalize()?;
         if !fits_in_option(&dir) {
-            let message = format!(
-                "`qm` cannot import from {}; use a folder with no comma in its path",
-                dir.display()
-            );
+            let hint = "use a folder with no comma in its path";
+            let message = format!("`qm` cannot import from {}; {hint}", dir.display());
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         // A partial download is resumed, but a partial conversion is of no use.

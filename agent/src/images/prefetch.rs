@@ -51,8 +51,7 @@ impl ImageCache {
         partial: &Path,
     ) -> io::Result<Option<sparse::Writer>> {
         let prefetch = self.prefetches.lock().remove(key).filter(|_| !partial.exists());
-        prefetch
-            .map(|it| fs::rename(self.prefetch_path(key), partial).map(|()| it.writer))
-            .transpose()
+        let Some(Prefetch { writer, .. }) = prefetch else { return Ok(None) };
+        fs::rename(self.prefetch_path(key), partial).map(|()| Some(writer))
     }
 }

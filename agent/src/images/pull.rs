@@ -60,9 +60,8 @@ impl ImageCache {
         let partial = path.with_extension("part");
         let prefetched = self.take_prefetch(&key, &partial).unwrap_or_default();
         let pull = Pull { cache: self, channel, blob, progress, partial: &partial, guard };
-        let pulled = pull.verified(prefetched).await.and_then(|()| {
-            Ok(fs::rename(&partial, &path).map_err(|error| self.unwritable(&error))?)
-        });
+        let rename = |()| Ok(fs::rename(&partial, &path).map_err(|it| self.unwritable(&it))?);
+        let pulled = pull.verified(prefetched).await.and_then(rename);
         if let Err(FetchError::Failed(_)) = pulled {
             remove_if_present(&partial).map_err(|error| self.unwritable(&error))?;
         }
@@ -158,8 +157,6 @@ impl Pull<'_> {
             let _guard = guard;
             job()
         });
-        done.await
-            .unwrap_or_else(|error| Err(error.into()))
-            .map_err(|error| self.cache.unwritable(&error))
+        done.await.map_err(io::Error::from).flatten().map_err(|error| self.cache.unwritable(&error))
     }
 }

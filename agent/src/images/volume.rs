@@ -43,11 +43,8 @@ pub fn peek(path: &Path, volume: &str) -> io::Result<pb::Peek> {
     let head = read_up_to(&file, HEAD.min(bytes))?;
     file.seek(SeekFrom::Start(bytes.saturating_sub(TAIL)))?;
     let tail = read_up_to(&file, TAIL)?;
-    Ok(pb::Peek {
-        file: Some(pb::VolumeFile { volume: volume.to_owned(), bytes, modified_ms }),
-        head,
-        tail,
-    })
+    let file = Some(pb::VolumeFile { volume: volume.to_owned(), bytes, modified_ms });
+    Ok(pb::Peek { file, head, tail })
 }
 
 /// Uploads a file to the coordinator's store.

@@ -46,11 +46,8 @@ impl Join {
             let mut arguments = vec!["--if-needed", "--cluster", node.cluster.as_str()];
             arguments.extend(self.no_start.then_some("--no-start"));
             let failed = other_nodes::enrol(paths, &members(paths)?, &token, &arguments).await;
-            let names = failed.join(", ");
-            ensure!(
-                failed.is_empty(),
-                "not enrolled: {names}; fix that, and paste the same line again"
-            );
+            let hint = "fix that, and paste the same line again";
+            ensure!(failed.is_empty(), "not enrolled: {}; {hint}", failed.join(", "));
         }
         Ok(())
     }

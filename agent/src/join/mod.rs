@@ -26,12 +26,8 @@ pub async fn join(
         .with_context(|| format!("cannot write in {}; run this as root", paths.state.display()))?;
 
     let NewKey { key_pem, csr_pem } = NewKey::generate()?;
-    let request = pb::JoinRequest {
-        cluster: node.cluster.to_string(),
-        node: node.name.to_string(),
-        csr_pem,
-        renews: true,
-    };
+    let (cluster, name) = (node.cluster.to_string(), node.name.to_string());
+    let request = pb::JoinRequest { cluster, node: name, csr_pem, renews: true };
     let reply = EnrolmentClient::new(token.connect().await?).join(request).await.map_err(|status| match status.code() {
         tonic::Code::PermissionDenied | tonic::Code::InvalidArgument => anyhow!("{}", status.message()),
         _ => anyhow!("the coordinator did not take the token, which may have expired; get a new one with `drover token`"),

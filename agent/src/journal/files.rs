@@ -85,11 +85,11 @@ impl Journal {
         for uid in self.uids()? {
             let entry = self.read(&uid).unwrap_or_default();
             let age = fs::metadata(self.path(&uid))?.modified()?.elapsed().unwrap_or_default();
+            let is_expired =
+                entry.report.state() == pb::report::State::Gone && age > TOMBSTONE_LIFE;
             match entry.open {
                 Some(step) => open.push((uid, step)),
-                None if entry.report.state() == pb::report::State::Gone && age > TOMBSTONE_LIFE => {
-                    self.forget(&uid)
-                }
+                None if is_expired => self.forget(&uid),
                 None => {}
             }
         }

@@ -13,6 +13,9 @@ use super::props::{Props, is_true};
 /// Begins the line of a VM's notes that lists its disks. It begins as the marker does, so that both go together.
 pub const LEDGER_PREFIX: &str = "drover:v1 disks ";
 
+/// Proxmox splits a list at any of these.
+const SEPARATORS: [char; 3] = [',', ';', ' '];
+
 pub type Values = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -130,7 +133,7 @@ impl Config {
         match self.get("hotplug").unwrap_or("1") {
             "0" => Vec::new(),
             "1" => vec!["network", "disk", "usb"],
-            list => list.split([',', ';', ' ']).collect(),
+            list => list.split(SEPARATORS).collect(),
         }
     }
 
@@ -170,7 +173,7 @@ impl Config {
         for (key, value) in self.sections.get("PENDING").into_iter().flatten() {
             match key.as_str() {
                 "delete" => {
-                    keys.extend(value.split([',', ';', ' ']).map(|key| key.trim_start_matches('!')))
+                    keys.extend(value.split(SEPARATORS).map(|it| it.trim_start_matches('!')))
                 }
                 key => _ = keys.insert(key),
             }
@@ -181,7 +184,7 @@ impl Config {
     /// The keys whose pending deletion also erases their volume.
     pub fn forced_deletes(&self) -> Vec<&str> {
         let list = self.sections.get("PENDING").and_then(|pending| pending.get("delete"));
-        let keys = list.into_iter().flat_map(|list| list.split([',', ';', ' ']));
+        let keys = list.into_iter().flat_map(|list| list.split(SEPARATORS));
         keys.filter_map(|key| key.strip_prefix('!')).collect()
     }
 
@@ -214,7 +217,7 @@ impl Config {
     }
 
     pub fn drive(&self, key: &str) -> Option<Drive> {
-        Some(Drive { key: key.to_owned(), props: Props::parse(self.get(key)?) })
+        Some(Drive::parse(key, self.get(key)?))
     }
 
     pub fn data_disk(&self, name: &str) -> Option<Drive> {
@@ -239,8 +242,7 @@ impl Config {
             for (key, value) in values {
                 let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
                 if ["unused", "vmstate", "rootfs", "mp"].contains(&stem) {
-                    let drive = Drive { key: key.clone(), props: Props::parse(value) };
-                    volumes.push(drive.file().to_owned());
+                    volumes.push(Drive::parse(key, value).file().to_owned());
                 } else if key == "fleecing-images" {
                     volumes.extend(value.split(',').map(str::to_owned));
                 }

@@ -11,7 +11,7 @@ use drover_proto::{Vmid, pb};
 
 use super::call::{Call, TAG};
 use super::config::{Config, LEDGER_PREFIX, decode, mac_of};
-use super::drive::{BUSES, Drive, Slots, storage_of};
+use super::drive::{BUSES, Drive, Slots};
 use super::props::{Props, is_true};
 use super::storage::Storage;
 
@@ -71,26 +71,15 @@ impl Changes {
 
     /// Empty when the config is as the settings want it.
     pub fn keys(&self) -> Vec<String> {
-        let secrets = [
-            self.ssh_keys.as_ref().map(|_| "sshkeys"),
-            self.password.as_ref().map(|_| "cipassword"),
-        ];
-        self.set
-            .keys()
-            .chain(&self.delete)
-            .chain(&self.revert)
-            .cloned()
-            .chain(secrets.into_iter().flatten().map(str::to_owned))
-            .collect()
+        let ssh_keys = self.ssh_keys.as_ref().map(|_| "sshkeys".to_owned());
+        let password = self.password.as_ref().map(|_| "cipassword".to_owned());
+        let plain = self.set.keys().chain(&self.delete).chain(&self.revert);
+        plain.cloned().chain(ssh_keys).chain(password).collect()
     }
 
     /// The drives for which it makes a volume.
     pub fn new_drives(&self) -> impl Iterator<Item = Drive> {
-        let drives = self
-            .set
-            .iter()
-            .map(|(key, line)| Drive { key: key.clone(), props: Props::parse(line) });
-        drives.filter(|drive| {
+        self.set.iter().map(|(key, line)| Drive::parse(key, line)).filter(|drive| {
             let file = drive.props.head.as_ref().and_then(|file| file.split_once(':'));
             file.is_some_and(|(_, name)| is_new_disk(name) || name == "cloudinit")
         })
@@ -102,14 +91,8 @@ impl Changes {
     }
 
     pub fn into_call(self, vmid: Vmid, config: &Config) -> Call {
-        let mut call = self
-            .set
-            .iter()
-            .fold(Call::set(vmid, &config.digest), |call, (key, value)| call.option(key, value));
-        call = call.deleting(&Vec::from_iter(self.delete));
-        if !self.revert.is_empty() {
-            call = call.option("revert", Vec::from_iter(self.revert).join(","));
-        }
+        let mut call = Call::set(vmid, &config.digest).options(self.set);
+        call = call.deleting(&Vec::from_iter(self.delete)).reverting(&Vec::from_iter(self.revert));
         if let Some(password) = self.password {
             // Without a value it reads the password from stdin, twice.
             call.args.push("--cipassword".into());
@@ -168,9 +151,8 @@ impl Diff<'_> {
             let file = Props::parse(value).head.unwrap_or_default();
             // Asking twice for a new disk would make two.
             let once = file.split_once(':').is_some_and(|(_, name)| is_new_disk(name));
-            if self.config.get(key).is_none_or(|held| {
-                !(once || self.extras.options_sent || is_same_value(held, value))
-            }) {
+            let is_done = |held| once || self.extras.options_sent || is_same_value(held, value);
+            if !self.config.get(key).is_some_and(is_done) {
                 self.changes.set.insert(key.clone(), value.clone());
             }
         }
@@ -194,19 +176,13 @@ impl Diff<'_> {
         if let Some(mib) = settings.memory_mib.filter(|mib| *mib != self.config.memory_mib()) {
             self.want("memory", mib);
             // An inherited balloon floor above the new size would be refused.
-            if self
-                .resulting("balloon")
-                .and_then(|floor| floor.parse::<u64>().ok())
-                .is_some_and(|floor| floor > mib)
-            {
+            let floor = self.resulting("balloon").and_then(|floor| floor.parse::<u64>().ok());
+            if floor.is_some_and(|floor| floor > mib) {
                 self.want("balloon", mib);
             }
         }
-        if settings.guest_agent
-            && !Props::parse(self.resulting("agent").unwrap_or_default())
-                .main("enabled")
-                .is_some_and(is_true)
-        {
+        let agent = Props::parse(self.resulting("agent").unwrap_or_default());
+        if settings.guest_agent && !agent.main("enabled").is_some_and(is_true) {
             self.replace_main("agent", "enabled", "1");
         }
     }
@@ -228,21 +204,14 @@ impl Diff<'_> {
             let lines = text.trim().lines().filter(|line| !line.starts_with(LEDGER_PREFIX));
             lines.map(|line| line.trim_end().to_owned()).collect::<Vec<_>>()
         };
-        if let Some(text) = self
-            .extras
-            .description
-            .as_ref()
-            .filter(|text| lines(text) != lines(&self.config.description))
-        {
+        let notes = self.extras.description.as_ref();
+        if let Some(text) = notes.filter(|text| lines(text) != lines(&self.config.description)) {
             self.changes.set_description(text.clone());
         }
-        let mut tags = self.config.tags();
-        tags.retain(|tag| {
-            !self.extras.remove.tags.iter().any(|gone| gone.eq_ignore_ascii_case(tag))
-        });
-        for tag in
-            settings.tags.iter().map(String::as_str).chain((!self.extras.untagged).then_some(TAG))
-        {
+        let (mut tags, removed) = (self.config.tags(), &self.extras.remove.tags);
+        tags.retain(|tag| !removed.iter().any(|gone| gone.eq_ignore_ascii_case(tag)));
+        let own_tag = (!self.extras.untagged).then_some(TAG);
+        for tag in settings.tags.iter().map(String::as_str).chain(own_tag) {
             if !tags.iter().any(|held| held.eq_ignore_ascii_case(tag)) {
                 tags.insert(tag);
             }
@@ -277,18 +246,14 @@ impl Diff<'_> {
         let slots = BUSES.iter().find(|(name, _)| *name == bus)?.1;
         // ide2 is where people look for a CD.
         let order = (bus == "ide").then_some(2).into_iter().chain(0..slots);
-        order
-            .map(|slot| format!("{bus}{slot}"))
-            .find(|key| self.resulting(key).is_none() && !self.extras.vacated.contains_key(key))
+        let mut keys = order.map(|slot| format!("{bus}{slot}"));
+        keys.find(|key| self.resulting(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
     /// The boot disk's storage, where the EFI disk and the cloud-init drive go too.
     fn boot_storage(&self, purpose: &str) -> Result<String, String> {
-        let boot = self.config.boot_disk();
-        let storage = boot.as_ref().map(Drive::file).and_then(storage_of);
-        storage
-            .map(str::to_owned)
-            .ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
+        let storage = self.config.boot_disk().and_then(|disk| disk.storage().map(str::to_owned));
+        storage.ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
     }
 
     /// The listed NICs replace the source's in order, each keeping its model, MAC and other options.
@@ -297,19 +262,16 @@ impl Diff<'_> {
         let held = self.config.numbered("net");
         let model =
             held.first().and_then(|(_, nic)| mac_of(nic)).map_or("virtio", |(model, _)| model);
-        let mut unused = (0..)
-            .filter(|index| !held.iter().any(|(held, _)| held == index))
-            .map(|index| (index, Props::parse(model)));
-        let mut slots: Vec<(u32, Props)> = held.iter().take(wanted.list.len()).cloned().collect();
-        slots.extend(unused.by_ref().take(wanted.list.len() - slots.len()));
+        let unused = (0..).filter(|index| !held.iter().any(|(held, _)| held == index));
+        let all = held.iter().cloned().chain(unused.map(|index| (index, Props::parse(model))));
+        let mut slots = Vec::from_iter(all.take(wanted.list.len()));
         // In the order of their keys, which is how they will be read back.
         slots.sort_by_key(|(index, _)| *index);
         for ((index, mut props), nic) in slots.into_iter().zip(&wanted.list) {
             props.set("bridge", &nic.bridge);
             props.remove("tag");
-            for (key, value) in
-                [("tag", nic.vlan), ("mtu", nic.mtu), ("firewall", nic.firewall.map(u32::from))]
-            {
+            let firewall = nic.firewall.map(u32::from);
+            for (key, value) in [("tag", nic.vlan), ("mtu", nic.mtu), ("firewall", firewall)] {
                 value.into_iter().for_each(|value| props.set(key, value));
             }
             if let Some(mac) = &nic.mac {
@@ -324,40 +286,29 @@ impl Diff<'_> {
         }
         for (index, _) in held.iter().skip(wanted.list.len()) {
             let keys = [format!("net{index}"), format!("ipconfig{index}")];
-            self.changes
-                .delete
-                .extend(keys.into_iter().filter(|key| self.config.get(key).is_some()));
+            let present = keys.into_iter().filter(|key| self.config.get(key).is_some());
+            self.changes.delete.extend(present);
         }
     }
 
     fn pci(&mut self, devices: &[pb::PciDevice]) -> Result<(), String> {
         let mut held = self.config.numbered("hostpci");
         for device in devices {
-            if let Some(position) =
-                held.iter().position(|(_, props)| props.get("mapping") == Some(&device.mapping))
-            {
-                held.remove(position);
+            let mapping = &device.mapping;
+            if let Some(at) = held.iter().position(|(_, it)| it.get("mapping") == Some(mapping)) {
+                held.remove(at);
                 continue;
             }
-            let key = (0..16)
-                .map(|slot| format!("hostpci{slot}"))
-                .find(|key| self.resulting(key).is_none());
+            let mut keys = (0..16).map(|slot| format!("hostpci{slot}"));
+            let key = keys.find(|key| self.resulting(key).is_none());
             let mut props = Props::default();
-            props.set("mapping", &device.mapping);
+            props.set("mapping", mapping);
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
-            self.want(
-                &key.ok_or_else(|| format!("it has no free PCI slot for {}", device.mapping))?,
-                props,
-            );
+            self.want(&key.ok_or_else(|| format!("it has no free PCI slot for {mapping}"))?, props);
         }
-        let unwanted = |props: &Props| {
-            self.extras.remove.pci_mappings.iter().any(|gone| props.get("mapping") == Some(gone))
-        };
-        self.changes.delete.extend(
-            held.iter()
-                .filter(|(_, props)| unwanted(props))
-                .map(|(slot, _)| format!("hostpci{slot}")),
-        );
+        let removed = &self.extras.remove.pci_mappings;
+        held.retain(|(_, props)| removed.iter().any(|gone| props.get("mapping") == Some(gone)));
+        self.changes.delete.extend(held.iter().map(|(slot, _)| format!("hostpci{slot}")));
         Ok(())
     }
 
@@ -406,10 +357,9 @@ impl Diff<'_> {
         }
         // Only a Windows password is not a hash. Proxmox would encode it twice, and lock the user out.
         if self.extras.password.iter().flat_map(|password| password.chars()).any(|c| c > 'ÿ') {
-            return Err(
-                "Proxmox garbles a Windows password with characters beyond Latin-1; choose another"
-                    .into(),
-            );
+            let why =
+                "Proxmox garbles a Windows password with characters beyond Latin-1; choose another";
+            return Err(why.into());
         }
         let stored = self.config.get("cipassword");
         self.changes.password =
@@ -422,10 +372,9 @@ impl Diff<'_> {
 fn is_same_value(held: &str, wanted: &str) -> bool {
     let parts =
         |value: &str| value.split(',').map(|part| part.trim().to_owned()).collect::<BTreeSet<_>>();
+    let is_added = |part: &str| part.starts_with("size=") || part == "media=cdrom";
     let (mut held, wanted) = (parts(held), parts(wanted));
-    held.retain(|part| {
-        wanted.contains(part) || !(part.starts_with("size=") || part == "media=cdrom")
-    });
+    held.retain(|part| wanted.contains(part) || !is_added(part));
     held == wanted
 }
 

@@ -4,8 +4,7 @@ use drover_proto::{Size, hotplug, pb};
 
 use super::config::{Config, mac_of};
 use super::configure::{Changes, Extras, changes};
-use super::drive::{Drive, Slots};
-use super::props::Props;
+use super::{Drive, Props, Slots};
 
 const LONGEST_SHOWN: usize = 200;
 
@@ -32,10 +31,8 @@ pub fn too_small(config: &Config, settings: &pb::Settings) -> Vec<(Drive, Size)>
 
 pub fn too_small_in(slots: &Slots, config: &Config, settings: &pb::Settings) -> Vec<(Drive, Size)> {
     let boot = slots.boot_disk(config).zip(settings.disk_bytes);
-    let data = settings
-        .data_disks
-        .iter()
-        .filter_map(|disk| Some((slots.data_disk(config, &disk.name)?, disk.bytes)));
+    let sized = |disk: &pb::DataDisk| Some((slots.data_disk(config, &disk.name)?, disk.bytes));
+    let data = settings.data_disks.iter().filter_map(sized);
     let wanted = boot.into_iter().chain(data).map(|(drive, bytes)| (drive, Size(bytes)));
     wanted.filter(|(drive, size)| drive.size().is_none_or(|held| held < *size)).collect()
 }
@@ -59,20 +56,12 @@ pub fn differences(
         found.push(pb::Difference { needs_restart, ..difference(&written, &later, key) });
     }
     for key in inactive.iter().filter(|key| running && !unwritten.contains(key)) {
-        found.push(pb::Difference {
-            needs_restart: true,
-            pending: true,
-            ..difference(config, &now, key)
-        });
+        let difference = difference(config, &now, key);
+        found.push(pb::Difference { needs_restart: true, pending: true, ..difference });
     }
     for (drive, size) in too_small_in(&extras.slots, config, settings) {
         let sized = |size: Size| format!("size={}", size.exact());
-        found.extend(drive.size().map(|held| pb::Difference {
-            key: drive.key,
-            held: sized(held),
-            wanted: sized(size),
-            ..Default::default()
-        }));
+        found.extend(drive.size().map(|held| differs(&drive.key, &sized(held), &sized(size))));
     }
     found
 }
@@ -85,14 +74,13 @@ fn difference(config: &Config, changes: &Changes, key: &str) -> pb::Difference {
         _ if changes.reverts(key) => (Some("(about to be detached)"), Some("(attached)")),
         _ => (config.get(key), changes.value(key)),
     };
-    let shown =
-        |value: Option<&str>| value.unwrap_or_default().chars().take(LONGEST_SHOWN).collect();
-    pb::Difference {
-        key: key.to_owned(),
-        held: shown(held),
-        wanted: shown(wanted),
-        ..Default::default()
-    }
+    let shown = |it: Option<&str>| String::from_iter(it.unwrap_or("").chars().take(LONGEST_SHOWN));
+    differs(key, &shown(held), &shown(wanted))
+}
+
+pub(crate) fn differs(key: &str, held: &str, wanted: &str) -> pb::Difference {
+    let (key, held, wanted) = (key.into(), held.into(), wanted.into());
+    pb::Difference { key, held, wanted, ..Default::default() }
 }
 
 fn applies_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {

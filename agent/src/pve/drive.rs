@@ -16,6 +16,10 @@ pub struct Drive {
 }
 
 impl Drive {
+    pub(crate) fn parse(key: &str, line: &str) -> Self {
+        Self { key: key.to_owned(), props: Props::parse(line) }
+    }
+
     /// A volume id, a host path, `none` or `cdrom`.
     pub fn file(&self) -> &str {
         self.props.main("file").or_else(|| self.props.get("volume")).unwrap_or_default()
@@ -79,9 +83,8 @@ pub fn owner(volume: &str) -> Option<Vmid> {
     let folder =
         parts.next().filter(|_| volume.contains('/')).and_then(|folder| folder.parse().ok());
     folder.or_else(|| {
-        let rest = ["vm-", "base-", "subvol-", "basevol-"]
-            .iter()
-            .find_map(|prefix| name.strip_prefix(prefix))?;
+        let prefixes = ["vm-", "base-", "subvol-", "basevol-"];
+        let rest = prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))?;
         rest.split('-').next()?.parse().ok()
     })
 }

@@ -86,9 +86,8 @@ fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
     }
     for stem in ["hostpci", "usb", "serial", "parallel"] {
         for (index, device) in config.numbered(stem) {
-            if device.get("mapping").is_none()
-                && !matches!(device.main("host"), Some("spice" | "socket"))
-            {
+            let is_virtual = matches!(device.main("host"), Some("spice" | "socket"));
+            if device.get("mapping").is_none() && !is_virtual {
                 obstacles.push(format!("{stem}{index} is a device of its node"));
             }
         }

@@ -113,10 +113,8 @@ fn is_usable(address: &IpAddr) -> bool {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
     };
-    !(link_local
-        || address.to_canonical().is_loopback()
-        || address.is_unspecified()
-        || address.is_multicast())
+    let is_local = link_local || address.to_canonical().is_loopback();
+    !(is_local || address.is_unspecified() || address.is_multicast())
 }
 
 #[cfg(test)]

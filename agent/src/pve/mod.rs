@@ -27,9 +27,16 @@ pub mod volumes;
 pub use self::call::effects;
 pub use self::files::file_names;
 pub use self::node::{Node, cluster, locks, plugins, runner, usage};
+
+pub(crate) use self::cluster::{Holder, Listed, pool_of};
+pub(crate) use self::configure::{Changes, Extras};
+pub(crate) use self::drive::{Drive, Slots, file_name, is_among, same_volume, storage_of};
+pub(crate) use self::failures::{Remedy, no_quorum};
+pub(crate) use self::runner::{Output, Runner, Running};
+pub(crate) use self::task::{Upid, Verdict};
 pub(crate) use self::{
-    call::Call, cluster::Holder, config::Config, drive::Drive, process::ProcessId, props::Props,
-    runner::Runner, stamps::Stamps, storage::Storage, storage_access::StorageAccess, task::Upid,
+    call::Call, config::Config, effects::Effects, guest_agent::GuestAgent, process::ProcessId,
+    props::Props, stamps::Stamps, storage::Storage, storage_access::StorageAccess,
 };
 
 /// The former name of `volume_users`.

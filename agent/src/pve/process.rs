@@ -87,7 +87,7 @@ impl ProcessId {
     )]
     pub async fn exited(&self) {
         if let Some(Ok(handle)) =
-            self.handle().map(|handle| AsyncFd::with_interest(handle, Interest::READABLE))
+            self.handle().map(|fd| AsyncFd::with_interest(fd, Interest::READABLE))
         {
             _ = handle.readable().await;
         }

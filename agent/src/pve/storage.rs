@@ -34,12 +34,7 @@ pub struct Abilities {
 
 impl Storage {
     fn new(kind: &str, id: &str) -> Self {
-        Self {
-            id: id.to_owned(),
-            kind: kind.to_owned(),
-            settings: BTreeMap::new(),
-            abilities: None,
-        }
+        Self { id: id.into(), kind: kind.into(), settings: BTreeMap::new(), abilities: None }
     }
 
     pub(super) fn get(&self, key: &str) -> Option<&str> {
@@ -89,13 +84,11 @@ impl Storage {
     }
 
     pub fn is_thin(&self) -> bool {
+        let preallocates = matches!(self.get("preallocation"), Some("falloc" | "full"));
         match self.kind.as_str() {
             "zfspool" | "zfs" => self.flag("sparse"),
             "lvmthin" | "rbd" | "btrfs" => true,
-            _ => {
-                self.is_file_based()
-                    && !matches!(self.get("preallocation"), Some("falloc" | "full"))
-            }
+            _ => self.is_file_based() && !preallocates,
         }
     }
 
@@ -155,9 +148,7 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
 
 pub fn parse(text: &str) -> Vec<Storage> {
     let mut storages: Vec<Storage> = Vec::new();
-    for line in
-        text.lines().filter(|line| !line.trim_start().starts_with('#') && !line.trim().is_empty())
-    {
+    for line in text.lines().filter(|it| !it.trim().is_empty() && !it.trim().starts_with('#')) {
         if !line.starts_with(char::is_whitespace) {
             storages.extend(line.split_once(':').map(|(kind, id)| Storage::new(kind, id.trim())));
         } else if let Some(storage) = storages.last_mut() {

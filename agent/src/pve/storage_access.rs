@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use drover_proto::pb;
 
-use super::drive::{file_name, same_volume};
 use super::stamps::{self, Listings, Stamps};
 use super::volumes::VolumeCache;
-use super::{Node, Runner, Storage};
+use super::{Node, Runner, Storage, file_name, same_volume};
 
 /// The error says why the storage is unavailable.
 type Result<T> = std::result::Result<T, String>;

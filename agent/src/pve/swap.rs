@@ -6,8 +6,7 @@ use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
 use super::config::Values;
-use super::drive::{Drive, same_volume};
-use super::{Config, Props};
+use super::{Config, Drive, Props, same_volume};
 
 /// What an operating system is installed for, and so has to change with its disk.
 const HARDWARE: [&str; 10] =
@@ -59,9 +58,8 @@ pub fn prepare(
     if swap.new.is_empty() {
         return Err("its new source has no disk".to_owned());
     }
-    if let Some(key) =
-        swap.new.keys().find(|key| config.get(key).is_some() && !swap.old.contains_key(*key))
-    {
+    let must_stay = |key: &&String| config.get(key).is_some() && !swap.old.contains_key(*key);
+    if let Some(key) = swap.new.keys().find(must_stay) {
         return Err(format!(
             "its new source has a disk at {key}, where the VM has a drive that must stay"
         ));

@@ -112,11 +112,9 @@ impl LogReader {
         } else if let Some(message) = line.strip_prefix("TASK ERROR: ") {
             self.verdict = Some(Verdict::Error(message.to_owned()));
         } else if !line.is_empty() {
-            if let Some(warning) =
-                line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < MAX_WARNINGS)
-            {
-                self.warnings.push(warning.to_owned());
-            }
+            let warning =
+                line.strip_prefix("WARN: ").filter(|_| self.warnings.len() < MAX_WARNINGS);
+            self.warnings.extend(warning.map(str::to_owned));
             if self.recent.len() == RECENT_LINES {
                 self.recent.remove(0);
             }

@@ -6,10 +6,8 @@ use std::io;
 use drover_proto::Vmid;
 use parking_lot::Mutex;
 
-use super::Node;
-use super::cluster::Listed;
-use super::drive::{is_among, storage_of};
 use super::storage::{Storage, find};
+use super::{Listed, Node, is_among, storage_of};
 
 /// Each guest's volumes that are named for another VMID, read again only when its config has changed.
 #[derive(Default)]

@@ -13,6 +13,8 @@ use super::files::{file_names, names_in};
 use super::storage::{IMAGE_CONTENT, Storage};
 use super::{Call, Node, Runner};
 
+const DISK_SUFFIXES: [&str; 4] = [".raw", ".qcow2", ".vmdk", ".subvol"];
+
 type Listing = Result<Arc<Vec<pb::Volume>>, String>;
 
 /// The former name of `VolumeCache`.
@@ -73,9 +75,8 @@ impl VolumeCache {
         let list = async {
             if let Some(folder) = storage.folder("images").filter(|_| storage.is_file_based()) {
                 let (id, folder) = (storage.id.clone(), node.path(folder));
-                let files =
-                    self.visit(&storage.id, limit, move || disk_files(&id, &folder)).await?;
-                if let Some(files) = files {
+                let read = move || disk_files(&id, &folder);
+                if let Some(files) = self.visit(&storage.id, limit, read).await? {
                     return Ok(files);
                 }
             }
@@ -127,15 +128,10 @@ fn disk_files(storage: &str, folder: &Path) -> io::Result<Option<Vec<pb::Volume>
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => continue,
             names => names?,
         };
-        names.retain(|name| {
-            [".raw", ".qcow2", ".vmdk", ".subvol"].iter().any(|suffix| name.ends_with(suffix))
-                && !is_snapshot_file(name)
-        });
-        volumes.extend(names.iter().map(|name| pb::Volume {
-            id: format!("{storage}:{vmid}/{name}"),
-            vmid: vmid.get(),
-            bytes: 0,
-        }));
+        let is_disk = |name: &str| DISK_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+        names.retain(|name| is_disk(name) && !is_snapshot_file(name));
+        let ids = names.iter().map(|name| format!("{storage}:{vmid}/{name}"));
+        volumes.extend(ids.map(|id| pb::Volume { id, vmid: vmid.get(), bytes: 0 }));
     }
     Ok(Some(volumes))
 }

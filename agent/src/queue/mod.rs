@@ -86,11 +86,8 @@ impl Permit {
 impl CommandQueue {
     pub fn new(copies: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        Self {
-            cores: Arc::new(Semaphore::new((cores * 2).clamp(4, 16))),
-            copies,
-            lanes: Mutex::default(),
-        }
+        let cores = Arc::new(Semaphore::new((cores * 2).clamp(4, 16)));
+        Self { cores, copies, lanes: Mutex::default() }
     }
 
     /// Commands on a hung storage use up that storage's permits and no other's.

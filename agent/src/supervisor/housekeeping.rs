@@ -64,9 +64,8 @@ impl UnassignedGuests {
         let (list, node) = (context.watcher.cluster.borrow().clone(), &context.node);
         let (mut before, mut uids, mut any_changed) =
             (std::mem::take(&mut self.markers), Vec::new(), false);
-        for (&vmid, listed) in
-            list.iter().filter(|(_, it)| it.node == node.name && !it.is_container())
-        {
+        let here = list.iter().filter(|(_, it)| it.node == node.name && !it.is_container());
+        for (&vmid, listed) in here {
             let known = before.remove(&vmid).filter(|(version, _)| *version == listed.version);
             let read = || {
                 let notes = node.config(vmid).ok()??.description;

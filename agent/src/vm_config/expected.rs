@@ -4,10 +4,8 @@ use std::io;
 
 use drover_proto::{Vmid, pb};
 
-use crate::pve::cluster::pool_of;
-use crate::pve::configure::Extras;
-use crate::pve::drive::Slots;
-use crate::pve::{Config, Node, ProcessId, drift};
+use crate::pve::drift::{differences, differs};
+use crate::pve::{Config, Extras, Node, ProcessId, Slots, pool_of};
 
 #[derive(Clone)]
 pub struct ExpectedConfig {
@@ -33,19 +31,11 @@ impl ExpectedConfig {
     ) -> io::Result<Vec<pb::Difference>> {
         let process = node.process_of(self.vmid);
         let extras = Extras { slots: slots.unwrap_or_default(), ..self.extras.clone() };
-        let mut found = drift::differences(config, &self.settings, &extras, process.is_some());
-        let differs = |key: &str, held: &str, wanted: &str| pb::Difference {
-            key: key.into(),
-            held: held.into(),
-            wanted: wanted.into(),
-            ..Default::default()
-        };
+        let mut found = differences(config, &self.settings, &extras, process.is_some());
+
         if process.is_some_and(|process| process_key(&process) == self.stale_process) {
-            found.push(pb::Difference {
-                needs_restart: true,
-                pending: true,
-                ..differs("cloud-init", "as at its last start", "the new network settings")
-            });
+            let stale = differs("cloud-init", "as at its last start", "the new network settings");
+            found.push(pb::Difference { needs_restart: true, pending: true, ..stale });
         }
         if let Some(wanted) = &self.settings.pool {
             let held = pool_of(&node.pools()?, self.vmid);

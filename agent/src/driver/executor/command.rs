@@ -9,9 +9,8 @@ use super::{Executor, crash_point};
 use crate::driver::halt::{Result, agent_error};
 use crate::driver::steps::Action;
 use crate::journal::{CallRecord, OpenStep, Step};
-use crate::pve::Call;
 use crate::pve::failures::{Remedy, is_lock_timeout};
-use crate::pve::runner::Running;
+use crate::pve::{Call, Running};
 use crate::queue::{Feedback, Permit};
 
 /// Runs a step's command, and leaves the step open for `rollback::close`.

@@ -3,16 +3,14 @@
 use std::time::{Duration, Instant};
 
 use drover_proto::Vmid;
-use drover_proto::pb::Reason;
 
 use super::Executor;
 use crate::cloud_init::{hash_password, snippets};
 use crate::disks::{self, Disks};
 use crate::driver::guest::{CachedStamps, Guest};
 use crate::driver::steps::{Answer, Decision, Question, Seen, Undecided};
-use crate::driver::{Halt, Result};
-use crate::pve::configure::Extras;
-use crate::pve::{Config, Stamps, Upid};
+use crate::driver::{Halt, Reason, Result};
+use crate::pve::{Config, Extras, Stamps, Upid};
 use crate::vm_config::ExpectedConfig;
 
 /// For so long, one read of the stamps serves all steps that find the config unchanged.

@@ -3,8 +3,7 @@
 use std::process::ExitStatus;
 
 use crate::journal::{CallRecord, OpenStep};
-use crate::pve::runner::Output;
-use crate::pve::{Node, Upid, process};
+use crate::pve::{Node, Output, Upid, process};
 
 /// How long a command may be silent before it writes its stub: Perl's loading, and a lock's wait.
 pub const SILENT_START_MS: i64 = 15_000;
@@ -25,10 +24,7 @@ struct Ended<'a> {
 /// The worker is the command's child.
 pub fn of_running(node: &Node, record: &CallRecord) -> Option<Upid> {
     let ((kind, _), qm) = (record.expects.as_ref()?, record.process.as_ref()?);
-    let is_child = |task: &Upid| {
-        process::stat(task.pid)
-            .is_some_and(|stat| stat.id == task.worker() && stat.parent == qm.pid)
-    };
+    let is_child = |task: &Upid| parent_of_worker(task) == Some(qm.pid);
     let mut tasks = node.active_tasks().into_iter();
     tasks.find(|task| task.kind == *kind && is_child(task)).filter(|_| qm.is_alive())
 }
@@ -70,10 +66,13 @@ pub fn of_ended(
     })
 }
 
+fn parent_of_worker(task: &Upid) -> Option<i32> {
+    process::stat(task.pid).filter(|stat| stat.id == task.worker()).map(|stat| stat.parent)
+}
+
 /// The task's worker runs, and so does the program that started it. Ours has ended, so this is not its task.
 fn has_live_parent(task: &Upid) -> bool {
-    let worker = process::stat(task.pid).filter(|stat| stat.id == task.worker());
-    let parent = worker.map(|worker| process::arguments(worker.parent)).unwrap_or_default();
+    let parent = parent_of_worker(task).map(process::arguments).unwrap_or_default();
     let mut words = parent.iter().take(3).flat_map(|argument| argument.split([' ', '/']));
     words.any(|word| matches!(word, "qm" | "pvesh" | "pvedaemon"))
 }

@@ -4,17 +4,15 @@ use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
 
-use drover_proto::pb::report::Wait;
 use drover_proto::pb::{self, Goal};
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 
 use super::result::{CommandResult, Observed};
 use super::{Executor, find_task};
-use crate::driver::Order;
+use crate::driver::{Order, Wait};
 use crate::pve::process::{self, ProcessId};
-use crate::pve::runner::{Output, Running};
-use crate::pve::task::{Upid, Verdict};
+use crate::pve::{Output, Running, Upid, Verdict};
 
 /// How long Proxmox gets to roll back after its SIGTERM, if it makes no progress.
 const MAX_GRACE: Duration = Duration::from_secs(60);

@@ -3,17 +3,13 @@
 //! The gate reads off a command what it would erase. It passes a volume that the order's consent names,
 //! or in a rollback one that the open step has itself made.
 
-use drover_proto::pb::Reason;
-
 use super::Executor;
 use super::facts::{self, decide};
 use crate::disks::{Disk, Disks};
 use crate::driver::steps::checks::no_other_user;
 use crate::driver::steps::{Action, Decision, Need, Seen, consent};
-use crate::driver::{Guest, Result, fail, retry};
-use crate::journal::OpenStep;
-use crate::pve::effects::Effects;
-use crate::pve::{Call, Config};
+use crate::driver::{Guest, OpenStep, Reason, Result, fail, retry};
+use crate::pve::{Call, Config, Effects};
 
 const BUG_HINT: &str = "this is a bug in drover; please report it";
 
@@ -62,8 +58,7 @@ pub async fn approve(exec: &mut Executor, mut action: Action, config: &Config) -
         let message = format!("something changed just before {}", action.detail);
         return retry(Reason::TaskFailed, &message, &consent::hint(&exec.guest.order));
     }
-    decide(exec, Seen::new(config, &[]), |guest, seen| check(guest, &effects, &disks, seen))
-        .await?;
+    decide(exec, Seen::new(config, &[]), |it, seen| check(it, &effects, &disks, seen)).await?;
     let stamp = |disk: &Disk| Some((disk.info.volume.clone(), disk.volume.stamp.clone()?));
     action.footprint.stamps = disks.among(&effects.volumes).filter_map(stamp).collect();
     Ok(Approved(action))

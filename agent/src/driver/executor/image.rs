@@ -2,13 +2,11 @@
 
 use std::path::PathBuf;
 
-use drover_proto::pb::Reason;
 use drover_proto::pb::image_supply::Source;
-use drover_proto::pb::report::Wait;
 use drover_proto::{ImageKey, pb};
 
 use super::Executor;
-use crate::driver::{Halt, Presence, Result, fail, invalid, retry};
+use crate::driver::{Halt, Presence, Reason, Result, Wait, fail, invalid, retry};
 use crate::images::{FetchError, peek};
 
 pub async fn fetch(exec: &mut Executor) -> Result {
@@ -28,13 +26,10 @@ pub async fn fetch(exec: &mut Executor) -> Result {
         Source::Blob(blob) => pull(exec, blob).await?,
         Source::Volume(file) => {
             let (path, volume) = (context.node.image_file(&file.volume)?, file.volume.clone());
-            let (storage, peeked) =
-                (file.volume.split(':').next().unwrap_or_default(), path.clone());
-            let seen =
-                context.storages.visit(storage, move || Ok(peek(&peeked, &volume).ok())).await;
-            if seen.map_err(Halt::storage_unavailable)?.and_then(|it| it.file).as_ref()
-                != Some(file)
-            {
+            let (storage, peeked) = (file.volume.split(':').next().unwrap_or(""), path.clone());
+            let read = move || Ok(peek(&peeked, &volume).ok().and_then(|it| it.file));
+            let seen = context.storages.visit(storage, read).await;
+            if seen.map_err(Halt::storage_unavailable)?.as_ref() != Some(file) {
                 return changed(file);
             }
             path

@@ -11,7 +11,6 @@ pub mod result;
 mod crash_point;
 mod find_task;
 mod follow;
-
 mod state;
 
 pub use self::crash_point::crash_point;

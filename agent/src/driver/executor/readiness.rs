@@ -5,15 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use drover_proto::pb::readiness::Kind;
-use drover_proto::pb::{Goal, Reason};
 use drover_proto::{WebUrl, pb};
 use serde_json::Value;
 
 use super::Executor;
 use crate::driver::ownership::{Presence, marker_lost};
-use crate::driver::{Condition, Halt, OperationKind, Result, fail};
-use crate::pve::Config;
-use crate::pve::guest_agent::GuestAgent;
+use crate::driver::{Condition, Goal, Halt, OperationKind, Reason, Result, fail};
+use crate::pve::{Config, GuestAgent};
 use crate::settings::format_duration;
 
 /// A guest sends no event when it is up, so it is polled, and a slow one less and less often.

@@ -4,9 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use drover_proto::pb::{Failure, Reason};
-
-use crate::driver::{Halt, Result};
+use crate::driver::{Failure, Halt, Reason, Result};
 use crate::journal::CallRecord;
 use crate::pve::failures::{Remedy, classify};
 use crate::pve::task::{LogReader, Upid, Verdict};

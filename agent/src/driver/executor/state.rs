@@ -4,15 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use drover_proto::pb::report::Wait;
-use drover_proto::pb::{Goal, Reason};
 use drover_proto::{Vmid, logging, now_ms};
 use tokio::sync::watch;
 
 use crate::context::Context;
 use crate::disks::History;
 use crate::driver::steps::checks::WHEN_DONE_HINT;
-use crate::driver::{Guest, Halt, Order, Presence, Result, retry};
+use crate::driver::{Goal, Guest, Halt, Order, Presence, Reason, Result, Wait, retry};
 use crate::journal::{CallRecord, Target};
 use crate::pve::{Config, Holder, remote};
 use crate::queue::Permit;
@@ -70,11 +68,8 @@ impl Executor {
 
     /// The journal's record of a command that begins now.
     pub fn new_record(&self) -> CallRecord {
-        CallRecord {
-            id: self.context.runner.new_call_id(),
-            since_ms: now_ms(),
-            ..Default::default()
-        }
+        let id = self.context.runner.new_call_id();
+        CallRecord { id, since_ms: now_ms(), ..Default::default() }
     }
 
     pub fn log(&self, level: tracing::Level, message: impl std::fmt::Display) {

@@ -5,10 +5,8 @@ use std::time::Instant;
 use super::plan::{self, Rollback, TaskLog};
 use super::{leftovers, remove, reopen, repair};
 use crate::driver::executor::{CommandResult, Executor, command};
-use crate::driver::{Halt, Presence, Result};
-use crate::journal::{OpenStep, Step};
-use crate::pve::failures::no_quorum;
-use crate::pve::{Config, Upid};
+use crate::driver::{Halt, OpenStep, Presence, Result, Step};
+use crate::pve::{Config, Upid, no_quorum};
 
 /// Closes the step that an earlier agent or attempt left open. The steps then find what is still to do.
 pub async fn recover(exec: &mut Executor) -> Result {

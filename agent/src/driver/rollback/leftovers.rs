@@ -3,13 +3,10 @@
 use std::time::Instant;
 
 use drover_proto::Vmid;
-use drover_proto::pb::Reason;
 
 use crate::driver::executor::{Executor, command, gate};
-use crate::driver::{Halt, Presence, Result, retry};
-use crate::journal::OpenStep;
-use crate::pve::drive::{is_among, same_volume, storage_of};
-use crate::pve::{Call, Config, remote};
+use crate::driver::{Halt, OpenStep, Presence, Reason, Result, retry};
+use crate::pve::{Call, Config, is_among, remote, same_volume, storage_of};
 
 const FREE_HINT: &str = "its `imgdel` task in Proxmox says why; then run `drover retry`";
 

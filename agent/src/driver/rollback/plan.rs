@@ -9,11 +9,8 @@ use drover_proto::Vmid;
 
 use crate::driver::executor::{CommandResult, Outcome, SILENT_START_MS};
 use crate::driver::steps::has_renamed_disks;
-use crate::driver::{Guest, Presence};
-use crate::journal::{OpenStep, Step};
-use crate::pve::drive::is_among;
-use crate::pve::failures::Remedy;
-use crate::pve::{Config, Storage, Upid};
+use crate::driver::{Guest, OpenStep, Presence, Step};
+use crate::pve::{Config, Remedy, Storage, Upid, is_among};
 
 /// pmxcfs keeps whole seconds.
 const CLOCK_SLACK_MS: i64 = 1000;

@@ -1,9 +1,8 @@
 //! Removes a guest that was never finished.
 
 use super::leftovers::{self, undo};
-use crate::driver::Result;
 use crate::driver::executor::{Executor, command, gate};
-use crate::journal::{OpenStep, Step};
+use crate::driver::{OpenStep, Result, Step};
 use crate::pve::{Call, Config};
 
 pub enum Removal {

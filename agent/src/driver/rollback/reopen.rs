@@ -1,9 +1,7 @@
 //! Opens a step for rollback when the node shows an interrupted command that the journal does not have open.
 
-use drover_proto::pb::Reason;
-
 use crate::driver::executor::Executor;
-use crate::driver::{Guest, Presence, Result, retry};
+use crate::driver::{Guest, Presence, Reason, Result, retry};
 use crate::journal::{Footprint, OpenStep, Step};
 use crate::pve::{Config, Drive};
 
@@ -11,10 +9,8 @@ use crate::pve::{Config, Drive};
 pub fn if_abandoned_clone(exec: &mut Executor, config: &Config) -> Result {
     let (node, guest) = (&exec.context.node, &exec.guest);
     let Some(origin) = guest.order.spec.from_template() else { return Ok(()) };
-    if config.lock() != Some("clone")
-        || guest.was_created()
-        || node.vm_flock(guest.vmid()).is_some()
-    {
+    let is_half_made = config.lock() == Some("clone") && !guest.was_created();
+    if !is_half_made || node.vm_flock(guest.vmid()).is_some() {
         return Ok(());
     }
     let source = exec.source_vmid().map(|source| node.config(source)).transpose()?.flatten();

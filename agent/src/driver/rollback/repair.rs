@@ -4,8 +4,7 @@ use super::leftovers::{self, undo};
 use super::plan::{self, Revert};
 use crate::driver::executor::Executor;
 use crate::driver::steps::attach;
-use crate::driver::{Presence, Result};
-use crate::journal::OpenStep;
+use crate::driver::{OpenStep, Presence, Result};
 use crate::pve::{Call, Config, swap};
 
 /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
@@ -14,7 +13,7 @@ pub async fn revert_settings(exec: &mut Executor, open: &OpenStep, config: &Conf
     if let Some(Revert { keys, empty_disks }) = plan::pending_to_revert(&open, config) {
         open.footprint.erases.extend(empty_disks);
         exec.guest.entry.open.iter_mut().for_each(|held| held.footprint = open.footprint.clone());
-        undo(exec, &Call::set(open.vmid, &config.digest).option("revert", keys.join(","))).await?;
+        undo(exec, &Call::set(open.vmid, &config.digest).reverting(&keys)).await?;
     }
     let Presence::Ours(config) = exec.presence_at(open.vmid)? else { return Ok(()) };
     let keys = plan::unused_to_erase(&open, &config);
@@ -26,12 +25,9 @@ pub async fn revert_settings(exec: &mut Executor, open: &OpenStep, config: &Conf
 
 /// An interrupted `delsnapshot` leaves its lock, and can be run again once that is lifted.
 pub async fn unlock_snapshots(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
-    if config.lock() == Some("snapshot-delete")
-        && exec.context.node.lock_holder(open.vmid).is_none()
-    {
-        unlock(exec, open, config).await?;
-    }
-    Ok(())
+    let is_abandoned = config.lock() == Some("snapshot-delete")
+        && exec.context.node.lock_holder(open.vmid).is_none();
+    if is_abandoned { unlock(exec, open, config).await } else { Ok(()) }
 }
 
 async fn unlock(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
@@ -62,8 +58,5 @@ pub async fn finish_arrival(exec: &mut Executor, open: &OpenStep, config: &Confi
             leftovers::free(exec, open.vmid, &volume).await?;
         }
     }
-    if config.lock() == Some("migrate") {
-        unlock(exec, open, config).await?;
-    }
-    Ok(())
+    if config.lock() == Some("migrate") { unlock(exec, open, config).await } else { Ok(()) }
 }

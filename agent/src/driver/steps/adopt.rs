@@ -1,11 +1,9 @@
 //! `Mark` and `Unmark`: adopting an existing VM, and releasing it. Only the marker changes; the VM runs on.
 
-use drover_proto::pb::Reason;
-
 use super::checks::{HALF_SWAPPED_HINT, any_lock, no_foreign_pending};
 use super::{Action, Decision, Seen};
 use crate::disks::Ledger;
-use crate::driver::{Guest, fail};
+use crate::driver::{Guest, Reason, fail};
 use crate::pve::Config;
 use crate::pve::call::{Call, TAG};
 use crate::vm_config::Marker;
@@ -58,12 +56,8 @@ pub fn unmark(guest: &Guest, seen: &Seen) -> Decision {
     if !guest.order.spec.adopted && tags.remove(TAG) {
         values.push(("tags", Vec::from_iter(tags).join(";")));
     }
-    let (mut call, mut emptied) = (Call::set(vmid, &config.digest), Vec::new());
-    for (key, value) in values {
-        match value.as_str() {
-            "" => emptied.push(key.to_owned()),
-            value => call = call.option(key, value),
-        }
-    }
-    Action::on(config, call.deleting(&emptied), "removing its marker").needed()
+    let emptied = values.extract_if(.., |(_, value)| value.is_empty());
+    let emptied = Vec::from_iter(emptied.map(|(key, _)| key.to_owned()));
+    let call = Call::set(vmid, &config.digest).options(values).deleting(&emptied);
+    Action::on(config, call, "removing its marker").needed()
 }

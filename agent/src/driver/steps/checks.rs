@@ -1,10 +1,9 @@
 //! Checks that several steps share: others' locks, pending changes and use of our volumes.
 
 use drover_proto::Vmid;
-use drover_proto::pb::Reason;
 
 use super::{Decision, Need, Seen};
-use crate::driver::{Guest, Result, fail};
+use crate::driver::{Guest, Reason, Result, fail};
 use crate::pve::Config;
 
 pub const WHEN_DONE_HINT: &str = "run `drover retry` when that is done";

@@ -1,10 +1,8 @@
 //! `Configure` and `Grow`: bringing a VM's config to its settings, when it is new and whenever they change.
 
-use drover_proto::pb::Reason;
-
 use super::checks::{no_foreign_pending, no_other_user};
 use super::{Action, Decision, Need, Seen, consent, record};
-use crate::driver::{Condition, Guest, Halt, fail, invalid};
+use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid};
 use crate::pve::configure::changes;
 use crate::pve::drift::{is_read_at_boot, replugs_nic, too_small_in};
 use crate::pve::{Call, swap};

@@ -1,10 +1,9 @@
 //! Which volumes and snapshots an order may erase. The gate enforces this; steps ask early too,
 //! so that work which cannot end well costs no downtime.
 
-use drover_proto::pb::owned_volume::{Attachment, Role, Side};
 use drover_proto::pb::{self, Goal, Reason};
 
-use crate::disks::Disk;
+use crate::disks::{Attachment, Disk, Role, Side};
 use crate::driver::{Condition, Guest, Order, Result, fail};
 
 /// How long an inventory may take between reading a config and reading the clock.

@@ -2,17 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::pb::Reason;
 use drover_proto::pb::disk::Kind;
 use drover_proto::pb::recipe::Origin;
-use drover_proto::pb::report::State;
-use drover_proto::pb::report::Wait;
 use drover_proto::{Size, Vmid, pb};
 
 use super::checks::{any_lock, check_again, config_lock, wait_for_flock};
 use super::{Action, Decision, Need, Seen};
-use crate::driver::{Guest, Halt, Presence, fail, invalid};
-use crate::journal::Step;
+use crate::driver::{Guest, Halt, Presence, Reason, State, Step, Wait, fail, invalid};
 use crate::pve::call::{Call, CloneOptions};
 use crate::pve::drive::{Drive, total_bytes};
 use crate::pve::facts::clone_obstacles;
@@ -130,7 +126,7 @@ fn clone(guest: &Guest, origin: &pb::FromTemplate, seen: &Seen) -> Decision {
         Source::Gone(vmid) => {
             return invalid(&format!("VM {vmid} is no longer that template on {node}"));
         }
-        // The coordinator ends the wait for one that has failed. Its timeline matches on this text.
+        // The coordinator ends the wait for one that has failed. An older one matches on this text.
         Source::Building | Source::Failed => {
             let detail = "waiting for its template".into();
             return Ok(Need::Wait { kind: Wait::Template, detail, on_timeout: None });

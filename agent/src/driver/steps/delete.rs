@@ -1,10 +1,8 @@
 //! `LeaveHa`, `Stop` and `Destroy`.
 
-use drover_proto::pb::Goal;
-
 use super::power::{clean_shutdown, wait_for_ha};
 use super::{Action, Decision, Need, Seen, consent};
-use crate::driver::Guest;
+use crate::driver::{Goal, Guest};
 use crate::journal::{Footprint, Step};
 use crate::pve::Call;
 

@@ -2,11 +2,10 @@
 //! and data disks that the fleet file no longer names.
 
 use drover_proto::pb;
-use drover_proto::pb::owned_volume::Attachment;
 
 use super::consent::may_erase;
 use super::{Action, Decision, Need, Seen};
-use crate::disks::Disk;
+use crate::disks::{Attachment, Disk};
 use crate::driver::Guest;
 use crate::pve::Call;
 

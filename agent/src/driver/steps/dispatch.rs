@@ -1,16 +1,10 @@
 //! Picks a step's function by who owns the VMID. Only `Mark` ever changes a VM that is not ours.
 
-use drover_proto::pb::report::Wait;
-use drover_proto::pb::{Goal, Reason};
-
-use super::checks;
 use super::{
-    Decision, Need, Seen, adopt, configure, create, delete, discard, membership, power, record,
-    replace, template,
+    Decision, Need, Seen, adopt, checks, configure, create, delete, discard, membership, power,
+    record, replace, template,
 };
-use crate::driver::ownership::{Presence, marker_lost};
-use crate::driver::{Guest, Halt, retry};
-use crate::journal::Step;
+use crate::driver::{Goal, Guest, Halt, Presence, Reason, Step, marker_lost, retry};
 use crate::pve::failures::no_quorum;
 
 pub fn need(step: Step, presence: &Presence, guest: &mut Guest, seen: &Seen) -> Decision {
@@ -81,6 +75,5 @@ pub fn recheck(presence: &Presence, guest: &Guest, seen: &Seen) -> Decision<Opti
 }
 
 fn wait_for_quorum() -> Need {
-    let detail = "waiting for the cluster to regain quorum".into();
-    Need::Wait { kind: Wait::Other, detail, on_timeout: Some(no_quorum()) }
+    Need::wait_or_fail("waiting for the cluster to regain quorum", no_quorum())
 }

@@ -11,11 +11,9 @@ pub fn join_pool(guest: &Guest, seen: &Seen) -> Decision {
         return Ok(Need::Done);
     }
     let is_flat = seen.pve_version()?.starts_with("8.0");
-    let mut call =
-        if is_flat { Call::join_flat_pool(vmid, pool) } else { Call::join_pool(vmid, pool) };
-    if pools.values().any(|members| members.contains(&vmid)) {
-        call = call.option("allow-move", 1);
-    }
+    let join = if is_flat { Call::join_flat_pool } else { Call::join_pool };
+    let is_in_another = pools.values().any(|members| members.contains(&vmid));
+    let call = join(vmid, pool).maybe("allow-move", is_in_another.then_some("1"));
     Action::new(call, format!("joining pool {pool}"), None).needed()
 }
 

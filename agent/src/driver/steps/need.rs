@@ -1,9 +1,7 @@
 //! What a step decides.
 
-use drover_proto::pb::{Failure, Reason, report::Wait};
-
 use super::Question;
-use crate::driver::Halt;
+use crate::driver::{Failure, Halt, Reason, Wait};
 use crate::journal::Footprint;
 use crate::pve::{Call, Config};
 use crate::queue::Weight;
@@ -45,13 +43,12 @@ impl Need {
         Self::Wait { kind: Wait::Other, detail: detail.into(), on_timeout: None }
     }
 
+    pub fn wait_or_fail(detail: impl Into<String>, on_timeout: Failure) -> Self {
+        Self::Wait { kind: Wait::Other, detail: detail.into(), on_timeout: Some(on_timeout) }
+    }
+
     pub fn wait_for_lock(what: String, hint: &str) -> Self {
-        let detail = format!("waiting: {what}");
-        Self::Wait {
-            kind: Wait::Other,
-            detail,
-            on_timeout: Some(Failure::new(Reason::Locked, what, hint)),
-        }
+        Self::wait_or_fail(format!("waiting: {what}"), Failure::new(Reason::Locked, what, hint))
     }
 }
 

@@ -1,12 +1,9 @@
 //! `Start` and `Shutdown`. A running VM is shut down only with the operator's consent in the order.
 
-use drover_proto::pb::report::Wait;
-use drover_proto::pb::{Failure, Reason};
-
 use super::checks::HALF_SWAPPED_HINT;
 use super::replace::check_swap;
 use super::{Action, Decision, Need, Seen};
-use crate::driver::{Condition, Guest, Halt, OperationKind, Power, fail};
+use crate::driver::{Condition, Failure, Guest, Halt, OperationKind, Power, Reason, fail};
 use crate::pve::{Call, Config};
 use crate::queue::Weight;
 
@@ -116,6 +113,6 @@ pub fn clean_shutdown(guest: &Guest, config: &Config) -> Decision {
 pub fn wait_for_ha(guest: &Guest, verb: &str) -> Need {
     let message = format!("HA has not carried out the {verb} of VM {}", guest.vmid());
     let hint = "see `ha-manager status`, then run `drover retry`";
-    let on_timeout = Some(Failure::new(Reason::TaskFailed, message, hint));
-    Need::Wait { kind: Wait::Other, detail: format!("waiting for HA to {verb} it"), on_timeout }
+    let failure = Failure::new(Reason::TaskFailed, message, hint);
+    Need::wait_or_fail(format!("waiting for HA to {verb} it"), failure)
 }

@@ -7,8 +7,7 @@ use super::checks::no_foreign_pending;
 use super::{Action, Decision, Need, Seen};
 use crate::disks::{Disks, Ledger, LedgerEntry};
 use crate::driver::Guest;
-use crate::pve::configure::Changes;
-use crate::pve::{Call, Config};
+use crate::pve::{Call, Changes, Config};
 
 /// A ledger that cannot be written now is no reason to fail: it is tried again while the VM is at rest.
 pub fn record(guest: &mut Guest, seen: &Seen) -> Decision {
@@ -19,8 +18,8 @@ pub fn record(guest: &mut Guest, seen: &Seen) -> Decision {
         return Ok(Need::Done);
     }
     let Some(disks) = seen.disks_if_available()? else { return Ok(Need::Done) };
-    let (ledger, held) =
-        (ledger(guest, &disks), Ledger::find(&config.description, &guest.order.uid));
+    let ledger = ledger(guest, &disks);
+    let held = Ledger::find(&config.description, &guest.order.uid);
     // Release 0.2 could leave a data disk's forced deletion pending, for the next restart to carry out.
     let is_ours = |key: &&str| held.is_none() && disks.slots(config).holds(key);
     let forced =
@@ -33,10 +32,7 @@ pub fn record(guest: &mut Guest, seen: &Seen) -> Decision {
     let Some(notes) = notes_with(guest, &ledger, &config.description) else {
         return Ok(Need::Done);
     };
-    let mut call = Call::set(vmid, &config.digest).option("description", notes);
-    if !forced.is_empty() {
-        call = call.option("revert", forced.join(","));
-    }
+    let call = Call::set(vmid, &config.digest).option("description", notes).reverting(&forced);
     Action::new(call, "listing its disks in its notes", None).needed()
 }
 

@@ -6,19 +6,15 @@
 
 use std::collections::BTreeMap;
 
-use drover_proto::pb::Reason;
-use drover_proto::pb::owned_volume::Side;
 use drover_proto::{Vmid, pb};
 
 use super::checks::{any_lock, may_lose_disks};
 use super::record::delete_with_ledger;
 use super::revert::{self, set_lines, slot_in_use};
 use super::{Action, Decision, Need, Question, Seen, consent};
-use crate::disks::{Disk, Disks};
-use crate::driver::{Guest, Halt, OperationKind, fail, retry};
-use crate::journal::Step;
-use crate::pve::drive::{Drive, same_volume};
-use crate::pve::{Call, Config, stamps, swap};
+use crate::disks::{Disk, Disks, Side};
+use crate::driver::{Guest, Halt, OperationKind, Reason, Step, fail, retry};
+use crate::pve::{Call, Config, Drive, same_volume, stamps, swap};
 use crate::vm_config::Marker;
 
 /// An earlier swap that this operation is to undo: as a revert, or before a further replace.
@@ -53,7 +49,11 @@ pub fn swap_disks(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
     }
     let config = seen.config;
     match (step, guest.own_swap().cloned()) {
-        (Step::DeleteSnapshots, _) => delete_snapshot(guest, config),
+        (Step::DeleteSnapshots, _) => {
+            let Some(last) = config.snapshot_list().pop() else { return Ok(Need::Done) };
+            let (call, name) = (Call::delete_snapshot(guest.vmid(), &last.name), &last.name);
+            Action::on(config, call, format!("deleting snapshot {name}")).part(name).needed()
+        }
         (Step::Restore, _) => match swap_to_undo(guest).cloned() {
             Some(swap) => revert::restore(guest, &swap, config, &disks),
             None => Ok(Need::Done),
@@ -109,14 +109,6 @@ fn plan_swap(guest: &Guest, disks: &Disks, seen: &Seen) -> Decision<pb::Swap> {
         ..swap::prepare(order.vmid, config, &donor, &keys, &order.settings)
             .map_err(Halt::invalid)?
     })
-}
-
-fn delete_snapshot(guest: &Guest, config: &Config) -> Decision {
-    let Some(pb::Snapshot { name, .. }) = config.snapshot_list().pop() else {
-        return Ok(Need::Done);
-    };
-    let call = Call::delete_snapshot(guest.vmid(), &name);
-    Action::on(config, call, format!("deleting snapshot {name}")).part(&name).needed()
 }
 
 fn detach_old_disks(guest: &mut Guest, config: &Config, disks: &Disks) -> Decision {

@@ -1,16 +1,13 @@
 //! `Restore` undoes a replace: its new disks are erased, and the old ones return to their slots.
 
-use drover_proto::pb::Reason;
-use drover_proto::pb::owned_volume::{Attachment, Side};
 use drover_proto::{Vmid, pb};
 
 use super::record::delete_with_ledger;
 use super::{Action, Decision, Need, consent};
-use crate::disks::Disks;
-use crate::driver::{Guest, fail};
+use crate::disks::{Attachment, Disks, Side};
+use crate::driver::{Guest, Reason, fail};
 use crate::pve::config::{Config, Values};
-use crate::pve::drive::same_volume;
-use crate::pve::{Call, swap};
+use crate::pve::{Call, same_volume, swap};
 
 /// Fails unless the swap can be undone in full.
 pub fn check(guest: &Guest, swap: &pb::Swap, config: &Config, disks: &Disks) -> Decision<()> {
@@ -77,9 +74,8 @@ fn old_lines(swap: &pb::Swap, disks: &Disks) -> Decision<Values> {
 /// The `set` that gives the config these lines and deletes the empty ones; `None` if it has them.
 pub fn set_lines(vmid: Vmid, config: &Config, lines: &Values) -> Option<Call> {
     let (set, delete) = swap::still_to_set(config, lines);
-    let call = Call::set(vmid, &config.digest);
-    let call = set.iter().fold(call, |call, (key, line)| call.option(key, line)).deleting(&delete);
-    (!set.is_empty() || !delete.is_empty()).then_some(call)
+    let is_needed = !set.is_empty() || !delete.is_empty();
+    is_needed.then(|| Call::set(vmid, &config.digest).options(set).deleting(&delete))
 }
 
 pub fn slot_in_use<T>(key: &str, blocked: &str) -> Decision<T> {

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use drover_proto::Vmid;
-use drover_proto::pb::report::State;
 
 use crate::disks::Disks;
-use crate::driver::Presence;
+use crate::driver::{Presence, State};
 use crate::pve::{Config, ProcessId, Stamps, Storage};
 use crate::vm_config::ExpectedConfig;
 

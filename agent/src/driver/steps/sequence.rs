@@ -16,8 +16,7 @@
 //! delete   LeaveHa ─ Stop ─ Destroy
 //! ```
 
-use crate::driver::{OperationKind, Order};
-use crate::journal::Step;
+use crate::driver::{OperationKind, Order, Step};
 
 /// For an order whose guest is to be present.
 pub fn steps_for(order: &Order) -> Vec<Step> {

@@ -3,7 +3,7 @@
 use drover_proto::Vmid;
 
 use super::Call;
-use crate::pve::{Config, Drive, Props};
+use crate::pve::{Config, Props};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Effects {
@@ -26,8 +26,7 @@ impl Call {
     /// `config` is that of `vmid`. The error is for a command whose effects nobody has written down here.
     pub fn effects(&self, vmid: Vmid, config: &Config, running: bool) -> Result<Effects, String> {
         let words: Vec<&str> = self.args.iter().map(String::as_str).collect();
-        let volume_at =
-            |key: &str| Drive { key: key.into(), props: config.props(key) }.file().to_owned();
+        let volume_at = |key| config.drive(key).map(|it| it.file().to_owned()).unwrap_or_default();
         let forced_deletes = || config.forced_deletes().into_iter();
         let mut snapshots = Vec::new();
         let mut volumes = match (self.program, &words[..]) {

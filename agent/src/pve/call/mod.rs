@@ -135,7 +135,20 @@ impl Call {
         call.option("target-disk", disk).option("target-digest", digest).task("qmmove", from)
     }
 
-    /// Takes the keys out of the config; none adds nothing.
+    /// Gives these keys of the config their values.
+    pub(crate) fn options<K: AsRef<str>>(
+        self,
+        values: impl IntoIterator<Item = (K, String)>,
+    ) -> Self {
+        values.into_iter().fold(self, |call, (key, value)| call.option(key.as_ref(), value))
+    }
+
+    /// Drops the pending changes of these keys, if there are any.
+    pub(crate) fn reverting(self, keys: &[String]) -> Self {
+        if keys.is_empty() { self } else { self.option("revert", keys.join(",")) }
+    }
+
+    /// Takes these keys, if there are any, out of the config.
     #[must_use]
     pub fn deleting(self, keys: &[String]) -> Self {
         if keys.is_empty() { self } else { self.option("delete", keys.join(",")) }
@@ -175,10 +188,8 @@ impl Call {
     }
 
     pub fn list_zvols(pool: &str) -> Self {
-        Self::new(
-            "zfs",
-            &[&"list", &"-Hp", &"-t", &"volume", &"-d", &1, &"-o", &"name,guid,creation", &pool],
-        )
+        let fields = "name,guid,creation";
+        Self::new("zfs", &[&"list", &"-Hp", &"-t", &"volume", &"-d", &1, &"-o", &fields, &pool])
     }
 
     pub fn list_volumes(storage: &str) -> Self {

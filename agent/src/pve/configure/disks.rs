@@ -2,9 +2,9 @@
 
 use drover_proto::{Size, pb};
 
-use super::super::drive::{DataSlot, Drive};
-use super::super::props::{Props, is_true};
 use super::Diff;
+use crate::pve::drive::{DataSlot, Drive};
+use crate::pve::props::{Props, is_true};
 
 impl Diff<'_> {
     pub(super) fn disks(&mut self, settings: &pb::Settings) -> Result<(), String> {

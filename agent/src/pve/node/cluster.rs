@@ -153,11 +153,8 @@ impl Node {
         listed: &Listed,
     ) -> io::Result<Option<(NodeName, Config)>> {
         let read = |node: NodeName| {
-            let config = if listed.is_container() {
-                self.container_config(&node, vmid)?
-            } else {
-                self.config_on(&node, vmid)?
-            };
+            let read = if listed.is_container() { Self::container_config } else { Self::config_on };
+            let config = read(self, &node, vmid)?;
             io::Result::Ok(config.map(|config| (node, config)))
         };
         if let found @ Some(_) = read(listed.node.clone())? {
@@ -213,10 +210,9 @@ impl Node {
             } else if let (Some(mapping), Some((key, value))) =
                 (mappings.last_mut(), line.trim().split_once(' '))
             {
+                let is_here = || Props::parse(value).get("node") == Some(&self.name);
                 match key {
-                    "map" if Props::parse(value).get("node") == Some(&self.name) => {
-                        mapping.devices += 1
-                    }
+                    "map" if is_here() => mapping.devices += 1,
                     "mdev" => mapping.mdev = is_true(value.trim()),
                     _ => {}
                 }

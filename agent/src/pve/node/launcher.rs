@@ -57,9 +57,8 @@ impl Launcher {
         let mut answers = BufReader::new(answers).lines();
         let greeting =
             tokio::time::timeout(LOADING_LIMIT, answers.next_line()).await??.unwrap_or_default();
-        let programs = greeting
-            .strip_prefix("ready ")
-            .ok_or_else(|| io::Error::other("perl could not load qm"))?;
+        let programs = greeting.strip_prefix("ready ");
+        let programs = programs.ok_or_else(|| io::Error::other("perl could not load qm"))?;
         let listeners = Listeners::default();
         Ok(Self {
             requests,

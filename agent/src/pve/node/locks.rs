@@ -8,7 +8,7 @@ use drover_proto::Vmid;
 use nix::sys::stat::{major, minor};
 
 use super::Node;
-use crate::pve::process;
+use crate::pve::{Upid, process};
 
 pub struct Flock {
     pub exclusive: bool,
@@ -70,15 +70,14 @@ impl Node {
 
     /// The process or task that is working on a VM that has a `lock:` line, if one can be found.
     pub fn lock_holder(&self, vmid: Vmid) -> Option<String> {
-        let concerns = |task: &crate::pve::task::Upid| {
-            task.id == vmid.to_string() || (task.kind == "vzdump" && task.id.is_empty())
-        };
-        let task = || {
-            self.active_tasks().into_iter().find(|task| concerns(task) && task.worker().is_alive())
-        };
-        self.vm_flock(vmid)
-            .map(|flock| flock.holder())
-            .or_else(|| task().map(|task| format!("task {task}")))
+        if let Some(flock) = self.vm_flock(vmid) {
+            return Some(flock.holder());
+        }
+        let concerns =
+            |it: &Upid| it.id == vmid.to_string() || (it.kind == "vzdump" && it.id.is_empty());
+        let task =
+            self.active_tasks().into_iter().find(|it| concerns(it) && it.worker().is_alive());
+        task.map(|task| format!("task {task}"))
     }
 }
 

@@ -53,11 +53,9 @@ impl Node {
         }
         let path = path.to_owned();
         self.pmxcfs.run(move || work(&path)).unwrap_or_else(|| {
-            let message = format!(
-                "/etc/pve on {} has not answered for {} s; see `systemctl status pve-cluster`",
-                self.name,
-                PMXCFS_LIMIT.as_secs()
-            );
+            let (name, limit) = (&self.name, PMXCFS_LIMIT.as_secs());
+            let hint = "see `systemctl status pve-cluster`";
+            let message = format!("/etc/pve on {name} has not answered for {limit} s; {hint}");
             Err(io::Error::new(io::ErrorKind::TimedOut, message))
         })
     }

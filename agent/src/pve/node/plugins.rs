@@ -49,9 +49,8 @@ impl Node {
 
     /// The file behind an ISO, import or container-template volume, and never one outside those folders.
     pub fn image_file(&self, volume: &str) -> io::Result<PathBuf> {
-        let unknown = || {
-            io::Error::new(io::ErrorKind::NotFound, format!("{} has no file {volume}", self.name))
-        };
+        let message = format!("{} has no file {volume}", self.name);
+        let unknown = || io::Error::new(io::ErrorKind::NotFound, message.as_str());
         let (storage, name) = volume.split_once(':').ok_or_else(unknown)?;
         let (content, file) = name.split_once('/').ok_or_else(unknown)?;
         let is_plain_name =

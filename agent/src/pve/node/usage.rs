@@ -62,9 +62,8 @@ fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
                 usage.memory = number(8);
             }
             [kind, name, storage] if kind.contains("-storage") && name == node && fresh(1) => {
-                if let (Some(total), Some(used)) = (number(2), number(3)) {
-                    usage.storages.insert(storage.to_owned(), Space { total, used });
-                }
+                let (Some(total), Some(used)) = (number(2), number(3)) else { continue };
+                usage.storages.insert(storage.to_owned(), Space { total, used });
             }
             [kind, vmid]
                 if kind.contains("-vm") && fields.get(3) == Some(&"running") && fresh(5) =>
