@@ -5,7 +5,6 @@ use std::net::IpAddr;
 
 use drover_proto::{Vmid, pb};
 
-use super::cluster::describe_guest;
 use super::context::{Context, Resources};
 use super::diff::{NewVm, applied_config};
 use super::guest_spec::{PlannedSettings, Readiness, is_from_image, may_be_renumbered};
@@ -30,13 +29,14 @@ pub fn create_vms<'a>(
     drafts: Vec<Draft<'a, '_>>,
     resources: &mut Resources<'a>,
 ) -> Vec<(usize, Load)> {
-    let guests = resources.ids.vmids.cluster.guests.values();
-    let foreign = guests.filter(|guest| !guest.template && guest.mark.is_none());
+    let cluster = resources.capacity.cluster;
+    let foreign = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
     let foreign: BTreeMap<_, _> = foreign.map(|guest| (guest.name.as_str(), *guest)).collect();
     let (mut vms, mut loads, mut presets) = (Plan::default(), Vec::new(), Presets::default());
     for draft in drafts {
         let Draft { new, vmid, ips, .. } = draft;
-        check_name_and_mac(new, foreign.get(new.vm.name.as_str()).copied(), &mut cx.problems);
+        let namesake = foreign.get(new.vm.name.as_str()).map(|guest| cluster.describe(guest));
+        check_name_and_mac(new, namesake, &mut cx.problems);
         let Some(vmid) = vmid else { continue };
         let documents = cx.documents(new.group, new.vm, vmid, ips);
         let Some(placement) = draft.placement else { continue };
@@ -97,12 +97,11 @@ fn vm_record<'a>(
     Ok(record)
 }
 
-/// `namesake` is a guest that is not drover's and has the new VM's name.
-fn check_name_and_mac(new: &NewVm, namesake: Option<&pb::Guest>, problems: &mut Problems) {
+/// `namesake` describes a guest that has no marker and has the new VM's name.
+fn check_name_and_mac(new: &NewVm, namesake: Option<String>, problems: &mut Problems) {
     let NewVm { group, vm, .. } = new;
-    if let Some(guest) = namesake {
+    if let Some(other) = namesake {
         problems.warnings.of_vm(group, vm, "namesake", || {
-            let other = describe_guest(guest);
             let message =
                 format!("{other} has the same name as the new {}; it is not touched", *vm.name);
             vm.name.place.problem(message).hint("set `name` to tell them apart")

@@ -54,17 +54,18 @@ fn with_defaults(
     let ready = layer.ready.cloned().unwrap_or_default();
     let options = layer.options.get().into_iter().flatten();
     let defaults = VmSpec::of_source(Source::None);
+    // Only the keys whose defaults could cause further errors. Any of them hides a lack of room.
+    let is_invalid = |key| layer.plain.get(&key).is_some_and(Layered::is_invalid);
     let checked = [
         (Key::Clone, layer.clone.is_invalid()),
+        (Key::Plain(Plain::Cores), is_invalid(Plain::Cores)),
+        (Key::Plain(Plain::Sockets), is_invalid(Plain::Sockets)),
         (Key::Memory, layer.memory.is_invalid()),
         (Key::Disk, layer.disk.is_invalid()),
         (Key::Storage, layer.storage.is_invalid()),
         (Key::Networks, layer.networks.is_invalid()),
         (Key::Adopted, layer.adopted.is_invalid()),
     ];
-    let checked = checked
-        .into_iter()
-        .chain(layer.plain.iter().map(|(key, it)| (Key::Plain(*key), it.is_invalid())));
     let mut plain = layer.plain.iter().filter_map(|(key, it)| Some((*key, it.cloned()?))).collect();
     VmSpec {
         source,
@@ -107,7 +108,7 @@ fn with_defaults(
             None => defaults.rollout,
         },
         adopted: layer.adopted.cloned().unwrap_or(false),
-        broken: checked.filter_map(|(key, invalid)| invalid.then_some(key.name())).collect(),
+        broken: checked.iter().filter(|(_, invalid)| *invalid).map(|(key, _)| key.name()).collect(),
         place: here,
     }
 }

@@ -5,9 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::{ClusterName, NodeId, pb};
 
-use super::guests::{
-    describe_guest, describe_guest_as, is_guest_of, is_marked_as, is_named, is_users_template,
-};
+use super::guests::{describe_guest_as, is_guest_of, is_marked_as, is_named, is_users_template};
 use crate::fleet::{Span, TemplateRef};
 use crate::plan::model::{Inventories, has_ended, is_settled, no_quorum, target_of};
 use crate::store::{EndState, GuestRecord, Records, Role, Scope};
@@ -118,19 +116,25 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn hides(&self, record: &GuestRecord) -> bool {
-        self.scope.zip(record.fleet()).is_some_and(|(scope, fleet)| !scope.covers(fleet))
+    fn hides(&self, fleet: &str) -> bool {
+        !fleet.is_empty() && self.scope.is_some_and(|scope| !scope.covers(fleet))
     }
 
     /// Names a record that may belong to another fleet, which a limited operator must not learn of.
     pub fn target_of(&self, record: &GuestRecord) -> String {
-        if self.hides(record) { "OTHER-FLEET/VM".to_owned() } else { target_of(record) }
+        record.vm().map_or_else(|| target_of(record), |vm| self.target(&vm.fleet, &record.name))
     }
 
-    /// The same for a guest.
+    pub fn target(&self, fleet: &str, vm: &str) -> String {
+        if self.hides(fleet) { "OTHER-FLEET/VM".to_owned() } else { format!("{fleet}/{vm}") }
+    }
+
+    /// Like `target_of`, for a guest.
     pub fn describe(&self, guest: &pb::Guest) -> String {
-        let hidden = self.records_at(guest.vmid).any(|record| self.hides(record));
-        if hidden { describe_guest_as(guest, "of another fleet") } else { describe_guest(guest) }
+        let hidden =
+            self.records_at(guest.vmid).filter_map(|it| it.vm()).any(|vm| self.hides(&vm.fleet))
+                || guest.mark.as_ref().is_some_and(|mark| self.hides(&mark.fleet));
+        describe_guest_as(guest, if hidden { "of another fleet" } else { &guest.name })
     }
 
     pub fn records_at(&self, vmid: u32) -> impl Iterator<Item = &'a GuestRecord> {

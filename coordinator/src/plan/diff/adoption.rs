@@ -58,7 +58,7 @@ pub fn adoptable_guest<'a>(
         let hint = format!("to manage it under another name, first run `drover release {target}`");
         Err(refuse(format!("{it} is on record as {target}"), &hint).because(pb::Reason::VmidTaken))
     } else if let Some(mark) = &guest.mark {
-        let why = format!("{it} is marked as {}/{}", mark.fleet, mark.name);
+        let why = format!("{it} is marked as {}", cluster.target(&mark.fleet, &mark.name));
         let hint = "`drover recover` with that fleet's file recovers it; or remove drover's line from the VM's notes";
         Err(refuse(why, hint).because(pb::Reason::VmidTaken))
     } else if !guest.lock.is_empty() {

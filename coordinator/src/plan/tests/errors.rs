@@ -238,3 +238,28 @@ fn a_limited_operator_is_not_told_which_vm_of_another_fleet_is_in_the_way() {
         assert_eq!(errors.iter().filter(names).count(), named, "{errors:?}");
     }
 }
+
+#[test]
+fn a_limited_operator_is_not_told_which_other_fleet_a_marker_names() {
+    let mark = pb::Mark { fleet: "prod".into(), name: "vault".into(), ..Default::default() };
+    let guest = pb::Guest { name: "vault".into(), mark: Some(mark), ..foreign_vm(300, 4) };
+    let bed = Testbed::new(1).with("pve1", guest);
+    let text = web("adopted: true, vmid: 300");
+    says(&bed.error(&text).message, "VM 300 (vault) on pve1 is marked as prod/vault");
+
+    let scope = crate::store::Scope::new(vec!["lab".to_owned()]).unwrap();
+    let (fleet, snapshots) = (parse(&text).fleet.unwrap(), crate::plan::Snapshots::SkipVm);
+    let errors = bed.with_input(&fleet, |it| crate::plan::plan_within(it, snapshots, &scope));
+    let hidden = "VM 300 (of another fleet) on pve1 is marked as OTHER-FLEET/VM";
+    says(&errors.unwrap_err()[0].message, hidden);
+}
+
+#[test]
+fn only_a_broken_key_that_placement_reads_hides_a_lack_of_room() {
+    let lacks_room = |broken: &str| {
+        let fleet = parse(&cloud(&format!("memory: 900G, {broken}"))).fleet.unwrap();
+        let errors = Testbed::new(1).plan_fleet(&fleet).err().unwrap_or_default();
+        errors.iter().any(|it| it.message.starts_with("no node can take"))
+    };
+    assert_eq!(["bios: x", "onboot: x", "cores: x"].map(lacks_room), [true, true, false]);
+}
