@@ -31,11 +31,14 @@ pub mod cloud_init {
 
 /// From YAML nodes to checked values.
 mod read {
-    pub mod layered;
-    pub mod reader;
+    mod layered;
+    mod reader;
     pub mod references;
     pub mod resolver;
     pub mod values;
+
+    pub use layered::Layered;
+    pub use reader::{Field, Fields, Reader};
 }
 
 /// The parts of a fleet file, and how they combine.

@@ -6,10 +6,8 @@ use drover_proto::settings::Shape;
 use drover_proto::{FleetName, GroupName, pb};
 
 use super::cloud_init::Scope;
-use super::read::layered::Layered;
-use super::read::reader::{Field, Fields, Reader};
 use super::read::resolver::Resolver;
-use super::read::{references, values};
+use super::read::{Field, Fields, Layered, Reader, references, values};
 use super::sections::group::{self, FleetContext, GroupDraft};
 use super::sections::layers::{Definitions, GroupLayer};
 use super::sections::{cross_checks, images, networks};
@@ -45,10 +43,8 @@ pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) 
         }
     };
     let mut r = Reader::new(resolver, secret_lines);
-    let key = root
-        .entries()
-        .first()
-        .map_or(Position { line: root.position.line, ..Position::default() }, |it| it.0.position);
+    let start = Position { line: root.position.line, ..Position::default() };
+    let key = root.entries().first().map_or(start, |(key, _)| key.position);
     let fleet =
         fleet(&mut r, &Field { node: &root, key, path: String::new(), shape: Shape::Text }, source);
     let parsed =
@@ -56,7 +52,7 @@ pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) 
     Outcome { parsed, private_key: r.private_key }
 }
 
-fn fleet(r: &mut Reader<'_>, root: &Field<'_>, source: &pb::FleetSource) -> Option<Fleet> {
+fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet> {
     let f = r.map(root, keys::TOP)?;
     version(r, root, &f);
     let name =
@@ -131,7 +127,7 @@ fn section<T: Default>(setting: Layered<T>) -> Option<T> {
     (!setting.is_invalid()).then(|| setting.into_option().unwrap_or_default())
 }
 
-fn version(r: &mut Reader<'_>, root: &Field<'_>, f: &Fields<'_>) {
+fn version(r: &mut Reader, root: &Field, f: &Fields) {
     let Some(field) = r.required(root, f, "version", "1") else { return };
     if let Some(other) = r.text(field).filter(|text| values::number(text, field.shape).is_err()) {
         let message = format!("version is {}, but this drover reads version 1", quoted(other));
@@ -141,36 +137,31 @@ fn version(r: &mut Reader<'_>, root: &Field<'_>, f: &Fields<'_>) {
 }
 
 /// A variable that cannot be read is kept empty, so that its uses are not reported too.
-fn vars(r: &mut Reader<'_>, field: &Field<'_>) -> Option<BTreeMap<String, Secret>> {
+fn vars(r: &mut Reader, field: &Field) -> Option<BTreeMap<String, Secret>> {
     let mut vars = BTreeMap::new();
     for (name, entry) in r.entries(field)? {
         if !values::made_of(name, "_-") {
             let message = format!("{} is not a valid name for a variable", quoted(name));
             r.error(&r.key_span(&entry), message, "use letters, digits, `_` and `-`");
         }
-        vars.insert(
-            name.to_owned(),
-            Secret::new(references::secret(r, &entry).unwrap_or_default()),
-        );
+        let value = references::secret(r, &entry).unwrap_or_default();
+        vars.insert(name.to_owned(), Secret::new(value));
     }
     Some(vars)
 }
 
 /// The groups that can be built, and the names of those that cannot.
 fn drafts(
-    r: &mut Reader<'_>,
-    field: &Field<'_>,
+    r: &mut Reader,
+    field: &Field,
     definitions: &Definitions,
     defaults: &GroupLayer,
     source: &pb::FleetSource,
 ) -> Option<(Vec<GroupDraft>, BTreeSet<String>)> {
     // A file cut short must not read as an order to delete every VM.
     if field.node.is_blank() {
-        return r.refuse(
-            field,
-            "groups has no value",
-            "add a group; for a fleet of none, write `groups: {}`",
-        );
+        let hint = "add a group; for a fleet of none, write `groups: {}`";
+        return r.refuse(field, "groups has no value", hint);
     }
     let entries = r.entries(field)?;
     if entries.len() > limits::GROUPS {
@@ -208,9 +199,9 @@ fn drafts(
 }
 
 fn draft(
-    r: &mut Reader<'_>,
+    r: &mut Reader,
     key: &str,
-    field: &Field<'_>,
+    field: &Field,
     definitions: &Definitions,
     defaults: &GroupLayer,
     count_flag: Option<u32>,

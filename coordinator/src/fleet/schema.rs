@@ -28,10 +28,8 @@ pub fn schema() -> Value {
     root["title"] = "drover fleet file".into();
     root["type"] = "object".into();
     root["patternProperties"] = json!({ "^x-": { "description": "Ignored; a place for anchors" } });
-    root["definitions"] = definitions()
-        .map(|(name, keys, required)| (name, object(keys, required)))
-        .into_iter()
-        .collect();
+    let maps = definitions().map(|(name, keys, required)| (name, object(keys, required)));
+    root["definitions"] = Value::from_iter(maps);
     root
 }
 

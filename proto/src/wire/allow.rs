@@ -21,17 +21,13 @@ use crate::pb;
     IntoStaticStr,
     VariantArray,
 )]
+#[strum(serialize_all = "kebab-case")]
 pub enum Allow {
-    #[strum(serialize = "restart")]
     Restart,
-    #[strum(serialize = "replace")]
     Replace,
-    #[strum(serialize = "delete")]
     Delete,
     /// Erasing a `keep` disk, or taking its `keep` away.
-    #[strum(serialize = "delete-data")]
     DeleteData,
-    #[strum(serialize = "delete-snapshots")]
     DeleteSnapshots,
 }
 

@@ -66,10 +66,8 @@ impl pb::Recipe {
     }
 
     pub fn nics(&self) -> &[pb::Nic] {
-        self.settings
-            .as_ref()
-            .and_then(|settings| settings.nics.as_ref())
-            .map_or(&[], |nics| &nics.list)
+        let nics = self.settings.as_ref().and_then(|settings| settings.nics.as_ref());
+        nics.map_or(&[], |nics| &nics.list)
     }
 
     pub fn snippets(&self) -> impl Iterator<Item = &pb::Snippet> {

@@ -55,17 +55,13 @@ pub fn find(
         if is_set {
             lost(key, &remedy);
         } else {
-            warnings.push(invalid(
-                format!("sets `{key}`, which is lost if the template has its own"),
-                remedy,
-            ));
+            let why = format!("sets `{key}`, which is lost if the template has its own");
+            warnings.push(invalid(why, remedy));
         }
     }
     if flag(config.get("package_upgrade")) == Some(true) && init.upgrade == Some(false) {
-        errors.push(invalid(
-            "sets `package_upgrade`, but `cloud_init.upgrade` is false",
-            "keep one of them",
-        ));
+        let hint = "keep one of them";
+        errors.push(invalid("sets `package_upgrade`, but `cloud_init.upgrade` is false", hint));
     }
 }
 

@@ -13,6 +13,7 @@ use super::conflicts;
 use super::template::Template;
 use super::variables::{Context, Lookup, Scope};
 use super::yaml::{self, too_large};
+use crate::fleet::read::Reader;
 use crate::fleet::read::values::{Checked, ValueError, invalid};
 use crate::fleet::text::quoted;
 use crate::fleet::yaml::tree::{Entry, Kind, Node};
@@ -40,23 +41,17 @@ pub fn documents(init: &CloudInit, context: &Context<'_>) -> Result<Documents, p
         let whole = spec.place_of(spec.cloud_init.as_ref());
         problem(init.user_data.as_ref().map_or(whole, |data| &data.place), error)
     })?;
-    let text = Some(Secret::new(text));
-    Ok(if init.raw {
-        Documents { user: text, vendor: None }
-    } else {
-        Documents { vendor: text, user: None }
-    })
+    let text = Secret::new(text);
+    Ok(Documents { user: init.raw.then(|| text.clone()), vendor: (!init.raw).then_some(text) })
 }
 
-#[derive(Default)]
-pub struct Findings {
-    pub errors: Vec<pb::Problem>,
-    pub warnings: Vec<pb::Problem>,
-}
-
-/// Tries `user_data` with made-up values. No finding quotes it, since it may hold secrets.
-pub fn check(init: &CloudInit, scope: &Scope) -> Findings {
-    let Some(data) = &init.user_data else { return Findings::default() };
+/// Tries `user_data` with made-up values, and says whether it is usable. No message quotes it,
+/// since it may hold secrets.
+pub fn check(r: &mut Reader, init: &CloudInit, scope: &Scope) -> bool {
+    let Some(data) = &init.user_data else { return true };
+    if r.charge(&data.place, data.expose().len()).is_none() {
+        return false;
+    }
     let (mut errors, mut warnings) = (Vec::new(), Vec::new());
     if init.render {
         errors = Template::errors(data.expose(), scope);
@@ -75,9 +70,10 @@ pub fn check(init: &CloudInit, scope: &Scope) -> Findings {
             Ok(_) => {}
         }
     }
-    let located =
-        |list: Vec<ValueError>| list.into_iter().map(|error| problem(&data.place, error)).collect();
-    Findings { errors: located(errors), warnings: located(warnings) }
+    let usable = errors.is_empty();
+    errors.into_iter().for_each(|error| r.errors.add(problem(&data.place, error)));
+    warnings.into_iter().for_each(|warning| r.warnings.add(problem(&data.place, warning)));
+    usable
 }
 
 fn problem(place: &Span, error: ValueError) -> pb::Problem {
@@ -89,26 +85,17 @@ fn encode(init: &CloudInit, lookup: &Lookup<'_>) -> Checked<String> {
     let start = written.trim_start();
     let is_cloud_config = start.lines().next().is_some_and(|line| line.trim_end() == HEADER);
     if !(init.raw || is_cloud_config || start.starts_with("#!")) {
-        return Err(invalid(
-            "begins with neither `#cloud-config` nor `#!`",
-            "add one as its first line; for any other format, set `mode: raw`",
-        ));
+        let hint = "add one as its first line; for any other format, set `mode: raw`";
+        return Err(invalid("begins with neither `#cloud-config` nor `#!`", hint));
     }
     let written = if init.raw { written } else { start };
     let text =
         if init.render { Template::parse(written)?.render(lookup)? } else { written.to_owned() };
-    let text = match (init.raw, is_cloud_config) {
-        (true, _) => text,
-        (false, true) => {
-            let config = cloud_config(&text)?;
-            if init.packages.is_empty() {
-                text
-            } else {
-                with_packages(init, config.entries().to_vec())?
-            }
-        }
-        (false, false) if init.packages.is_empty() => text,
-        (false, false) => with_packages(init, vec![script_file(&text)])?,
+    let config = (is_cloud_config && !init.raw).then(|| cloud_config(&text)).transpose()?;
+    let text = match config {
+        _ if init.raw || init.packages.is_empty() => text,
+        Some(config) => with_packages(init, config.entries().to_vec())?,
+        None => with_packages(init, vec![script_file(&text)])?,
     };
     if text.len() > limits::REFERENCED_FILE_BYTES { Err(too_large()) } else { Ok(text) }
 }
@@ -118,10 +105,8 @@ fn cloud_config(text: &str) -> Checked<Rc<Node>> {
         [] => Node::new(Kind::Map(Vec::new())),
         [root] if matches!(root.kind, Kind::Map(_)) => root.clone(),
         _ => {
-            return Err(invalid(
-                "is not one YAML map",
-                "a cloud-config is `key: value` lines, in one document",
-            ));
+            let hint = "a cloud-config is `key: value` lines, in one document";
+            return Err(invalid("is not one YAML map", hint));
         }
     };
     let mut repeated = None;
@@ -130,13 +115,8 @@ fn cloud_config(text: &str) -> Checked<Rc<Node>> {
         let again = node.entries().iter().find(|(key, _)| !seen.insert(key.text()));
         repeated = repeated.or(again.and_then(|(key, _)| key.text()));
     });
-    match repeated {
-        Some(key) => Err(invalid(
-            format!("has the key {} twice", quoted(key)),
-            "cloud-init would drop the first; join them",
-        )),
-        None => Ok(root),
-    }
+    let Some(key) = repeated.map(quoted) else { return Ok(root) };
+    Err(invalid(format!("has the key {key} twice"), "cloud-init would drop the first; join them"))
 }
 
 fn unquoted(text: &str) -> Rc<Node> {
@@ -177,10 +157,8 @@ fn prepend(config: &mut Vec<Entry>, key: &str, mut items: Vec<Rc<Node>>) -> Chec
         }
         _ if value.is_blank() || value.is_null() => {}
         _ => {
-            return Err(invalid(
-                format!("has a `{key}` that is not a list"),
-                "write each item after a `-`",
-            ));
+            let hint = "write each item after a `-`";
+            return Err(invalid(format!("has a `{key}` that is not a list"), hint));
         }
     }
     *value = Node::new(Kind::List(items));

@@ -7,6 +7,10 @@ use crate::fleet::placeholders::{Piece, pieces};
 use crate::fleet::read::values::{Checked, ValueError, invalid, made_of};
 use crate::fleet::text::quoted;
 
+/// How the other formats of user data begin.
+const NOT_YAML: &[&str] =
+    &["#!", "#ps1", "#include", "#cloud-boothook", "<", "rem ", "Content-Type:", "MIME-Version:"];
+
 fn variable(inside: Option<&str>, line: usize) -> Checked<Variable<'_>> {
     inside.and_then(Variable::parse).ok_or_else(|| {
         let hint = "use name, fleet, group, vmid, n, index, ip, vars.NAME or groups.GROUP.ips[0]; \
@@ -70,20 +74,10 @@ impl<'a> Template<'a> {
 
     pub fn render(&self, lookup: &Lookup<'_>) -> Checked<String> {
         let start = self.source.trim_start();
-        let not_yaml = [
-            "#!",
-            "#ps1",
-            "#include",
-            "#cloud-boothook",
-            "<",
-            "rem ",
-            "Content-Type:",
-            "MIME-Version:",
-        ];
         let is_json =
             start.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
         let is_static = self.parts.iter().all(|part| matches!(part, Part::Text(_)));
-        if is_static || not_yaml.iter().any(|prefix| start.starts_with(prefix)) {
+        if is_static || NOT_YAML.iter().any(|prefix| start.starts_with(prefix)) {
             self.join(|_, variable| lookup(&variable))
         } else if is_json {
             self.json(lookup)
@@ -119,21 +113,15 @@ impl<'a> Template<'a> {
                 escaped = c == '\\' && !escaped;
             }
             if std::mem::take(&mut escaped) {
-                return Err(invalid(
-                    "has a lone backslash before a variable",
-                    "write it as `\\\\`",
-                ));
+                let hint = "write it as `\\\\`";
+                return Err(invalid("has a lone backslash before a variable", hint));
             }
             let value = yaml::escape(&lookup(&variable)?);
             Ok(if in_string || variable.is_number() { value } else { format!("\"{value}\"") })
         })?;
-        match serde_json::from_str::<serde::de::IgnoredAny>(&text) {
-            Ok(_) => Ok(text),
-            Err(error) => Err(invalid(
-                format!("is not valid JSON on its line {}", error.line()),
-                "correct it",
-            )),
-        }
+        let why = |line| format!("is not valid JSON on its line {line}");
+        let parsed = serde_json::from_str::<serde::de::IgnoredAny>(&text);
+        parsed.map(|_| text).map_err(|error| invalid(why(error.line()), "correct it"))
     }
 
     /// Parses the document with a word in place of each variable, then fills in the parsed scalars.

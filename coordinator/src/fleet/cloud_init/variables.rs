@@ -101,12 +101,8 @@ impl<'a> Variable<'a> {
                 context.ips.first().ok_or_else(whose)?.to_string()
             }
             Self::Var(name) => {
-                let unknown = || {
-                    invalid(
-                        format!("uses the unknown variable {}", quoted(name)),
-                        "add it to `vars`",
-                    )
-                };
+                let why = format!("uses the unknown variable {}", quoted(name));
+                let unknown = || invalid(why, "add it to `vars`");
                 context.fleet.vars.get(name).ok_or_else(unknown)?.expose().to_owned()
             }
             Self::GroupIp(group, index) => {

@@ -11,10 +11,8 @@ use crate::fleet::yaml::tree::{self, Cause, Kind, Node};
 
 pub fn too_large() -> ValueError {
     let limit = limits::mib(limits::REFERENCED_FILE_BYTES);
-    invalid(
-        format!("comes to more than the {limit} that Proxmox reads"),
-        "have the guest download large files",
-    )
+    let hint = "have the guest download large files";
+    invalid(format!("comes to more than the {limit} that Proxmox reads"), hint)
 }
 
 pub fn parse(text: &str) -> Checked<Vec<Rc<Node>>> {

@@ -13,17 +13,11 @@ pub enum Layered<T> {
 
 impl<T> Layered<T> {
     pub fn get(&self) -> Option<&T> {
-        match self {
-            Self::Set(value) => Some(value),
-            _ => None,
-        }
+        if let Self::Set(value) = self { Some(value) } else { None }
     }
 
     pub fn into_option(self) -> Option<T> {
-        match self {
-            Self::Set(value) => Some(value),
-            _ => None,
-        }
+        if let Self::Set(value) = self { Some(value) } else { None }
     }
 
     pub fn is_invalid(&self) -> bool {

@@ -119,18 +119,18 @@ impl<'r> Reader<'r> {
     }
 
     /// Where to point for a field: at a one-line value, or else at its key.
-    pub fn span(&self, field: &Field<'_>) -> Span {
+    pub fn span(&self, field: &Field) -> Span {
         let Node { position, .. } = field.node;
         let short = field.node.text().is_some_and(|it| !it.is_empty())
             && position.line == position.last_line;
         self.secret_lines.span(&field.path, if short { *position } else { field.key })
     }
 
-    pub fn key_span(&self, field: &Field<'_>) -> Span {
+    pub fn key_span(&self, field: &Field) -> Span {
         self.secret_lines.span(&field.path, field.key)
     }
 
-    pub fn spanned<T>(&self, field: &Field<'_>, value: T) -> Spanned<T> {
+    pub fn spanned<T>(&self, field: &Field, value: T) -> Spanned<T> {
         Spanned { value, place: self.span(field) }
     }
 
@@ -144,7 +144,7 @@ impl<'r> Reader<'r> {
 
     pub fn refuse<T>(
         &mut self,
-        field: &Field<'_>,
+        field: &Field,
         message: impl Into<String>,
         hint: impl Into<String>,
     ) -> Option<T> {
@@ -180,14 +180,14 @@ impl<'r> Reader<'r> {
         self.refuse(field, format!("{} is a {what}, but takes a single value", field.path), hint)
     }
 
-    fn blank<T>(&mut self, field: &Field<'_>) -> Option<T> {
+    fn blank<T>(&mut self, field: &Field) -> Option<T> {
         let hint = "give it one (in quotes if it begins with `#` or `&`), or remove it";
         self.refuse(field, format!("{} has no value", field.path), hint)
     }
 
     pub fn value<T>(
         &mut self,
-        field: &Field<'_>,
+        field: &Field,
         check: impl FnOnce(&str) -> Checked<T>,
     ) -> Option<Spanned<T>> {
         let text = self.text(field)?;
@@ -207,28 +207,28 @@ impl<'r> Reader<'r> {
     /// As `value`, for a value that no later error points at.
     pub fn unspanned<T>(
         &mut self,
-        field: &Field<'_>,
+        field: &Field,
         check: impl FnOnce(&str) -> Checked<T>,
     ) -> Option<T> {
         self.value(field, check).map(|at| at.value)
     }
 
     /// A number within the range of its key.
-    pub fn number(&mut self, field: &Field<'_>) -> Option<Spanned<u32>> {
+    pub fn number(&mut self, field: &Field) -> Option<Spanned<u32>> {
         self.value(field, |text| values::number(text, field.shape))
     }
 
     /// One of the words of its key.
-    pub fn word(&mut self, field: &Field<'_>) -> Option<Spanned<&'static str>> {
+    pub fn word(&mut self, field: &Field) -> Option<Spanned<&'static str>> {
         self.value(field, |text| values::word(text, field.shape))
     }
 
     /// Each item of a list of up to `most`; one value counts as a list of one. A bad item is `None`.
     pub fn items<T>(
         &mut self,
-        field: &Field<'_>,
+        field: &Field,
         most: usize,
-        mut read: impl FnMut(&mut Self, &Field<'_>) -> Option<T>,
+        mut read: impl FnMut(&mut Self, &Field) -> Option<T>,
     ) -> Option<Vec<Option<T>>> {
         let shape = if let Shape::List(item) = field.shape { *item } else { field.shape };
         let Kind::List(items) = &field.node.kind else {
@@ -257,9 +257,9 @@ impl<'r> Reader<'r> {
     /// As `items`, but one bad item fails the whole list.
     pub fn list<T>(
         &mut self,
-        field: &Field<'_>,
+        field: &Field,
         most: usize,
-        read: impl FnMut(&mut Self, &Field<'_>) -> Option<T>,
+        read: impl FnMut(&mut Self, &Field) -> Option<T>,
     ) -> Option<Vec<T>> {
         self.items(field, most, read)?.into_iter().collect()
     }
@@ -312,11 +312,8 @@ impl<'r> Reader<'r> {
             } else {
                 fields.misspelt.extend(nearest(name, keys::names(known)));
                 let message = format!("unknown key {} in {}", quoted(name), subject(&field.path));
-                self.error(
-                    &self.key_span(&entry),
-                    message,
-                    key_hint(name, known, field.path.is_empty()),
-                );
+                let hint = key_hint(name, known, field.path.is_empty());
+                self.error(&self.key_span(&entry), message, hint);
             }
         }
         Some(fields)
@@ -324,7 +321,7 @@ impl<'r> Reader<'r> {
 
     pub fn required<'f, 'a>(
         &mut self,
-        parent: &Field<'_>,
+        parent: &Field,
         fields: &'f Fields<'a>,
         key: &str,
         example: &str,
@@ -332,11 +329,8 @@ impl<'r> Reader<'r> {
         let field = fields.get(key).filter(|field| !field.node.is_null());
         if field.is_none() && !fields.is_misspelt(key) {
             let message = format!("{} has no `{key}`", subject(&parent.path));
-            self.error(
-                &self.key_span(parent),
-                message,
-                format!("add one, as in `{key}: {example}`"),
-            );
+            let hint = format!("add one, as in `{key}: {example}`");
+            self.error(&self.key_span(parent), message, hint);
         }
         field
     }

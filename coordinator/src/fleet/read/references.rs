@@ -18,8 +18,8 @@ pub struct Content {
 
 /// Reads `{file: PATH}`, `{env: NAME}` or a scalar, which `is_path` may take for a file's name.
 pub fn content(
-    r: &mut Reader<'_>,
-    field: &Field<'_>,
+    r: &mut Reader,
+    field: &Field,
     purpose: Purpose,
     is_path: fn(&str) -> bool,
 ) -> Option<Content> {
@@ -48,18 +48,15 @@ pub fn content(
     }
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
         let message = format!("{} is not the name of a variable", inner.path);
-        return r.refuse(
-            &inner,
-            message,
-            "write the name alone, without `$`, as in `{env: TOKEN}`",
-        );
+        let hint = "write the name alone, without `$`, as in `{env: TOKEN}`";
+        return r.refuse(&inner, message, hint);
     }
     let bytes = r.resolver.env(name, purpose);
     let origin = format!("environment variable {}", quoted(name));
     decoded(r, &inner, origin, bytes, "export it where you run drover")
 }
 
-fn file(r: &mut Reader<'_>, field: &Field<'_>, written: &str, purpose: Purpose) -> Option<Content> {
+fn file(r: &mut Reader, field: &Field, written: &str, purpose: Purpose) -> Option<Content> {
     r.charge(&r.span(field), 0)?;
     let bytes = r.resolver.file(written, purpose);
     let hint =
@@ -68,8 +65,8 @@ fn file(r: &mut Reader<'_>, field: &Field<'_>, written: &str, purpose: Purpose) 
 }
 
 fn decoded(
-    r: &mut Reader<'_>,
-    field: &Field<'_>,
+    r: &mut Reader,
+    field: &Field,
     origin: String,
     bytes: Result<Vec<u8>, String>,
     hint: &str,
@@ -97,7 +94,7 @@ fn decoded(
 }
 
 /// A value, `{env: NAME}` or `{file: PATH}`. The line ending that closes a file is not part of it.
-pub fn secret(r: &mut Reader<'_>, field: &Field<'_>) -> Option<String> {
+pub fn secret(r: &mut Reader, field: &Field) -> Option<String> {
     let text = content(r, field, Purpose::Other, |_| false)?.text;
     let written_here = field.node.text().is_some();
     Some(if written_here { text } else { text.trim_end_matches('\n').to_owned() })

@@ -1,6 +1,7 @@
 //! Where the parser gets the files and variables that a fleet file refers to.
 
 use drover_proto::pb;
+use drover_proto::pb::local_value::Outcome;
 
 use crate::fleet::limits;
 
@@ -32,13 +33,11 @@ impl Resolver for &pb::FleetSource {
 
 pub fn outcome(recorded: Option<&pb::LocalValue>) -> Result<Vec<u8>, String> {
     match recorded.and_then(|value| value.outcome.as_ref()) {
-        Some(pb::local_value::Outcome::Value(bytes))
-            if bytes.len() > limits::REFERENCED_FILE_BYTES =>
-        {
+        Some(Outcome::Value(bytes)) if bytes.len() > limits::REFERENCED_FILE_BYTES => {
             Err(too_large())
         }
-        Some(pb::local_value::Outcome::Value(bytes)) => Ok(bytes.clone()),
-        Some(pb::local_value::Outcome::Error(error)) => Err(error.clone()),
+        Some(Outcome::Value(bytes)) => Ok(bytes.clone()),
+        Some(Outcome::Error(error)) => Err(error.clone()),
         None => Err("was not sent with the fleet file".into()),
     }
 }

@@ -191,10 +191,8 @@ pub fn mac(text: &str) -> Checked<String> {
     }
     let unicast = upper.chars().nth(1).is_some_and(|digit| "02468ACE".contains(digit));
     if !unicast || upper == "00:00:00:00:00:00" {
-        return Err(invalid(
-            "is not a unicast MAC address",
-            "begin it with an even pair, such as BC or 02",
-        ));
+        let hint = "begin it with an even pair, such as BC or 02";
+        return Err(invalid("is not a unicast MAC address", hint));
     }
     Ok(upper)
 }
@@ -211,12 +209,7 @@ pub fn address(text: &str) -> Checked<IpAddr> {
 
 pub fn url(text: &str) -> Checked<reqwest::Url> {
     let url = reqwest::Url::parse(text).ok().filter(|_| !text.contains(char::is_whitespace));
-    url.filter(|url| matches!(url.scheme(), "http" | "https") && text.contains("://")).ok_or_else(
-        || {
-            invalid(
-                "is not an HTTP URL",
-                "begin it with http:// or https://, and write a space as %20",
-            )
-        },
-    )
+    let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && text.contains("://"));
+    let hint = "begin it with http:// or https://, and write a space as %20";
+    url.ok_or_else(|| invalid("is not an HTTP URL", hint))
 }

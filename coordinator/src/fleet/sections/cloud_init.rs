@@ -6,20 +6,20 @@ use drover_proto::StorageId;
 
 use super::ssh_keys;
 use crate::fleet::cloud_init::{self, Scope};
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::{Field, Reader};
-use crate::fleet::read::references;
 use crate::fleet::read::resolver::Purpose;
 use crate::fleet::read::values::{self, boolean};
+use crate::fleet::read::{Field, Layered, Reader, references};
 use crate::fleet::text::is_user_data_path;
 use crate::fleet::{CloudInit, Secret, Span, Spanned, keys};
+
+type List = Layered<Spanned<Rc<[String]>>>;
 
 #[derive(Clone)]
 pub struct CloudInitLayer {
     user: Layered<Spanned<String>>,
     password: Layered<Spanned<Secret>>,
-    ssh_keys: Layered<Spanned<Rc<[String]>>>,
-    packages: Layered<Spanned<Rc<[String]>>>,
+    ssh_keys: List,
+    packages: List,
     upgrade: Layered<Spanned<bool>>,
     user_data: Layered<Spanned<UserData>>,
     storage: Layered<Spanned<StorageId>>,
@@ -34,7 +34,7 @@ struct UserData {
 }
 
 impl CloudInitLayer {
-    pub fn read(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Self>> {
+    pub fn read(r: &mut Reader, field: &Field) -> Option<Spanned<Self>> {
         let f = r.map(field, keys::CLOUD_INIT)?;
         let layer = Self {
             user: f.read("user", |it| r.value(it, values::user)),
@@ -52,11 +52,8 @@ impl CloudInitLayer {
                 let content = references::content(r, it, Purpose::Other, is_user_data_path)?;
                 let unchanged = content.exact.as_ref() == Some(&content.text);
                 let normalized = Secret::new(content.text);
-                let exact = if unchanged {
-                    Some(normalized.clone())
-                } else {
-                    content.exact.map(Secret::new)
-                };
+                let exact = unchanged.then(|| normalized.clone());
+                let exact = exact.or_else(|| content.exact.map(Secret::new));
                 Some(r.spanned(it, UserData { normalized, exact }))
             }),
             storage: f.read("storage", |it| r.value(it, values::name)),
@@ -81,10 +78,8 @@ impl CloudInitLayer {
     }
 
     /// `user_data` is left out when it has an error, so that the planner does not meet it again.
-    pub fn finish(&self, r: &mut Reader<'_>, scope: &Scope) -> CloudInit {
-        let list = |it: &Layered<Spanned<Rc<[String]>>>| {
-            it.get().map(|it| it.to_vec()).unwrap_or_default()
-        };
+    pub fn finish(&self, r: &mut Reader, scope: &Scope) -> CloudInit {
+        let list = |it: &List| it.get().map(|it| it.to_vec()).unwrap_or_default();
         let mut init = CloudInit {
             user: self.user.cloned().map(|it| it.value),
             password: self.password.cloned().map(|it| it.value),
@@ -101,22 +96,14 @@ impl CloudInitLayer {
             None if self.raw.is_invalid() => None,
             None => self.user_data.get().map(|data| data.with(data.normalized.clone())),
         };
-        let Some(data) = &init.user_data else { return init };
-        let within_limit = r.charge(&data.place, data.expose().len()).is_some();
-        let findings =
-            if within_limit { cloud_init::check(&init, scope) } else { Default::default() };
-        if !within_limit || !findings.errors.is_empty() {
+        if !cloud_init::check(r, &init, scope) {
             init.user_data = None;
         }
-        findings.errors.into_iter().for_each(|problem| r.errors.add(problem));
-        findings.warnings.into_iter().for_each(|problem| r.warnings.add(problem));
         init
     }
 
-    fn raw_data(&self, r: &mut Reader<'_>, mode: &Span) -> Option<Spanned<Secret>> {
-        let filled = |it: &Layered<Spanned<Rc<[String]>>>| {
-            it.get().filter(|it| !it.is_empty()).map(|it| it.place.clone())
-        };
+    fn raw_data(&self, r: &mut Reader, mode: &Span) -> Option<Spanned<Secret>> {
+        let filled = |it: &List| it.get().filter(|it| !it.is_empty()).map(|it| it.place.clone());
         let ineffective = [
             ("user", self.user.cloned().map(|it| it.place)),
             ("password", self.password.cloned().map(|it| it.place)),
@@ -134,11 +121,8 @@ impl CloudInitLayer {
         }
         let Some(data) = self.user_data.get() else {
             if !self.user_data.is_invalid() {
-                r.error(
-                    mode,
-                    format!("{} is `raw`, but there is no `user_data`", mode.path),
-                    "add it",
-                );
+                let message = format!("{} is `raw`, but there is no `user_data`", mode.path);
+                r.error(mode, message, "add it");
             }
             return None;
         };
@@ -151,7 +135,7 @@ impl CloudInitLayer {
     }
 }
 
-fn password(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Secret>> {
+fn password(r: &mut Reader, field: &Field) -> Option<Spanned<Secret>> {
     let password = references::secret(r, field)?;
     let why = if password.is_empty() {
         "is empty"

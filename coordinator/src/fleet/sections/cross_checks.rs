@@ -6,11 +6,11 @@ use std::hash::Hash;
 
 use drover_proto::GroupName;
 
-use crate::fleet::read::reader::Reader;
+use crate::fleet::read::Reader;
 use crate::fleet::text::suggest;
 use crate::fleet::{Fleet, Group, Span, Spanned};
 
-pub fn check(r: &mut Reader<'_>, fleet: &mut Fleet) {
+pub fn check(r: &mut Reader, fleet: &mut Fleet) {
     unique_names(r, fleet);
     unique_vmids(r, &mut fleet.groups);
     unique_addresses(r, &mut fleet.groups);
@@ -22,10 +22,6 @@ pub fn check(r: &mut Reader<'_>, fleet: &mut Fleet) {
 struct Claims<K>(HashMap<K, String>);
 
 impl<K: Hash + Eq> Claims<K> {
-    fn new() -> Self {
-        Self(HashMap::new())
-    }
-
     /// The earlier holder, if there is one.
     fn claim(&mut self, key: K, vm: &str, place: &Span) -> Option<&str> {
         match self.0.entry(key) {
@@ -39,8 +35,8 @@ impl<K: Hash + Eq> Claims<K> {
 }
 
 /// Host names ignore case.
-fn unique_names(r: &mut Reader<'_>, fleet: &mut Fleet) {
-    let mut claims = Claims::new();
+fn unique_names(r: &mut Reader, fleet: &mut Fleet) {
+    let mut claims = Claims(HashMap::new());
     fleet.groups.retain(|group| {
         let owner = format!("group {}", group.name.value);
         for Spanned { value: name, place } in group.vms.iter().map(|vm| &vm.name) {
@@ -55,8 +51,8 @@ fn unique_names(r: &mut Reader<'_>, fleet: &mut Fleet) {
     });
 }
 
-fn unique_vmids(r: &mut Reader<'_>, groups: &mut [Group]) {
-    let mut claims = Claims::new();
+fn unique_vmids(r: &mut Reader, groups: &mut [Group]) {
+    let mut claims = Claims(HashMap::new());
     for group in groups {
         let cluster = group.cluster.as_ref().map(|cluster| cluster.value.clone());
         let mut reported = BTreeSet::new();
@@ -74,19 +70,16 @@ fn unique_vmids(r: &mut Reader<'_>, groups: &mut [Group]) {
     }
 }
 
-fn unique_addresses(r: &mut Reader<'_>, groups: &mut [Group]) {
-    let (mut macs, mut ips) = (Claims::new(), Claims::new());
+fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
+    let (mut macs, mut ips) = (Claims(HashMap::new()), Claims(HashMap::new()));
     for group in groups {
         let cluster = group.cluster.as_ref().map(|cluster| cluster.value.clone());
         for vm in &mut group.vms {
             let name = &vm.name.value;
             let mut is_taken = |what: String, place: &Span, holder: Option<&str>| {
                 if let Some(holder) = holder {
-                    r.error(
-                        place,
-                        format!("{what} goes to both {name} and {holder}"),
-                        "change one",
-                    );
+                    let message = format!("{what} goes to both {name} and {holder}");
+                    r.error(place, message, "change one");
                 }
                 holder.is_some()
             };
@@ -105,11 +98,11 @@ fn unique_addresses(r: &mut Reader<'_>, groups: &mut [Group]) {
     }
 }
 
-fn references(r: &mut Reader<'_>, fleet: &mut Fleet) {
+fn references(r: &mut Reader, fleet: &mut Fleet) {
     let starts = |group: &Group| group.vms.iter().filter(|vm| vm.spec.start).count();
     let all_start: BTreeMap<GroupName, bool> =
         fleet.groups.iter().map(|it| (it.name.value.clone(), starts(it) == it.vms.len())).collect();
-    let exists = |r: &mut Reader<'_>, Spanned { value: name, place }: &Spanned<GroupName>| {
+    let exists = |r: &mut Reader, Spanned { value: name, place }: &Spanned<GroupName>| {
         let known = all_start.contains_key(name);
         if !known && !fleet.broken_groups.contains(name.as_str()) && !r.errors.is_full() {
             let hint = suggest(name, "groups", all_start.keys().map(GroupName::as_str));
@@ -122,11 +115,8 @@ fn references(r: &mut Reader<'_>, fleet: &mut Fleet) {
         group.apart_from.retain(|other| {
             if *other == group.name {
                 let message = format!("{} names its own group", other.place.path);
-                r.error(
-                    &other.place,
-                    message,
-                    "to keep its VMs on separate nodes, use `spread: node`",
-                );
+                let hint = "to keep its VMs on separate nodes, use `spread: node`";
+                r.error(&other.place, message, hint);
             }
             *other != group.name && exists(r, other)
         });
@@ -135,11 +125,8 @@ fn references(r: &mut Reader<'_>, fleet: &mut Fleet) {
             if never_ready {
                 let Spanned { value: name, place } = other;
                 let message = format!("{} is `{name}`, which has `start: false`", place.path);
-                r.error(
-                    place,
-                    message,
-                    "a VM that is not started is never ready; start it, or do not wait",
-                );
+                let hint = "a VM that is not started is never ready; start it, or do not wait";
+                r.error(place, message, hint);
             }
             !never_ready && exists(r, other)
         });
@@ -147,7 +134,7 @@ fn references(r: &mut Reader<'_>, fleet: &mut Fleet) {
 }
 
 /// Walks `after` depth first, and drops each edge that leads back into the walk.
-fn cycles(r: &mut Reader<'_>, groups: &mut [Group]) {
+fn cycles(r: &mut Reader, groups: &mut [Group]) {
     let index: BTreeMap<GroupName, usize> =
         groups.iter().enumerate().map(|(index, group)| (group.name.value.clone(), index)).collect();
     let mut entered = vec![false; groups.len()];

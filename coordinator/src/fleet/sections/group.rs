@@ -5,13 +5,12 @@ use std::net::IpAddr;
 
 use drover_proto::{ClusterName, GroupName, VmName, Vmid};
 
-use super::layers::{GroupLayer, Override, SpecLayer};
+use super::layers::{GroupLayer, GroupList, Override, SpecLayer};
 use super::networks::is_host_of;
 use super::vm_spec;
 use crate::fleet::cloud_init::Scope;
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::Reader;
 use crate::fleet::read::values::is_digits;
+use crate::fleet::read::{Layered, Reader};
 use crate::fleet::text::{quoted, suggest};
 use crate::fleet::{Group, Spanned, Spread, Vm, VmSpec};
 
@@ -35,7 +34,7 @@ pub struct FleetContext<'a> {
 }
 
 impl GroupDraft {
-    fn pattern(&self, context: &FleetContext<'_>) -> Option<Spanned<String>> {
+    fn pattern(&self, context: &FleetContext) -> Option<Spanned<String>> {
         match self.layer.name.over(&context.defaults.name) {
             Layered::Set(pattern) => Some(pattern),
             Layered::Invalid => None,
@@ -44,7 +43,7 @@ impl GroupDraft {
     }
 
     /// The names that overrides may use; `None` when an error hides them.
-    pub fn names(&self, context: &FleetContext<'_>) -> Option<BTreeSet<String>> {
+    pub fn names(&self, context: &FleetContext) -> Option<BTreeSet<String>> {
         let pattern = self.pattern(context)?;
         if self.count_is_guessed || context.fleet_is_guessed && pattern.contains("{fleet}") {
             return None;
@@ -53,15 +52,15 @@ impl GroupDraft {
         indexes.map(|index| expand(&pattern, context.fleet, &self.name, index).ok()).collect()
     }
 
-    pub fn build(&self, r: &mut Reader<'_>, context: &FleetContext<'_>) -> Option<Group> {
+    pub fn build(&self, r: &mut Reader, context: &FleetContext) -> Option<Group> {
         let (own, defaults, place) = (&self.layer, context.defaults, &self.name.place);
         r.charge(place, 0)?;
         let layer = own.spec.over(&defaults.spec);
-        let cloud_init = vm_spec::cloud_init(r, &layer, context.scope);
+        let cloud_init = layer.finish_cloud_init(r, context.scope);
         let spec = vm_spec::build(r, &layer, cloud_init, place);
         let names = self.vm_names(r, context);
-        if let Some((overrides, known)) =
-            own.overrides.get().and_then(|it| Some((it, self.names(context)?)))
+        if let Some(overrides) = own.overrides.get()
+            && let Some(known) = self.names(context)
         {
             check_overrides(r, overrides, &known);
         }
@@ -73,12 +72,10 @@ impl GroupDraft {
             let vmid =
                 first_vmid.as_ref().and_then(|first| Some(first.with(first.checked_add(index)?)));
             let entry = self.override_of(&name, defaults);
-            let vmid_is_written = |vmid: &Layered<_>| vmid.is_invalid() || vmid.get().is_some();
+            let is_written = |vmid: &Layered<_>| vmid.is_invalid() || vmid.get().is_some();
             let numbered = match entry.as_ref().filter(|it| !it.vmid.is_unset()) {
-                Some(entry) => vmid_is_written(&entry.vmid),
-                None => {
-                    vmid_is_written(&own.vmid.over(&defaults.vmid)) || own.overrides.is_invalid()
-                }
+                Some(entry) => is_written(&entry.vmid),
+                None => is_written(&own.vmid.over(&defaults.vmid)) || own.overrides.is_invalid(),
             };
             let mut vm = Vm {
                 name,
@@ -106,24 +103,16 @@ impl GroupDraft {
                 format!("{} is `adopted`, but nothing says which VM {name} is", place.path);
             r.error(place, message, "set `vmid`, on the group or for each VM under `overrides`");
         }
-        let (apart_from, after) = (
-            self.other_groups(&own.apart_from, &defaults.apart_from),
-            self.other_groups(&own.after, &defaults.after),
-        );
+        let apart_from = self.other_groups(&own.apart_from, &defaults.apart_from);
+        let after = self.other_groups(&own.after, &defaults.after);
+        let cluster = own.cluster.over(&defaults.cluster).into_option();
+        let spread = own.spread.over(&defaults.spread).into_option();
         r.charge(place, (apart_from.len() + after.len()) * 200)?;
         Some(Group {
             name: self.name.clone(),
-            cluster: own
-                .cluster
-                .over(&defaults.cluster)
-                .into_option()
-                .or_else(|| context.cluster.cloned()),
+            cluster: cluster.or_else(|| context.cluster.cloned()),
             count: self.count.clone(),
-            spread: own
-                .spread
-                .over(&defaults.spread)
-                .into_option()
-                .unwrap_or_else(|| self.name.with(Spread::Even)),
+            spread: spread.unwrap_or_else(|| self.name.with(Spread::Even)),
             apart_from,
             after,
             spec,
@@ -133,11 +122,7 @@ impl GroupDraft {
     }
 
     /// `after` or `apart_from`. A list from `defaults` skips the group itself.
-    fn other_groups(
-        &self,
-        own: &Layered<Vec<Spanned<GroupName>>>,
-        default: &Layered<Vec<Spanned<GroupName>>>,
-    ) -> Vec<Spanned<GroupName>> {
+    fn other_groups(&self, own: &GroupList, default: &GroupList) -> Vec<Spanned<GroupName>> {
         let mut names = own.over(default).into_option().unwrap_or_default();
         let mut seen = BTreeSet::new();
         names.retain(|name| {
@@ -148,7 +133,7 @@ impl GroupDraft {
 
     fn vm_name(
         &self,
-        r: &mut Reader<'_>,
+        r: &mut Reader,
         fleet: &str,
         pattern: &Spanned<String>,
         index: u32,
@@ -163,13 +148,9 @@ impl GroupDraft {
                 // If the pattern fails for any group, the message names no VM, so that `defaults` gets one error.
                 let neutral =
                     expand(pattern, "a", "a", index).is_ok_and(|it| it.parse::<VmName>().is_ok());
+                let vm = quoted(&error.value);
                 let message = match neutral {
-                    true => {
-                        format!(
-                            "{path} gives {}, which is not a valid VM name",
-                            quoted(&error.value)
-                        )
-                    }
+                    true => format!("{path} gives {vm}, which is not a valid VM name"),
                     false => format!("{path} is {}, which gives no valid VM name", quoted(pattern)),
                 };
                 (message, format!("{}{remedy}", error.rule))
@@ -184,11 +165,7 @@ impl GroupDraft {
         None
     }
 
-    fn vm_names(
-        &self,
-        r: &mut Reader<'_>,
-        context: &FleetContext<'_>,
-    ) -> Option<Vec<Spanned<VmName>>> {
+    fn vm_names(&self, r: &mut Reader, context: &FleetContext) -> Option<Vec<Spanned<VmName>>> {
         let pattern = self.pattern(context)?;
         let first = self.vm_name(r, context.fleet, &pattern, 0)?;
         if *self.count > 1 && first == self.vm_name(r, context.fleet, &pattern, 1)? {
@@ -201,7 +178,7 @@ impl GroupDraft {
         (0..*self.count).map(|index| self.vm_name(r, context.fleet, &pattern, index)).collect()
     }
 
-    fn first_vmid(&self, r: &mut Reader<'_>, defaults: &GroupLayer) -> Option<Spanned<Vmid>> {
+    fn first_vmid(&self, r: &mut Reader, defaults: &GroupLayer) -> Option<Spanned<Vmid>> {
         let first = self.layer.vmid.over(&defaults.vmid).into_option()?;
         if first.checked_add(self.count.saturating_sub(1)).is_none() {
             let (path, vmid, count) = (&first.place.path, first.value, *self.count);
@@ -227,8 +204,8 @@ impl GroupDraft {
 
     fn apply_override(
         &self,
-        r: &mut Reader<'_>,
-        context: &FleetContext<'_>,
+        r: &mut Reader,
+        context: &FleetContext,
         group: &SpecLayer,
         entry: &Override,
         vm: &mut Vm,
@@ -243,7 +220,7 @@ impl GroupDraft {
             networks_known = !layer.networks.is_invalid();
             let cloud_init = match own.cloud_init.is_unset() {
                 true => vm.spec.cloud_init.clone(),
-                false => vm_spec::cloud_init(r, &layer, context.scope),
+                false => layer.finish_cloud_init(r, context.scope),
             };
             vm.spec = vm_spec::build(r, &layer, cloud_init, &entry.place)?;
         }
@@ -268,7 +245,7 @@ impl GroupDraft {
 }
 
 pub fn check_overrides(
-    r: &mut Reader<'_>,
+    r: &mut Reader,
     overrides: &BTreeMap<String, Override>,
     known: &BTreeSet<String>,
 ) {
@@ -285,7 +262,7 @@ pub fn check_overrides(
 }
 
 /// Keeps the addresses that are hosts in a subnet of the VM's NICs, one per subnet, and reports the rest.
-fn addresses(r: &mut Reader<'_>, spec: &VmSpec, ips: &[Spanned<IpAddr>]) -> Vec<Spanned<IpAddr>> {
+fn addresses(r: &mut Reader, spec: &VmSpec, ips: &[Spanned<IpAddr>]) -> Vec<Spanned<IpAddr>> {
     let pools: Vec<_> = spec.networks.iter().flatten().flat_map(|network| &network.pools).collect();
     let mut free = pools.clone();
     let mut usable = Vec::new();

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use drover_proto::options::{self, Class};
 use drover_proto::pb;
 
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::{Field, Reader};
 use crate::fleet::read::values::{self, Checked, invalid};
+use crate::fleet::read::{Field, Layered, Reader};
 use crate::fleet::text::{nearest, quoted};
 use crate::fleet::{DataDisk, Spanned, keys};
 
@@ -15,7 +14,7 @@ use crate::fleet::{DataDisk, Spanned, keys};
 pub struct DiskOptions([Layered<bool>; 4]);
 
 impl DiskOptions {
-    pub fn read(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Self>> {
+    pub fn read(r: &mut Reader, field: &Field) -> Option<Spanned<Self>> {
         let fields = r.map(field, keys::DISK_OPTIONS)?;
         let flags = ["discard", "ssd", "iothread", "backup"]
             .map(|key| fields.read(key, |flag| r.unspanned(flag, values::boolean)));
@@ -32,7 +31,7 @@ impl DiskOptions {
     }
 }
 
-pub fn data_disks(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<Spanned<DataDisk>>> {
+pub fn data_disks(r: &mut Reader, field: &Field) -> Option<Vec<Spanned<DataDisk>>> {
     let mut lines = BTreeMap::new();
     // A SCSI controller has 31 places; the boot disk and the cloud-init drive take two.
     r.list(field, 29, |r, item| {
@@ -54,7 +53,7 @@ pub fn data_disks(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<Spanned<D
     })
 }
 
-pub fn pci(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<Spanned<pb::PciDevice>>> {
+pub fn pci(r: &mut Reader, field: &Field) -> Option<Vec<Spanned<pb::PciDevice>>> {
     r.list(field, 16, |r, item| {
         let fields = r.map(item, keys::PCI)?;
         let mdev = fields.read("mdev", |it| r.unspanned(it, values::mdev)).into_option();
@@ -66,7 +65,7 @@ pub fn pci(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<Spanned<pb::PciD
 
 pub type Options = BTreeMap<String, Layered<Spanned<String>>>;
 
-pub fn options(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Options> {
+pub fn options(r: &mut Reader, field: &Field) -> Option<Options> {
     let mut all = Options::new();
     for (key, entry) in r.entries(field)? {
         let value = if entry.node.is_null() {
@@ -74,32 +73,28 @@ pub fn options(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Options> {
         } else {
             r.value(&entry, |text| option_value(key, text)).map_or(Layered::Invalid, Layered::Set)
         };
-        let (message, hint) = match options::classify(key, value.get().map_or("", |it| it.as_str()))
-        {
-            Class::Plain | Class::ReachesHost => {
-                all.insert(key.to_owned(), value);
-                continue;
-            }
+        let place = r.key_span(&entry);
+        match options::classify(key, value.get().map_or("", |it| it.as_str())) {
+            Class::Plain | Class::ReachesHost => drop(all.insert(key.to_owned(), value)),
             Class::Managed(remedy) => {
-                (format!("{} is an option drover sets", entry.path), remedy.into())
+                r.error(&place, format!("{} is an option drover sets", entry.path), remedy)
             }
             Class::Unknown => {
-                let numbered =
-                    ["serial0", "usb0", "numa0", "ide0", "sata0", "scsi1", "efidisk0", "tpmstate0"];
-                let known =
-                    options::PLAIN.iter().copied().chain(numbered).chain(["args", "hookscript"]);
-                let hint = match nearest(key, known) {
-                    Some(near) => format!("did you mean `{near}`?"),
-                    None => {
-                        "use an option's full name from `man qm`, without dashes before it".into()
-                    }
-                };
-                (format!("unknown option {} in {}", quoted(key), field.path), hint)
+                let message = format!("unknown option {} in {}", quoted(key), field.path);
+                r.error(&place, message, unknown_option_hint(key));
             }
-        };
-        r.error(&r.key_span(&entry), message, hint);
+        }
     }
     Some(all)
+}
+
+fn unknown_option_hint(key: &str) -> String {
+    let numbered = ["serial0", "usb0", "numa0", "ide0", "sata0", "scsi1", "efidisk0", "tpmstate0"];
+    let known = options::PLAIN.iter().copied().chain(numbered).chain(["args", "hookscript"]);
+    match nearest(key, known) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None => "use an option's full name from `man qm`, without dashes before it".into(),
+    }
 }
 
 fn option_value(key: &str, text: &str) -> Checked<String> {

@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use drover_proto::{StorageId, VmName};
 
-use crate::fleet::read::reader::{Field, Reader};
 use crate::fleet::read::values::{self, Checked, invalid, is_digits};
+use crate::fleet::read::{Field, Reader};
 use crate::fleet::text::{excerpt, has_credentials, has_login, nearest, suggest};
 use crate::fleet::{ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef, keys};
 
 /// By key; `None` for one whose error has been reported.
 pub type Images = BTreeMap<String, Option<Arc<Image>>>;
 
-pub fn section(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Images> {
+pub fn section(r: &mut Reader, field: &Field) -> Option<Images> {
     let entries = r.entries(field)?.into_iter();
     Some(entries.map(|(name, entry)| (name.to_owned(), image(r, name, &entry))).collect())
 }
 
-fn image(r: &mut Reader<'_>, name: &str, field: &Field<'_>) -> Option<Arc<Image>> {
+fn image(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Image>> {
     let name = excerpt(name);
     if field.node.text().is_some() {
         return Some(Arc::new(Image { name, origin: r.value(field, origin)?, checksum: None }));
@@ -54,10 +54,8 @@ fn file(text: &str) -> Checked<ImageOrigin> {
     if is_meant_as_url(text) {
         Err(invalid("is a URL", "write it as `url`"))
     } else if text.is_empty() || text.len() > 4096 || text.contains(char::is_control) {
-        Err(invalid(
-            "is not a path",
-            "give one that is absolute, relative to the fleet file, or under `~`",
-        ))
+        let hint = "give one that is absolute, relative to the fleet file, or under `~`";
+        Err(invalid("is not a path", hint))
     } else {
         Ok(ImageOrigin::File(text.to_owned()))
     }
@@ -77,10 +75,8 @@ fn volume(text: &str) -> Checked<ImageOrigin> {
     if volume_name(text).is_some_and(is_valid) && !is_meant_as_url(text) {
         return Ok(ImageOrigin::Volume(text.to_owned()));
     }
-    Err(invalid(
-        "is not a volume",
-        "write it as `pvesm list` does, as in local:iso/x.img, with no comma",
-    ))
+    let hint = "write it as `pvesm list` does, as in local:iso/x.img, with no comma";
+    Err(invalid("is not a volume", hint))
 }
 
 fn origin(text: &str) -> Checked<ImageOrigin> {
@@ -112,11 +108,7 @@ fn checksum(text: &str) -> Checked<ChecksumSpec> {
 }
 
 /// A group's `image`. `images` is `None` when that whole section was refused.
-pub fn used(
-    r: &mut Reader<'_>,
-    field: &Field<'_>,
-    images: Option<&Images>,
-) -> Option<Spanned<Source>> {
+pub fn used(r: &mut Reader, field: &Field, images: Option<&Images>) -> Option<Spanned<Source>> {
     let text = r.text(field)?.trim();
     if let Some(known) = images.and_then(|images| images.get(text)) {
         return Some(r.spanned(field, Source::Image(known.clone()?)));

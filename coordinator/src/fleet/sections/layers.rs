@@ -14,13 +14,12 @@ use super::hardware::{self, DiskOptions, Options};
 use super::images::{self, Images};
 use super::networks::{self, Networks};
 use super::plain;
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::{Field, Fields, Reader};
+use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
+use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::quoted;
-use crate::fleet::{
-    CloneMode, DataDisk, Network, Probe, ReplaceOn, Source, Span, Spanned, Spread, keys, limits,
-};
+use crate::fleet::{CloneMode, CloudInit, DataDisk, Network, Probe, ReplaceOn, Source};
+use crate::fleet::{Span, Spanned, Spread, keys, limits};
 
 /// The sections that groups refer to; `None` for one that was refused as a whole.
 pub struct Definitions {
@@ -67,16 +66,11 @@ pub enum RolloutLayer {
 
 impl RolloutLayer {
     fn over(&self, lower: &Self) -> Self {
-        match (self, lower) {
-            (
-                Self::InTurn { canary, max_unavailable },
-                Self::InTurn { canary: first, max_unavailable: most },
-            ) => Self::InTurn {
-                canary: canary.over(first),
-                max_unavailable: max_unavailable.over(most),
-            },
-            _ => self.clone(),
-        }
+        let Self::InTurn { canary, max_unavailable } = self else { return Self::All };
+        let Self::InTurn { canary: first, max_unavailable: most } = lower else {
+            return self.clone();
+        };
+        Self::InTurn { canary: canary.over(first), max_unavailable: max_unavailable.over(most) }
     }
 }
 
@@ -85,6 +79,8 @@ pub struct Ready {
     pub probe: Layered<Spanned<Probe>>,
     pub timeout: Layered<Duration>,
 }
+
+pub type GroupList = Layered<Vec<Spanned<GroupName>>>;
 
 /// `defaults`, or a group.
 #[derive(Default)]
@@ -95,8 +91,8 @@ pub struct GroupLayer {
     pub count: Layered<Spanned<u32>>,
     pub cluster: Layered<Spanned<ClusterName>>,
     pub spread: Layered<Spanned<Spread>>,
-    pub apart_from: Layered<Vec<Spanned<GroupName>>>,
-    pub after: Layered<Vec<Spanned<GroupName>>>,
+    pub apart_from: GroupList,
+    pub after: GroupList,
     pub overrides: Layered<BTreeMap<String, Override>>,
 }
 
@@ -113,7 +109,7 @@ pub struct Override {
 }
 
 /// One of the key's words, as the variant of that name.
-fn choice<T: std::str::FromStr>(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<T>> {
+fn choice<T: std::str::FromStr>(r: &mut Reader, field: &Field) -> Option<Spanned<T>> {
     let word = r.word(field)?;
     Some(word.with(word.parse().ok()?))
 }
@@ -127,14 +123,14 @@ fn name_pattern(text: &str) -> Checked<String> {
 }
 
 impl GroupLayer {
-    pub fn read(r: &mut Reader<'_>, field: &Field<'_>, definitions: &Definitions) -> Option<Self> {
+    pub fn read(r: &mut Reader, field: &Field, defined: &Definitions) -> Option<Self> {
         let f = r.map(field, &keys::GROUP)?;
-        let groups = |r: &mut Reader<'_>, it: &Field<'_>| {
+        let groups = |r: &mut Reader, it: &Field| {
             let names = r.items(it, limits::GROUPS, |r, it| r.value(it, values::name))?;
             Some(names.into_iter().flatten().collect())
         };
         Some(Self {
-            spec: SpecLayer::read(r, &f, definitions),
+            spec: SpecLayer::read(r, &f, defined),
             name: f.read(Key::Name, |it| r.value(it, name_pattern)),
             vmid: f.read(Key::Vmid, |it| r.value(it, values::vmid)),
             count: f.read(Key::Count, |it| r.number(it)),
@@ -146,15 +142,11 @@ impl GroupLayer {
                 let entries = r.entries(it)?;
                 if entries.len() > limits::VMS as usize {
                     let hint = format!("a fleet has at most {} VMs", limits::VMS);
-                    return r.refuse(
-                        it,
-                        format!("{} has {} entries", it.path, entries.len()),
-                        hint,
-                    );
+                    let message = format!("{} has {} entries", it.path, entries.len());
+                    return r.refuse(it, message, hint);
                 }
-                let read = |(name, it): (&str, _)| {
-                    Some((name.into(), Override::read(r, &it, definitions)?))
-                };
+                let read =
+                    |(name, it): (&str, _)| Some((name.into(), Override::read(r, &it, defined)?));
                 Some(entries.into_iter().filter_map(read).collect())
             }),
         })
@@ -168,7 +160,7 @@ impl GroupLayer {
 }
 
 impl Override {
-    fn read(r: &mut Reader<'_>, field: &Field<'_>, definitions: &Definitions) -> Option<Self> {
+    fn read(r: &mut Reader, field: &Field, defined: &Definitions) -> Option<Self> {
         let place = r.key_span(field);
         let f = r.map(field, &keys::OVERRIDE)?;
         let is_of_spec = |key: &&Key| {
@@ -178,7 +170,7 @@ impl Override {
         r.charge(&place, size_of::<Self>() + if has_spec { size_of::<SpecLayer>() } else { 0 })?;
         Some(Self {
             place,
-            spec: has_spec.then(|| Rc::new(SpecLayer::read(r, &f, definitions))),
+            spec: has_spec.then(|| Rc::new(SpecLayer::read(r, &f, defined))),
             name: f.read(Key::Name, |it| r.value(it, name_pattern)),
             vmid: f.read(Key::Vmid, |it| r.value(it, values::vmid)),
             node: f.read(Key::Node, |it| r.value(it, values::name)),
@@ -205,21 +197,20 @@ impl Override {
 }
 
 impl SpecLayer {
-    fn read(r: &mut Reader<'_>, f: &Fields<'_>, definitions: &Definitions) -> Self {
+    fn read(r: &mut Reader, f: &Fields, defined: &Definitions) -> Self {
         let plain = Plain::ALL
             .iter()
             .map(|key| (*key, f.read(Key::Plain(*key), |it| plain::read(r, it, *key))));
         Self {
             plain: plain.filter(|(_, value)| !value.is_unset()).collect(),
-            source: source(r, f, definitions),
+            source: source(r, f, defined),
             clone: f.read(Key::Clone, |it| choice(r, it)),
             memory: f.read(Key::Memory, |it| memory(r, it)),
             disk: f.read(Key::Disk, |it| r.value(it, values::disk)),
             storage: f.read(Key::Storage, |it| r.value(it, values::name)),
             disk_options: f.read(Key::DiskOptions, |it| DiskOptions::read(r, it)),
             data_disks: f.read(Key::DataDisks, |it| hardware::data_disks(r, it)),
-            networks: f
-                .read(Key::Networks, |it| networks::used(r, it, definitions.networks.as_ref())),
+            networks: f.read(Key::Networks, |it| networks::used(r, it, defined.networks.as_ref())),
             pci: f.read(Key::Pci, |it| hardware::pci(r, it)),
             nodes: f.read(Key::Nodes, |it| nodes(r, it)),
             cloud_init: f.read(Key::CloudInit, |it| CloudInitLayer::read(r, it)),
@@ -236,6 +227,11 @@ impl SpecLayer {
             rollout: f.read(Key::Rollout, |it| rollout(r, it)),
             adopted: f.read(Key::Adopted, |it| r.unspanned(it, boolean)),
         }
+    }
+
+    /// The cloud-init settings, checked as a whole.
+    pub fn finish_cloud_init(&self, r: &mut Reader, scope: &Scope) -> Option<Spanned<CloudInit>> {
+        self.cloud_init.get().map(|init| init.with(init.finish(r, scope)))
     }
 
     /// Maps merge; lists and single values replace.
@@ -262,12 +258,8 @@ impl SpecLayer {
 }
 
 /// `image` and `template` are one setting, so that either replaces the other.
-fn source(
-    r: &mut Reader<'_>,
-    f: &Fields<'_>,
-    definitions: &Definitions,
-) -> Layered<Spanned<Source>> {
-    let image = f.read(Key::Image, |it| images::used(r, it, definitions.images.as_ref()));
+fn source(r: &mut Reader, f: &Fields, defined: &Definitions) -> Layered<Spanned<Source>> {
+    let image = f.read(Key::Image, |it| images::used(r, it, defined.images.as_ref()));
     let template = f.read(Key::Template, |it| r.value(it, images::template));
     if let [(_, first), (_, second)] = f.any_of(&["image", "template"]).as_slice() {
         let message = format!("both {} and {} are set", first.path, second.path);
@@ -281,7 +273,7 @@ fn source(
     }
 }
 
-fn memory(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Size>> {
+fn memory(r: &mut Reader, field: &Field) -> Option<Spanned<Size>> {
     let size = r.value(field, values::memory)?;
     if size.mib() <= 128 && field.node.text().is_some_and(values::is_digits) {
         let mib = size.mib();
@@ -291,7 +283,7 @@ fn memory(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Size>> {
     Some(size)
 }
 
-fn nodes(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Vec<Spanned<NodeName>>>> {
+fn nodes(r: &mut Reader, field: &Field) -> Option<Spanned<Vec<Spanned<NodeName>>>> {
     let nodes = r.list(field, 1000, |r, it| r.value(it, values::name))?;
     if nodes.is_empty() {
         let hint = "name at least one; to allow all, remove it or write `nodes: null`";
@@ -300,7 +292,7 @@ fn nodes(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Vec<Spanned<No
     Some(r.spanned(field, nodes))
 }
 
-fn ready(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Ready> {
+fn ready(r: &mut Reader, field: &Field) -> Option<Ready> {
     let probe_named = |word| match word {
         "started" => Probe::Started,
         "agent" => Probe::Agent,
@@ -339,30 +331,26 @@ fn ready(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Ready> {
 fn http_probe(text: &str) -> Checked<Probe> {
     let example = text.replace("{ip}", "192.0.2.1");
     if example.contains(['{', '}']) {
-        return Err(invalid(
-            "has an unknown placeholder",
-            "only `{ip}` is filled in, with single braces",
-        ));
+        let hint = "only `{ip}` is filled in, with single braces";
+        return Err(invalid("has an unknown placeholder", hint));
     }
     values::url(&example).map(|_| Probe::Http(text.into()))
 }
 
-fn replace_on(r: &mut Reader<'_>, field: &Field<'_>) -> Option<ReplaceOn> {
+fn replace_on(r: &mut Reader, field: &Field) -> Option<ReplaceOn> {
     let listed = r.list(field, 16, |r, it| Some(r.word(it)?.value))?;
     let [image, template, cloud_init] =
         [Key::Image, Key::Template, Key::CloudInit].map(|key| listed.contains(&key.name()));
     Some(ReplaceOn { image, template, cloud_init })
 }
 
-fn rollout(r: &mut Reader<'_>, field: &Field<'_>) -> Option<RolloutLayer> {
+fn rollout(r: &mut Reader, field: &Field) -> Option<RolloutLayer> {
     if let Some(text) = field.node.text() {
+        if text.eq_ignore_ascii_case("all") {
+            return Some(RolloutLayer::All);
+        }
         let message = format!("{} is {}, which is not a rollout", field.path, quoted(text));
-        let hint = "write `all` or `{canary: 1, max_unavailable: 1}`";
-        return if text.eq_ignore_ascii_case("all") {
-            Some(RolloutLayer::All)
-        } else {
-            r.refuse(field, message, hint)
-        };
+        return r.refuse(field, message, "write `all` or `{canary: 1, max_unavailable: 1}`");
     }
     let f = r.map(field, keys::ROLLOUT)?;
     Some(RolloutLayer::InTurn {

@@ -8,24 +8,23 @@ use std::sync::Arc;
 use drover_proto::settings::Shape;
 use ipnet::IpNet;
 
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::{Field, Fields, Reader};
 use crate::fleet::read::values::{self, Checked, invalid};
+use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::{excerpt, suggest};
 use crate::fleet::{AddressPool, Network, Spanned, keys};
 
 /// By key; `None` for one whose error has been reported.
 pub type Networks = BTreeMap<String, Option<Arc<Network>>>;
 
-pub fn section(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Networks> {
+pub fn section(r: &mut Reader, field: &Field) -> Option<Networks> {
     let entries = r.entries(field)?.into_iter();
     Some(entries.map(|(name, entry)| (name.to_owned(), network(r, name, &entry))).collect())
 }
 
 /// A group's `networks`. `networks` is `None` when that whole section was refused.
 pub fn used(
-    r: &mut Reader<'_>,
-    field: &Field<'_>,
+    r: &mut Reader,
+    field: &Field,
     networks: Option<&Networks>,
 ) -> Option<Vec<Spanned<Arc<Network>>>> {
     let networks = networks?;
@@ -40,7 +39,7 @@ pub fn used(
     })
 }
 
-fn network(r: &mut Reader<'_>, name: &str, field: &Field<'_>) -> Option<Arc<Network>> {
+fn network(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Network>> {
     let fields = r.map(field, keys::NETWORK)?;
     let bridge =
         r.required(field, &fields, "bridge", "vmbr0").and_then(|it| r.value(it, values::bridge));
@@ -68,7 +67,7 @@ fn mtu(text: &str, shape: Shape) -> Checked<u32> {
     mtu.ok_or_else(|| invalid("is not an MTU", "use 576 to 65520, or 1 for the bridge's own"))
 }
 
-fn pools(r: &mut Reader<'_>, fields: &Fields<'_>) -> Option<Vec<AddressPool>> {
+fn pools(r: &mut Reader, fields: &Fields) -> Option<Vec<AddressPool>> {
     let first = pool(r, fields, ["subnet", "gateway", "range"]);
     let second = pool(r, fields, ["subnet6", "gateway6", "range6"]);
     let exclude =
@@ -79,12 +78,8 @@ fn pools(r: &mut Reader<'_>, fields: &Fields<'_>) -> Option<Vec<AddressPool>> {
     let is_v6 = |pool: &AddressPool| pool.subnet.addr().is_ipv6();
     if let Some(second) = second.get() {
         let Spanned { place, value } = &second.subnet;
-        let why = if !is_v6(second) {
-            Some("is IPv4")
-        } else {
-            first.get().is_some_and(is_v6).then_some("is a second IPv6 subnet")
-        };
-        if let Some(why) = why {
+        if !is_v6(second) || first.get().is_some_and(is_v6) {
+            let why = if is_v6(second) { "is a second IPv6 subnet" } else { "is IPv4" };
             let message = format!("{} is `{value}`, which {why}", place.path);
             r.error(place, message, "write IPv4 as `subnet`, and IPv6 beside it as `subnet6`");
             return None;
@@ -109,7 +104,7 @@ fn pools(r: &mut Reader<'_>, fields: &Fields<'_>) -> Option<Vec<AddressPool>> {
     Some(pools)
 }
 
-fn pool(r: &mut Reader<'_>, fields: &Fields<'_>, keys: [&str; 3]) -> Layered<AddressPool> {
+fn pool(r: &mut Reader, fields: &Fields, keys: [&str; 3]) -> Layered<AddressPool> {
     let [subnet_key, gateway_key, range_key] = keys;
     let subnet = fields.read(subnet_key, |it| r.value(it, subnet));
     let net = subnet.get().map(|subnet| subnet.value);
@@ -165,13 +160,9 @@ fn gateway(text: &str, net: Option<IpNet>) -> Checked<IpAddr> {
 
 fn range(text: &str, net: Option<IpNet>) -> Checked<RangeInclusive<IpAddr>> {
     let range = address_range(text)?;
-    match net {
-        Some(net) if !(net.contains(range.start()) && net.contains(range.end())) => Err(invalid(
-            format!("reaches outside the subnet {net}"),
-            "correct the range or the subnet",
-        )),
-        _ => Ok(range),
-    }
+    let too_small = |net: &IpNet| !(net.contains(range.start()) && net.contains(range.end()));
+    let Some(net) = net.filter(too_small) else { return Ok(range) };
+    Err(invalid(format!("reaches outside the subnet {net}"), "correct the range or the subnet"))
 }
 
 /// One address, `FIRST-LAST`, or a subnet.

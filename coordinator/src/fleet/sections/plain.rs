@@ -3,8 +3,8 @@
 use drover_proto::settings::{Plain, Shape, Value};
 
 use crate::fleet::Spanned;
-use crate::fleet::read::reader::{Field, Reader};
 use crate::fleet::read::values::{self, Checked, invalid, is_digits, made_of};
+use crate::fleet::read::{Field, Reader};
 use crate::fleet::text::{nearest, quoted, suggest};
 
 /// Proxmox's CPU models, without suffixes such as `-v2` or `-noTSX`.
@@ -19,7 +19,7 @@ const CPU_FAMILIES: &[&str] = &[
 ];
 const CPU_LEVELS: &[&str] = &["x86-64-v2", "x86-64-v2-AES", "x86-64-v3", "x86-64-v4"];
 
-pub fn read(r: &mut Reader<'_>, field: &Field<'_>, key: Plain) -> Option<Spanned<Value>> {
+pub fn read(r: &mut Reader, field: &Field, key: Plain) -> Option<Spanned<Value>> {
     match key {
         Plain::Cpu => cpu(r, field),
         Plain::Machine => r.value(field, |text| machine(text, field.shape)),
@@ -51,18 +51,15 @@ fn properties(text: &str, shape: Shape) -> Checked<(&str, String)> {
         let (key, text) = part.split_once('=').unwrap_or((part, ""));
         let Some((_, shape)) = known.iter().find(|(name, _)| *name == key) else {
             let why = format!("has an unknown property {}", quoted(key));
-            return Err(invalid(
-                why,
-                suggest(key, "properties", known.iter().map(|(name, _)| *name)),
-            ));
+            let names = known.iter().map(|(name, _)| *name);
+            return Err(invalid(why, suggest(key, "properties", names)));
         };
-        let refused = |hint: String| invalid(format!("gives `{key}` no valid value"), hint);
+        let refused = |hint: &str| invalid(format!("gives `{key}` no valid value"), hint);
         if !made_of(text, "+-_.;") {
-            return Err(refused(
-                "write `key=value` without spaces, and join flags with `;`".into(),
-            ));
+            return Err(refused("write `key=value` without spaces, and join flags with `;`"));
         }
-        rest += &format!(",{key}={}", value(text, *shape).map_err(|it| refused(it.hint))?.for_qm());
+        let value = value(text, *shape).map_err(|it| refused(&it.hint))?;
+        rest += &format!(",{key}={}", value.for_qm());
     }
     Ok((first.strip_prefix(&format!("{main}=")).unwrap_or(first), rest))
 }
@@ -84,15 +81,11 @@ fn cpu_model(model: &str) -> Checked<Option<String>> {
     if model.starts_with("custom-") || variants.any(|rest| rest.split('-').all(is_suffix)) {
         return Ok(Some(model.to_owned()));
     }
-    match nearest(model, all()) {
-        Some(near) => {
-            Err(invalid("is not a CPU type of Proxmox", format!("did you mean `{near}`?")))
-        }
-        None => Ok(None),
-    }
+    let Some(near) = nearest(model, all()) else { return Ok(None) };
+    Err(invalid("is not a CPU type of Proxmox", format!("did you mean `{near}`?")))
 }
 
-fn cpu(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Value>> {
+fn cpu(r: &mut Reader, field: &Field) -> Option<Spanned<Value>> {
     let (cpu, known) = r.unspanned(field, |text| {
         let (model, rest) = properties(text, field.shape)?;
         let known = cpu_model(model)?;
@@ -101,11 +94,8 @@ fn cpu(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Spanned<Value>> {
     if !known {
         let message =
             format!("{} is {}, a CPU type drover does not know", field.path, quoted(&cpu));
-        r.warn(
-            &r.span(field),
-            message,
-            "check that your Proxmox has it; a custom one begins `custom-`",
-        );
+        let hint = "check that your Proxmox has it; a custom one begins `custom-`";
+        r.warn(&r.span(field), message, hint);
     }
     Some(r.spanned(field, cpu.into()))
 }
@@ -124,8 +114,6 @@ fn machine(text: &str, shape: Shape) -> Checked<Value> {
     if kind.len() <= 40 && (matches!(kind, "pc" | "q35" | "virt") || versions.any(is_version)) {
         return Ok(format!("{kind}{rest}").into());
     }
-    Err(invalid(
-        "is not a machine type",
-        "use q35, pc (for i440fx), or a version such as pc-q35-9.0",
-    ))
+    let hint = "use q35, pc (for i440fx), or a version such as pc-q35-9.0";
+    Err(invalid("is not a machine type", hint))
 }

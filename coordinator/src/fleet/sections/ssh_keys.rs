@@ -4,15 +4,15 @@ use base64::Engine;
 use ssh_key::PublicKey;
 
 use crate::fleet::Span;
-use crate::fleet::read::reader::{Field, Reader};
-use crate::fleet::read::references;
 use crate::fleet::read::resolver::{PRIVATE_KEY, Purpose, USE_PUBLIC_KEY};
+use crate::fleet::read::values::{Checked, ValueError, invalid};
+use crate::fleet::read::{Field, Reader, references};
 use crate::fleet::text::has_private_key;
 
 const RFC_4716_BEGIN: &str = "---- BEGIN SSH2 PUBLIC KEY";
 const RFC_4716_END: &str = "---- END SSH2 PUBLIC KEY";
 
-pub fn read(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<String>> {
+pub fn read(r: &mut Reader, field: &Field) -> Option<Vec<String>> {
     let mut keys: Vec<String> = r.list(field, 1000, item)?.into_iter().flatten().collect();
     let mut seen = std::collections::HashSet::new();
     keys.retain(|key| seen.insert(key.clone()));
@@ -25,7 +25,7 @@ fn is_path(text: &str) -> bool {
     !(has_key || text.contains('\n') || text.contains("://") || has_private_key(text))
 }
 
-fn item(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<String>> {
+fn item(r: &mut Reader, field: &Field) -> Option<Vec<String>> {
     let content = references::content(r, field, Purpose::PublicKeys, is_path)?;
     let written_here = field.node.text().is_some_and(|text| !is_path(text));
     let subject = format!("{}: {}", field.path, content.origin);
@@ -45,8 +45,7 @@ fn item(r: &mut Reader<'_>, field: &Field<'_>) -> Option<Vec<String>> {
     let keys = match parse(&content.text) {
         Ok(keys) if !keys.is_empty() => keys,
         Ok(_) => return r.refuse(field, format!("{subject} holds no key"), USE_PUBLIC_KEY),
-        Err((line, error)) => {
-            let (why, hint) = error.why_and_hint();
+        Err((line, ValueError { why, hint })) => {
             r.error(&unquoted, format!("{subject} {why}, on its line {line}"), hint);
             return None;
         }
@@ -65,40 +64,20 @@ struct Key {
     lost_comment: bool,
 }
 
-enum KeyError {
-    NotAKey,
-    Damaged,
-    Options,
+fn damaged<E>(_: E) -> ValueError {
+    invalid("has a key that is damaged or cut short", "copy it again, whole and on one line")
 }
 
-impl KeyError {
-    fn why_and_hint(&self) -> (&'static str, &'static str) {
-        match self {
-            Self::NotAKey => (
-                "is not an SSH public key",
-                "give a path, or a line such as `ssh-ed25519 AAAA… name`; download a URL first",
-            ),
-            Self::Damaged => {
-                ("has a key that is damaged or cut short", "copy it again, whole and on one line")
-            }
-            Self::Options => (
-                "has key options that hold `: ` or ` #`",
-                "Proxmox copies keys into YAML unquoted, where these break; reword the options",
-            ),
-        }
-    }
-}
-
-fn parse(text: &str) -> Result<Vec<Key>, (usize, KeyError)> {
+/// The error comes with its line number.
+fn parse(text: &str) -> Result<Vec<Key>, (usize, ValueError)> {
     let mut keys = Vec::new();
     let mut lines = text.lines().map(str::trim).zip(1..);
     while let Some((line, number)) = lines.next() {
         let key = if line.is_empty() || line.starts_with('#') {
             continue;
         } else if line.starts_with(RFC_4716_BEGIN) {
-            rfc_4716(
-                lines.by_ref().map(|(line, _)| line).take_while(|it| !it.starts_with(RFC_4716_END)),
-            )
+            let block = lines.by_ref().map(|(line, _)| line);
+            rfc_4716(block.take_while(|line| !line.starts_with(RFC_4716_END)))
         } else {
             openssh(line)
         };
@@ -123,23 +102,25 @@ fn first_word(text: &str) -> (&str, &str) {
     (word, rest.trim_start())
 }
 
-fn openssh(line: &str) -> Result<Key, KeyError> {
+fn openssh(line: &str) -> Checked<Key> {
     let (first, after_first) = first_word(line);
     let (options, key) = if is_key_type(first) { ("", line) } else { (first, after_first) };
     let (kind, rest) = first_word(key);
     let (data, comment) = first_word(rest);
     if !is_key_type(kind) || !line.starts_with(|c: char| c.is_ascii_alphabetic()) {
-        return Err(KeyError::NotAKey);
+        let hint = "give a path, or a line such as `ssh-ed25519 AAAA… name`; download a URL first";
+        return Err(invalid("is not an SSH public key", hint));
     }
     let key = format!("{kind} {data}");
-    PublicKey::from_openssh(&key).map_err(|_| KeyError::Damaged)?;
+    PublicKey::from_openssh(&key).map_err(damaged)?;
     if breaks_yaml(options) || options.contains(" #") {
-        return Err(KeyError::Options);
+        let hint = "Proxmox copies keys into YAML unquoted, where these break; reword the options";
+        return Err(invalid("has key options that hold `: ` or ` #`", hint));
     }
     Ok(with_comment(format!("{options} {key}").trim_start(), comment))
 }
 
-fn rfc_4716<'a>(lines: impl Iterator<Item = &'a str>) -> Result<Key, KeyError> {
+fn rfc_4716<'a>(lines: impl Iterator<Item = &'a str>) -> Checked<Key> {
     let (mut headers, mut data, mut continued) = (String::new(), String::new(), false);
     for line in lines {
         if continued || line.contains(':') {
@@ -150,11 +131,11 @@ fn rfc_4716<'a>(lines: impl Iterator<Item = &'a str>) -> Result<Key, KeyError> {
             data += line;
         }
     }
-    let bytes = base64::prelude::BASE64_STANDARD.decode(data).map_err(|_| KeyError::Damaged)?;
+    let bytes = base64::prelude::BASE64_STANDARD.decode(data).map_err(damaged)?;
     let key = PublicKey::from_bytes(&bytes).and_then(|key| key.to_openssh());
     let comment = headers.lines().find_map(|header| header.strip_prefix("Comment:"));
     let comment = comment.unwrap_or_default().trim().trim_matches('"');
-    Ok(with_comment(&key.map_err(|_| KeyError::Damaged)?, comment))
+    Ok(with_comment(&key.map_err(damaged)?, comment))
 }
 
 fn breaks_yaml(text: &str) -> bool {

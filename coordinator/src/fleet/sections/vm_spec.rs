@@ -6,22 +6,11 @@ use std::sync::Arc;
 use drover_proto::settings::{Key, Plain, Value};
 
 use super::layers::{RolloutLayer, SpecLayer};
-use crate::fleet::cloud_init::Scope;
-use crate::fleet::read::layered::Layered;
-use crate::fleet::read::reader::Reader;
+use crate::fleet::read::{Layered, Reader};
 use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
 
-/// The layer's cloud-init settings, checked as a whole.
-pub fn cloud_init(
-    r: &mut Reader<'_>,
-    layer: &SpecLayer,
-    scope: &Scope,
-) -> Option<Spanned<CloudInit>> {
-    layer.cloud_init.get().map(|init| init.with(init.finish(r, scope)))
-}
-
 pub fn build(
-    r: &mut Reader<'_>,
+    r: &mut Reader,
     layer: &SpecLayer,
     cloud_init: Option<Spanned<CloudInit>>,
     place: &Span,
@@ -53,7 +42,7 @@ fn with_defaults(
 ) -> VmSpec {
     let ready = layer.ready.cloned().unwrap_or_default();
     let options = layer.options.get().into_iter().flatten();
-    let defaults = VmSpec::of_source(Source::None);
+    let defaults @ VmSpec { rollout, .. } = VmSpec::of_source(Source::None);
     // Only the keys whose defaults could cause further errors. Any of them hides a lack of room.
     let is_invalid = |key| layer.plain.get(&key).is_some_and(Layered::is_invalid);
     let checked = [
@@ -100,12 +89,10 @@ fn with_defaults(
         rollout: match layer.rollout.get() {
             Some(RolloutLayer::All) => Rollout::ALL,
             Some(RolloutLayer::InTurn { canary, max_unavailable }) => Rollout {
-                canary: canary.cloned().unwrap_or(defaults.rollout.canary),
-                max_unavailable: max_unavailable
-                    .cloned()
-                    .unwrap_or(defaults.rollout.max_unavailable),
+                canary: canary.cloned().unwrap_or(rollout.canary),
+                max_unavailable: max_unavailable.cloned().unwrap_or(rollout.max_unavailable),
             },
-            None => defaults.rollout,
+            None => rollout,
         },
         adopted: layer.adopted.cloned().unwrap_or(false),
         broken: checked.iter().filter(|(_, invalid)| *invalid).map(|(key, _)| key.name()).collect(),
@@ -122,7 +109,7 @@ fn take<T: TryFrom<Value>>(
 }
 
 /// A plain setting may also be written under `options`, but not both ways at once.
-fn check_plain_options(r: &mut Reader<'_>, spec: &mut VmSpec) {
+fn check_plain_options(r: &mut Reader, spec: &mut VmSpec) {
     for (key, value) in &spec.other_plain {
         if let Some(option) = spec.options.remove(key.setting().name) {
             let message = format!("both {} and {} are set", value.place.path, option.place.path);
@@ -132,7 +119,7 @@ fn check_plain_options(r: &mut Reader<'_>, spec: &mut VmSpec) {
 }
 
 /// Only the NoCloud format carries vendor data that cloud-init reads as YAML.
-fn check_drive_format(r: &mut Reader<'_>, spec: &VmSpec) {
+fn check_drive_format(r: &mut Reader, spec: &VmSpec) {
     let uses_vendor_data = spec.cloud_init.as_ref().is_some_and(|it| it.needs_snippet() && !it.raw);
     let format = spec.options.get("citype").filter(|format| format.value != "nocloud");
     if let Some(format) = format.filter(|_| uses_vendor_data) {
@@ -146,12 +133,10 @@ fn estimated_bytes(spec: &VmSpec) -> usize {
     const ITEM: usize = 200;
     let init = spec.cloud_init.iter().flat_map(|init| init.ssh_keys.iter().chain(&init.packages));
     let options = spec.options.values().map(|option| &option.value);
-    let singles = spec
-        .description
-        .iter()
-        .chain([&spec.cpu, &spec.machine, &spec.pool].into_iter().flatten().map(|it| &it.value));
+    let singles = [&spec.cpu, &spec.machine, &spec.pool].into_iter().flatten().map(|it| &it.value);
     let devices = spec.pci.iter().flat_map(|it| std::iter::once(&it.mapping).chain(&it.mdev));
-    let texts = init.chain(options).chain(singles).chain(devices).chain(&spec.tags);
+    let texts = init.chain(options).chain(singles).chain(devices);
+    let texts = texts.chain(&spec.description).chain(&spec.tags);
     let items = spec.data_disks.len()
         + spec.options.len()
         + spec.other_plain.len()

@@ -7,8 +7,7 @@ mod unread;
 mod unrecorded;
 mod view;
 
-pub use guests::{addresses_in, boot_disk, boot_storage, describe_guest, is_guest_of};
-pub use guests::{is_inherited, is_marked_as, is_named, vcpus_of, volumes_in};
+pub use guests::*;
 pub use joined::Joined;
 pub use obstacle::{Obstacle, OrObstacle, allow_content_command, usable_storage};
 pub use unread::UnreadGuests;

@@ -46,9 +46,8 @@ pub fn set_template(config: &mut AppliedConfig, template: Option<&pb::Guest>) {
 pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -> AppliedConfig {
     let mut config = AppliedConfig::new();
     let mut put = |entry: &dyn Display, value: Option<String>| {
-        config.extend(
-            value.filter(|value| !value.is_empty()).map(|value| (entry.to_string(), value)),
-        );
+        let value = value.filter(|value| !value.is_empty());
+        config.extend(value.map(|value| (entry.to_string(), value)));
     };
     for key in Key::ALL {
         put(key, canonical_text(*key, input, cluster, group, spec));
@@ -108,10 +107,7 @@ fn canonical_text(
         Key::Networks => {
             format!("[{}]", join(spec.networks.as_ref()?.iter().map(|it| network(it)), ", "))
         }
-        Key::Pci => join(
-            spec.pci.iter().map(|it| join([&it.mapping].into_iter().chain(&it.mdev), " ")),
-            ", ",
-        ),
+        Key::Pci => join(spec.pci.iter().map(|device| pci_device(device)), ", "),
         Key::Nodes => set(spec.nodes.as_ref()?.iter().map(|name| name.as_str())),
         Key::CloudInit => cloud_init(input, spec.cloud_init.as_ref()?),
         Key::Start => (!spec.start).then_some(false)?.to_string(),
@@ -158,6 +154,10 @@ fn data_disk(disk: &DataDisk) -> String {
     let storage = disk.storage.as_deref().map(|id| format!(" on {id}")).unwrap_or_default();
     let keep = if disk.keep { " keep" } else { "" };
     format!("{} {}{storage}{keep}", disk.name, disk.size.exact())
+}
+
+fn pci_device(device: &pb::PciDevice) -> String {
+    join([&device.mapping].into_iter().chain(&device.mdev), " ")
 }
 
 /// Only what reaches the VM: a network's name, `range` and `exclude` may change freely.

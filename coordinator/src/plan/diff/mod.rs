@@ -8,9 +8,7 @@ mod field;
 mod pairing;
 
 pub use adoption::Adoption;
-pub use applied_config::{
-    AppliedConfig, IMAGE_CONTENT, IMAGE_CREDENTIALS, TEMPLATE_CONTENT, value_of,
-};
+pub use applied_config::*;
 pub use config_changes::{ConfigChange, OTHER_CREDENTIALS, config_changes};
 pub use existing_vm::{ExistingVm, VmStatus};
 pub use field::Field;

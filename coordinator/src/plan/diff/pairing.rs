@@ -7,8 +7,7 @@ use drover_proto::pb::action::Kind;
 use drover_proto::{ClusterName, Uid, pb};
 
 use super::adoption::{Adoption, adoptable_guest, adoption_failed};
-use super::applied_config;
-use super::applied_config::AppliedConfig;
+use super::applied_config::{self, AppliedConfig};
 use super::existing_vm::{ExistingVm, VmStatus};
 use crate::fleet::{Group, Source, Span, Vm};
 use crate::plan::cluster::{Cluster, Clusters, Joined, UnrecordedGuest, unrecorded_vms};

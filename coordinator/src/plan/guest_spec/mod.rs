@@ -7,5 +7,4 @@ mod settings;
 
 pub use readiness::{Readiness, has_guest_agent, probes_unknown_address, readiness, seconds};
 pub use reservation::{add_disks, reservation_of, reserve_disks};
-pub use settings::{IMAGE_BRIDGE, PlannedSettings, configures_guest, ip_config};
-pub use settings::{is_from_image, may_be_renumbered, vm_guest_spec, vm_role, vm_settings};
+pub use settings::*;

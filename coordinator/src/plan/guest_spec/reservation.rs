@@ -1,6 +1,6 @@
 //! What a guest takes from its node, counted from the moment it is planned.
 
-use drover_proto::{Size, pb};
+use drover_proto::{Size, StorageId, pb};
 
 use crate::plan::cluster::{SizedDisk, vcpus_of};
 use crate::plan::model::from_inventory;
@@ -8,12 +8,10 @@ use crate::store::Reservation;
 
 /// The reservation of a guest that has these disks and never runs.
 pub fn reserve_disks(sizes: &[SizedDisk]) -> Result<Reservation, pb::Problem> {
-    let mut sums = Reservation::default();
-    for (storage, bytes) in sizes {
-        let sum = sums.disks.entry(from_inventory(storage.id.parse())?).or_default();
-        sum.0 = sum.0.saturating_add(*bytes);
+    for (storage, _) in sizes {
+        from_inventory(storage.id.parse::<StorageId>())?;
     }
-    Ok(sums)
+    Ok(add_disks(Reservation::default(), sizes.iter().map(|(it, bytes)| (&*it.id, *bytes))))
 }
 
 /// What a guest holds now.

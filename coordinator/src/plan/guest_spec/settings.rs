@@ -1,5 +1,6 @@
 //! A VM's settings: hardware, NICs and cloud-init.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use drover_proto::settings::Plain;
@@ -171,11 +172,6 @@ fn cloud_init(
 }
 
 fn distinct(items: impl Iterator<Item = String>) -> Vec<String> {
-    let mut seen = Vec::new();
-    for item in items {
-        if !seen.contains(&item) {
-            seen.push(item);
-        }
-    }
-    seen
+    let mut seen = HashSet::new();
+    items.filter(|item| seen.insert(item.clone())).collect()
 }

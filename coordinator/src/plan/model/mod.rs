@@ -11,6 +11,5 @@ pub use input::{ImageFacts, ImageLookups, Input, Inventories, SecretKey};
 pub use output::{Plan, action};
 pub use policy::{NodePolicy, Policy, Ratio};
 pub use problems::{Problems, from_inventory, no_quorum, problem_at};
-pub use records::{addresses_of, has_ended, is_missing_or_gone, is_settled, is_working};
-pub use records::{lost_its_marker, new_record, settings_of, stop_reason, supersede, target_of};
+pub use records::*;
 pub use text::{count, join, list, typo_or};

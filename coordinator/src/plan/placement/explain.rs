@@ -26,17 +26,13 @@ pub fn explain_choice(
     choice: &Choice,
 ) -> String {
     let (cluster, node, group) = (capacity.cluster, fit.strategy.node.name(), &*checked.group.name);
-    let among = format!("Of {} that suit it", count(checked.candidates.offers.len(), "node"));
-    let peers = choice.peers;
+    let (suited, peers) = (checked.candidates.offers.len(), choice.peers);
+    let among = format!("Of {} that suit it", count(suited, "node"));
     let why = match choice.why {
         _ if vm.node.is_some() => format!("The file pins it to {node}"),
         Why::Previous => format!("It was on {node} before, and still fits there"),
-        Why::Only if cluster.has_one_node() => {
-            format!("{node} is the cluster's only node")
-        }
-        Why::Only if checked.candidates.offers.len() == 1 => {
-            format!("{node} was the only node that suits it")
-        }
+        Why::Only if cluster.has_one_node() => format!("{node} is the cluster's only node"),
+        Why::Only if suited == 1 => format!("{node} was the only node that suits it"),
         Why::Only if *checked.group.spread == Spread::Node => {
             format!("{among}, only {node} had room and no other VM of group {group}")
         }
@@ -49,9 +45,7 @@ pub fn explain_choice(
         ),
         Why::HasSource => format!("{among}, {node} was as good as any and had its source"),
         Why::First => format!("{among}, {node} was as good as any and first by name"),
-        Why::Packed => {
-            format!("The fleet fits only when packed tightly, which put it on {node}")
-        }
+        Why::Packed => format!("The fleet fits only when packed tightly, which put it on {node}"),
     };
     let limit = Size(capacity.resources[Capacity::memory(fit.strategy.node.index)].limit);
     format!(
@@ -240,7 +234,7 @@ impl<'a> Unplaced<'a> {
 /// Why an existing VM cannot grow, or get new disks, on its node.
 pub fn no_room(capacity: &Capacity, need: Need, name: &str, node: &str) -> pb::Failure {
     let (resource, amount) = (&capacity.resources[need.resource], need.amount);
-    let left = u64::try_from(resource.free).unwrap_or(0);
+    let left = non_negative(resource.free);
     let sizes = |what: &str| format!("{} more {what}, but {} is left", Size(amount), Size(left));
     let lack = match resource.kind {
         ResourceKind::Memory => sizes("memory"),

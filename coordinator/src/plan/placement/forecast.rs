@@ -75,7 +75,7 @@ impl<'a> Forecast<'a> {
         let mut spare: BTreeSet<_> = open.map(|node| (free(node.index), node.index)).collect();
         let stranded = nodes
             .iter()
-            .map(|node| (node.name(), stranded(&mut spare, node.index, &self.fleet[node.index])));
+            .map(|it| (it.name(), stranded(&mut spare, it.index, &self.fleet[it.index])));
         let vital: Vec<_> = stranded.filter(|(_, bytes)| *bytes > 0).collect();
         let Some((worst, bytes)) = vital.iter().max_by_key(|(_, bytes)| *bytes) else { return };
         let message = format!(

@@ -232,18 +232,14 @@ impl<'a> FitCheck<'a> {
     fn agent_versions(&mut self, builder: &Node) {
         for (key, value) in &self.spec.other_plain {
             let Setting { name, since, .. } = key.setting();
-            if let Some(old) =
-                [self.node, builder].into_iter().find(|it| !it.inventory.agent_is_at_least(*since))
-            {
-                let what =
-                    format!("`{name}` needs drover-agent {since} or later, which is missing");
-                let hint = format!(
-                    "upgrade the agent on {}, or write `{name}` under `options`",
-                    old.name()
-                );
-                let obstacle = Obstacle::new("old agent", &value.place, what).hint(hint);
-                self.obstacles.push(obstacle.because(pb::Reason::NotSupported));
-            }
+            let is_old = |node: &&Node| !node.inventory.agent_is_at_least(*since);
+            let Some(old) = [self.node, builder].into_iter().find(is_old).map(Node::name) else {
+                continue;
+            };
+            let what = format!("`{name}` needs drover-agent {since} or later, which is missing");
+            let hint = format!("upgrade the agent on {old}, or write `{name}` under `options`");
+            let obstacle = Obstacle::new("old agent", &value.place, what).hint(hint);
+            self.obstacles.push(obstacle.because(pb::Reason::NotSupported));
         }
     }
 

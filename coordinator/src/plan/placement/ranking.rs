@@ -13,7 +13,7 @@ pub struct Rankings {
     /// By the address of the offers, which batches borrow from one `Candidates`.
     shared: HashMap<*const [Offer], Ranking>,
     /// The node of each VM placed so far, with the base or replica that it was the first to need.
-    placed: Vec<(usize, Option<usize>)>,
+    pub placed: Vec<(usize, Option<usize>)>,
 }
 
 #[derive(Default)]
@@ -36,10 +36,6 @@ impl Rankings {
         let shared = uses.into_iter().filter(|(_, batches)| *batches > 1);
         let shared = shared.map(|(offers, _)| (offers, Ranking::default())).collect();
         Self { shared, placed: Vec::new() }
-    }
-
-    pub fn record(&mut self, node: usize, new_copy: Option<usize>) {
-        self.placed.push((node, new_copy));
     }
 
     /// The two best nodes for a batch, if the head of a shared ranking has two without its group.

@@ -78,7 +78,7 @@ impl<'a> Outcome<'a> {
             if let (Some(rankings), Some(choice)) = (&mut rankings, &choice) {
                 let taken = &batch.offers[choice.offer];
                 let new_copy = taken.copy.filter(|copy| outcome.occupancy.copy_users[*copy] == 1);
-                rankings.record(taken.node, new_copy);
+                rankings.placed.push((taken.node, new_copy));
             }
             outcome.choices[index].extend(choice);
             if outcome.choices[index].len() == batch.count {

@@ -31,11 +31,8 @@ impl Recoverable<'_> {
             ..Default::default()
         };
         record.placement = format!("It was on {} when it was recovered.", self.node.name());
-        record.report.get_or_insert_default().set_condition(
-            Condition::Configured,
-            true,
-            recovery.now_ms,
-        );
+        let report = record.report.get_or_insert_default();
+        report.set_condition(Condition::Configured, true, recovery.now_ms);
         match self.marked.other_ca {
             None => "has this coordinator's marker, and is not touched".to_owned(),
             Some(ca) => format!("its marker of CA {ca} is replaced by this coordinator's"),

@@ -36,8 +36,8 @@ pub fn check_slots(
     record: &GuestRecord,
     guest: &pb::Guest,
     strategy: &CloneStrategy,
-    consent: &Consent,
-) -> Result<(), pb::Failure> {
+    consent: Consent,
+) -> Result<Consent, pb::Failure> {
     check_handover(record, strategy)?;
     let is_needed = |key: &str| match strategy.template() {
         Some(template) => (template.guest.disks.iter())
@@ -48,7 +48,7 @@ pub fn check_slots(
     let stays =
         |disk: &&pb::Disk| !consent.erases.volumes.iter().any(|it| it.volume == disk.volume);
     let Some(disk) = guest.disks.iter().filter(stays).find(|disk| is_needed(&disk.key)) else {
-        return Ok(());
+        return Ok(consent);
     };
     let (target, pb::Disk { key, volume, .. }) = (target_of(record), disk);
     let message = format!(

@@ -70,9 +70,7 @@ pub fn replacement(
     let (mut guests, mut consent) = replacer.new_disks(&mut version, |strategy, scratch| {
         operation.donor_uid = scratch.uid.to_string();
         let planned = PlannedOperation { observed, operation: &operation, protection, snapshots };
-        let consent = planned.consent()?;
-        check_slots(record, guest, strategy, &consent)?;
-        Ok(consent)
+        Ok(check_slots(record, guest, strategy, planned.consent()?)?)
     })?;
     let settings = settings_of(&version.recipe);
     let why = format!("from the same source again; {}", describe_losses(settings, settings));

@@ -259,10 +259,7 @@ impl CloneOrigin {
             source += &format!(", through {kind} {} on {}", parent.vmid, parent.node.name);
         }
         source.extend(strategy.boot_storage().map(|id| format!(", stored on {id}")));
-        Self {
-            origin: Origin::FromTemplate(origin),
-            driver: driver.clone(),
-            description: source + ".",
-        }
+        let origin = Origin::FromTemplate(origin);
+        Self { origin, driver: driver.clone(), description: source + "." }
     }
 }

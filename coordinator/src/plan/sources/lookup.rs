@@ -128,15 +128,12 @@ fn no_agent(what: &str, node: &str, place: &Span) -> pb::Problem {
 }
 
 fn not_found(cluster: &Cluster, named: &TemplateRef, place: &Span) -> pb::Problem {
-    let written = match named {
-        TemplateRef::Name(name) => name.clone(),
-        TemplateRef::Vmid(vmid) => match cluster.node_of(vmid.get()) {
-            Some(node) if cluster.node(node).is_none() => {
-                return no_agent(&format!("guest {vmid}"), node, place);
-            }
-            _ => vmid.to_string(),
-        },
-    };
+    if let TemplateRef::Vmid(vmid) = named
+        && let Some(node) = cluster.node_of(vmid.get()).filter(|node| cluster.node(node).is_none())
+    {
+        return no_agent(&format!("guest {vmid}"), node, place);
+    }
+    let written = named.to_string();
     let known = || cluster.templates.iter();
     let labels = list(known().map(|guest| format!("{} ({})", guest.name, guest.vmid)));
     let names = known().map(|guest| guest.name.as_str());

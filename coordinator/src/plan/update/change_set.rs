@@ -5,12 +5,6 @@ use drover_proto::pb::action::Kind;
 
 use crate::plan::diff::Field;
 
-/// A change that cannot be made to an existing VM.
-pub struct RefusedChange<'a> {
-    pub field: Field<'a>,
-    pub failure: pb::Failure,
-}
-
 #[derive(Default)]
 pub struct ChangeSet<'a> {
     pub fields: Vec<pb::FieldChange>,
@@ -24,7 +18,8 @@ pub struct ChangeSet<'a> {
     pub notes: Vec<String>,
     /// Bytes that disks gain, by storage.
     pub growth: Vec<(String, u64)>,
-    pub refusals: Vec<RefusedChange<'a>>,
+    /// The changes that cannot be made to an existing VM.
+    pub refusals: Vec<(Field<'a>, pb::Failure)>,
 }
 
 impl<'a> ChangeSet<'a> {
@@ -47,8 +42,7 @@ impl<'a> ChangeSet<'a> {
         message: String,
         hint: &str,
     ) {
-        let failure = pb::Failure::new(reason, message, hint);
-        self.refusals.push(RefusedChange { field: field.into(), failure });
+        self.refusals.push((field.into(), pb::Failure::new(reason, message, hint)));
     }
 }
 

@@ -34,10 +34,10 @@ impl ChangeClassifier<'_> {
             let [old, new] = [change.old, change.new].map(Option::unwrap_or_default);
             match change.field {
                 // Only `start: false` is recorded.
-                Field::Key(Key::Start) if change.new.is_some() => {
-                    changes.add(Key::Start, "true", new, takes)
+                Field::Key(Key::Start) if new.is_empty() => {
+                    changes.add(Key::Start, old, "true", takes)
                 }
-                Field::Key(Key::Start) => changes.add(Key::Start, "false", "true", takes),
+                Field::Key(Key::Start) => changes.add(Key::Start, "true", new, takes),
                 field => changes.add(field, old, new, takes),
             }
         }
@@ -105,7 +105,7 @@ impl ChangeClassifier<'_> {
             (Key::Vmid, Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
             (Key::Node, Some(node)) if node == self.host => Kind::Amend,
             _ if let Field::Part(Key::Options, option) = change.field => {
-                self.option(option, change, changes)
+                self.option(option, change.old, changes)
             }
             // The same value has only moved out of `options`.
             (Key::Plain(plain), _)
@@ -145,19 +145,19 @@ impl ChangeClassifier<'_> {
         Kind::Amend
     }
 
-    fn option<'k>(
-        &self,
-        option: &str,
-        change: ConfigChange<'k>,
-        changes: &mut ChangeSet<'k>,
-    ) -> Kind {
-        if change.old.is_some_and(|old| disk_of_option(option, old).is_some()) {
+    fn option<'k>(&self, option: &'k str, old: Option<&str>, changes: &mut ChangeSet<'k>) -> Kind {
+        if old.is_some_and(|old| disk_of_option(option, old).is_some()) {
             let message = format!(
                 "option `{option}` has made a disk for {}, which a new value would not change",
                 self.existing.record.name
             );
             let hint = "take the option out and change the disk in Proxmox; `data_disks` can grow";
-            changes.refuse(change.field, pb::Reason::NotSupported, message, hint);
+            changes.refuse(
+                Field::Part(Key::Options, option),
+                pb::Reason::NotSupported,
+                message,
+                hint,
+            );
         }
         self.live_if(hotplug::applies_at_once(option))
     }

@@ -61,11 +61,8 @@ pub fn actual_settings<'a>(existing: &ExistingVm<'a>) -> Cow<'a, pb::Settings> {
 pub fn add_protection_changes(existing: &ExistingVm, keys: &mut Vec<ConfigChange>) {
     let (spec, held) = (&*existing.vm.spec, existing.protection());
     let flag = |on: bool| on.then_some("true");
-    let protect = ConfigChange {
-        field: Key::Protect.into(),
-        old: flag(held.protect),
-        new: flag(spec.protect),
-    };
+    let (old, new) = (flag(held.protect), flag(spec.protect));
+    let protect = ConfigChange { field: Key::Protect.into(), old, new };
     let disks = &actual_settings(existing).data_disks;
     let is_in_the_file = |held: &pb::DataDisk| {
         spec.data_disks.iter().any(|disk| (&disk.name, disk.keep) == (&held.name, held.keep))

@@ -1,6 +1,5 @@
 //! Changes to what a VM's system disks were built from, which only a replace can bring about.
 
-use drover_proto::pb;
 use drover_proto::settings::Key;
 
 use crate::fleet::CloneMode;
@@ -8,7 +7,7 @@ use crate::plan::cluster::boot_disk;
 use crate::plan::diff::applied_config::source_entries;
 use crate::plan::diff::{AppliedConfig, ExistingVm, IMAGE_CONTENT, value_of};
 use crate::plan::diff::{IMAGE_CREDENTIALS, OTHER_CREDENTIALS, TEMPLATE_CONTENT};
-use crate::store::VmRole;
+use crate::store::VmVersion;
 
 /// What happens to a VM's system disks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,14 +49,12 @@ impl SourceChange {
     }
 }
 
-/// How the file differs from a version of the VM that has this role and guest spec.
-pub fn source_changes(
-    existing: &ExistingVm,
-    role: &VmRole,
-    spec: &pb::Recipe,
-) -> Vec<SourceChange> {
+/// How the file differs from one version of the VM.
+pub fn source_changes(existing: &ExistingVm, version: &VmVersion) -> Vec<SourceChange> {
+    let VmVersion { role, recipe, .. } = version;
     let (old, new, replace_on) = (&role.asked, &existing.desired, existing.vm.spec.replace_on);
     let has_source = written(new).is_some();
+    let wants_full = *existing.vm.spec.clone == CloneMode::Full;
     let of_key = |key: Key| {
         let (was, is) = (value_of(old, key), value_of(new, key));
         let effect = match (key, is) {
@@ -72,15 +69,10 @@ pub fn source_changes(
                 }
                 _ => SourceEffect::Replace,
             },
-            _ => match spec.from_template() {
-                Some(origin)
-                    if origin.full != (*existing.vm.spec.clone == CloneMode::Full)
-                        && has_source =>
-                {
-                    SourceEffect::Replace
-                }
-                _ => SourceEffect::Amend,
-            },
+            _ if has_source && recipe.from_template().is_some_and(|it| it.full != wants_full) => {
+                SourceEffect::Replace
+            }
+            _ => SourceEffect::Amend,
         };
         // Even the digest of the cloud-init settings stays out of plans.
         let show = |value: Option<&str>, hidden: &str| match value {
@@ -107,10 +99,9 @@ fn image_or_template_change(existing: &ExistingVm, old: &AppliedConfig) -> Optio
     let (had, has) = (content(old), content(&existing.desired));
     let same_content = had.zip(has).map(|(had, has)| has.split(", ").any(|one| one == had));
     let on = existing.vm.spec.replace_on;
-    let in_replace_on = was
-        .iter()
-        .chain(&is)
-        .any(|(key, _)| if *key == Key::Image { on.image } else { on.template });
+    let is_listed =
+        |(key, _): &(Key, &str)| if *key == Key::Image { on.image } else { on.template };
+    let in_replace_on = was.iter().chain(&is).any(is_listed);
     let same_name =
         was == is && old.get(IMAGE_CREDENTIALS) == existing.desired.get(IMAGE_CREDENTIALS);
     let effect = match (was, is) {
@@ -129,13 +120,8 @@ fn image_or_template_change(existing: &ExistingVm, old: &AppliedConfig) -> Optio
         (source, _) => source.map(|(_, name)| name.to_owned()).unwrap_or_default(),
     };
     let new = if was == is && !same_name { OTHER_CREDENTIALS.to_owned() } else { show(is, has) };
-    Some(SourceChange {
-        key: is.or(was)?.0,
-        old: show(was, had),
-        new,
-        effect,
-        content_changed: same_name,
-    })
+    let (key, _) = is.or(was)?;
+    Some(SourceChange { key, old: show(was, had), new, effect, content_changed: same_name })
 }
 
 /// Whether the file has turned from the version that a replace aimed at, back to the one before.

@@ -5,7 +5,6 @@ use drover_proto::pb::action::Kind;
 use drover_proto::settings::{Key, Plain};
 
 use super::action::{CheckedChange, add_change, add_record_only_change};
-use super::change_set::RefusedChange;
 use super::classify::ChangeClassifier;
 use super::consent::forbidden_by_protect;
 use super::first_boot::warn_of_first_boot;
@@ -155,7 +154,7 @@ impl<'a> Updater<'a, '_, '_> {
 
     /// Refuses what cannot be done to this VM, on whatever node.
     fn permit(&mut self) -> Option<()> {
-        let mut refusals: Vec<RefusedChange> = std::mem::take(&mut self.diff.changes.refusals);
+        let mut refusals: Vec<(Field, _)> = std::mem::take(&mut self.diff.changes.refusals);
         let VmDiff { existing, changes, .. } = &self.diff;
         let worst = [Kind::Replace, Kind::Delete, Kind::Restart].into_iter().find_map(|kind| {
             changes.fields.iter().find(|field| field.takes() == kind && !field.drift)
@@ -164,14 +163,12 @@ impl<'a> Updater<'a, '_, '_> {
         let forbidden = forbidden_by_protect(&self.diff).or_else(|| blocked_by_proxmox(&self.diff));
         if !existing.is_unreachable() {
             let failure = forbidden.or_else(|| not_yet_visible(&self.diff));
-            refusals.extend(
-                failure.map(|failure| RefusedChange { field: Field::parse(&worst), failure }),
-            );
+            refusals.extend(failure.map(|failure| (Field::parse(&worst), failure)));
         } else if forbidden.is_some() {
             return None;
         }
         let permitted = refusals.is_empty();
-        for RefusedChange { field, failure } in refusals {
+        for (field, failure) in refusals {
             let _: Option<()> = self.refuse(field, failure);
         }
         permitted.then_some(())
@@ -188,11 +185,9 @@ impl<'a> Updater<'a, '_, '_> {
         let observed = ObservedGuest { record, guest, inventory: Some(node.inventory), template };
         let (protection, snapshots) = (&wanted_protection(self.diff.existing), self.snapshots);
         let consent = PlannedOperation { observed, operation, protection, snapshots }.consent();
-        let consent = consent.and_then(|consent| {
-            guest
-                .zip(strategy)
-                .map_or(Ok(()), |(guest, it)| check_slots(record, guest, it, &consent))?;
-            Ok(consent)
+        let consent = consent.and_then(|consent| match guest.zip(strategy) {
+            Some((guest, strategy)) => Ok(check_slots(record, guest, strategy, consent)?),
+            None => Ok(consent),
         });
         match consent {
             Ok(consent) => Some(consent),
@@ -249,11 +244,8 @@ impl<'a> Updater<'a, '_, '_> {
         // A revert, or a repair of drift, asks for nothing that was not granted before.
         if diff.disk_action != DiskAction::Revert {
             needs.extend(diff.changed(Key::Memory).then_some(memory));
-            needs.extend(
-                (diff.changed(Key::Plain(Plain::Cores))
-                    || diff.changed(Key::Plain(Plain::Sockets)))
-                .then_some(cpu),
-            );
+            let cpu_keys = [Plain::Cores, Plain::Sockets].map(Key::Plain);
+            needs.extend(cpu_keys.into_iter().any(|key| diff.changed(key)).then_some(cpu));
             let growth = diff.changes.growth.iter();
             needs.extend(growth.filter_map(|(id, bytes)| capacity.space(node.index, id, *bytes)));
         }

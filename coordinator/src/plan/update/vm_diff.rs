@@ -30,14 +30,13 @@ pub struct VmDiff<'a, 'k> {
 
 impl<'a, 'k> VmDiff<'a, 'k> {
     pub fn new(existing: &'k ExistingVm<'a>, ips: &'k [IpAddr], problems: &mut Problems) -> Self {
-        let changes_from = |it: &VmVersion| source_changes(existing, &it.role, &it.recipe);
         let mut built = Cow::Owned(existing.record.version(existing.role));
-        let mut sources = changes_from(&built);
+        let mut sources = source_changes(existing, &built);
         let mut changes = ChangeSet::default();
         let replaces = sources.iter().any(|change| change.effect == SourceEffect::Replace);
         let mut disk_action = if replaces { DiskAction::Replace } else { DiskAction::Keep };
         if let Some(previous) = existing.record.previous.as_deref() {
-            let from_previous = changes_from(previous);
+            let from_previous = source_changes(existing, previous);
             if is_revert(&sources, &from_previous) {
                 for SourceChange { key, old, new, .. } in &sources {
                     changes.add(key, old, new, Kind::Replace);
@@ -79,22 +78,20 @@ impl<'a, 'k> VmDiff<'a, 'k> {
     /// Whether this field has changed, or a part of it such as `options.agent`.
     pub fn changed<'f>(&self, field: impl Into<Field<'f>>) -> bool {
         let field = field.into();
-        self.keys
-            .iter()
-            .any(|it| it.field == field || it.field.key().map(Field::Key) == Some(field))
+        let mut changed = self.keys.iter().map(|change| change.field);
+        changed.any(|it| it == field || it.key().map(Field::Key) == Some(field))
     }
 }
 
 /// Whether the VM's queued change is the one that the file asks for.
 pub fn matches_queued_change(existing: &ExistingVm, problems: &mut Problems) -> bool {
     let Some(queued) = &existing.record.queued else { return false };
-    let VmVersion { role, recipe, .. } = &queued.version;
-    let changes = source_changes(existing, role, recipe);
+    let changes = source_changes(existing, &queued.version);
     // An outdated key may be the very one that the file has taken back.
-    let own = source_changes(existing, existing.role, &existing.record.recipe);
+    let own = source_changes(existing, &existing.record.version(existing.role));
     let same = changes.iter().all(|change| {
         change.effect == SourceEffect::Outdated && own.iter().any(|it| it.key == change.key)
-    }) && config_changes(&role.asked, &existing.desired).is_empty();
+    }) && config_changes(&queued.version.role.asked, &existing.desired).is_empty();
     if same {
         changes.iter().for_each(|change| warn_of_outdated(existing, change, problems));
     }

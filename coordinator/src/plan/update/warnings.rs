@@ -26,10 +26,9 @@ pub fn check_allowed_nodes(existing: &ExistingVm, cluster: &Cluster, problems: &
 pub fn warn_of_outdated(existing: &ExistingVm, change: &SourceChange, problems: &mut Problems) {
     let (ExistingVm { group, vm, .. }, key) = (existing, change.key);
     problems.warnings.of_vm(group, vm, key.name(), || {
-        let what = if change.content_changed {
-            format!("the {key}'s content")
-        } else {
-            format!("`{key}`")
+        let what = match change.content_changed {
+            true => format!("the {key}'s content"),
+            false => format!("`{key}`"),
         };
         let message = format!("{} is outdated: {what} has changed since it was built", *vm.name);
         let hint = if vm.spec.source.value == Source::None {
