@@ -12,9 +12,9 @@
 //! Each layer uses only those below it. After a crash the same code runs from the top and finds its place;
 //! only a command that was under way needs a rollback first.
 
+mod error;
 mod executor;
 mod guest;
-mod halt;
 mod lifecycle;
 mod observe;
 mod order;
@@ -28,8 +28,8 @@ mod tests;
 use drover_proto::pb::report::{State, Wait};
 use drover_proto::pb::{Failure, Goal, Reason};
 
+use self::error::{Halt, Result, fail, invalid, retry};
 use self::guest::{Condition, Guest};
-use self::halt::{Halt, Result, fail, invalid, retry};
 pub use self::lifecycle::run;
 pub use self::order::Order;
 use self::order::{OperationKind, Power};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::executor::{Executor, command, crash_point, decide, gate, image, readiness};
+use super::executor::{Executor, command, crash_point, decide, erase_gate, image, readiness};
 use super::rollback::{self, reopen};
 use super::steps::{self, Action, Need, Seen};
 use super::{Halt, Presence, Reason, Result, Step, Wait, fail, invalid};
@@ -111,7 +111,7 @@ async fn inspect(exec: &mut Executor, step: Step, parts_run: &[String]) -> Resul
     let seen = Seen::new(config, parts_run);
     match decide(exec, seen, |guest, seen| steps::recheck(&presence, guest, seen)).await? {
         Some(wait) => Ok(wait),
-        None => Ok(gate::wait_for_coordinator(exec, action)?.unwrap_or(need)),
+        None => Ok(erase_gate::wait_for_coordinator(exec, action)?.unwrap_or(need)),
     }
 }
 
@@ -157,7 +157,7 @@ async fn run_action(
     let (config, harmless_error) = (exec.config()?, action.harmless_error);
     action.footprint.volumes_before = [volumes_before, config.volumes()].concat();
     exec.log(tracing::Level::INFO, &action.detail);
-    let approved = gate::approve(exec, action, &config).await?;
+    let approved = erase_gate::approve(exec, action, &config).await?;
     let result = command::run(exec, step, &approved, &permit).await?;
     rollback::close(exec, &result).await?;
     if !result.failure().zip(harmless_error).is_some_and(|(it, text)| it.message.contains(text)) {

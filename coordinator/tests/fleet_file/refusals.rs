@@ -46,7 +46,7 @@ fn a_bad_key_is_reported_and_its_group_kept() {
         ("vga: qlx", "qlx", "did you mean `qxl`"),
         ("vga: 'qxl,memory=1024'", "'qxl,memory=1024'", "from 4 to 512"),
         ("vga: 'qxl,heads=2'", "'qxl,heads=2'", "unknown property `heads`"),
-        ("vga: std\noptions: {vga: qxl}", "qxl", "keep one"),
+        ("options: {vga: qxl}\nvga: std", "qxl", "keep one"),
         ("cloud_init: {user: no}", "no", "user name"),
         ("cloud_init: {packages: git curl}", "git curl", "one package per item"),
         ("rollout: {canary: some}", "some", "not a whole number"),

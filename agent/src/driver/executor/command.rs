@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
+use super::erase_gate::Approved;
 use super::follow::follow;
-use super::gate::Approved;
 use super::result::{CommandResult, Outcome};
 use super::{Executor, crash_point};
-use crate::driver::halt::{Result, agent_error};
+use crate::driver::error::{Result, agent_error};
 use crate::driver::steps::Action;
 use crate::journal::{CallRecord, OpenStep, Step};
 use crate::pve::failures::{Remedy, is_lock_timeout};

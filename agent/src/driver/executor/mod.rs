@@ -2,8 +2,8 @@
 //! records each in the journal, and runs and follows it.
 
 pub mod command;
+pub mod erase_gate;
 pub mod facts;
-pub mod gate;
 pub mod image;
 pub mod readiness;
 pub mod result;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use drover_proto::Vmid;
 
-use crate::driver::executor::{Executor, command, gate};
+use crate::driver::executor::{Executor, command, erase_gate};
 use crate::driver::{Halt, OpenStep, Presence, Reason, Result, retry};
 use crate::pve::{Call, Config, is_among, remote, same_volume, storage_of};
 
@@ -12,7 +12,7 @@ const FREE_HINT: &str = "its `imgdel` task in Proxmox says why; then run `drover
 
 /// Runs one command of a rollback, if the gate approves it.
 pub async fn undo(exec: &mut Executor, call: &Call) -> Result {
-    let approved = gate::approve_undo(exec, call)?;
+    let approved = erase_gate::approve_undo(exec, call)?;
     command::run_undo(exec, &approved).await
 }
 

@@ -1,7 +1,7 @@
 //! Removes a guest that was never finished.
 
 use super::leftovers::{self, undo};
-use crate::driver::executor::{Executor, command, gate};
+use crate::driver::executor::{Executor, command, erase_gate};
 use crate::driver::{OpenStep, Result, Step};
 use crate::pve::{Call, Config};
 
@@ -28,7 +28,7 @@ pub async fn guest(exec: &mut Executor, open: &OpenStep, config: &Config) -> Res
     let destroy = Call::destroy(vmid)
         .maybe("skiplock", config.lock().map(|_| "1"))
         .maybe("purge", (open.step == Step::Destroy).then_some("1"));
-    let destroy = gate::approve_undo(exec, &destroy)?;
+    let destroy = erase_gate::approve_undo(exec, &destroy)?;
     // `destroy` only warns of a disk that it cannot free.
     let mut open = OpenStep { scrapping: true, ..open.clone() };
     open.footprint.erases.extend(config.volumes_of(vmid));

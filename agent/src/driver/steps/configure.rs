@@ -1,7 +1,7 @@
 //! `Configure` and `Grow`: bringing a VM's config to its settings, when it is new and whenever they change.
 
 use super::checks::{no_foreign_pending, no_other_user};
-use super::{Action, Decision, Need, Seen, consent, record};
+use super::{Action, Decision, Need, Seen, erase_rules, record};
 use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid};
 use crate::pve::configure::changes;
 use crate::pve::drift::{is_read_at_boot, replugs_nic, too_small_in};
@@ -48,7 +48,7 @@ pub fn configure(guest: &mut Guest, seen: &Seen) -> Decision {
     if let Some(key) = changes.trespasses.first() {
         return foreign_disk(key, "change its options", "set them with `qm set`");
     }
-    consent::check_disks(guest, changes.erases.iter().filter_map(|volume| disks.find(volume)))?;
+    erase_rules::check_disks(guest, changes.erases.iter().filter_map(|volume| disks.find(volume)))?;
     no_other_user(&changes.erases, "erased", seen)?;
     no_other_user(&changes.reattaches, "attached to both", seen)?;
     if !guest.order.is_disposable() {

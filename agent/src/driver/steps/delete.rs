@@ -1,7 +1,7 @@
 //! `LeaveHa`, `Stop` and `Destroy`.
 
 use super::power::{clean_shutdown, wait_for_ha};
-use super::{Action, Decision, Need, Seen, consent};
+use super::{Action, Decision, Need, Seen, erase_rules};
 use crate::driver::{Goal, Guest};
 use crate::journal::{Footprint, Step};
 use crate::pve::Call;
@@ -10,7 +10,7 @@ pub fn delete(step: Step, guest: &Guest, seen: &Seen) -> Decision {
     let (vmid, config) = (guest.vmid(), seen.config);
     // An update, too, may take the VM out of HA.
     if guest.order.goal == Goal::Absent {
-        consent::check_disks(guest, &seen.disks()?.all)?;
+        erase_rules::check_disks(guest, &seen.disks()?.all)?;
     }
     match step {
         Step::LeaveHa if seen.is_ha_resource()? => {

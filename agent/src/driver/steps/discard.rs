@@ -3,7 +3,7 @@
 
 use drover_proto::pb;
 
-use super::consent::may_erase;
+use super::erase_rules::may_erase;
 use super::{Action, Decision, Need, Seen};
 use crate::disks::{Attachment, Disk};
 use crate::driver::Guest;

@@ -5,30 +5,30 @@
 //! A step may be called many times, and so changes the entry only in ways that can be repeated.
 
 pub mod checks;
-pub mod consent;
+pub mod erase_rules;
 
 mod adopt;
 mod configure;
 mod create;
+mod decision;
 mod delete;
 mod discard;
 mod dispatch;
 mod membership;
-mod need;
+mod observed;
 mod power;
 mod record;
 mod replace;
 mod revert;
-mod seen;
 mod sequence;
 mod template;
 
 pub use self::create::vmid_taken;
+pub use self::decision::{Action, Decision, Need, Undecided};
 pub use self::dispatch::{need, recheck};
-pub use self::need::{Action, Decision, Need, Undecided};
+pub use self::observed::{Answer, Question, Seen};
 pub use self::power::{needs_probe, no_boot_disk, should_start};
 pub use self::record::record;
 pub use self::replace::attach;
-pub use self::seen::{Answer, Question, Seen};
 pub use self::sequence::steps_for;
 pub use self::template::has_renamed_disks;

@@ -11,7 +11,7 @@ use drover_proto::{Vmid, pb};
 use super::checks::{any_lock, may_lose_disks};
 use super::record::delete_with_ledger;
 use super::revert::{self, set_lines, slot_in_use};
-use super::{Action, Decision, Need, Question, Seen, consent};
+use super::{Action, Decision, Need, Question, Seen, erase_rules};
 use crate::disks::{Disk, Disks, Side};
 use crate::driver::{Guest, Halt, OperationKind, Reason, Step, fail, retry};
 use crate::pve::{Call, Config, Drive, same_volume, stamps, swap};
@@ -31,7 +31,9 @@ pub fn check_swap(guest: &Guest, seen: &Seen) -> Decision<Option<Disks>> {
     }
     may_lose_disks(guest, seen)?;
     let snapshots = seen.config.snapshot_list();
-    snapshots.iter().try_for_each(|snapshot| consent::check_snapshot(&guest.order, snapshot))?;
+    snapshots
+        .iter()
+        .try_for_each(|snapshot| erase_rules::check_snapshot(&guest.order, snapshot))?;
     let disks = seen.disks()?;
     if let Some(swap) = swap_to_undo(guest) {
         revert::check(guest, swap, seen.config, &disks)?;
@@ -98,7 +100,7 @@ fn plan_swap(guest: &Guest, disks: &Disks, seen: &Seen) -> Decision<pb::Swap> {
     let (order, config) = (&guest.order, seen.config);
     let (going, staying): (Vec<&Disk>, Vec<&Disk>) = (disks.all.iter())
         .partition(|it| it.info.goes_in_a_replace() && config.get(&it.info.key).is_some());
-    consent::check_disks(guest, going.iter().copied())?;
+    erase_rules::check_disks(guest, going.iter().copied())?;
     let old_ids: BTreeMap<String, String> =
         going.iter().map(|it| (it.info.key.clone(), it.info.id.clone())).collect();
     let (keys, (_, donor)) = (Vec::from_iter(old_ids.keys().cloned()), donor(guest, seen)?);

@@ -3,7 +3,7 @@
 use drover_proto::{Vmid, pb};
 
 use super::record::delete_with_ledger;
-use super::{Action, Decision, Need, consent};
+use super::{Action, Decision, Need, erase_rules};
 use crate::disks::{Attachment, Disks, Side};
 use crate::driver::{Guest, Reason, fail};
 use crate::pve::config::{Config, Values};
@@ -17,7 +17,7 @@ pub fn check(guest: &Guest, swap: &pb::Swap, config: &Config, disks: &Disks) -> 
             return slot_in_use(&old.key, "going back to its old disks");
         }
     }
-    Ok(consent::check_disks(guest, disks.on_side(Side::New))?)
+    Ok(erase_rules::check_disks(guest, disks.on_side(Side::New))?)
 }
 
 pub fn restore(guest: &mut Guest, swap: &pb::Swap, config: &Config, disks: &Disks) -> Decision {

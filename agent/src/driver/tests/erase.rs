@@ -4,8 +4,8 @@ use drover_proto::pb::Goal;
 use drover_proto::pb::owned_volume::Role;
 
 use super::*;
-use crate::driver::executor::gate;
-use crate::driver::steps::consent::refusal;
+use crate::driver::executor::erase_gate;
+use crate::driver::steps::erase_rules::refusal;
 use crate::pve::call::Call;
 
 const ALL: &[&str] = &["scsi0", "scsi1", "scsi2"];
@@ -181,7 +181,8 @@ fn discard_erases_a_removed_disk_with_consent_and_no_other_unused_one() {
 fn gate(case: &mut Case, call: &Call) -> String {
     let (effects, disks) = (call.effects(Vmid::MIN, &case.config(), false).unwrap(), case.disks());
     describe(
-        case.decide(|guest, seen| gate::check(guest, &effects, &disks, seen)).map(|()| Need::Done),
+        case.decide(|guest, seen| erase_gate::check(guest, &effects, &disks, seen))
+            .map(|()| Need::Done),
     )
 }
 

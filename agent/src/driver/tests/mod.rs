@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use drover_proto::pb::report::State;
 use drover_proto::{Uid, Vmid, pb};
 
+use super::error::Halt;
 use super::guest::{Condition, Guest};
-use super::halt::Halt;
 use super::order::{OperationKind, Order};
 use super::ownership::Presence;
 use super::steps::{self, Action, Answer, Decision, Need, Question, Seen, Undecided};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::driver::executor::result::Observed;
-use crate::driver::executor::{CommandResult, gate};
+use crate::driver::executor::{CommandResult, erase_gate};
 use crate::driver::rollback::plan::{self, Rollback, TaskLog};
 use crate::journal::{CallRecord, Footprint, OpenStep, Target};
 use crate::pve::call::Call;
@@ -180,7 +180,8 @@ fn a_rollback_erases_only_what_its_step_made_or_was_approved_to_erase() {
     open.footprint.target =
         Some(Target { node: "b".into(), storages: vec!["s".into()], ..Default::default() });
     let passes = |guest: &Guest, open: &OpenStep, call: Call| {
-        gate::check_undo(guest, open, call.effects(Vmid::MIN, &config(VM), false).unwrap()).is_ok()
+        erase_gate::check_undo(guest, open, call.effects(Vmid::MIN, &config(VM), false).unwrap())
+            .is_ok()
     };
     for (volume, passed) in [
         ("s:vm-100-disk-1", true),

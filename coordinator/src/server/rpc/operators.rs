@@ -11,7 +11,7 @@ use super::{Reply, Service};
 use crate::server::admin::{doctor, images, nodes};
 use crate::server::auth::{join_tokens, scope_filter};
 use crate::server::images::fetch;
-use crate::server::operations::{act, apply, history, recover};
+use crate::server::operations::{apply, history, recover, run_verb};
 use crate::server::prelude::*;
 use crate::server::target::{Target, visible};
 use crate::server::{agents, auth, status, timeline};
@@ -51,7 +51,7 @@ impl Operators for Service {
 
     async fn act(&self, request: Request<pb::ActRequest>) -> Reply<pb::ActReply> {
         let caller = auth::operator(&request)?;
-        act::run(&self.0, caller, request.into_inner()).await.map(Response::new)
+        run_verb::run(&self.0, caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn logs(&self, request: Request<pb::Target>) -> Reply<pb::LogsReply> {

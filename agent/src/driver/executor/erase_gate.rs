@@ -7,7 +7,7 @@ use super::Executor;
 use super::facts::{self, decide};
 use crate::disks::{Disk, Disks};
 use crate::driver::steps::checks::no_other_user;
-use crate::driver::steps::{Action, Decision, Need, Seen, consent};
+use crate::driver::steps::{Action, Decision, Need, Seen, erase_rules};
 use crate::driver::{Guest, OpenStep, Reason, Result, fail, retry};
 use crate::pve::{Call, Config, Effects};
 
@@ -56,7 +56,7 @@ pub async fn approve(exec: &mut Executor, mut action: Action, config: &Config) -
         || exec.context.node.config(exec.guest.vmid())?.as_ref() != Some(config)
     {
         let message = format!("something changed just before {}", action.detail);
-        return retry(Reason::TaskFailed, &message, &consent::hint(&exec.guest.order));
+        return retry(Reason::TaskFailed, &message, &erase_rules::hint(&exec.guest.order));
     }
     decide(exec, Seen::new(config, &[]), |it, seen| check(it, &effects, &disks, seen)).await?;
     let stamp = |disk: &Disk| Some((disk.info.volume.clone(), disk.volume.stamp.clone()?));
@@ -68,16 +68,16 @@ pub async fn approve(exec: &mut Executor, mut action: Action, config: &Config) -
 pub fn check(guest: &Guest, effects: &Effects, disks: &Disks, seen: &Seen) -> Decision<()> {
     let (vmid, forced) = (guest.vmid(), seen.config.forced_deletes());
     let mut pending = disks.among(&effects.volumes).filter(|it| forced.contains(&&*it.info.key));
-    if let Some(Disk { info, .. }) = pending.find(|it| !consent::may_erase(guest, it)) {
+    if let Some(Disk { info, .. }) = pending.find(|it| !erase_rules::may_erase(guest, it)) {
         let message =
             format!("a forced deletion of {} is pending, and would erase {info}", info.key);
         let hint = format!("run `qm set {vmid} --revert {}`, then `drover retry`", info.key);
         return fail(Reason::NotOurs, &message, &hint);
     }
-    consent::check_disks(guest, disks.among(&effects.volumes))?;
+    erase_rules::check_disks(guest, disks.among(&effects.volumes))?;
     let snapshots = seen.config.snapshot_list();
     let mut deleted = snapshots.iter().filter(|it| effects.snapshots.contains(&it.name));
-    deleted.try_for_each(|snapshot| consent::check_snapshot(&guest.order, snapshot))?;
+    deleted.try_for_each(|snapshot| erase_rules::check_snapshot(&guest.order, snapshot))?;
     no_other_user(&effects.volumes, "erased", seen)
 }
 
