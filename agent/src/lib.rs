@@ -15,6 +15,7 @@ mod supervisor;
 mod vm_config;
 
 use std::fs::File;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail};
@@ -24,6 +25,17 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use self::join::{Join, join};
 pub use self::journal::Step;
 pub use self::settings::Paths;
+
+// Released as unwind safe, which their kind of lock does not derive.
+impl UnwindSafe for images::ImageCache {}
+impl RefUnwindSafe for images::ImageCache {}
+impl UnwindSafe for pve::plugins::Plugins {}
+impl UnwindSafe for pve::runner::Runner {}
+impl UnwindSafe for pve::stamps::Listings {}
+impl RefUnwindSafe for pve::stamps::Listings {}
+impl UnwindSafe for pve::volumes::Census {}
+impl RefUnwindSafe for pve::volumes::Census {}
+impl RefUnwindSafe for pve::volume_users::VolumeUsers {}
 
 const DISCONNECTED: &str = "Not connected to the coordinator";
 

@@ -1,7 +1,7 @@
 //! The wire protocol, and the value types that the coordinator and the agent share.
 
-pub mod settings;
 pub mod sparse;
+pub mod vm_settings;
 
 /// Certificates, the identities in them, and connecting with them.
 mod auth {
@@ -40,9 +40,9 @@ mod types {
 
 /// Types and methods that give the protobuf messages their meaning.
 mod wire {
-    pub mod allow;
+    pub mod allow_kinds;
     pub mod condition;
-    mod consent;
+    mod erase_consent;
     mod messages;
     mod stable_names;
 }
@@ -60,7 +60,7 @@ pub use types::size::{BadSize, Size};
 pub use types::version::Version;
 pub use types::vmid::{BadVmid, Vmid, VmidRange};
 pub use types::web_url::{self, WebUrl};
-pub use wire::allow::Allow;
+pub use wire::allow_kinds::Allow;
 pub use wire::condition::Condition;
 
 /// The generated messages and services of package `drover.v1`.

@@ -7,7 +7,7 @@ use drover_proto::{Vmid, pb};
 
 use super::ledger::LedgerEntry;
 use super::volume::Volume;
-use crate::pve::{Config, Drive, same_volume, swap};
+use crate::pve::{Config, Drive, disk_swap, same_volume};
 
 /// What a guest's order and journal say of its disks.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -57,7 +57,8 @@ impl History {
         let built_by = self.configured_ms.filter(|at| boot_born.is_some_and(|born| born <= *at));
         let came_with_build = |it: &Volume| {
             let by_settings = self.made_by_settings.contains(&it.drive.key);
-            let original = source.into_iter().flat_map(swap::disks).find(|o| o.key == it.drive.key);
+            let original =
+                source.into_iter().flat_map(disk_swap::disks).find(|o| o.key == it.drive.key);
             let is_linked = it.id().contains(":base-") || it.id().contains("/base-");
             match built_by.zip(it.born_ms()) {
                 _ if self.unfinished => listed(it) || by_settings || self.system_disks.is_empty(),
@@ -93,14 +94,14 @@ impl History {
     /// Release 0.2 also took away an EFI or TPM disk that the new source does not bring, whoever had made it.
     fn old_disks(&self, volumes: &[Volume]) -> Vec<LedgerEntry> {
         let Some(swap) = self.open_swap() else { return Vec::new() };
-        let boot = swap::boot_key(&swap.old);
-        let old = swap::disks_in(&swap.old).into_iter().filter(|disk| {
+        let boot = disk_swap::boot_key(&swap.old);
+        let old = disk_swap::disks_in(&swap.old).into_iter().filter(|disk| {
             disk.kind() == Some(Kind::Data)
                 || swap.new.contains_key(&disk.key)
                 || self.made_by_settings.contains(&disk.key)
         });
         old.filter_map(|disk| {
-            let it = volumes.iter().find(|it| swap::is_old_by_name(swap, &disk, &it.drive))?;
+            let it = volumes.iter().find(|it| disk_swap::is_old_by_name(swap, &disk, &it.drive))?;
             let name = self.name_of(&disk);
             Some(LedgerEntry {
                 boot: boot.as_ref() == Some(&disk.key),

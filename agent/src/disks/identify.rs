@@ -8,7 +8,7 @@ use super::history::History;
 use super::ledger::LedgerEntry;
 use super::list::{Disk, Disks};
 use super::volume::Volume;
-use crate::pve::swap;
+use crate::pve::disk_swap;
 
 /// Whether a volume is an entry's disk.
 type Rule<'a> = &'a dyn Fn(&LedgerEntry, &Volume) -> bool;
@@ -78,7 +78,7 @@ pub fn identify(
 
 /// One of a replace's new disks, which has come over from the scratch VM.
 fn from_donor(swap: &pb::Swap, it: &Volume) -> Option<LedgerEntry> {
-    let disk = swap::disks_in(&swap.new).into_iter().find(|disk| {
+    let disk = disk_swap::disks_in(&swap.new).into_iter().find(|disk| {
         match (swap.new_stamps.get(&disk.key), &it.stamp) {
             (Some(theirs), Some(its)) => {
                 disk.storage() == it.drive.storage() && theirs.matches(its)
@@ -87,13 +87,15 @@ fn from_donor(swap: &pb::Swap, it: &Volume) -> Option<LedgerEntry> {
             (None, _) => it.is_at(&disk.key) && swap.moved.contains(&disk.key),
         }
     })?;
-    let boot = swap::boot_key(&swap.new) == Some(disk.key.clone());
+    let boot = disk_swap::boot_key(&swap.new) == Some(disk.key.clone());
     Some(LedgerEntry { boot, slot: disk.key, ..LedgerEntry::of(it, "") })
 }
 
 fn is_old(swap: &pb::Swap, id: &str, it: &Volume) -> bool {
     if swap.old_ids.is_empty() {
-        swap::disks_in(&swap.old).iter().any(|old| swap::is_old_by_name(swap, old, &it.drive))
+        disk_swap::disks_in(&swap.old)
+            .iter()
+            .any(|old| disk_swap::is_old_by_name(swap, old, &it.drive))
     } else {
         swap.old_ids.values().any(|old| old == id)
     }
@@ -138,11 +140,11 @@ fn set_swap_sides(swap: &pb::Swap, disks: &mut [Disk]) {
         disk.info.set_side(Side::Old);
         // An unused disk's line has no size, and the ledger's is from when it was made.
         let slot = disk.entry.as_ref().map(|made| &made.slot);
-        let line = swap::disks_in(&swap.old).into_iter().find(|old| Some(&old.key) == slot);
+        let line = disk_swap::disks_in(&swap.old).into_iter().find(|old| Some(&old.key) == slot);
         disk.info.bytes = line.and_then(|old| old.size()).map_or(disk.info.bytes, |size| size.0);
     }
     let remade: Vec<String> =
-        swap::disks_in(&swap.old).iter().filter_map(|it| it.serial()).collect();
+        disk_swap::disks_in(&swap.old).iter().filter_map(|it| it.serial()).collect();
     for disk in disks.iter_mut().filter(|it| it.info.side() != Side::Old) {
         let is_new = |made: &LedgerEntry| made.name.is_empty() || remade.contains(&made.name);
         if !swap.staying_ids.contains(&disk.info.id) && disk.entry.as_ref().is_some_and(is_new) {

@@ -5,7 +5,7 @@ use drover_proto::pb::owned_volume::Attachment;
 use drover_proto::{Vmid, pb};
 use sha2::{Digest, Sha256};
 
-use crate::pve::{Config, Drive, Stamps, same_volume, swap};
+use crate::pve::{Config, Drive, Stamps, disk_swap, same_volume};
 
 #[derive(Clone, Debug)]
 pub struct Volume {
@@ -61,7 +61,7 @@ pub fn volumes_in(vmid: Vmid, config: &Config, stamps: &Stamps) -> Vec<Volume> {
         (drive, attachment)
     });
     let named = (drives.map(|drive| (drive, Attachment::Drive)))
-        .chain(swap::unused(config).map(|drive| (drive, Attachment::Unused)))
+        .chain(disk_swap::unused(config).map(|drive| (drive, Attachment::Unused)))
         .chain(in_snapshots.map(|drive| (drive, Attachment::Snapshot)))
         .chain(others);
     let mut found: Vec<Volume> = Vec::new();

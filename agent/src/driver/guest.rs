@@ -11,7 +11,7 @@ use super::{OperationKind, Order};
 use crate::disks::{History, Ledger};
 use crate::journal::Entry;
 use crate::pve::call::IMPORTED_DISK;
-use crate::pve::{Config, Stamps, swap};
+use crate::pve::{Config, Stamps, disk_swap};
 use crate::vm_config::Marker;
 
 const MAX_WARNINGS: usize = 20;
@@ -220,7 +220,7 @@ impl Guest {
         self.entry.report.swap.take_if(|swap| {
             !swap.installed
                 && swap.moved.is_empty()
-                && swap::still_to_set(config, &swap.old) == Default::default()
+                && disk_swap::still_to_set(config, &swap.old) == Default::default()
         });
     }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::options::is_new_disk;
 use drover_proto::pb::disk::Kind;
-use drover_proto::settings::{Plain, Setting, Shape};
+use drover_proto::vm_settings::{Plain, Setting, Shape};
 use drover_proto::{Vmid, pb};
 
 use super::call::{Call, TAG};

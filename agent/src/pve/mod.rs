@@ -3,6 +3,7 @@
 pub mod call;
 pub mod config;
 pub mod configure;
+pub mod disk_swap;
 pub mod drift;
 pub mod drive;
 pub mod facts;
@@ -17,7 +18,6 @@ mod slots;
 pub mod stamps;
 pub mod storage;
 mod storage_access;
-pub mod swap;
 pub mod task;
 #[cfg(test)]
 mod tests;
@@ -25,6 +25,8 @@ pub mod volume_users;
 pub mod volumes;
 
 pub use self::call::effects;
+// `swap` is a released name.
+pub use self::disk_swap as swap;
 pub use self::files::file_names;
 pub use self::node::{Node, cluster, locks, plugins, runner, usage};
 

@@ -5,7 +5,7 @@
 //! layer, and the layers are merged into one `VmSpec` per VM. Every step notes its errors in the
 //! `Reader` and goes on.
 
-mod keys;
+mod known_keys;
 pub mod limits;
 mod load;
 mod parse;
@@ -50,7 +50,7 @@ mod sections {
     pub mod images;
     pub mod layers;
     pub mod networks;
-    mod plain;
+    mod plain_settings;
     mod ssh_keys;
     mod vm_spec;
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::settings::Shape;
+use drover_proto::vm_settings::Shape;
 use drover_proto::{FleetName, GroupName, pb};
 
 use super::cloud_init::Scope;
@@ -14,7 +14,7 @@ use super::sections::{cross_checks, images, networks};
 use super::text::{has_private_key, quoted, suggest};
 use super::yaml::document;
 use super::yaml::tree::Position;
-use super::{Fleet, Secret, Span, Spanned, keys, limits};
+use super::{Fleet, Secret, Span, Spanned, known_keys, limits};
 
 #[derive(Debug, Default)]
 pub struct Parsed {
@@ -53,7 +53,7 @@ pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) 
 }
 
 fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet> {
-    let f = r.map(root, keys::TOP)?;
+    let f = r.map(root, known_keys::TOP)?;
     version(r, root, &f);
     let name =
         r.required(root, &f, "fleet", "prod").and_then(|it| r.value(it, values::name::<FleetName>));

@@ -1,29 +1,29 @@
 //! The JSON Schema of a fleet file, for editors. It takes every form that the parser does.
 
-use drover_proto::settings::Shape;
+use drover_proto::vm_settings::Shape;
 use serde_json::{Value, json};
 
-use super::keys::{self, MapKey};
+use super::known_keys::{self, MapKey};
 
 /// Each `Shape::Map`: its name, its keys, and which of them it requires.
 fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 11] {
     [
-        ("group", &keys::GROUP, &[]),
-        ("override", &keys::OVERRIDE, &[]),
-        ("image", keys::IMAGE, &[]),
-        ("network", keys::NETWORK, &["bridge"]),
-        ("cloud_init", keys::CLOUD_INIT, &[]),
-        ("ready", keys::READY, &[]),
-        ("disk_options", keys::DISK_OPTIONS, &[]),
-        ("data_disk", keys::DATA_DISK, &["name", "size"]),
-        ("pci", keys::PCI, &["mapping"]),
-        ("rollout", keys::ROLLOUT, &[]),
-        ("reference", keys::REFERENCE, &[]),
+        ("group", &known_keys::GROUP, &[]),
+        ("override", &known_keys::OVERRIDE, &[]),
+        ("image", known_keys::IMAGE, &[]),
+        ("network", known_keys::NETWORK, &["bridge"]),
+        ("cloud_init", known_keys::CLOUD_INIT, &[]),
+        ("ready", known_keys::READY, &[]),
+        ("disk_options", known_keys::DISK_OPTIONS, &[]),
+        ("data_disk", known_keys::DATA_DISK, &["name", "size"]),
+        ("pci", known_keys::PCI, &["mapping"]),
+        ("rollout", known_keys::ROLLOUT, &[]),
+        ("reference", known_keys::REFERENCE, &[]),
     ]
 }
 
 pub fn schema() -> Value {
-    let mut root = object(keys::TOP, &["version", "fleet", "groups"]);
+    let mut root = object(known_keys::TOP, &["version", "fleet", "groups"]);
     root["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     root["title"] = "drover fleet file".into();
     root["type"] = "object".into();
@@ -105,7 +105,7 @@ fn any_case(words: &[&str]) -> Value {
 #[cfg(test)]
 mod tests {
     use drover_proto::pb;
-    use drover_proto::settings::{Key, Level};
+    use drover_proto::vm_settings::{Key, Level};
 
     use super::*;
 
@@ -141,7 +141,10 @@ mod tests {
     fn the_manual_names_every_key() {
         let manual = include_str!("../../../docs/fleet-file.md");
         let maps = definitions().into_iter().filter(|(name, ..)| *name != "reference");
-        for key in maps.flat_map(|(_, map, _)| keys::names(map)).chain(keys::names(keys::TOP)) {
+        for key in maps
+            .flat_map(|(_, map, _)| known_keys::names(map))
+            .chain(known_keys::names(known_keys::TOP))
+        {
             assert!(manual.contains(&format!("`{key}`")), "{key}");
         }
     }

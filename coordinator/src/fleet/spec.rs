@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_proto::settings::{Plain, Value};
+use drover_proto::vm_settings::{Plain, Value};
 use drover_proto::{
     ClusterName, FleetName, GroupName, NodeName, Size, StorageId, VmName, Vmid, VmidRange, WebUrl,
     pb,

@@ -55,6 +55,10 @@ pub struct ImageStore {
     write_locks: Mutex<BTreeMap<ImageKey, Weak<tokio::sync::Mutex<()>>>>,
 }
 
+// Released as unwind safe, which its kind of lock does not derive.
+impl std::panic::UnwindSafe for ImageStore {}
+impl std::panic::RefUnwindSafe for ImageStore {}
+
 impl ImageStore {
     /// Creates the folder, and clears it of what an earlier run left unfinished.
     pub fn open(dir: &Path, settings: &Settings) -> Result<Self> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::Kind as OpKind;
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 use drover_proto::{Uid, pb};
 
 use super::allocate::IdAllocator;

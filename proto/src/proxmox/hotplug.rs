@@ -1,6 +1,6 @@
 //! Which config changes Proxmox passes on to a running VM. All others stay pending until it restarts.
 
-use crate::settings::{Effect, Key};
+use crate::vm_settings::{Effect, Key};
 
 /// Of the cloud-init options, only a later boot makes any use.
 #[rustfmt::skip]

@@ -2,7 +2,7 @@
 //!
 //! The coordinator checks them to fail early; the agent checks again because it is the one that is root.
 
-use crate::settings::Key;
+use crate::vm_settings::Key;
 
 /// What passing an option would mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

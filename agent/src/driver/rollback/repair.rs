@@ -5,7 +5,7 @@ use super::plan::{self, Revert};
 use crate::driver::executor::Executor;
 use crate::driver::steps::attach;
 use crate::driver::{OpenStep, Presence, Result};
-use crate::pve::{Call, Config, swap};
+use crate::pve::{Call, Config, disk_swap};
 
 /// A failed `set` leaves its values pending, for anyone's next `set` to apply.
 pub async fn revert_settings(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
@@ -37,7 +37,8 @@ async fn unlock(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result
 
 /// `qm disk move` renames the volume first and has no rollback, so an interrupted one is carried through.
 pub async fn finish_disk_move(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
-    let mut new = exec.guest.open_swap().into_iter().flat_map(|swap| swap::disks_in(&swap.new));
+    let mut new =
+        exec.guest.open_swap().into_iter().flat_map(|swap| disk_swap::disks_in(&swap.new));
     let moving =
         new.find(|it| open.footprint.keys.contains(&it.key) && config.get(&it.key).is_none());
     let Some(disk) = moving else { return Ok(()) };

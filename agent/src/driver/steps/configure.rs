@@ -5,7 +5,7 @@ use super::{Action, Decision, Need, Seen, erase_rules, record};
 use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid};
 use crate::pve::configure::changes;
 use crate::pve::drift::{is_read_at_boot, replugs_nic, too_small_in};
-use crate::pve::{Call, swap};
+use crate::pve::{Call, disk_swap};
 use crate::vm_config::{ExpectedConfig, process_key};
 
 pub fn configure(guest: &mut Guest, seen: &Seen) -> Decision {
@@ -24,7 +24,7 @@ pub fn configure(guest: &mut Guest, seen: &Seen) -> Decision {
     }
     (extras.options_sent, extras.slots) = (seen.has_acted(), disks.slots(config));
     extras.remove = guest.order.removals.clone();
-    extras.vacated = guest.entry.report.swap.as_ref().map(swap::vacated).unwrap_or_default();
+    extras.vacated = guest.entry.report.swap.as_ref().map(disk_swap::vacated).unwrap_or_default();
     // Proxmox hashes a password by the `ostype` that the VM had before the call.
     let turns_windows = !config.is_windows()
         && settings.options.get("ostype").is_some_and(|os| os.starts_with('w'));

@@ -13,7 +13,7 @@ use crate::pve::call::{Call, CloneOptions};
 use crate::pve::drive::{Drive, total_bytes};
 use crate::pve::facts::clone_obstacles;
 use crate::pve::failures::VMID_HINT;
-use crate::pve::{Config, Storage, swap};
+use crate::pve::{Config, Storage, disk_swap};
 use crate::queue::Weight;
 use crate::vm_config::Marker;
 
@@ -70,7 +70,7 @@ pub fn vmid_taken<T, E: From<Halt>>(guest: &mut Guest, holder: &str) -> Result<T
 /// The disks of a fresh clone are the ones that a replace will swap.
 pub fn note_system_disks(guest: &mut Guest, config: &Config) -> Need {
     if guest.entry.report.system_disks.is_empty() {
-        guest.entry.report.system_disks = swap::disks(config).map(|drive| drive.key).collect();
+        guest.entry.report.system_disks = disk_swap::disks(config).map(|drive| drive.key).collect();
     }
     Need::Done
 }

@@ -14,7 +14,7 @@ use super::revert::{self, set_lines, slot_in_use};
 use super::{Action, Decision, Need, Question, Seen, erase_rules};
 use crate::disks::{Disk, Disks, Side};
 use crate::driver::{Guest, Halt, OperationKind, Reason, Step, fail, retry};
-use crate::pve::{Call, Config, Drive, same_volume, stamps, swap};
+use crate::pve::{Call, Config, Drive, disk_swap, same_volume, stamps};
 use crate::vm_config::Marker;
 
 /// An earlier swap that this operation is to undo: as a revert, or before a further replace.
@@ -88,7 +88,7 @@ fn donor(guest: &Guest, seen: &Seen) -> Decision<(Vmid, Config)> {
 /// By the donor's config key. Where a storage knows a volume only by name, a move changes that.
 fn donor_stamps(guest: &Guest, seen: &Seen) -> Decision<BTreeMap<String, pb::Stamp>> {
     let (donor, config) = donor(guest, seen)?;
-    let (disks, stamps) = (swap::disks(&config), seen.stamps_of((donor, config.into()))?);
+    let (disks, stamps) = (disk_swap::disks(&config), seen.stamps_of((donor, config.into()))?);
     let stamped = |disk: Drive| {
         let stamp = stamps.get(disk.file()).filter(|it| **it != stamps::by_name(disk.file()))?;
         Some((disk.key, stamp.clone()))
@@ -108,7 +108,7 @@ fn plan_swap(guest: &Guest, disks: &Disks, seen: &Seen) -> Decision<pb::Swap> {
         donor_uid: order.operation.donor_uid.clone(),
         old_ids,
         staying_ids: staying.iter().map(|disk| disk.info.id.clone()).collect(),
-        ..swap::prepare(order.vmid, config, &donor, &keys, &order.settings)
+        ..disk_swap::prepare(order.vmid, config, &donor, &keys, &order.settings)
             .map_err(Halt::invalid)?
     })
 }
@@ -124,7 +124,7 @@ fn detach_old_disks(guest: &mut Guest, config: &Config, disks: &Disks) -> Decisi
 }
 
 fn move_new_disks(guest: &mut Guest, swap: &pb::Swap, disks: &Disks, seen: &Seen) -> Decision {
-    let (vmid, config, new) = (guest.vmid(), seen.config, swap::disks_in(&swap.new));
+    let (vmid, config, new) = (guest.vmid(), seen.config, disk_swap::disks_in(&swap.new));
     let mut occupants = new.iter().filter_map(|disk| config.drive(&disk.key));
     if let Some(other) = occupants.find(|it| !disks.is_new(it.file())) {
         return slot_in_use(&other.key, "its new disk");
@@ -140,7 +140,9 @@ fn move_new_disks(guest: &mut Guest, swap: &pb::Swap, disks: &Disks, seen: &Seen
     if let Some(volume) = find_renamed(guest, swap, disk, seen)? {
         return Action::on(config, attach(vmid, config, disk, &volume), detail).part(key).needed();
     }
-    if !swap::disks(&donor_config).any(|it| it.key == *key && same_volume(it.file(), disk.file())) {
+    if !disk_swap::disks(&donor_config)
+        .any(|it| it.key == *key && same_volume(it.file(), disk.file()))
+    {
         let message = format!("its new disk {} is no longer in VM {donor}", disk.file());
         let hint = "`drover replace` it, or apply the old file to go back";
         return fail(Reason::TaskFailed, &message, hint);
@@ -184,7 +186,7 @@ pub fn attach(vmid: Vmid, config: &Config, disk: &Drive, renamed: &str) -> Call 
 }
 
 fn fit_hardware(guest: &mut Guest, swap: pb::Swap, config: &Config) -> Decision {
-    let disks = Vec::from_iter(swap::disks_in(&swap.new).into_iter().map(|disk| disk.key));
+    let disks = Vec::from_iter(disk_swap::disks_in(&swap.new).into_iter().map(|disk| disk.key));
     let hardware = swap.new.clone().into_iter().filter(|(key, _)| !disks.contains(key)).collect();
     if let Some(call) = set_lines(guest.vmid(), config, &hardware) {
         return Action::on(config, call, "fitting its hardware to the new disks").needed();

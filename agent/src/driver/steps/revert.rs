@@ -7,11 +7,11 @@ use super::{Action, Decision, Need, erase_rules};
 use crate::disks::{Attachment, Disks, Side};
 use crate::driver::{Guest, Reason, fail};
 use crate::pve::config::{Config, Values};
-use crate::pve::{Call, same_volume, swap};
+use crate::pve::{Call, disk_swap, same_volume};
 
 /// Fails unless the swap can be undone in full.
 pub fn check(guest: &Guest, swap: &pb::Swap, config: &Config, disks: &Disks) -> Decision<()> {
-    for old in swap::disks_in(&old_lines(swap, disks)?) {
+    for old in disk_swap::disks_in(&old_lines(swap, disks)?) {
         let Some(held) = config.drive(&old.key) else { continue };
         if !disks.is_new(held.file()) && !same_volume(held.file(), old.file()) {
             return slot_in_use(&old.key, "going back to its old disks");
@@ -49,7 +49,7 @@ fn old_lines(swap: &pb::Swap, disks: &Disks) -> Decision<Values> {
     let mut lines = swap.old.clone();
     // Release 0.2 noted this to take away any EFI disk, whoever had made it.
     lines.retain(|key, line| key != "efidisk0" || !line.is_empty());
-    for mut old in swap::disks_in(&swap.old) {
+    for mut old in disk_swap::disks_in(&swap.old) {
         let found = disks.on_side(Side::Old).find(|disk| {
             let is_it = match swap.old_ids.get(&old.key) {
                 Some(id) => *id == disk.info.id,
@@ -73,7 +73,7 @@ fn old_lines(swap: &pb::Swap, disks: &Disks) -> Decision<Values> {
 
 /// The `set` that gives the config these lines and deletes the empty ones; `None` if it has them.
 pub fn set_lines(vmid: Vmid, config: &Config, lines: &Values) -> Option<Call> {
-    let (set, delete) = swap::still_to_set(config, lines);
+    let (set, delete) = disk_swap::still_to_set(config, lines);
     let is_needed = !set.is_empty() || !delete.is_empty();
     is_needed.then(|| Call::set(vmid, &config.digest).options(set).deleting(&delete))
 }

@@ -5,12 +5,12 @@
 use std::collections::{HashMap, HashSet};
 
 use drover_proto::pb;
-use drover_proto::settings::{Key, Level, Shape};
+use drover_proto::vm_settings::{Key, Level, Shape};
 
 use super::layered::Layered;
 use super::resolver::Resolver;
 use super::values::{self, Checked};
-use crate::fleet::keys::{self, MapKey};
+use crate::fleet::known_keys::{self, MapKey};
 use crate::fleet::text::{excerpt, lookalike, nearest, quoted, suggest};
 use crate::fleet::yaml::secret_lines::SecretLines;
 use crate::fleet::yaml::tree::{Kind, Node, Position};
@@ -300,7 +300,7 @@ impl<'r> Reader<'r> {
         for (name, entry) in self.entries(field)? {
             if let Some((_, _, shape)) = known.iter().find(|(key, ..)| *key == name) {
                 fields.found.push((name, Field { shape: *shape, ..entry }));
-            } else if field.path.is_empty() && name.starts_with(keys::EXTENSION) {
+            } else if field.path.is_empty() && name.starts_with(known_keys::EXTENSION) {
                 continue;
             } else if self.errors.is_full() {
                 self.errors.more = true;
@@ -310,7 +310,7 @@ impl<'r> Reader<'r> {
                 let message = format!("{} has an unknown key with no value", subject(&field.path));
                 self.error(&place, message, "quote a value that holds a comma");
             } else {
-                fields.misspelt.extend(nearest(name, keys::names(known)));
+                fields.misspelt.extend(nearest(name, known_keys::names(known)));
                 let message = format!("unknown key {} in {}", quoted(name), subject(&field.path));
                 let hint = key_hint(name, known, field.path.is_empty());
                 self.error(&self.key_span(&entry), message, hint);
@@ -341,7 +341,7 @@ fn subject(path: &str) -> &str {
 }
 
 fn key_hint(name: &str, known: &[MapKey], at_top: bool) -> String {
-    let in_group = keys::has(known, Key::Template.name());
+    let in_group = known_keys::has(known, Key::Template.name());
     let level = Key::named(name).map(|key| key.setting().level);
     if name.contains(':') || name.contains('=') {
         "write `key: value`, with a space after the colon".into()
@@ -350,13 +350,13 @@ fn key_hint(name: &str, known: &[MapKey], at_top: bool) -> String {
         format!("`{name}` is for one VM: put it under `overrides` and the VM's name{or_nodes}")
     } else if in_group && level == Some(Level::Group) {
         format!("`{name}` is for a whole group: give this VM a group of its own")
-    } else if in_group && keys::has(keys::CLOUD_INIT, name) {
+    } else if in_group && known_keys::has(known_keys::CLOUD_INIT, name) {
         "it belongs under `cloud_init`".into()
     } else if in_group && name != "agent" && drover_proto::options::PLAIN.contains(&name) {
         "it belongs under `options`".into()
     } else if at_top && level == Some(Level::Anywhere) && name != "image" && name != "name" {
         "it belongs in a group or under `defaults`; check its indentation".into()
     } else {
-        suggest(name, "keys here", keys::names(known))
+        suggest(name, "keys here", known_keys::names(known))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::reader::{Field, Reader};
 use super::resolver::{PRIVATE_KEY, Purpose, USE_PUBLIC_KEY};
-use crate::fleet::keys;
+use crate::fleet::known_keys;
 use crate::fleet::text::{self, quoted};
 use crate::fleet::yaml::tree::Kind;
 
@@ -33,7 +33,7 @@ pub fn content(
     }
     // Its keys go unnamed: `{hunter2}` is a map too.
     let only = match field.node.entries() {
-        [(key, _)] => key.text().filter(|key| keys::has(keys::REFERENCE, key)),
+        [(key, _)] => key.text().filter(|key| known_keys::has(known_keys::REFERENCE, key)),
         _ => None,
     };
     let Some(kind) = only else {

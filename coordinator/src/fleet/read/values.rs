@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
-use drover_proto::settings::Shape;
+use drover_proto::vm_settings::Shape;
 use drover_proto::{BadName, Size, Vmid, VmidRange};
 
 use crate::fleet::text::{quoted, suggest};

@@ -10,7 +10,7 @@ use crate::fleet::read::resolver::Purpose;
 use crate::fleet::read::values::{self, boolean};
 use crate::fleet::read::{Field, Layered, Reader, references};
 use crate::fleet::text::is_user_data_path;
-use crate::fleet::{CloudInit, Secret, Span, Spanned, keys};
+use crate::fleet::{CloudInit, Secret, Span, Spanned, known_keys};
 
 type List = Layered<Spanned<Rc<[String]>>>;
 
@@ -35,7 +35,7 @@ struct UserData {
 
 impl CloudInitLayer {
     pub fn read(r: &mut Reader, field: &Field) -> Option<Spanned<Self>> {
-        let f = r.map(field, keys::CLOUD_INIT)?;
+        let f = r.map(field, known_keys::CLOUD_INIT)?;
         let layer = Self {
             user: f.read("user", |it| r.value(it, values::user)),
             password: f.read("password", |it| password(r, it)),

@@ -8,14 +8,14 @@ use drover_proto::pb;
 use crate::fleet::read::values::{self, Checked, invalid};
 use crate::fleet::read::{Field, Layered, Reader};
 use crate::fleet::text::{nearest, quoted};
-use crate::fleet::{DataDisk, Spanned, keys};
+use crate::fleet::{DataDisk, Spanned, known_keys};
 
 #[derive(Clone)]
 pub struct DiskOptions([Layered<bool>; 4]);
 
 impl DiskOptions {
     pub fn read(r: &mut Reader, field: &Field) -> Option<Spanned<Self>> {
-        let fields = r.map(field, keys::DISK_OPTIONS)?;
+        let fields = r.map(field, known_keys::DISK_OPTIONS)?;
         let flags = ["discard", "ssd", "iothread", "backup"]
             .map(|key| fields.read(key, |flag| r.unspanned(flag, values::boolean)));
         Some(r.spanned(field, Self(flags)))
@@ -35,7 +35,7 @@ pub fn data_disks(r: &mut Reader, field: &Field) -> Option<Vec<Spanned<DataDisk>
     let mut lines = BTreeMap::new();
     // A SCSI controller has 31 places; the boot disk and the cloud-init drive take two.
     r.list(field, 29, |r, item| {
-        let fields = r.map(item, keys::DATA_DISK)?;
+        let fields = r.map(item, known_keys::DATA_DISK)?;
         let name =
             r.required(item, &fields, "name", "data").and_then(|it| r.value(it, values::serial));
         let size =
@@ -55,7 +55,7 @@ pub fn data_disks(r: &mut Reader, field: &Field) -> Option<Vec<Spanned<DataDisk>
 
 pub fn pci(r: &mut Reader, field: &Field) -> Option<Vec<Spanned<pb::PciDevice>>> {
     r.list(field, 16, |r, item| {
-        let fields = r.map(item, keys::PCI)?;
+        let fields = r.map(item, known_keys::PCI)?;
         let mdev = fields.read("mdev", |it| r.unspanned(it, values::mdev)).into_option();
         let mapping = r.required(item, &fields, "mapping", "gpu")?;
         let Spanned { value: mapping, place } = r.value(mapping, values::mapping)?;

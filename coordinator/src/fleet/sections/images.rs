@@ -8,7 +8,7 @@ use drover_proto::{StorageId, VmName};
 use crate::fleet::read::values::{self, Checked, invalid, is_digits};
 use crate::fleet::read::{Field, Reader};
 use crate::fleet::text::{excerpt, has_credentials, has_login, nearest, suggest};
-use crate::fleet::{ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef, keys};
+use crate::fleet::{ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef, known_keys};
 
 /// By key; `None` for one whose error has been reported.
 pub type Images = BTreeMap<String, Option<Arc<Image>>>;
@@ -23,7 +23,7 @@ fn image(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Image>> {
     if field.node.text().is_some() {
         return Some(Arc::new(Image { name, origin: r.value(field, origin)?, checksum: None }));
     }
-    let fields = r.map(field, keys::IMAGE)?;
+    let fields = r.map(field, known_keys::IMAGE)?;
     let checksum = fields.read("checksum", |it| r.value(it, checksum)).into_option();
     let kinds = ["url", "file", "volume"];
     let origin = match fields.any_of(&kinds).as_slice() {

@@ -6,20 +6,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_proto::settings::{Key, Level, Plain, Value};
+use drover_proto::vm_settings::{Key, Level, Plain, Value};
 use drover_proto::{ClusterName, GroupName, NodeName, Size, StorageId, Vmid, pb};
 
 use super::cloud_init::CloudInitLayer;
 use super::hardware::{self, DiskOptions, Options};
 use super::images::{self, Images};
 use super::networks::{self, Networks};
-use super::plain;
+use super::plain_settings;
 use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::quoted;
 use crate::fleet::{CloneMode, CloudInit, DataDisk, Network, Probe, ReplaceOn, Source};
-use crate::fleet::{Span, Spanned, Spread, keys, limits};
+use crate::fleet::{Span, Spanned, Spread, known_keys, limits};
 
 /// The sections that groups refer to; `None` for one that was refused as a whole.
 pub struct Definitions {
@@ -124,7 +124,7 @@ fn name_pattern(text: &str) -> Checked<String> {
 
 impl GroupLayer {
     pub fn read(r: &mut Reader, field: &Field, defined: &Definitions) -> Option<Self> {
-        let f = r.map(field, &keys::GROUP)?;
+        let f = r.map(field, &known_keys::GROUP)?;
         let groups = |r: &mut Reader, it: &Field| {
             let names = r.items(it, limits::GROUPS, |r, it| r.value(it, values::name))?;
             Some(names.into_iter().flatten().collect())
@@ -162,7 +162,7 @@ impl GroupLayer {
 impl Override {
     fn read(r: &mut Reader, field: &Field, defined: &Definitions) -> Option<Self> {
         let place = r.key_span(field);
-        let f = r.map(field, &keys::OVERRIDE)?;
+        let f = r.map(field, &known_keys::OVERRIDE)?;
         let is_of_spec = |key: &&Key| {
             key.setting().level == Level::Anywhere && ![Key::Name, Key::Vmid].contains(key)
         };
@@ -200,7 +200,7 @@ impl SpecLayer {
     fn read(r: &mut Reader, f: &Fields, defined: &Definitions) -> Self {
         let plain = Plain::ALL
             .iter()
-            .map(|key| (*key, f.read(Key::Plain(*key), |it| plain::read(r, it, *key))));
+            .map(|key| (*key, f.read(Key::Plain(*key), |it| plain_settings::read(r, it, *key))));
         Self {
             plain: plain.filter(|(_, value)| !value.is_unset()).collect(),
             source: source(r, f, defined),
@@ -305,7 +305,7 @@ fn ready(r: &mut Reader, field: &Field) -> Option<Ready> {
         })?;
         return Some(Ready { probe: Layered::Set(probe), timeout: Layered::Unset });
     }
-    let f = r.map(field, keys::READY)?;
+    let f = r.map(field, known_keys::READY)?;
     let timeout = f.read("timeout", |it| r.unspanned(it, values::duration));
     let probe = match f.any_of(&["started", "agent", "cloud-init", "tcp", "http"]).as_slice() {
         [] => return Some(Ready { probe: Layered::Unset, timeout }),
@@ -352,7 +352,7 @@ fn rollout(r: &mut Reader, field: &Field) -> Option<RolloutLayer> {
         let message = format!("{} is {}, which is not a rollout", field.path, quoted(text));
         return r.refuse(field, message, "write `all` or `{canary: 1, max_unavailable: 1}`");
     }
-    let f = r.map(field, keys::ROLLOUT)?;
+    let f = r.map(field, known_keys::ROLLOUT)?;
     Some(RolloutLayer::InTurn {
         canary: f.read("canary", |it| Some(r.number(it)?.value)),
         max_unavailable: f.read("max_unavailable", |it| Some(r.number(it)?.value)),

@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use drover_proto::settings::Shape;
+use drover_proto::vm_settings::Shape;
 use ipnet::IpNet;
 
 use crate::fleet::read::values::{self, Checked, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::{excerpt, suggest};
-use crate::fleet::{AddressPool, Network, Spanned, keys};
+use crate::fleet::{AddressPool, Network, Spanned, known_keys};
 
 /// By key; `None` for one whose error has been reported.
 pub type Networks = BTreeMap<String, Option<Arc<Network>>>;
@@ -40,7 +40,7 @@ pub fn used(
 }
 
 fn network(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Network>> {
-    let fields = r.map(field, keys::NETWORK)?;
+    let fields = r.map(field, known_keys::NETWORK)?;
     let bridge =
         r.required(field, &fields, "bridge", "vmbr0").and_then(|it| r.value(it, values::bridge));
     let vlan = fields.read("vlan", |it| Some(r.number(it)?.value)).into_option();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use drover_proto::settings::{Key, Plain, Value};
+use drover_proto::vm_settings::{Key, Plain, Value};
 
 use super::layers::{RolloutLayer, SpecLayer};
 use crate::fleet::read::{Layered, Reader};

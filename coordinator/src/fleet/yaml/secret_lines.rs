@@ -7,7 +7,7 @@ use super::tree::{Node, Position};
 use crate::fleet::text::{
     has_credentials, has_password, has_private_key, is_user_data_path, may_hold_secret, nearest,
 };
-use crate::fleet::{Span, keys, limits};
+use crate::fleet::{Span, known_keys, limits};
 
 /// A problem on such a line gets no byte range, so it is not quoted.
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl SecretLines {
 }
 
 fn is_reference(node: &Node) -> bool {
-    matches!(node.entries(), [(key, _)] if key.text().is_some_and(|key| keys::has(keys::REFERENCE, key)))
+    matches!(node.entries(), [(key, _)] if key.text().is_some_and(|key| known_keys::has(known_keys::REFERENCE, key)))
 }
 
 /// A misspelt key hides its value too, since that is the very line an error will point at.

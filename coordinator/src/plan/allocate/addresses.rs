@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use drover_proto::{ClusterName, GroupName, pb};
 use ipnet::IpNet;
 
-use super::unread_holders::UnreadHolders;
+use super::unverified_addresses::UnverifiedAddresses;
 use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
 use crate::plan::cluster::{Cluster, Clusters, addresses_in};
 use crate::plan::diff::Diff;
@@ -89,7 +89,7 @@ pub fn assign_addresses<'a>(
         book.keep_previous(claim, slots);
     }
 
-    let mut unread = UnreadHolders::new(input, clusters);
+    let mut unread = UnverifiedAddresses::new(input, clusters);
     for claim in &claims {
         let new = claim.vm.ips.iter().filter(|ip| !claim.own.contains(ip));
         new.for_each(|ip| unread.warn_of_fixed(claim.group, claim.vm, ip, problems));

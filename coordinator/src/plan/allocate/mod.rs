@@ -2,7 +2,7 @@
 
 mod addresses;
 mod ids;
-mod unread_holders;
+mod unverified_addresses;
 mod vmids;
 
 pub use addresses::{Addresses, assign_addresses, pools_of};

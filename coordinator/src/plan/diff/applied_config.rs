@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use drover_proto::pb;
-use drover_proto::settings::{Effect, Key};
+use drover_proto::vm_settings::{Effect, Key};
 
 use super::field::Field;
 use crate::fleet::{CloneMode, CloudInit, DataDisk, Group, ImageOrigin, Network, Probe, Secret};

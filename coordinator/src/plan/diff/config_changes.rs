@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use super::applied_config::{AppliedConfig, source_entries};
 use super::field::Field;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use crate::fleet::{Group, Span, Vm};
 

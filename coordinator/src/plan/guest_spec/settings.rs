@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use drover_proto::settings::Plain;
+use drover_proto::vm_settings::Plain;
 use drover_proto::{FleetName, pb};
 
 use super::readiness::seconds;

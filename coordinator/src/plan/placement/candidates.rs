@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use drover_proto::Size;
-use drover_proto::settings::Plain;
+use drover_proto::vm_settings::Plain;
 
 use super::node_fit::{NodeFit, fit_on_node};
 use super::occupancy::{Offer, offer_of};

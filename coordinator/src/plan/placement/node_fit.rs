@@ -1,7 +1,7 @@
 //! What a spec would be on one node, or every obstacle that keeps it off that node.
 
 use drover_proto::options::Class;
-use drover_proto::settings::{Key, Plain, Setting};
+use drover_proto::vm_settings::{Key, Plain, Setting};
 use drover_proto::{Size, options, pb};
 
 use super::capacity::pci_devices;

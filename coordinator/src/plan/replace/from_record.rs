@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{Kind as OpKind, Power};
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 use drover_proto::{Allow, pb};
 
 use super::checks::{blocked_by_protection_flag, check_handover, check_slots, describe_losses};

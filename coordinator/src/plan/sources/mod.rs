@@ -3,13 +3,13 @@
 mod bases_and_replicas;
 mod checks;
 mod clone_strategy;
+mod dependents;
 mod lookup;
 mod presets;
-mod users;
 
 pub use bases_and_replicas::{CopyKey, TemplateCopies, copy_name, template_guest_spec};
 pub use checks::{allows_node, check_node_names, check_pool, check_spec, mac_without_nic};
 pub use clone_strategy::{CloneStrategy, CloneVia, StrategyChooser, default_storage};
+pub use dependents::users_of;
 pub use lookup::{ResolvedImage, ResolvedSource, find_templates, resolve_source};
 pub use presets::Presets;
-pub use users::users_of;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
-use drover_proto::settings::{Effect, Key, Plain};
+use drover_proto::vm_settings::{Effect, Key, Plain};
 use drover_proto::{Size, hotplug, pb};
 
 use super::change_set::ChangeSet;

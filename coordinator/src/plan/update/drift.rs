@@ -2,7 +2,7 @@
 
 use drover_proto::pb;
 use drover_proto::pb::action::Kind;
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use super::change_set::{ChangeSet, one_line};
 use crate::plan::diff::{ConfigChange, ExistingVm, Field};

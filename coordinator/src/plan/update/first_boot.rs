@@ -5,7 +5,7 @@
 //! otherwise at an earlier boot.
 
 use drover_proto::pb;
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use super::vm_diff::VmDiff;
 use crate::plan::diff::{ExistingVm, Field};

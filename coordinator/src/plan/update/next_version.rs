@@ -1,6 +1,6 @@
 //! The guest spec and reservation that an existing VM has after a change.
 
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 use drover_proto::{Size, pb};
 
 use super::source_changes::{DiskAction, keep_built_source};

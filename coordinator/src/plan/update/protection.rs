@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use drover_proto::pb;
 use drover_proto::pb::owned_volume::{Role, Side};
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use crate::plan::diff::{ConfigChange, ExistingVm};
 use crate::plan::model::{is_working, settings_of};

@@ -1,6 +1,6 @@
 //! Changes to what a VM's system disks were built from, which only a replace can bring about.
 
-use drover_proto::settings::Key;
+use drover_proto::vm_settings::Key;
 
 use crate::fleet::CloneMode;
 use crate::plan::cluster::boot_disk;

@@ -2,7 +2,7 @@
 
 use drover_proto::pb;
 use drover_proto::pb::action::Kind;
-use drover_proto::settings::{Key, Plain};
+use drover_proto::vm_settings::{Key, Plain};
 
 use super::action::{CheckedChange, add_change, add_record_only_change};
 use super::classify::ChangeClassifier;

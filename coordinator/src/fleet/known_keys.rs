@@ -1,12 +1,12 @@
 //! The keys that each map of a fleet file takes, for both the parser and the JSON Schema.
-//! Those of a group and an override come from the table in `drover_proto::settings`.
+//! Those of a group and an override come from the table in `drover_proto::vm_settings`.
 
 use std::sync::LazyLock;
 
-use drover_proto::settings::Shape::{
+use drover_proto::vm_settings::Shape::{
     self, Either, Flag, List, Map, MapOf, Number, Size, Text, Words,
 };
-use drover_proto::settings::{Key, Level};
+use drover_proto::vm_settings::{Key, Level};
 
 use super::limits;
 

@@ -1,6 +1,6 @@
 //! Reads the plain settings, each as its row in the table of settings says.
 
-use drover_proto::settings::{Plain, Shape, Value};
+use drover_proto::vm_settings::{Plain, Shape, Value};
 
 use crate::fleet::Spanned;
 use crate::fleet::read::values::{self, Checked, invalid, is_digits, made_of};

@@ -12,13 +12,13 @@ use crate::plan::model::{Input, Problems, addresses_of};
 
 const REMEDY: &str = "`drover doctor` says which nodes are in trouble";
 
-pub struct UnreadHolders<'a> {
+pub struct UnverifiedAddresses<'a> {
     /// Each cluster that has unread guests, with their description.
     unread: Vec<(&'a Cluster<'a>, String)>,
     checked: HashSet<(&'a ClusterName, IpNet)>,
 }
 
-impl<'a> UnreadHolders<'a> {
+impl<'a> UnverifiedAddresses<'a> {
     pub fn new(input: &Input, clusters: &'a Clusters<'a>) -> Self {
         let describe = |cluster: &'a Cluster<'a>| {
             // The config of a guest that drover is writing says what its record does.
