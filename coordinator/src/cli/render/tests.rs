@@ -356,7 +356,7 @@ fn a_refused_file() {
     let unplaced = pb::Problem {
         end: 0,
         start: 0,
-        notes: vec!["2 nodes ruled out:".into(), "2  memory  pve1 has 48G unpromised".into()],
+        notes: vec!["2 nodes ruled out:".into(), "2  memory  pve1 has 48G unreserved".into()],
         ..problem(text, "3", "no node can take web-3")
     };
     let nowhere = pb::Problem { message: "no node has joined".into(), ..Default::default() };

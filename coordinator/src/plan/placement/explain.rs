@@ -49,7 +49,7 @@ pub fn explain_choice(
     };
     let limit = Size(capacity.resources[Capacity::memory(fit.strategy.node.index)].limit);
     format!(
-        "{why}. It takes {} of the {} of memory that was unpromised there, out of {limit}.",
+        "{why}. It takes {} of the {} of memory that was unreserved there, out of {limit}.",
         fit.memory,
         Size(non_negative(choice.free_memory))
     )
@@ -200,13 +200,13 @@ impl<'a> Unplaced<'a> {
         let free = non_negative(self.occupancy.free[need.resource]);
         let culprit = match kind {
             ResourceKind::Memory => {
-                let detail = format!("{node} has {} unpromised of {}", Size(free), Size(limit));
+                let detail = format!("{node} has {} unreserved of {}", Size(free), Size(limit));
                 ruled_out.add("memory", detail);
                 ruled_out.most_memory = ruled_out.most_memory.max(free);
                 spec.place_of(spec.memory.as_ref())
             }
             ResourceKind::Cpu => {
-                ruled_out.add("cpu", format!("{node} has {free} of {limit} vCPUs unpromised"));
+                ruled_out.add("cpu", format!("{node} has {free} of {limit} vCPUs unreserved"));
                 let remedy =
                     "lower `cores`, or raise `cpu_overcommit` in the coordinator's settings";
                 ruled_out.advise("cpu", remedy);

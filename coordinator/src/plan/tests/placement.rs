@@ -63,7 +63,7 @@ fn a_vm_counts_once_at_every_stage_of_being_built() {
         assert_eq!(bed.plan(&file("second", "memory: 6G, disk: 40G")).vmids(), [101]);
         says(
             &bed.error(&file("second", "memory: 7G, disk: 40G")).notes[1],
-            "has 6G unpromised of 16G",
+            "has 6G unreserved of 16G",
         );
         says(
             &bed.error(&file("second", "memory: 6G, disk: 41G")).notes[1],
@@ -134,7 +134,7 @@ fn among_equal_nodes_the_one_with_the_source_wins() {
     assert_eq!(
         plan.vm("web-1").placement,
         "Of 3 nodes that suit it, pve3 was as good as any and had its source. \
-         It takes 4G of the 250G of memory that was unpromised there, out of 254G."
+         It takes 4G of the 250G of memory that was unreserved there, out of 254G."
     );
     bed.guest(200).memory_mib = 100 * 1024;
     assert_eq!(bed.plan(&web("template: gold")).nodes(), ["pve1"]);
@@ -195,7 +195,7 @@ fn a_refusal_counts_nodes_by_cause_and_says_what_would_fit() {
         error.notes,
         [
             "7 nodes ruled out:",
-            "2  memory        pve3 has 48G unpromised of 48G, pve4 has 12G unpromised of 12G",
+            "2  memory        pve3 has 48G unreserved of 48G, pve4 has 12G unreserved of 12G",
             "2  spread: node  pve1 would hold db-1, pve2 would hold db-2",
             "1  bridge        no bridge `vmbr0` on pve6",
             "1  cordoned      pve5 (which would fit)",

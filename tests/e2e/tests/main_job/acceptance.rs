@@ -63,7 +63,7 @@ fn the_suite_needs_2g_of_memory_and_says_so_when_a_node_has_less() {
     run("4G").ok();
     run("3G")
         .exits(1)
-        .says("unpromised")
+        .says("unreserved")
         .says("memory_overcommit")
         .says("ok    VMIDs 9900-9915 are unused");
 }
