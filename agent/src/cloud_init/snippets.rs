@@ -1,11 +1,11 @@
 //! Cloud-init snippets as files on a storage. Proxmox reads them again at every start, on whichever node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
 use drover_proto::files::write_private;
-use drover_proto::pb;
+use drover_proto::{Vmid, pb};
 
 use crate::context::Context;
 use crate::pve::{Storage, file_names};
@@ -51,16 +51,20 @@ pub async fn place(context: &Context, snippet: &pb::Snippet) -> Result<(), Place
 }
 
 /// Places the wanted snippets, and removes those of ours that are neither wanted nor in any VM's config.
-pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<()> {
+/// Returns one VM for each unwanted snippet that stays, with the version of its config.
+pub async fn sync(
+    context: &Context,
+    wanted: &[pb::Snippet],
+) -> anyhow::Result<BTreeMap<Vmid, u64>> {
     for snippet in wanted {
         if let Err(PlaceError::Unavailable(error)) = place(context, snippet).await {
             anyhow::bail!(error);
         }
     }
     let node = &context.node;
-    let mut needed: BTreeSet<String> =
+    let needed: BTreeSet<String> =
         wanted.iter().map(|snippet| file_name(context, &snippet.content)).collect();
-    let mut read_configs = false;
+    let (mut users, mut read_configs) = (BTreeMap::new(), false);
     for storage in node.storages()? {
         let Some(folder) = folder(context, &storage) else { continue };
         let listed = folder.clone();
@@ -74,12 +78,15 @@ pub async fn sync(context: &Context, wanted: &[pb::Snippet]) -> anyhow::Result<(
                 let Some((_, config)) = node.listed_config(vmid, &listed)? else { continue };
                 let values = config.all_sections().filter_map(|values| values.get("cicustom"));
                 let parts = values.flat_map(|value| value.split(','));
-                needed.extend(parts.map(|part| crate::pve::drive::file_name(part).to_owned()));
+                let files = parts.map(|part| crate::pve::drive::file_name(part).to_owned());
+                for file in files.filter(|file| is_ours(context, file) && !needed.contains(file)) {
+                    users.insert(file, (vmid, listed.version));
+                }
             }
-            names.retain(|name| !needed.contains(name));
         }
+        names.retain(|name| !users.contains_key(name));
         let remove = move || names.iter().try_for_each(|name| fs::remove_file(folder.join(name)));
         context.storages.visit(&storage.id, remove).await.map_err(anyhow::Error::msg)?;
     }
-    Ok(())
+    Ok(users.into_values().collect())
 }

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 
 use crate::cloud_init::snippets;
 use crate::context::Context;
+use crate::pve::Listed;
 use crate::vm_config::Marker;
 
 const JOURNAL_SWEEP_INTERVAL: Duration = Duration::from_secs(6 * 3600);
@@ -32,12 +33,29 @@ pub async fn sync_snippets(
 ) {
     while wanted.changed().await.is_ok() {
         let snippets = wanted.borrow_and_update().clone().unwrap_or_default();
-        if let Err(error) = snippets::sync(&context, &snippets).await {
-            tracing::warn!("cannot bring the cloud-init snippets up to date yet: {error}");
-            _ = tokio::time::timeout(SNIPPET_RETRY_PAUSE, wanted.changed()).await;
-            wanted.mark_changed();
+        match snippets::sync(&context, &snippets).await {
+            Ok(users) if users.is_empty() => continue,
+            Ok(users) => tokio::select! {
+                _ = wanted.changed() => {}
+                () = any_config_changes(&context, &users) => {}
+            },
+            Err(error) => {
+                tracing::warn!("cannot bring the cloud-init snippets up to date yet: {error}");
+                _ = tokio::time::timeout(SNIPPET_RETRY_PAUSE, wanted.changed()).await;
+            }
         }
+        wanted.mark_changed();
     }
+}
+
+async fn any_config_changes(context: &Context, versions: &BTreeMap<Vmid, u64>) {
+    let mut guests = context.watcher.cluster.subscribe();
+    // The watcher's list may lag behind the versions, so its next one is the first to count.
+    _ = guests.changed().await;
+    let version = |list: &BTreeMap<Vmid, Listed>, vmid| list.get(vmid).map(|it| it.version);
+    _ = guests
+        .wait_for(|list| versions.iter().any(|(id, it)| version(list, id) != Some(*it)))
+        .await;
 }
 
 /// An image is needed only until its base is made.

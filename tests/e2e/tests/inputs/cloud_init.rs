@@ -103,6 +103,19 @@ fn snippets_are_on_every_node_for_as_long_as_their_vm_exists() {
     bed.drover(&["destroy", "lab", "--yes"]).ok();
     eventually("only the user's snippet", || (counts() == [0, 1, 0]).then_some(()));
     assert!(folder("pve2").join("drover-of-the-user.yaml").exists());
+
+    let vm = bed.apply(&fleet, &[]).ok().vms().remove(0);
+    eventually("the snippet on every node", || (counts() == [1, 2, 1]).then_some(()));
+    // An unused one shows when an agent has tidied up after the release.
+    let name = fs::read_dir(folder("pve1")).unwrap().next().unwrap().unwrap().file_name();
+    let unused = name.to_str().unwrap().replace("-main.yaml", "0-main.yaml");
+    fs::write(folder("pve3").join(unused), "").unwrap();
+    assert_eq!(counts(), [1, 2, 2]);
+    bed.drover(&["release", "lab", "--yes"]).ok();
+    eventually("the released VM's snippet alone", || (counts() == [1, 2, 1]).then_some(()));
+    bed.qm("pve1", &["stop", &vm.vmid.to_string()]).ok();
+    bed.qm("pve1", &["destroy", &vm.vmid.to_string()]).ok();
+    eventually("its snippet to follow it", || (counts() == [0, 1, 0]).then_some(()));
 }
 
 #[test]
