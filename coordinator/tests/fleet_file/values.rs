@@ -60,6 +60,15 @@ fn proxmox_s_longer_forms_pass_unchanged() {
 }
 
 #[test]
+fn the_main_property_may_stand_anywhere() {
+    for cpu in ["flags=+aes,cputype=host", "flags=+aes,host", "cputype=host,flags=+aes"] {
+        assert_eq!(spec(&format!("cpu: {cpu}")).cpu.unwrap().value, "host,flags=+aes");
+    }
+    let vga = spec("vga: memory=32,type=qxl").other_plain.into_values().next().unwrap();
+    assert_eq!(vga.value.for_qm(), "qxl,memory=32");
+}
+
+#[test]
 fn maps_merge_and_lists_replace() {
     let fleet = accepted(parse(
         "defaults:

@@ -40,13 +40,14 @@ fn value(text: &str, shape: Shape) -> Checked<Value> {
     })
 }
 
-/// Splits `host,flags=+aes` into its first value and the other properties, which it checks.
+/// Splits `host,flags=+aes` into its main value and the other properties, which it checks.
 fn properties(text: &str, shape: Shape) -> Checked<(&str, String)> {
     let Shape::Properties([(main, _), known @ ..]) = shape else {
         return Ok((text, String::new()));
     };
-    let mut parts = text.split(',');
-    let (first, mut rest) = (parts.next().unwrap_or_default(), String::new());
+    let (mut parts, named) = (Vec::from_iter(text.split(',')), format!("{main}="));
+    let main_at = parts.iter().position(|part| !part.contains('=') || part.starts_with(&named));
+    let (first, mut rest) = (parts.remove(main_at.unwrap_or(0)), String::new());
     for part in parts {
         let (key, text) = part.split_once('=').unwrap_or((part, ""));
         let Some((_, shape)) = known.iter().find(|(name, _)| *name == key) else {
@@ -61,7 +62,7 @@ fn properties(text: &str, shape: Shape) -> Checked<(&str, String)> {
         let value = value(text, *shape).map_err(|it| refused(&it.hint))?;
         rest += &format!(",{key}={}", value.for_qm());
     }
-    Ok((first.strip_prefix(&format!("{main}=")).unwrap_or(first), rest))
+    Ok((first.strip_prefix(&named).unwrap_or(first), rest))
 }
 
 /// The model in Proxmox's spelling, or `None` for one that a later Proxmox may have.
