@@ -10,6 +10,7 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::context::Context;
 use crate::disks::{self, Ledger};
+use crate::pve::ha_rules::Section;
 use crate::pve::storage::{IMAGE_CONTENT, Storage};
 use crate::pve::usage::{FileSystem, Usage, parse_status};
 use crate::pve::{Call, Config, facts, pool_of};
@@ -33,6 +34,7 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
     let mut locations: BTreeMap<Vmid, (&str, bool)> = located.collect();
     locations.extend(node.own_vmids().into_iter().map(|vmid| (vmid, (node.name.as_str(), false))));
     let (mut guests, began) = (Vec::new(), Instant::now());
+    let ha = node.ha_resources()?;
     for (&vmid, &(at, container)) in &locations {
         let here = at == node.name.as_str();
         let is_wanted = request.other_nodes && !request.covered_nodes.iter().any(|it| it == at);
@@ -69,6 +71,8 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
             other_mark,
             other_ca: other_ca.unwrap_or_default(),
             cloned_from: cloned_from.unwrap_or_default(),
+            mobility: (!container && !config.is_template())
+                .then(|| facts::mobility(&config, ha.get(&vmid).is_some_and(Section::is_managed))),
             ..facts::describe(vmid, &config, &enabled)
         });
     }
@@ -80,6 +84,7 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
     let cores = |system: &System| system.cpus().len().try_into().unwrap_or(u32::MAX);
     let memory = System::total_memory;
     let (first_vmid, last_vmid) = node.free_range()?;
+    let [cpu_model, cpu_flags] = node.processor();
     Ok(pb::Inventory {
         pve_version,
         cores: usage.cores.unwrap_or_else(|| system.as_ref().map_or(0, cores)),
@@ -99,6 +104,8 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         preloaded: context.runner.is_preloaded(),
         agent_version: drover_proto::Version::own().to_string(),
         live_cas: super::peers::live_cas(node),
+        cpu_model,
+        cpu_flags,
         trouble: context.save_failure.lock().clone().unwrap_or_default().message,
     })
 }

@@ -92,7 +92,10 @@ impl LedgerEntry {
     pub(super) fn could_be_copied_to(&self, volume: &Volume) -> bool {
         let same_serial =
             self.name.is_empty() || volume.drive.serial().as_ref() == Some(&self.name);
-        let in_its_slot = volume.is_at(&self.slot) && volume.bytes() >= self.bytes && same_serial;
+        // A move gives EFI and TPM disks the size of their content, whatever their storage had rounded that to.
+        let is_resized = matches!(volume.drive.bus(), "efidisk" | "tpmstate");
+        let in_its_slot =
+            volume.is_at(&self.slot) && (volume.bytes() >= self.bytes || is_resized) && same_serial;
         let under_its_name = volume.attachment == Attachment::Unused
             && file_name(volume.id()) == file_name(&self.volume);
         self.stamp.is_some() && volume.stamp.is_some() && (in_its_slot || under_its_name)

@@ -40,7 +40,10 @@ pub async fn run(context: Arc<Context>, order: Order, mut orders: Orders, since:
             exec.guest.entry.report.set_state(State::Working);
             exec.guest.entry.report.drift.clear();
             exec.context.expected_configs.set(&uid, None);
-            let outcome = attempt_with_retries(exec).await;
+            let mut outcome = attempt_with_retries(exec).await;
+            if let Err(Halt::Failed(failure)) = &mut outcome {
+                failure.message += start_after_failed_move(exec).await;
+            }
             let report = &mut exec.guest.entry.report;
             (report.step, report.detail, report.wait, report.progress) = Default::default();
             if matches!(outcome, Err(Halt::Superseded)) {
@@ -114,7 +117,7 @@ async fn attempt(exec: &mut Executor) -> Result {
     rollback::recover(exec).await?;
     let (context, order) = (exec.context.clone(), &exec.guest.order);
     let steps = match (order.goal, &order.invalid) {
-        (Goal::Absent, _) => vec![Step::LeaveHa, Step::Stop, Step::Destroy],
+        (Goal::Absent, _) => steps::steps_to_delete(order),
         (Goal::Released, _) => vec![Step::Unmark],
         (Goal::Present, None) => steps::steps_for(order),
         (Goal::Present, Some(failure)) => return Err(Halt::Failed(failure.clone())),
@@ -147,12 +150,30 @@ async fn cancel(exec: &mut Executor) -> Result<&'static str> {
     if !guest.entry.resume || !is_here || exec.is_running() {
         return Ok("cancelled");
     }
-    let restarts = guest.order.is(OperationKind::Update) && steps::should_start(guest);
+    let restarts = (guest.order.is(OperationKind::Update) || guest.order.is(OperationKind::Move))
+        && steps::should_start(guest);
     if !restarts || guest.open_swap().is_some() {
         return Ok("cancelled, after it was shut down; it is still off");
     }
     run_step(exec, Step::Start).await?;
     Ok("cancelled, after it was shut down; it has been started again")
+}
+
+/// Nor must a move that fails. Gives what to add to the failure's message.
+async fn start_after_failed_move(exec: &mut Executor) -> &'static str {
+    let Guest { order, entry, node, .. } = &exec.guest;
+    let never_left = order.destination().is_some_and(|to| !to.lost && to.from == **node);
+    let was_moving =
+        [Step::MoveDisk, Step::MoveVm].iter().any(|it| it.to_string() == entry.report.step);
+    let is_down = entry.resume && entry.open.is_none() && !exec.is_running();
+    if order.goal != Goal::Present || !never_left || !was_moving || !is_down {
+        return "";
+    }
+    match run_step(exec, Step::Start).await {
+        Ok(()) if exec.is_running() => "; it has been started again where it was",
+        Err(Halt::Lost) => "",
+        _ => "; it is still off",
+    }
 }
 
 async fn conclude(exec: &mut Executor, outcome: Result) {

@@ -138,6 +138,8 @@ fn update_state(exec: &mut Executor, disks: &DiskStatus) -> Result<bool> {
     let state = match presence {
         Presence::NoQuorum if failure.is_none() => return Ok(false),
         Presence::Moved(node) => {
+            // A migration that ends in an error may have arrived all the same. The next node goes on from there.
+            failure.take_if(|_| guest.order.operation.moving().is_some_and(|to| to.node == *node));
             report.node = node.to_string();
             State::Moved
         }

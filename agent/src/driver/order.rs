@@ -31,6 +31,7 @@ pub struct Order {
     /// Unset where release 0.2 made the plan.
     pub consent: Option<pb::Consent>,
     pub protection: Option<pb::Protection>,
+    pub ha_rules: Vec<pb::HaRule>,
     /// Why the guest cannot be built. It can still be deleted.
     pub invalid: Option<Failure>,
 }
@@ -89,6 +90,7 @@ impl Order {
             operation,
             consent: wire.consent,
             protection: wire.protection,
+            ha_rules: wire.ha_rules,
             invalid: None,
         }
     }
@@ -113,6 +115,11 @@ impl Order {
         self.spec.from_template().is_some_and(|origin| origin.migrate)
     }
 
+    /// Where the operation moves the VM, if it does.
+    pub fn destination(&self) -> Option<&pb::Destination> {
+        self.operation.moving()
+    }
+
     /// A base, preset, replica or scratch VM, which holds no user's data.
     pub fn is_disposable(&self) -> bool {
         self.spec.template || self.spec.scratch
@@ -129,6 +136,10 @@ fn check_names(order: &Order) -> Result<(), BadName> {
     order.spec.node.parse::<NodeName>()?;
     if !order.fleet.is_empty() {
         order.fleet.parse::<FleetName>()?;
+    }
+    if let Some(pb::Destination { from, node, storage, .. }) = order.destination() {
+        [from, node].into_iter().try_for_each(|name| name.parse::<NodeName>().map(drop))?;
+        Some(storage).filter(|id| !id.is_empty()).map(|id| id.parse::<StorageId>()).transpose()?;
     }
     let mut disks = order.settings.data_disks.iter();
     disks.try_for_each(|disk| disk.storage.parse::<StorageId>().map(drop))

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::executor::{Executor, command, crash_point, decide, erase_gate, image, readiness};
+use super::executor::{
+    Executor, claim, command, crash_point, decide, erase_gate, image, readiness,
+};
 use super::rollback::{self, reopen};
 use super::steps::{self, Action, Need, Seen};
 use super::{Halt, Presence, Reason, Result, Step, Wait, fail, invalid};
@@ -19,7 +21,7 @@ const MAX_DECISION_AGE: Duration = Duration::from_millis(20);
 pub async fn run_step(exec: &mut Executor, step: Step) -> Result {
     exec.guest.entry.report.step = step.to_string();
     exec.guest.entry.report.progress = None;
-    if !matches!(step, Step::Fetch | Step::Snippets | Step::Ready) {
+    if !matches!(step, Step::Fetch | Step::Snippets | Step::Ready | Step::Claim) {
         return run_commands(exec, step).await;
     }
     // Snippets are written in a moment, or time out.
@@ -28,6 +30,7 @@ pub async fn run_step(exec: &mut Executor, step: Step) -> Result {
     match step {
         Step::Fetch => image::fetch(exec).await?,
         Step::Snippets => place_snippets(exec).await?,
+        Step::Claim => claim::claim(exec).await?,
         _ if steps::needs_probe(&exec.guest, exec.is_running()) => readiness::wait(exec).await?,
         _ => {}
     }

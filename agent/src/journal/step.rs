@@ -33,6 +33,10 @@ pub enum Step {
     Destroy,
     Record,
     DeleteSnapshots,
+    Claim,
+    MoveDisk,
+    MoveVm,
+    HaRules,
 }
 
 impl Step {
@@ -47,7 +51,7 @@ impl Step {
 
     /// It may take long, and Proxmox undoes it when interrupted.
     pub(crate) fn can_be_cancelled(self) -> bool {
-        self.creates_guest() || self == Self::Migrate
+        self.creates_guest() || matches!(self, Self::Migrate | Self::MoveVm | Self::MoveDisk)
     }
 }
 

@@ -3,6 +3,7 @@
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
+use super::props::is_true;
 use super::storage::{Storage, find};
 use super::{Config, Drive};
 
@@ -84,6 +85,13 @@ fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
             obstacles.push(format!("{} holds the local CD {}", drive.key, drive.file()));
         }
     }
+    obstacles.extend(node_devices(config));
+    obstacles
+}
+
+/// The devices that it names by their address on its node, and not through a mapping.
+fn node_devices(config: &Config) -> Vec<String> {
+    let mut obstacles = Vec::new();
     for stem in ["hostpci", "usb", "serial", "parallel"] {
         for (index, device) in config.numbered(stem) {
             let is_virtual = matches!(device.main("host"), Some("spice" | "socket"));
@@ -93,6 +101,32 @@ fn migrate_obstacles(config: &Config, storages: &[Storage]) -> Vec<String> {
         }
     }
     obstacles
+}
+
+/// `ha` says that Proxmox's HA manages it. `PVE::QemuMigrate::Helpers` refuses the same devices.
+pub(crate) fn mobility(config: &Config, ha: bool) -> pb::Mobility {
+    let (mut pinned_by, mut live_obstacles) = (node_devices(config), Vec::new());
+    for drive in config.drives() {
+        let is_shared = drive.props.get("shared").is_some_and(is_true);
+        if drive.storage().is_none() && drive.file() != "none" && !is_shared {
+            pinned_by.push(format!("{} is {} of its node", drive.key, drive.file()));
+        }
+    }
+    pinned_by.extend(config.get("ivshmem").map(|_| "ivshmem is memory of its node".to_owned()));
+    for stem in ["hostpci", "usb", "virtiofs"] {
+        let mapped = config
+            .numbered(stem)
+            .into_iter()
+            .filter(|(_, it)| stem == "virtiofs" || it.get("mapping").is_some());
+        live_obstacles.extend(mapped.map(|(index, _)| format!("{stem}{index} is passed through")));
+    }
+    let encrypted = ["amd-sev", "intel-tdx"].into_iter().find(|key| config.get(key).is_some());
+    live_obstacles.extend(encrypted.map(|key| format!("{key} encrypts its memory")));
+    if config.props("vga").get("clipboard") == Some("vnc") {
+        live_obstacles.push("it has a VNC clipboard".to_owned());
+    }
+    let host_cpu = matches!(config.props("cpu").main("cputype"), Some("host" | "max"));
+    pb::Mobility { pinned_by, live_obstacles, host_cpu, ha }
 }
 
 #[cfg(test)]

@@ -40,6 +40,30 @@ const KINDS: &[Kind] = &[
         hint: VMID_HINT,
     },
     Kind {
+        // Other VMs' drivers write the same rules, and HA counts no nodes until it has a master.
+        patterns: &[
+            "HA rule '*' already defined",
+            "HA rule '*' does not exist",
+            "cannot use unmanaged resource",
+            "rule defines more resources than available nodes",
+            "ha group ID '*' already defined",
+            "HA group '*' does not exist",
+        ],
+        remedy: Remedy::Retry,
+        reason: Reason::TaskFailed,
+        hint: "see `ha-manager status` and `ha-manager rules config`, then run `drover retry`",
+    },
+    Kind {
+        patterns: &[
+            "Rule '*' is invalid",
+            "ha groups have not been migrated",
+            "in negative affinity with",
+        ],
+        remedy: Remedy::Fail,
+        reason: Reason::InvalidConfiguration,
+        hint: "see `ha-manager rules config` for what is in the way, then run `drover retry`",
+    },
+    Kind {
         patterns: &["no quorum"],
         remedy: Remedy::Retry,
         reason: Reason::NoQuorum,
@@ -223,6 +247,14 @@ const KINDS: &[Kind] = &[
             "validation error",
             "vcpus allowed per VM",
             "cannot migrate from storage type",
+            "can't migrate local disk",
+            "can't migrate '",
+            "can't migrate VM which",
+            "can't live migrate",
+            "missing mapped devices",
+            "Cannot live-migrate",
+            "you can't move",
+            "cannot move TPM",
             "cannot export volumes together with their snapshots",
             "unsupported format",
             "does not support moving",
@@ -269,6 +301,10 @@ const NOISE: &[&str] = &[
     "no size found in export header",
     "got signal 13",
     "aborting phase",
+    "migrate_cancel",
+    "Cancelling block job",
+    ": Done.",
+    "conntrack state migration",
 ];
 
 fn matches_any(text: &str, patterns: &[&str]) -> bool {

@@ -1,9 +1,7 @@
 //! A client for the agent inside a guest. The guest is not trusted: what it sends is bounded.
 
-use std::fs::File;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use base64::Engine;
@@ -47,11 +45,8 @@ impl GuestAgent<'_> {
 
     /// An error of kind `Unsupported` is the guest agent's own refusal.
     async fn ask(&self, command: &str, arguments: Value) -> io::Result<Value> {
-        // A socket's path may be only 107 bytes long, whatever the root is.
-        let dir = File::open(self.node.path("/var/run/qemu-server"))?;
         let exchange = async {
-            let path = format!("/proc/self/fd/{}/{}.qga", dir.as_raw_fd(), self.vmid);
-            let socket = UnixStream::connect(path).await?;
+            let socket = self.node.connect(self.vmid, "qga").await?;
             exchange(socket, &json!({"execute": command, "arguments": arguments})).await
         };
         tokio::time::timeout(TIMEOUT, exchange).await?

@@ -1,7 +1,9 @@
-//! The only code that knows Proxmox. State is read from its files; only its own commands change it.
+//! The only code that knows Proxmox. State is read from its files, and its own commands change it.
+//! `config_edit` has the two repairs for which there is no command.
 
 pub mod call;
 pub mod config;
+pub(crate) mod config_edit;
 pub mod configure;
 pub mod disk_swap;
 pub mod drift;
@@ -10,6 +12,8 @@ pub mod facts;
 pub mod failures;
 mod files;
 pub mod guest_agent;
+pub(crate) mod ha_rules;
+pub(crate) mod monitor;
 mod node;
 pub mod process;
 pub mod props;

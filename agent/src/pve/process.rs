@@ -65,6 +65,15 @@ impl ProcessId {
         self.boot == *BOOT
     }
 
+    /// When it began, by the wall clock. Linux counts a hundred ticks a second.
+    pub(crate) fn started_ms(&self) -> i64 {
+        let ms = sysinfo::System::boot_time()
+            .unwrap_or_default()
+            .saturating_mul(1000)
+            .saturating_add(self.start_ticks.saturating_mul(10));
+        ms.try_into().unwrap_or(i64::MAX)
+    }
+
     pub fn is_alive(&self) -> bool {
         stat(self.pid).is_some_and(|stat| stat.id == *self && !stat.zombie)
     }

@@ -66,6 +66,8 @@ const MAX_WARNINGS: usize = 12;
 /// Enough to reach back to an error past the lines of a rollback.
 const RECENT_LINES: usize = 40;
 const MAX_LINE_BYTES: usize = 2000;
+/// How a live migration announces its next disk, and then the VM's memory.
+const NEXT_COPY: [&str; 2] = [": start migration to nbd:", "starting online/live migration"];
 
 /// What a task's log has said so far, in bounded memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -100,11 +102,21 @@ impl LogReader {
         })
     }
 
+    fn finish_copy(&mut self) {
+        if let Some(copy) = self.disk.as_mut().map(std::mem::take) {
+            self.earlier_disks =
+                self.earlier_disks.saturating_add(copy.total_bytes.max(copy.done_bytes));
+        }
+    }
+
     fn read_line(&mut self, line: &str) {
-        if let Some(now) = transferred(line).or_else(|| copied(line)) {
-            if let Some(before) = self.disk.filter(|before| now.done_bytes < before.done_bytes) {
-                self.earlier_disks =
-                    self.earlier_disks.saturating_add(before.total_bytes.max(before.done_bytes));
+        if NEXT_COPY.iter().any(|words| line.contains(words)) {
+            self.finish_copy();
+        }
+        if let Some(now) = transferred(line).or_else(|| copied(line)).or_else(|| memory_sent(line))
+        {
+            if self.disk.is_some_and(|before| now.done_bytes < before.done_bytes) {
+                self.finish_copy();
             }
             self.disk = Some(now);
         } else if line == "TASK OK" || line.starts_with("TASK WARNINGS: ") {
@@ -131,6 +143,14 @@ fn transferred(line: &str) -> Option<pb::Progress> {
     let hundredths = Size::parse(rest.split_once('%')?.0, Size(100)).ok()?.0.min(10_000);
     let done = u128::from(total) * u128::from(hundredths) / 10_000;
     Some(pb::Progress { done_bytes: done.try_into().ok()?, total_bytes: total })
+}
+
+/// `transferred 1.2 GiB of 4.0 GiB VM-state, 110.0 MiB/s`. Pages that change are sent again, so the first may pass the second.
+fn memory_sent(line: &str) -> Option<pb::Progress> {
+    let (done, rest) = line.split_once("transferred ")?.1.split_once(" of ")?;
+    let [done, total] =
+        [done, rest.split_once(" VM-state")?.0].map(|it| Size::parse(it, Size::BYTE).ok());
+    Some(pb::Progress { done_bytes: done?.min(total?).0, total_bytes: total?.0 })
 }
 
 /// What `dd` prints in a migration: `1048576 bytes (1.0 MB, 1.0 MiB) copied, 1 s, 1.0 MB/s`.

@@ -1,5 +1,6 @@
 //! Holds the node's assignment and keeps one driver per guest in it.
 
+mod evictions;
 mod housekeeping;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -99,6 +100,7 @@ impl Supervisor {
     async fn accept(&mut self, mut offer: pb::Assignment) {
         self.unsaved_secrets = Some(std::mem::take(&mut offer.secrets));
         self.held = offer;
+        evictions::stop_second_copies(&self.context.node, &self.held.evictions);
         self.save().await;
         self.dispatch();
         self.context.order_sync.dispatched(&self.held);
@@ -178,6 +180,7 @@ impl Supervisor {
     async fn housekeeping(&mut self) {
         self.save().await;
         let context = &self.context;
+        evictions::stop_second_copies(&context.node, &self.held.evictions);
         context.runner.rest_if_idle(context.settings.preload_idle).await;
         housekeeping::prune_images(context, &self.held);
         self.unassigned.report(context, |uid| self.orders.contains_key(uid));

@@ -5,6 +5,7 @@ use std::io;
 use drover_proto::{Vmid, pb};
 
 use crate::pve::drift::{differences, differs};
+use crate::pve::ha_rules::WantedRules;
 use crate::pve::{Config, Extras, Node, ProcessId, Slots, pool_of};
 
 #[derive(Clone)]
@@ -14,6 +15,8 @@ pub struct ExpectedConfig {
     pub extras: Extras,
     /// The guest's process, if its network settings changed after that began.
     pub stale_process: String,
+    /// Set if Proxmox's HA is to know its placement rules.
+    pub ha_rules: Option<WantedRules>,
 }
 
 /// A process as `Report.stale_process` stores it.
@@ -43,6 +46,11 @@ impl ExpectedConfig {
         }
         if self.settings.ha && !node.is_ha_resource(self.vmid)? {
             found.push(differs("ha", "false", "true"));
+        }
+        if let Some(wanted) = &self.ha_rules
+            && !matches!(wanted.next_change(&node.ha_config()?), Ok(None))
+        {
+            found.push(differs("ha.rules", "other rules", "its placement rules"));
         }
         Ok(found)
     }

@@ -50,7 +50,7 @@ impl Client {
         Ok(Self { channel, config_path: path.to_owned(), credentials, renewer, renewal_notice })
     }
 
-    fn channel(&self) -> Channel {
+    pub(crate) fn channel(&self) -> Channel {
         self.channel.clone()
     }
 

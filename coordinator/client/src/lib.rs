@@ -1,7 +1,8 @@
 //! A client for drover's coordinator. It never prints, prompts or exits.
 //!
 //! [`Client`] connects and makes the simple calls. A change is planned first and then carried out:
-//! [`Plan`] for a fleet file, [`Operation`] for a verb such as `stop`. [`Watch`] follows the work.
+//! [`Plan`] for a fleet file, [`Operation`] for a verb such as `stop`, [`Moves`] for a drain and its like.
+//! [`Watch`] follows the work.
 //!
 //! ```no_run
 //! use drover_client::{Client, Consents, Plan, Scope, Watch, pb};
@@ -22,6 +23,7 @@ mod client;
 mod config;
 mod consent;
 mod error;
+mod moves;
 mod operation;
 mod plan;
 mod renewal;
@@ -36,6 +38,7 @@ pub use config::default_config_path;
 pub use consent::{Consent, Consents};
 pub use drover_proto::{Allow, pb};
 pub use error::{Error, Result};
+pub use moves::Moves;
 pub use operation::Operation;
 pub use plan::{ApplyEvent, Plan, Scope};
 pub use renewal::{RenewalNotice, RenewalOutcome};

@@ -1,5 +1,6 @@
 //! Follows work until it has settled, across restarts of the coordinator.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -8,7 +9,7 @@ use tokio::time::{Interval, interval, sleep, timeout};
 use tonic::{Code, Status, Streaming};
 
 use crate::client::to_target;
-use crate::{Changes, Client, Error, Result, Update, WatchState};
+use crate::{Changes, Client, Error, Health, Result, Update, WatchState};
 
 /// How long a [`Watch`] tries to reconnect.
 pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -56,6 +57,8 @@ pub struct Watch {
     client: Client,
     target: String,
     must_exist: bool,
+    /// The uids of the VMs that it is limited to.
+    only: Option<BTreeSet<String>>,
     is_disconnected: bool,
     subscription: Option<Subscription>,
     /// The first update of a subscription, until it is merged.
@@ -72,6 +75,7 @@ impl Watch {
             client: client.clone(),
             target: target.to_owned(),
             must_exist: false,
+            only: None,
             is_disconnected: false,
             subscription: None,
             first: None,
@@ -84,6 +88,12 @@ impl Watch {
     /// For a target that may be mistyped: if it does not exist at first, that is an error.
     pub fn existing(client: &Client, target: &str) -> Self {
         Self { must_exist: true, ..Self::new(client, target) }
+    }
+
+    /// Limits it to the VMs with these uids. Of a whole cluster's, it then waits for no other's work.
+    #[must_use]
+    pub fn only(self, uids: BTreeSet<String>) -> Self {
+        Self { only: Some(uids), ..self }
     }
 
     /// What is known so far.
@@ -128,8 +138,21 @@ impl Watch {
             }
         };
         self.is_disconnected = update.is_none();
-        let changes = update.map(|update| self.state.merge(update, self.started.elapsed()));
+        let changes = update.map(|update| self.merge(update));
         Ok(Some(changes.map_or(WatchEvent::Disconnected, WatchEvent::Updated)))
+    }
+
+    fn merge(&mut self, mut update: Update) -> Changes {
+        let Some(only) = &self.only else {
+            return self.state.merge(update, self.started.elapsed());
+        };
+        update.status.vms.retain(|vm| only.contains(&vm.uid));
+        let changes = self.state.merge(update, self.started.elapsed());
+        let is_at_rest = |vm: &&pb::VmStatus| {
+            Health::of(vm) != Health::InProgress && vm.phase() != pb::Phase::Unknown
+        };
+        self.state.settled |= self.target.is_empty() && self.state.vms().iter().all(is_at_rest);
+        changes
     }
 
     async fn subscribe(&mut self) -> Result<()> {

@@ -3,7 +3,8 @@
 use drover_client::{Allow, Consent, Consents};
 
 use super::args::RunOptions;
-use super::{Error, Reason, Result, terminal};
+use super::render::text::printable;
+use super::{Error, Reason, Result, Session, terminal};
 
 /// The consents that only `--allow` gives, and never an answer at a prompt.
 const BY_FLAG_ONLY: [Allow; 2] = [Allow::DeleteData, Allow::DeleteSnapshots];
@@ -40,6 +41,38 @@ pub async fn obtain(
     let allowed: Consents = run.allow.iter().copied().chain(implied).map(Consent::Known).collect();
     ask(needs - &allowed, run.yes).await?;
     Ok(&allowed | needs)
+}
+
+/// The same for `node lost`, where a wrong answer costs more than any consent says.
+pub async fn obtain_for_lost_node(
+    session: &Session,
+    node: &str,
+    needs: &Consents,
+    run: &RunOptions,
+) -> Result<Consents> {
+    let node = printable(node);
+    session.preview(&format!(
+        "drover cannot check that {node} is off. If it still runs any of these VMs, each will run\n\
+         twice, and its disks on shared storage will be corrupted.\n"
+    ));
+    let allowed: Consents = run.allow.iter().copied().map(Consent::Known).collect();
+    match decide(&(needs - &allowed), run.yes, terminal::can_prompt()) {
+        Decision::Ask | Decision::AskInFull => {
+            let agreed =
+                terminal::prompt(&format!("Type `yes` if {node} is powered off, to go ahead:"))
+                    .await
+                    == "yes";
+            let refusal = || {
+                Error::new(
+                    Reason::CONSENT_MISSING,
+                    "the answer was not `yes`; nothing was changed",
+                    "",
+                )
+            };
+            agreed.then(|| &allowed | needs).ok_or_else(refusal)
+        }
+        _ => obtain(needs, None, run).await,
+    }
 }
 
 /// For work that disrupts no VM.

@@ -1,5 +1,6 @@
 //! Shows work as it happens, on stderr: redrawn in place on a terminal, and otherwise as a log.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use drover_client::{Changes, Client, RECONNECT_TIMEOUT, Update, Watch, WatchEvent, WatchState};
@@ -29,12 +30,33 @@ pub async fn follow(
     target: &str,
 ) -> Result<pb::StatusReply> {
     session.attach(target);
-    let (verb, mut watch) = match activity {
+    let (verb, watch) = match activity {
         Activity::Ordered(verb) => (verb, Watch::new(client, target)),
         Activity::Releasing => ("Releasing", Watch::new(client, target)),
         Activity::Watching => ("Watching", Watch::existing(client, target)),
     };
     let title = format!("{verb} {}", if target.is_empty() { "all fleets" } else { target });
+    show(session, activity, title, watch).await
+}
+
+/// The same for some of a target's VMs, whatever the others are doing.
+pub async fn follow_vms(
+    session: &Session,
+    client: &Client,
+    title: String,
+    target: &str,
+    uids: BTreeSet<String>,
+) -> Result<pb::StatusReply> {
+    session.attach(target);
+    show(session, Activity::Ordered(""), title, Watch::new(client, target).only(uids)).await
+}
+
+async fn show(
+    session: &Session,
+    activity: Activity,
+    title: String,
+    mut watch: Watch,
+) -> Result<pb::StatusReply> {
     let mut display = Display::new(title, session.all || activity == Activity::Watching);
     display.log.releasing = activity == Activity::Releasing;
     let json_lines = session.json && activity == Activity::Watching;

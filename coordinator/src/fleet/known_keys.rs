@@ -113,9 +113,11 @@ pub const READY: &[MapKey] = &[
 ];
 
 pub const ROLLOUT: &[MapKey] = &[
-    ("canary", "VMs restarted or replaced first", Number(0, limits::VMS)),
-    ("max_unavailable", "VMs restarted or replaced at once", Number(1, limits::VMS)),
+    ("canary", "VMs restarted, replaced or moved first", Number(0, limits::VMS)),
+    ("max_unavailable", "VMs restarted, replaced or moved at once", Number(1, limits::VMS)),
 ];
+
+pub const HA: &[MapKey] = &[("rules", "Tell Proxmox's HA the placement rules", Flag)];
 
 pub const REFERENCE: &[MapKey] = &[
     ("env", "An environment variable where drover runs", Text),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::known_keys::{self, MapKey};
 
 /// Each `Shape::Map`: its name, its keys, and which of them it requires.
-fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 11] {
+fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 12] {
     [
         ("group", &known_keys::GROUP, &[]),
         ("override", &known_keys::OVERRIDE, &[]),
@@ -18,6 +18,7 @@ fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]);
         ("data_disk", known_keys::DATA_DISK, &["name", "size"]),
         ("pci", known_keys::PCI, &["mapping"]),
         ("rollout", known_keys::ROLLOUT, &[]),
+        ("ha", known_keys::HA, &[]),
         ("reference", known_keys::REFERENCE, &[]),
     ]
 }

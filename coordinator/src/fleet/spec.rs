@@ -105,6 +105,8 @@ pub struct VmSpec {
     pub pool: Option<Spanned<String>>,
     pub description: Option<String>,
     pub ha: Option<Spanned<bool>>,
+    /// With `ha`: Proxmox's HA is told its placement rules.
+    pub ha_rules: bool,
     /// Unset leaves the choice to the planner, which knows the template.
     pub ready: Option<Spanned<Probe>>,
     pub ready_timeout: Duration,
@@ -113,11 +115,20 @@ pub struct VmSpec {
     /// Each is `Plain` or `ReachesHost` by `drover_proto::options::classify`.
     pub options: BTreeMap<String, Spanned<String>>,
     pub replace_on: ReplaceOn,
+    pub on_storage_change: OnStorageChange,
     pub rollout: Rollout,
     /// The VM exists already, under its VMID, and its name is only drover's handle for it.
     pub adopted: bool,
     /// Keys left out because of an error. The planner reports nothing that only their defaults would cause.
     pub broken: Vec<&'static str>,
+}
+
+/// What a changed `storage` does to a VM that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum OnStorageChange {
+    Replace,
+    Move,
 }
 
 /// Which changes replace a VM that exists. The others reach new VMs only.
@@ -128,10 +139,16 @@ pub struct ReplaceOn {
     pub cloud_init: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Rollout {
     pub canary: u32,
     pub max_unavailable: u32,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self { canary: 1, max_unavailable: 1 }
+    }
 }
 
 impl Rollout {
@@ -324,11 +341,12 @@ impl VmSpec {
             ready_timeout: Duration::from_secs(10 * 60),
             stop_timeout: Duration::from_secs(3 * 60),
             replace_on: ReplaceOn { image: true, template: false, cloud_init: false },
-            rollout: Rollout { canary: 1, max_unavailable: 1 },
+            rollout: Rollout::default(),
+            on_storage_change: OnStorageChange::Replace,
             place: Spanned::nowhere(()), cores: None, sockets: None, cpu: None, memory: None, bios: None,
             machine: None, other_plain: BTreeMap::new(), disk: None, storage: None, disk_options: None,
             data_disks: Vec::new(), networks: None, pci: Vec::new(), nodes: None, cloud_init: None,
-            onboot: None, tags: Vec::new(), pool: None, description: None, ha: None, ready: None,
+            onboot: None, tags: Vec::new(), pool: None, description: None, ha: None, ha_rules: false, ready: None,
             protect: false, options: BTreeMap::new(), adopted: false, broken: Vec::new(),
         }
     }

@@ -9,7 +9,8 @@
 //! ```
 //!
 //! `model/` has the input and output, and `guest_spec/` writes what an agent is told to build.
-//! `recover/` is a second entry point, which rebuilds lost records from the VMs' markers.
+//! `recover/` is a second entry point, which rebuilds lost records from the VMs' markers, and `moves/`
+//! a third, for the commands that move VMs without a file. `rules.rs` says which placement rules are broken.
 //!
 //! Every stage continues after an error, so that one run reports them all. Groups are planned in
 //! the order of their names, so their order in the file decides nothing.
@@ -23,10 +24,12 @@ mod diff;
 mod erasure;
 mod guest_spec;
 mod model;
+pub(crate) mod moves;
 mod placement;
 mod planner;
 mod recover;
 mod replace;
+pub(crate) mod rules;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -38,6 +41,7 @@ pub use erasure::{Erasure, Refusal, Snapshots, check_old_agent_power, protected,
 pub use erasure::{delete_action, delete_now, retry_erasure, retry_may_erase, volumes_of};
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use model::{NodePolicy, Policy, Ratio};
+pub use moves::{MoveInput, MovePlan, drain};
 pub use placement::reserved_memory;
 pub use planner::{plan, plan_with, plan_within};
 pub use recover::{Recovered, Recovery, recover};

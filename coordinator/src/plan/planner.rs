@@ -13,7 +13,7 @@ use super::erasure::Snapshots;
 use super::model::{Input, Plan, Problems, list};
 use super::placement::{Capacity, Forecast, place_vms};
 use super::sources::TemplateCopies;
-use super::update::update_vms;
+use super::update::{check_rules, update_vms};
 use crate::store::Scope;
 
 /// What it would take to make the clusters match the fleet, or every reason why they cannot.
@@ -64,7 +64,8 @@ fn plan_cluster<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>, snapshot
     };
     let vmids = resources.ids.vmids.assign(input, &new_vms, &mut cx.problems);
     adopt_vms(cx, &resources.ids);
-    let grown = update_vms(cx, &mut resources, snapshots);
+    let changed = update_vms(cx, &mut resources, snapshots);
+    check_rules(cx, cluster);
     if cluster.nodes.is_empty() {
         return;
     }
@@ -79,7 +80,7 @@ fn plan_cluster<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>, snapshot
     let drafts = all.map(|(((new, ips), vmid), placement)| Draft { new, ips, vmid, placement });
     let created = create_vms(cx, drafts.collect(), &mut resources);
 
-    let forecast = Forecast::new(&resources.capacity, diff, &created, &grown);
+    let forecast = Forecast::new(&resources.capacity, diff, &created, &changed);
     cx.plan.loads.extend(forecast.loads());
     if !created.is_empty() {
         forecast.warn_of_node_loss(input, &mut cx.problems);

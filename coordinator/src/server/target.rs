@@ -99,6 +99,19 @@ pub fn one_vm<'a>(records: &'a Records, scope: &Scope, path: &str) -> Result<&'a
     }
 }
 
+/// By `NODE` or `CLUSTER/NODE`.
+pub fn one_node(records: &Records, name: &str) -> Result<NodeRecord> {
+    let is_named = |node: &&NodeRecord| *node.id.name == *name || node.id.to_string() == name;
+    let named = Vec::from_iter(records.nodes.values().filter(is_named));
+    match named[..] {
+        [node] => Ok(node.clone()),
+        [] => Err(Status::not_found(format!(
+            "no node `{name}` has joined; `drover nodes` lists those that have"
+        ))),
+        _ => Err(ambiguous(name, named.iter().map(|node| &node.id))),
+    }
+}
+
 pub fn full_name(vm: &GuestRecord) -> String {
     format!("{}/{}", vm.fleet_name(), vm.name)
 }

@@ -7,6 +7,7 @@
 //!                      └──────────────────────────── its turn in the rollout ──────────────────────┘
 //! ```
 
+use drover_proto::NodeId;
 use drover_proto::pb::errand::Kind;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{self, Failure, Goal, Reason};
@@ -22,7 +23,7 @@ pub enum Lifecycle {
     Working(Work),
     /// Its VMID was taken. The work goes on once the coordinator has given it another.
     AwaitingVmid(Work),
-    /// The current revision has ended, and a restart or replace waits for its turn in a rollout.
+    /// The current revision has ended, and a restart, replace or move waits for its turn in a rollout.
     Queued(EndState),
     /// The current revision has ended, and nothing follows it.
     Idle(EndState),
@@ -33,7 +34,7 @@ pub enum Lifecycle {
 pub enum Work {
     Build,
     Adopt,
-    /// An update in place, a replace, a revert, a start or a stop.
+    /// An update in place, a replace, a revert, a move, a start or a stop.
     Update,
     /// Rolling back a build that an operator has cancelled or the coordinator has given up.
     CancelBuild,
@@ -172,9 +173,41 @@ impl GuestRecord {
         true
     }
 
+    pub(crate) fn queued_move(&self) -> Option<&pb::Destination> {
+        self.queued.as_ref()?.errand.moving()
+    }
+
+    pub(crate) fn move_under_way(&self) -> Option<&pb::Destination> {
+        self.errand.moving().filter(|_| self.is_underway() && !self.is_leaving())
+    }
+
+    /// Where it is going, now or in its turn.
+    pub(crate) fn pending_move(&self) -> Option<&pb::Destination> {
+        self.queued_move().or(self.move_under_way())
+    }
+
+    /// The node whose agent works on it next: its driver, unless it waits to be recovered from there.
+    pub(crate) fn next_driver_id(&self) -> NodeId {
+        let recovery = self.queued_move().filter(|to| to.lost);
+        recovery.and_then(|to| self.node_id(&to.node)).unwrap_or_else(|| self.driver_id())
+    }
+
+    /// A node of its cluster.
+    pub(crate) fn node_id(&self, name: &str) -> Option<NodeId> {
+        Some(NodeId { cluster: self.cluster.clone(), name: name.parse().ok()? })
+    }
+
+    /// Leaves it where it is now, as a VM in order again. Its driver starts it if the move had stopped it.
+    pub(crate) fn abandon_move(&mut self) {
+        let pb::Errand { power, destination, .. } = std::mem::take(&mut self.errand);
+        self.errand =
+            pb::Errand { kind: Kind::Power.into(), power, destination, ..Default::default() };
+        self.revise(Goal::Present);
+    }
+
     /// Whether it has migrated away from the scratch VM that holds the new disks for this replace.
     pub fn has_left_donor(&self, replace: &pb::Errand, records: &Records) -> bool {
-        let donor = records.guest(&replace.donor_uid);
+        let donor = records.guest(&replace.donor_uid).filter(|_| replace.recovering().is_none());
         donor.is_some_and(|donor| donor.recipe.node != self.node())
     }
 

@@ -8,6 +8,7 @@ use super::{
     Change, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, Row, TokenRecord,
     VmRole,
 };
+use crate::fleet::Rollout;
 
 /// Everything in the store but its events, history and secrets.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,6 +38,18 @@ impl Records {
 
     pub fn vms(&self) -> impl Iterator<Item = (&GuestRecord, &VmRole)> {
         self.guests.values().filter_map(|record| Some((record, record.vm()?)))
+    }
+
+    /// A fleet's record after a command given now.
+    pub(crate) fn commanded(&self, fleet: &FleetName, operator: &str) -> FleetRecord {
+        let (fresh, held) = (FleetRecord::commanded_by(fleet, operator), self.fleets.get(fleet));
+        let Some(FleetRecord { rollouts, forgotten, .. }) = held.cloned() else { return fresh };
+        FleetRecord { rollouts, forgotten, ..fresh }
+    }
+
+    pub(crate) fn rollout_of(&self, vm: &VmRole) -> Rollout {
+        let fleet = self.fleets.get(&vm.fleet);
+        fleet.and_then(|it| it.rollouts.get(&vm.group)).copied().unwrap_or_default()
     }
 
     /// The base or replica that a guest is cloned from.

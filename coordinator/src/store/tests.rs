@@ -36,6 +36,7 @@ pub fn guest(name: &str, role: Role) -> GuestRecord {
         stints: Vec::new(),
         consent: Some(pb::Consent::default()),
         applied_protection: None,
+        home: None,
     }
 }
 

@@ -87,12 +87,13 @@ table! {
         Tags = row("tags", Live, List(&Text), "Proxmox tags");
         Pool = row("pool", Live, Text, "An existing Proxmox pool");
         Description = row("description", Live, Text, "The VM's notes");
-        Ha = row("ha", Live, Flag, "Make it an HA resource; needs shared storage");
+        Ha = row("ha", Live, Either(&Flag, &Map("ha")), "Make it an HA resource; needs shared storage");
         Ready = row("ready", Amend, Either(&Words(&["started", "agent", "cloud-init"]), &Map("ready")), "When it counts as ready");
         Protect = row("protect", Amend, Flag, "Refuse to restart, replace or destroy it");
         StopTimeout = row("stop_timeout", Amend, Text, "How long a shutdown may take, as in 3m");
         Options = row("options", Restart, MapOf(&Either(&Text, &Null)), "Other options of qm set");
         ReplaceOn = row("replace_on", Effect::None, List(&Words(&["image", "template", "cloud_init"])), "Which changes replace existing VMs");
+        OnStorageChange = row("on_storage_change", Effect::None, Words(&["replace", "move"]), "What a changed storage does to existing VMs");
         Rollout = row("rollout", Effect::None, Either(&Words(&["all"]), &Map("rollout")), "How many VMs restart at once");
         Adopted = row("adopted", Effect::None, Flag, "The VMs exist already, under their VMIDs");
 
@@ -103,7 +104,7 @@ table! {
         After = row("after", Amend, List(&Text), "Groups that must be ready before this one starts").only_in(Group);
         Overrides = row("overrides", Effect::None, MapOf(&Map("override")), "What single VMs have differently, by VM name").only_in(Group);
 
-        Node = row("node", Refused, Text, "The node it runs on").only_in(Override);
+        Node = row("node", Live, Text, "The node it runs on").only_in(Override);
         Ip = row("ip", Restart, List(&Text), "Its static addresses, without prefix length").only_in(Override);
         Mac = row("mac", Restart, Text, "The MAC address of its first NIC").only_in(Override);
     }

@@ -89,6 +89,18 @@ impl pb::Recipe {
     }
 }
 
+impl pb::Errand {
+    /// Where the operation moves its VM, if it does.
+    pub fn moving(&self) -> Option<&pb::Destination> {
+        self.destination.as_ref().filter(|_| self.kind() != pb::errand::Kind::Power)
+    }
+
+    /// The same, if the VM is recovered from a lost node.
+    pub fn recovering(&self) -> Option<&pb::Destination> {
+        self.moving().filter(|destination| destination.lost)
+    }
+}
+
 impl pb::Stage {
     pub const ALL: [Self; 7] = [
         Self::Waiting,

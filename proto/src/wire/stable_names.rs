@@ -42,7 +42,7 @@ stable_names! { Phase {
 stable_names! { action::Kind {
     Unspecified "unspecified", Create "create", Delete "delete", Retry "retry", Amend "amend",
     Import "import", Replicate "replicate", Cancel "cancel", Change "change", Restart "restart",
-    Replace "replace", Revert "revert", Start "start", Stop "stop", Adopt "adopt", Release "release",
+    Replace "replace", Revert "revert", Start "start", Stop "stop", Adopt "adopt", Release "release", Move "move",
 }}
 
 stable_names! { act_request::Verb {

@@ -1,7 +1,7 @@
 //! The one gate for every erase. No command runs without an `Approved`, and only this module makes one.
 //!
 //! The gate reads off a command what it would erase. It passes a volume that the order's consent names,
-//! or in a rollback one that the open step has itself made.
+//! the original of one that a move has copied, or in a rollback one that the open step has itself made.
 
 use super::Executor;
 use super::facts::{self, decide};
@@ -58,7 +58,12 @@ pub async fn approve(exec: &mut Executor, mut action: Action, config: &Config) -
         let message = format!("something changed just before {}", action.detail);
         return retry(Reason::TaskFailed, &message, &erase_rules::hint(&exec.guest.order));
     }
-    decide(exec, Seen::new(config, &[]), |it, seen| check(it, &effects, &disks, seen)).await?;
+    let is_move = exec.guest.order.destination().is_some() && action.call.frees_only_originals();
+    let judge = |guest: &mut Guest, seen: &Seen| match is_move {
+        true => no_other_user(&action.footprint.erases, "moved from under it", seen),
+        false => check(guest, &effects, &disks, seen),
+    };
+    decide(exec, Seen::new(config, &[]), judge).await?;
     let stamp = |disk: &Disk| Some((disk.info.volume.clone(), disk.volume.stamp.clone()?));
     action.footprint.stamps = disks.among(&effects.volumes).filter_map(stamp).collect();
     Ok(Approved(action))

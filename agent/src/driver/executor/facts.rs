@@ -9,7 +9,10 @@ use crate::cloud_init::{hash_password, snippets};
 use crate::disks::{self, Disks};
 use crate::driver::guest::{CachedStamps, Guest};
 use crate::driver::steps::{Answer, Decision, Question, Seen, Undecided};
-use crate::driver::{Halt, Reason, Result};
+use crate::driver::{Failure, Goal, Halt, Reason, Result};
+use crate::pve::failures::classify;
+use crate::pve::ha_rules::{Section, WantedRules};
+use crate::pve::task::{LogReader, Verdict};
 use crate::pve::{Config, Extras, Stamps, Upid};
 use crate::vm_config::ExpectedConfig;
 
@@ -42,6 +45,15 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
         Q::CleanupPid => A::CleanupPid(node.cleanup_of(own)),
         Q::IsHaResource => A::IsHaResource(node.is_ha_resource(own)?),
         Q::HaKeepsRunning => A::HaKeepsRunning(node.ha_keeps_running(own)?),
+        Q::IsUnderHa => {
+            A::IsUnderHa(node.ha_resources()?.get(&own).is_some_and(Section::is_managed))
+        }
+        Q::HaMigrationFailure => A::HaMigrationFailure(ha_migration_failure(exec)),
+        Q::Ha => A::Ha(node.ha_config()?),
+        Q::WantedHaRules => {
+            exec.unless_superseded(context.load_pve_version()).await?;
+            A::WantedHaRules(wanted_ha_rules(exec))
+        }
         Q::IsQuorate => A::IsQuorate(node.members()?.quorate()),
         Q::Bridges => A::Bridges(node.bridges()),
         Q::Storages => A::Storages(node.storages()?),
@@ -79,6 +91,30 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
             A::StampsOn(stamps.await.map_err(Halt::storage_unavailable)?)
         }
     })
+}
+
+fn ha_migration_failure(exec: &Executor) -> Option<Failure> {
+    let (node, vmid) = (&exec.context.node, exec.guest.vmid().to_string());
+    let request: Upid = exec.guest.entry.report.tasks.last()?.upid.parse().ok()?;
+    let is_it = |task: &Upid| {
+        task.kind == "qmigrate" && task.id == vmid && task.start_ticks >= request.start_ticks
+    };
+    let task = node.tasks_since(request.started).into_iter().rfind(is_it)?;
+    let mut log = LogReader::default();
+    log.feed(node.read_task_log(&task).ok()?.as_bytes());
+    let Verdict::Error(message) = log.verdict? else { return None };
+    Some(classify(format!("HA could not move it: {message}"), &log.recent).1)
+}
+
+/// A VM that is leaving, or whose file no longer asks for them, is to be in none.
+fn wanted_ha_rules(Executor { context, guest, .. }: &Executor) -> Option<WantedRules> {
+    let order = &guest.order;
+    let rules = if order.goal != Goal::Absent && order.settings.ha_rules {
+        order.ha_rules.clone()
+    } else {
+        Vec::new()
+    };
+    Some(WantedRules::new(order.vmid, &guest.ca, context.pve_version.get()?, rules))
 }
 
 async fn stamps_of(exec: &Executor, vmid: Vmid, config: &Config) -> Result<Stamps> {
@@ -134,5 +170,6 @@ pub fn expected_config(exec: &Executor, config: &Config, is_new: bool) -> Result
         ..Extras::default()
     };
     let stale_process = guest.entry.report.stale_process.clone();
-    Ok(ExpectedConfig { vmid: order.vmid, settings, extras, stale_process })
+    let ha_rules = wanted_ha_rules(exec).filter(|_| settings.ha_rules);
+    Ok(ExpectedConfig { vmid: order.vmid, settings, extras, stale_process, ha_rules })
 }

@@ -45,6 +45,7 @@ impl Executor {
         let latest = latest.ok_or(Halt::Superseded)?;
         (order.start_after, order.preset) = (latest.start_after.clone(), latest.preset.clone());
         (order.consent, order.protection) = (latest.consent.clone(), latest.protection.clone());
+        order.ha_rules.clone_from(&latest.ha_rules);
         self.guest.merge_protection();
         Ok(())
     }

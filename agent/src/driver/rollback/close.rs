@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::plan::{self, Rollback, TaskLog};
-use super::{leftovers, remove, reopen, repair};
+use super::{leftovers, moves, remove, reopen, repair};
 use crate::driver::executor::{CommandResult, Executor, command};
 use crate::driver::{Halt, OpenStep, Presence, Result, Step};
 use crate::pve::{Config, Upid, no_quorum};
@@ -11,7 +11,8 @@ use crate::pve::{Config, Upid, no_quorum};
 /// Closes the step that an earlier agent or attempt left open. The steps then find what is still to do.
 pub async fn recover(exec: &mut Executor) -> Result {
     if exec.guest.entry.open.is_none() {
-        exec.guest.entry.open = reopen::unfinished_arrival(exec)?;
+        exec.guest.entry.open =
+            reopen::unfinished_arrival(exec)?.or(reopen::unfinished_move(exec)?);
     }
     let Some(open) = &exec.guest.entry.open else { return Ok(()) };
     exec.guest.entry.report.step = open.step.to_string();
@@ -60,6 +61,10 @@ async fn roll_back(exec: &mut Executor, open: &OpenStep, result: &CommandResult)
         Rollback::UnlockSnapshots => repair::unlock_snapshots(exec, open, config).await,
         Rollback::FinishDiskMove => repair::finish_disk_move(exec, open, config).await,
         Rollback::FinishArrival => repair::finish_arrival(exec, open, config).await,
+        Rollback::AbortMove => moves::abort(exec, open, result, config).await,
+        Rollback::ClearAfterMove => moves::clear_source(exec, open, result, &presence).await,
+        Rollback::ResumeAfterMove => moves::resume_on_target(exec, open, config).await,
+        Rollback::SettleDiskMove => moves::settle_disk(exec, open, result, config).await,
         Rollback::FreeOriginals => leftovers::free_all(exec, open, &no_config).await,
         Rollback::AbortMigration { remove_guest } => {
             // A migration that still runs holds the flock, and may yet make its copies the only ones.

@@ -10,6 +10,7 @@ use drover_proto::Vmid;
 use crate::driver::executor::{CommandResult, Outcome, SILENT_START_MS};
 use crate::driver::steps::has_renamed_disks;
 use crate::driver::{Guest, OpenStep, Presence, Step};
+use crate::pve::monitor::Mirrors;
 use crate::pve::{Config, Remedy, Storage, Upid, is_among};
 
 /// pmxcfs keeps whole seconds.
@@ -31,6 +32,12 @@ pub enum Rollback {
     AbortMigration {
         remove_guest: bool,
     },
+    /// The three ends of a VM's migration: it is still here, has left, or has come here.
+    AbortMove,
+    ClearAfterMove,
+    ResumeAfterMove,
+    /// Leaves a VM on one copy of the disk that was going to another storage.
+    SettleDiskMove,
     RemoveGuest,
     RemoveStubIfOurs,
     /// The config is gone. This and the next are done only if no one else has tried to take the VMID.
@@ -42,7 +49,7 @@ pub enum Rollback {
 pub fn may_have_left_something(open: &OpenStep, result: &CommandResult) -> bool {
     !result.succeeded()
         || result.output.contains("Could not remove disk")
-        || open.step == Step::Migrate
+        || matches!(open.step, Step::Migrate | Step::MoveVm)
         || open.footprint.leaves_some
         || open.scrapping
 }
@@ -59,7 +66,12 @@ pub fn may_be_ours(guest: &Guest, open: &OpenStep, result: &CommandResult, start
 
 /// The step is that of a migration to this node, which another node ran.
 fn is_arrival(guest: &Guest, open: &OpenStep) -> bool {
-    open.step == Step::Migrate && guest.order.spec.node == *guest.node
+    match open.step {
+        Step::Migrate => guest.order.spec.node == *guest.node,
+        // It was opened for the rollback alone.
+        Step::MoveVm => open.call.command.is_empty(),
+        _ => false,
+    }
 }
 
 /// `storages` matter only to the step `Template`.
@@ -76,6 +88,12 @@ pub fn choose(
         (Ours(_), Step::Configure) => Rollback::RevertSettings,
         (Ours(_), Step::DeleteSnapshots) => Rollback::UnlockSnapshots,
         (Ours(_), Step::Move) => Rollback::FinishDiskMove,
+        (Ours(_), Step::MoveDisk) => Rollback::SettleDiskMove,
+        (Ours(_), Step::MoveVm) if is_arrival(guest, open) => Rollback::ResumeAfterMove,
+        // A request to HA has no target, and leaves nothing.
+        (_, Step::MoveVm) if open.footprint.target.is_none() => Rollback::Nothing,
+        (Ours(_), Step::MoveVm) => Rollback::AbortMove,
+        (Moved(_) | Absent, Step::MoveVm) => Rollback::ClearAfterMove,
         (Ours(_), _) if is_arrival(guest, open) => Rollback::FinishArrival,
         (Ours(_), _) if open.scrapping => Rollback::RemoveGuest,
         (Ours(config), Step::Migrate) => {
@@ -92,6 +110,44 @@ pub fn choose(
         (Absent, Step::Destroy | Step::Migrate) => Rollback::FreeUnclaimed,
         (Absent, Step::Import | Step::Clone) if ran => Rollback::FreeUnclaimed,
         _ => Rollback::Nothing,
+    }
+}
+
+/// Whether a migration's log shows that the target has all of the VM. That the config has left proves
+/// nothing: it may have been taken while this node was down, and the originals be all there is.
+pub fn has_sent_everything(open: &OpenStep, log: &str) -> bool {
+    let is_sent = |volume: &String| log.contains(&format!("volume '{volume}' is '"));
+    log.contains("migration status: completed")
+        || (!log.contains("on remote node") && open.footprint.erases.iter().all(is_sent))
+}
+
+/// A migration that fails says so itself, after it has cleaned up. `qm` ends the log of a killed one too.
+pub fn was_killed(result: &CommandResult, log: &str) -> bool {
+    (result.task.is_some() || !result.orderly) && !log.contains("ERROR: migration ")
+}
+
+/// Which volume a VM uses after its disk's move was killed before the config was written.
+#[derive(Debug, PartialEq)]
+pub enum DiskInUse {
+    Original,
+    Copy,
+    Unknown,
+}
+
+/// `mirrors` are unset unless the VM still runs as it did then. Proxmox prints each line before it acts.
+pub fn disk_in_use(log: &str, mirrors: Option<Mirrors>) -> DiskInUse {
+    let (switching, cancelling) =
+        (log.contains("Completing block job"), log.contains("Cancelling block job"));
+    match mirrors {
+        Some(Mirrors::Unfinished) => DiskInUse::Original,
+        _ if switching && !cancelling => DiskInUse::Copy,
+        _ if switching => DiskInUse::Unknown,
+        Some(Mirrors::Concluded) if !cancelling => DiskInUse::Copy,
+        // The last lines may have died with `qm`.
+        Some(Mirrors::None) if log.contains("drive mirror is starting") && !cancelling => {
+            DiskInUse::Unknown
+        }
+        _ => DiskInUse::Original,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Opens a step for rollback when the node shows an interrupted command that the journal does not have open.
 
+use crate::disks::Ledger;
 use crate::driver::executor::Executor;
 use crate::driver::{Guest, Presence, Reason, Result, retry};
 use crate::journal::{Footprint, OpenStep, Step};
@@ -47,6 +48,24 @@ pub fn unfinished_arrival(exec: &Executor) -> std::io::Result<Option<OpenStep>> 
     let drives = config.drives();
     let storages = drives.iter().filter(|_| resent).filter_map(Drive::storage);
     Ok(is_unfinished.then(|| open(exec, Step::Migrate, storages)))
+}
+
+/// The same for a VM. Its ledger is still from the other node unless it has been at rest here since.
+pub fn unfinished_move(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
+    let Guest { order, node, .. } = &exec.guest;
+    if !order
+        .operation
+        .destination
+        .as_ref()
+        .is_some_and(|to| to.node == **node && to.from != to.node)
+    {
+        return Ok(None);
+    }
+    let Presence::Ours(config) = exec.presence()? else { return Ok(None) };
+    let has_rested =
+        Ledger::find(&config.description, &order.uid).is_some_and(|it| it.node == **node);
+    Ok((config.lock() == Some("migrate") && !has_rested)
+        .then(|| open(exec, Step::MoveVm, std::iter::empty())))
 }
 
 fn open<'a>(exec: &Executor, step: Step, storages: impl Iterator<Item = &'a str>) -> OpenStep {

@@ -30,7 +30,7 @@ pub async fn unlock_snapshots(exec: &mut Executor, open: &OpenStep, config: &Con
     if is_abandoned { unlock(exec, open, config).await } else { Ok(()) }
 }
 
-async fn unlock(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
+pub async fn unlock(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
     let unlock = Call::set(open.vmid, &config.digest).option("delete", "lock");
     undo(exec, &unlock.option("skiplock", 1)).await
 }

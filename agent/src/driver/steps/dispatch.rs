@@ -1,8 +1,8 @@
 //! Picks a step's function by who owns the VMID. Only `Mark` ever changes a VM that is not ours.
 
 use super::{
-    Decision, Need, Seen, adopt, checks, configure, create, delete, discard, membership, power,
-    record, replace, template,
+    Decision, Need, Seen, adopt, checks, configure, create, delete, discard, membership, moves,
+    power, record, replace, template,
 };
 use crate::driver::{Goal, Guest, Halt, Presence, Reason, Step, marker_lost, retry};
 use crate::pve::failures::no_quorum;
@@ -15,7 +15,7 @@ pub fn need(step: Step, presence: &Presence, guest: &mut Guest, seen: &Seen) -> 
         Ours(_) => for_own_guest(step, guest, seen),
         NoQuorum => Ok(wait_for_quorum()),
         MarkerLost => Err(Halt::Failed(marker_lost(guest)).into()),
-        Moved(_) => Err(Halt::Lost.into()),
+        Moved(node) => moves::hand_over(guest, node, seen),
         Foreign(_) | Absent if guest.order.goal == Goal::Absent => Ok(Need::Done),
         _ if !guest.entry.may_build && guest.was_created() => Err(Halt::Lost.into()),
         _ if !step.creates_guest() => {
@@ -30,6 +30,8 @@ pub fn need(step: Step, presence: &Presence, guest: &mut Guest, seen: &Seen) -> 
 fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
     if guest.order.goal == Goal::Absent {
         checks::may_lose_disks(guest, seen)?;
+    } else if guest.order.goal == Goal::Present {
+        moves::check_node(guest)?;
     }
     // Halfway through its making, a config can look as if nothing were left to do.
     if !seen.has_acted()
@@ -48,6 +50,9 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         Step::Shutdown => power::shutdown(guest, seen),
         Step::Pool => membership::join_pool(guest, seen),
         Step::Ha => membership::join_ha(guest, seen),
+        Step::HaRules => membership::write_ha_rules(guest, seen),
+        Step::MoveDisk => moves::move_disk(guest, seen),
+        Step::MoveVm => moves::move_vm(guest, seen),
         Step::DeleteSnapshots | Step::Restore | Step::Detach | Step::Move | Step::Fit => {
             replace::swap_disks(step, guest, seen)
         }
@@ -55,7 +60,9 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         Step::Unmark => adopt::unmark(guest, seen),
         Step::LeaveHa | Step::Stop | Step::Destroy => delete::delete(step, guest, seen),
         // The first two are done once the guest is ours, and the others run no command.
-        Step::Import | Step::Mark | Step::Fetch | Step::Snippets | Step::Ready => Ok(Need::Done),
+        Step::Import | Step::Mark | Step::Fetch | Step::Snippets | Step::Ready | Step::Claim => {
+            Ok(Need::Done)
+        }
     }
 }
 

@@ -1,7 +1,7 @@
-//! `Pool` and `Ha`: joining a resource pool, and high availability.
+//! `Pool`, `Ha` and `HaRules`: joining a resource pool, high availability, and its rules.
 
 use super::{Action, Decision, Need, Seen};
-use crate::driver::Guest;
+use crate::driver::{Guest, Reason, fail, retry};
 use crate::pve::Call;
 
 pub fn join_pool(guest: &Guest, seen: &Seen) -> Decision {
@@ -23,4 +23,41 @@ pub fn join_ha(guest: &Guest, seen: &Seen) -> Decision {
     }
     let call = Call::join_ha(guest.vmid(), seen.is_running()?);
     Action::new(call, "enrolling it in HA", None).needed()
+}
+
+/// Other VMs' drivers write the same rules at the same time, so one command may be needed again.
+const MAX_REWRITES: usize = 10;
+
+pub fn write_ha_rules(guest: &Guest, seen: &Seen) -> Decision {
+    let Some(wanted) = seen.wanted_ha_rules()? else {
+        let message =
+            "the node does not say which Proxmox VE it runs, which decides how HA takes rules";
+        return retry(
+            Reason::TaskFailed,
+            message,
+            "see `pveversion` there, then run `drover retry`",
+        );
+    };
+    let held = seen.ha_config()?;
+    let (change, harmless_error) = match wanted.next_change(&held) {
+        Ok(Some(change)) => (Some(change), None),
+        // Only a VM that has left a group can have left it empty.
+        Ok(None) => {
+            (wanted.unused_group(&held).filter(|_| seen.has_acted()), Some("is used by service"))
+        }
+        Err(group) => {
+            let message =
+                format!("it is in HA group {group}, which is not drover's, and can be in only one");
+            let hint = format!(
+                "run `ha-manager set vm:{} --delete group`, or use `ha: true`",
+                guest.vmid()
+            );
+            return fail(Reason::NotOurs, &message, &hint);
+        }
+    };
+    let Some((call, detail)) = change else { return Ok(Need::Done) };
+    let earlier =
+        seen.parts_run.iter().filter(|part| part.starts_with(&format!("{detail} #"))).count();
+    let part = format!("{detail} #{}", earlier.min(MAX_REWRITES));
+    Action { harmless_error, ..Action::new(call, detail, None) }.part(&part).needed()
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use drover_proto::Vmid;
 
 use crate::disks::Disks;
-use crate::driver::{Presence, State};
+use crate::driver::{Failure, Presence, State};
+use crate::pve::ha_rules::{HaConfig, WantedRules};
 use crate::pve::{Config, ProcessId, Stamps, Storage};
 use crate::vm_config::ExpectedConfig;
 
@@ -48,6 +49,13 @@ facts! {
     CleanupPid: cleanup_pid() -> Option<i32>;
     IsHaResource: is_ha_resource() -> bool;
     HaKeepsRunning: ha_keeps_running() -> bool;
+    /// HA, and not `qm` itself, would migrate it.
+    IsUnderHa: is_under_ha() -> bool;
+    /// Why HA's migration of the guest failed, if one has since the guest's last command.
+    HaMigrationFailure: ha_migration_failure() -> Option<Failure>;
+    Ha: ha_config() -> HaConfig;
+    /// `None` while the version of Proxmox is not known.
+    WantedHaRules: wanted_ha_rules() -> Option<WantedRules>;
     IsQuorate: is_quorate() -> bool;
     Bridges: bridges() -> Vec<String>;
     Storages: storages() -> Vec<Storage>;

@@ -1,6 +1,7 @@
 //! `Start` and `Shutdown`. A running VM is shut down only with the operator's consent in the order.
 
 use super::checks::HALF_SWAPPED_HINT;
+use super::moves::needs_stop;
 use super::replace::check_swap;
 use super::{Action, Decision, Need, Seen};
 use crate::driver::{Condition, Failure, Guest, Halt, OperationKind, Power, Reason, fail};
@@ -69,6 +70,10 @@ pub fn no_boot_disk(guest: &Guest, why: &str) -> Failure {
 }
 
 pub fn shutdown(guest: &mut Guest, seen: &Seen) -> Decision {
+    // A move alone stops a VM only to move it, and not once more on the next node.
+    if guest.order.is(OperationKind::Move) && !needs_stop(guest, seen.config) {
+        return Ok(Need::Done);
+    }
     // Checked first, so that a replace which cannot work costs no downtime.
     let swaps = check_swap(guest, seen)?.is_some();
     // One that HA is about to start, as after a power cut, is as good as running.
@@ -80,7 +85,10 @@ pub fn shutdown(guest: &mut Guest, seen: &Seen) -> Decision {
     let operation = &guest.order.operation;
     let stops = operation.power() == Power::Off
         || (operation.may_restart
-            && (swaps || seen.has_pending_drift()? || has_pending_removal(guest, seen.config)));
+            && (swaps
+                || needs_stop(guest, seen.config)
+                || seen.has_pending_drift()?
+                || has_pending_removal(guest, seen.config)));
     if !stops {
         return Ok(Need::Done);
     }

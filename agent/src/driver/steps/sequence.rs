@@ -11,10 +11,14 @@
 //! replace  Shutdown ─ DeleteSnapshots ─ Restore ─ Detach ─ Move ─ Fit ─ as update
 //! revert   Shutdown ─ DeleteSnapshots ─ Restore ─ as update
 //! power    Shutdown ─ Start ─ Ready ─ Discard ─ Record
+//! move     Record ─ Shutdown ─ MoveDisk ─ MoveVm ┄ MoveDisk ─ Snippets ─ Start ─ Ready ─ Record, or then as update
+//! recover  Claim ─ Record ─ Snippets ─ Start ─ Ready ─ Record, or then as replace
 //! adopt    Mark ─ Record
 //! release  Unmark
 //! delete   LeaveHa ─ Stop ─ Destroy
 //! ```
+//!
+//! With `ha: {rules: true}`, `HaRules` follows `Ha`, and precedes `LeaveHa` and a move.
 
 use crate::driver::{OperationKind, Order, Step};
 
@@ -28,8 +32,19 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         && (builds || swaps || order.is(OperationKind::Update));
     let has_sizes = settings.disk_bytes.is_some() || !settings.data_disks.is_empty();
     let runs = if builds { spec.start && !order.is_disposable() } else { !adopts };
+    let (to, only_moves) = (order.destination(), order.is(OperationKind::Move));
+    let moves = to.is_some_and(|to| !to.lost);
+    let has_ha_rules = configures && (settings.ha_rules || order.removals.ha_rules);
     let steps = [
         (Step::Mark, adopts),
+        (Step::Claim, to.is_some() && !moves),
+        // The ledger is what the copies of its disks will be known by.
+        (Step::Record, to.is_some()),
+        // HA would take it back to a node that its old rule names.
+        (Step::HaRules, moves && has_ha_rules),
+        (Step::Shutdown, to.is_some_and(|to| to.stop)),
+        (Step::MoveDisk, moves),
+        (Step::MoveVm, moves),
         (Step::Fetch, builds && imports),
         (Step::Import, builds && imports),
         (Step::Clone, builds && !imports),
@@ -40,7 +55,7 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Detach, replaces),
         (Step::Move, replaces),
         (Step::Fit, replaces),
-        (Step::Snippets, configures && spec.snippets().next().is_some()),
+        (Step::Snippets, (configures || only_moves) && spec.snippets().next().is_some()),
         (Step::Configure, configures),
         (Step::Record, configures),
         (Step::Grow, configures && has_sizes),
@@ -49,11 +64,20 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Shutdown, runs && !builds),
         (Step::Start, runs),
         (Step::Ready, runs),
-        (Step::Discard, runs && !builds),
+        (Step::Discard, runs && !builds && !only_moves),
         (Step::Record, !builds),
         (Step::Pool, configures && settings.pool.is_some()),
+        (Step::HaRules, has_ha_rules && order.removals.ha),
         (Step::LeaveHa, configures && order.removals.ha),
         (Step::Ha, configures && settings.ha),
+        (Step::HaRules, has_ha_rules && !order.removals.ha),
     ];
     steps.into_iter().filter_map(|(step, taken)| taken.then_some(step)).collect()
+}
+
+/// For an order whose guest is to be absent.
+pub fn steps_to_delete(order: &Order) -> Vec<Step> {
+    let claim = order.operation.recovering().map(|_| Step::Claim);
+    let rules = (order.settings.ha_rules || order.removals.ha_rules).then_some(Step::HaRules);
+    claim.into_iter().chain(rules).chain([Step::LeaveHa, Step::Stop, Step::Destroy]).collect()
 }

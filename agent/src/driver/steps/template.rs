@@ -1,13 +1,11 @@
 //! `Migrate` and `Template`: sending a clone to its node, and converting a guest into a template.
 
-use std::collections::BTreeSet;
-
 use drover_proto::pb::disk::Kind;
 
+use super::moves::migration_footprint;
 use super::{Action, Decision, Need, Seen};
 use crate::driver::Guest;
-use crate::journal::{Footprint, Target};
-use crate::pve::drive::{Drive, storage_of, total_bytes};
+use crate::pve::drive::{Drive, total_bytes};
 use crate::pve::storage::{Storage, find};
 use crate::pve::{Call, Config};
 use crate::queue::Weight;
@@ -17,14 +15,8 @@ pub fn migrate(guest: &Guest, seen: &Seen) -> Decision {
     if spec.node == *guest.node {
         return Ok(Need::Done);
     }
-    let (storages, mut erases) = (seen.storages()?, config.volumes_of(vmid));
-    erases.retain(|volume| !find(&storages, storage_of(volume)).is_some_and(Storage::is_shared));
     let to = spec.from_template().map(|it| it.migrate_storage.as_str()).filter(|id| !id.is_empty());
-    let from = erases.iter().filter_map(|volume| storage_of(volume));
-    let storages = BTreeSet::from_iter(from.map(|from| to.unwrap_or(from).to_owned()));
-    let target =
-        Target { node: spec.node.clone(), storages: Vec::from_iter(storages), ..Target::default() };
-    let footprint = Footprint { erases, target: Some(target), ..Footprint::default() };
+    let footprint = migration_footprint(guest, config, &seen.storages()?, &spec.node, to);
     let total_bytes = total_bytes(config.drives().iter().filter(|drive| drive.kind().is_some()));
     let call = Call::migrate(vmid, &spec.node, to);
     let action = Action::on(config, call, format!("sending it to {}", spec.node));

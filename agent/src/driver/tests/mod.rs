@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use drover_proto::pb::report::State;
 use drover_proto::{Uid, Vmid, pb};
 
+use super::Failure;
 use super::error::Halt;
 use super::guest::{Condition, Guest};
 use super::order::{OperationKind, Order};
@@ -22,6 +23,7 @@ use crate::disks::{Disks, LedgerEntry};
 use crate::journal::Step;
 use crate::pve::config::Config;
 use crate::pve::configure::Extras;
+use crate::pve::ha_rules::HaConfig;
 use crate::pve::process::ProcessId;
 use crate::pve::stamps::Stamps;
 use crate::pve::storage;
@@ -54,6 +56,7 @@ struct Node {
     cleanup_pid: Option<i32>,
     in_ha: bool,
     ha_keeps_running: bool,
+    ha_failure: Option<Failure>,
     no_quorum: bool,
     pools: BTreeMap<String, Vec<Vmid>>,
     version: &'static str,
@@ -151,6 +154,10 @@ impl Case {
             Q::CleanupPid => A::CleanupPid(node.cleanup_pid),
             Q::IsHaResource => A::IsHaResource(node.in_ha),
             Q::HaKeepsRunning => A::HaKeepsRunning(node.ha_keeps_running),
+            Q::IsUnderHa => A::IsUnderHa(node.in_ha),
+            Q::HaMigrationFailure => A::HaMigrationFailure(node.ha_failure.clone()),
+            Q::Ha => A::Ha(HaConfig::default()),
+            Q::WantedHaRules => A::WantedHaRules(None),
             Q::IsQuorate => A::IsQuorate(!node.no_quorum),
             Q::Bridges => A::Bridges(vec!["vmbr0".into()]),
             Q::Storages => A::Storages(storage::parse(STORAGES)),
@@ -173,6 +180,7 @@ impl Case {
                 A::OtherUser(shared.map(|volume| (volume.clone(), vmid(200))))
             }
             Q::Expected => A::Expected(ExpectedConfig {
+                ha_rules: None,
                 vmid: Vmid::MIN,
                 settings: self.guest.order.settings.clone(),
                 extras: Extras { storages: storage::parse(STORAGES), ..Extras::default() },

@@ -23,6 +23,11 @@ impl Call {
         self.value_of(option).into_iter().flat_map(|list| list.split(',')).collect()
     }
 
+    /// What it erases are originals, each of which it has first copied.
+    pub(crate) fn frees_only_originals(&self) -> bool {
+        matches!(self.task, Some(("qmigrate" | "hamigrate" | "qmmove", _)))
+    }
+
     /// `config` is that of `vmid`. The error is for a command whose effects nobody has written down here.
     pub fn effects(&self, vmid: Vmid, config: &Config, running: bool) -> Result<Effects, String> {
         let words: Vec<&str> = self.args.iter().map(String::as_str).collect();
@@ -60,8 +65,14 @@ impl Call {
                 erased.chain(pending).map(volume_at).collect()
             }
             ("qm", ["disk", "move", ..]) if self.value_of("target-vmid").is_some() => Vec::new(),
+            ("qm", ["disk", "move", _, key, ..]) => vec![volume_at(key)],
+            ("qm", ["nbdstop" | "resume", ..] | ["cloudinit", "update", ..]) => Vec::new(),
+            ("pvesh", ["create", ..]) if self.value_of("migratedfrom").is_some() => Vec::new(),
             ("qm", ["create" | "clone" | "template", ..] | ["disk", "resize", ..])
-            | ("ha-manager", ["add" | "remove", ..]) => Vec::new(),
+            | (
+                "ha-manager",
+                ["add" | "remove" | "set" | "rules" | "groupadd" | "groupset" | "groupremove", ..],
+            ) => Vec::new(),
             ("pvesh", ["set", path, ..]) if path.starts_with("/pools") => Vec::new(),
             _ => return Err(format!("the agent cannot tell what `{self}` would erase")),
         };

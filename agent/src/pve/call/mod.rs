@@ -114,6 +114,49 @@ impl Call {
             .task("qmigrate", vmid)
     }
 
+    /// A migration that is live if the VM runs. Under HA it is only a request, and `storage` is ignored.
+    pub(crate) fn move_vm(vmid: Vmid, node: &str, storage: Option<&str>, under_ha: bool) -> Self {
+        let call =
+            Self::migrate(vmid, node, storage).option("online", 1).option("with-local-disks", 1);
+        if under_ha { call.task("hamigrate", vmid) } else { call }
+    }
+
+    /// Copies the disk, and frees the original once the config names the copy.
+    pub(crate) fn move_to_storage(
+        vmid: Vmid,
+        digest: &str,
+        disk: &str,
+        storage: &str,
+        format: Option<&str>,
+    ) -> Self {
+        Self::new("qm", &[&"disk", &"move", &vmid, &disk, &storage])
+            .maybe("format", format)
+            .option("delete", 1)
+            .option("digest", digest)
+            .task("qmmove", vmid)
+    }
+
+    /// Writes the cloud-init drive again, and has a running VM open the volume that its config names.
+    pub(crate) fn update_cloud_init(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"cloudinit", &"update", &vmid])
+    }
+
+    /// Ends the export through which a live migration has filled the VM's disks.
+    pub(crate) fn stop_disk_export(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"nbdstop", &vmid])
+    }
+
+    pub(crate) fn resume(vmid: Vmid) -> Self {
+        Self::new("qm", &[&"resume", &vmid]).option("skiplock", 1).task("qmresume", vmid)
+    }
+
+    /// Stops the process on `node` of a VM whose config `holder` has. It frees nothing.
+    pub(crate) fn stop_stray(vmid: Vmid, node: &str, holder: &str) -> Self {
+        let call =
+            Self::new("pvesh", &[&"create", &format!("/nodes/{node}/qemu/{vmid}/status/stop")]);
+        call.option("skiplock", 1).option("migratedfrom", holder)
+    }
+
     pub fn template(vmid: Vmid) -> Self {
         Self::new("qm", &[&"template", &vmid]).task("qmtemplate", vmid)
     }
@@ -227,6 +270,14 @@ impl Call {
 
     pub fn leave_ha(vmid: Vmid) -> Self {
         Self::new("ha-manager", &[&"remove", &format!("vm:{vmid}")])
+    }
+
+    pub(crate) fn ha_manager(words: &[&str]) -> Self {
+        Self {
+            program: "ha-manager",
+            args: words.iter().map(ToString::to_string).collect(),
+            ..Self::default()
+        }
     }
 
     pub fn version() -> Self {

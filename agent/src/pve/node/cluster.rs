@@ -61,6 +61,10 @@ impl Members {
         all.filter(|(name, _)| *name != self.nodename.as_str())
     }
 
+    pub(crate) fn is_online(&self, node: &str) -> bool {
+        self.nodelist.get(node).is_some_and(|member| member.online == 1)
+    }
+
     pub fn list(&self) -> Vec<pb::Member> {
         if self.nodelist.is_empty() {
             return vec![pb::Member { name: self.nodename.to_string(), online: true }];
@@ -178,21 +182,6 @@ impl Node {
         Ok(self.read("/etc/pve/user.cfg")?.unwrap_or_default().lines().filter_map(pool).collect())
     }
 
-    pub fn is_ha_resource(&self, vmid: Vmid) -> io::Result<bool> {
-        let text = self.read("/etc/pve/ha/resources.cfg")?.unwrap_or_default();
-        Ok(text.lines().any(|line| begins_ha_section(line, vmid)))
-    }
-
-    /// HA starts it whenever it finds it stopped. That is also what a resource without a state asks for.
-    pub fn ha_keeps_running(&self, vmid: Vmid) -> io::Result<bool> {
-        let text = self.read("/etc/pve/ha/resources.cfg")?.unwrap_or_default();
-        let mut lines = text.lines().skip_while(|line| !begins_ha_section(line, vmid));
-        let listed = lines.next().is_some();
-        let mut section = lines.take_while(|line| line.starts_with(char::is_whitespace));
-        let state = section.find_map(|line| line.trim().strip_prefix("state "));
-        Ok(listed && state.is_none_or(|state| matches!(state.trim(), "started" | "enabled")))
-    }
-
     /// The datacenter's range for new VMIDs, both ends included.
     pub fn free_range(&self) -> io::Result<(u32, u32)> {
         let text = self.read("/etc/pve/datacenter.cfg")?.unwrap_or_default();
@@ -221,10 +210,6 @@ impl Node {
         mappings.retain(|mapping| mapping.devices > 0);
         Ok(mappings)
     }
-}
-
-fn begins_ha_section(line: &str, vmid: Vmid) -> bool {
-    line.strip_prefix("vm:").is_some_and(|id| id.trim().parse() == Ok(vmid))
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {

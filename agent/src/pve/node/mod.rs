@@ -1,6 +1,8 @@
 //! `Node`: this node's files, tasks and locks, and the commands that run on it.
 
 pub mod cluster;
+mod config_files;
+mod ha;
 mod launcher;
 pub mod locks;
 mod plugin_cache;
@@ -10,6 +12,7 @@ mod tasks;
 mod timeout_thread;
 pub mod usage;
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -131,6 +134,33 @@ impl Node {
 
     pub fn is_running(&self, vmid: Vmid) -> bool {
         self.process_of(vmid).is_some()
+    }
+
+    /// Connects to one of a running VM's sockets: `qga` or `qmp`.
+    pub(crate) async fn connect(
+        &self,
+        vmid: Vmid,
+        socket: &str,
+    ) -> io::Result<tokio::net::UnixStream> {
+        // A socket's path may be only 107 bytes long, whatever the root is.
+        let dir = fs::File::open(self.path("/var/run/qemu-server"))?;
+        tokio::net::UnixStream::connect(format!(
+            "/proc/self/fd/{}/{vmid}.{socket}",
+            dir.as_raw_fd()
+        ))
+        .await
+    }
+
+    /// The model and the flags of its first processor.
+    pub(crate) fn processor(&self) -> [String; 2] {
+        let text = self.read("/proc/cpuinfo").ok().flatten().unwrap_or_default();
+        ["model name", "flags"].map(|wanted| {
+            let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+            pairs
+                .find(|(key, _)| key.trim() == wanted)
+                .map(|(_, value)| value.trim().to_owned())
+                .unwrap_or_default()
+        })
     }
 
     pub fn container_is_running(&self, vmid: Vmid) -> bool {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
+use super::moves::{DrainArgs, LostArgs, UncordonArgs};
 use super::values::{address, operator_name, seconds};
 
 pub const STATE_DIR: &str = "/var/lib/drover";
@@ -51,8 +52,12 @@ pub struct NodeArg {
 pub enum NodeCommand {
     /// Place no new VMs on a node
     Cordon(NodeArg),
+    /// Cordon a node, and move drover's VMs off it
+    Drain(DrainArgs),
     /// Place new VMs on a node again
-    Uncordon(NodeArg),
+    Uncordon(UncordonArgs),
+    /// Recover the VMs of a node that is gone for good
+    Lost(LostArgs),
     /// Revoke a node's certificate at once, and keep its VMs on record
     Revoke(NodeArg),
     /// Forget a node

@@ -2,6 +2,7 @@
 
 mod admin;
 mod fleet;
+mod moves;
 mod values;
 
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use clap::{Parser, Subcommand, value_parser};
 
 pub use self::admin::*;
 pub use self::fleet::*;
+pub use self::moves::*;
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 a VM or the operation failed; 2 bad usage or a refused \
 file; 3 `plan --check` found changes; 4 coordinator unreachable; 5 consent missing or the fleet is busy.";
@@ -44,6 +46,9 @@ pub enum Command {
     Status {
         /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
         target: Option<String>,
+        /// Only the VMs on this NODE or CLUSTER/NODE
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+        node: Option<String>,
     },
     /// Follow work until it ends
     Watch {
@@ -74,6 +79,10 @@ pub enum Command {
     Start(OperationArgs),
     /// Shut VMs down, until `start`
     Stop(OperationArgs),
+    /// Move VMs to another node or their disks to another storage, live where Proxmox can
+    Move(MoveArgs),
+    /// Move few VMs to mend broken placement rules, and then to even out memory
+    Rebalance(RebalanceArgs),
     /// Take existing VMs under management, untouched, and print their fleet file
     Adopt(AdoptArgs),
     /// Stop managing VMs and leave them running
@@ -102,7 +111,7 @@ pub enum Command {
     },
     /// Show each node's capacity, storages and templates
     Nodes,
-    /// Cordon, uncordon or remove a node
+    /// Cordon, drain, uncordon or remove a node, or recover from its loss
     #[command(subcommand)]
     Node(NodeCommand),
     /// List, prune or update images, base templates and replicas

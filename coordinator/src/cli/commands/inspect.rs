@@ -6,8 +6,24 @@ use super::report;
 use crate::cli::progress::{self, Activity};
 use crate::cli::{Exit, Reply, Result, Session, json, render};
 
-pub async fn status(session: &Session, target: &str) -> Result<Reply> {
-    let status = session.connect().await?.status(target).await?;
+pub async fn status(session: &Session, target: &str, node: Option<&str>) -> Result<Reply> {
+    let client = session.connect().await?;
+    let mut status = client.status(target).await?;
+    if let Some(named) = node {
+        let is_it = |cluster: &str, node: &str| {
+            named.split_once('/').map_or(node == named, |it| it == (cluster, node))
+        };
+        status.vms.retain(|vm| is_it(&vm.cluster, &vm.node));
+        status.transfers.retain(|it| named.rsplit('/').next() == Some(&it.node));
+        // An empty list says that a node is drained, which a mistyped name must not.
+        if status.vms.is_empty()
+            && !client.pulse().await?.nodes.iter().any(|it| is_it(&it.cluster, &it.name))
+        {
+            let message =
+                format!("no node `{named}` has joined; `drover nodes` lists those that have");
+            return Err(drover_client::Error::NotFound(message).into());
+        }
+    }
     // `status` succeeds whatever state the VMs are in.
     let mut reply = report::of_status(session, &status).exit(Exit::Done);
     reply.text += &render::vms::transfers(&status.transfers);

@@ -9,6 +9,7 @@ mod images;
 mod init;
 mod inspect;
 mod inventory;
+mod moves;
 mod nodes;
 mod operation;
 mod operator;
@@ -28,7 +29,9 @@ pub async fn run(session: &Session, command: Command) -> Result<Reply> {
         Command::Validate(file) => apply::validate(&file).await,
         Command::Plan(args) => apply::plan(session, &args).await,
         Command::Apply(args) => apply::apply(session, args).await,
-        Command::Status { target } => inspect::status(session, &target.unwrap_or_default()).await,
+        Command::Status { target, node } => {
+            inspect::status(session, &target.unwrap_or_default(), node.as_deref()).await
+        }
         Command::Watch { target } => inspect::watch(session, &target.unwrap_or_default()).await,
         Command::Logs { vm } => inspect::logs(session, &vm).await,
         Command::Explain { vm } => inspect::explain(session, &vm).await,
@@ -40,6 +43,8 @@ pub async fn run(session: &Session, command: Command) -> Result<Reply> {
         Command::Start(args) => operation::run(session, Verb::Start, &args).await,
         Command::Stop(args) => operation::run(session, Verb::Stop, &args).await,
         Command::Release(args) => operation::run(session, Verb::Release, &args).await,
+        Command::Move(args) => moves::move_vms(session, args).await,
+        Command::Rebalance(args) => moves::rebalance(session, args).await,
         Command::Adopt(args) => adopt::run(session, &args).await,
         Command::Recover(args) => recover::run(session, &args).await,
         Command::Inventory { target, format } => {

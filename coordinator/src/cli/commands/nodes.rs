@@ -3,6 +3,7 @@
 use drover_proto::pb::{self, change_node_request::Change};
 use serde_json::json;
 
+use super::moves;
 use crate::cli::args::NodeCommand;
 use crate::cli::render::text::counted;
 use crate::cli::{Reply, Result, Session, json, render};
@@ -18,6 +19,11 @@ pub async fn list(session: &Session) -> Result<Reply> {
 pub async fn change(session: &Session, command: NodeCommand) -> Result<Reply> {
     let (node, change, force, done) = match command {
         NodeCommand::Cordon(arg) => (arg.node, Change::Cordon, false, "cordoned"),
+        NodeCommand::Drain(args) => return moves::drain(session, args).await,
+        NodeCommand::Lost(args) => return moves::lost(session, args).await,
+        NodeCommand::Uncordon(args) if args.bring_back => {
+            return moves::bring_back(session, args).await;
+        }
         NodeCommand::Uncordon(arg) => (arg.node, Change::Uncordon, false, "uncordoned"),
         NodeCommand::Revoke(arg) => (arg.node, Change::Revoke, false, "revoked"),
         NodeCommand::Remove { node, force } => (node, Change::Remove, force, "removed"),

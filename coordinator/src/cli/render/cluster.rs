@@ -45,6 +45,7 @@ pub fn nodes(nodes: &[pb::NodeStatus]) -> String {
 fn node(node: &pb::NodeStatus) -> Vec<String> {
     let mut state = vec![match (&node.inventory, node.connected) {
         _ if node.revoked => "revoked",
+        (_, false) if node.lost => "lost",
         (_, false) => "disconnected",
         (None, true) => "not answering",
         (Some(inventory), true) if !inventory.quorate => "no quorum",

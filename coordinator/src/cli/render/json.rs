@@ -73,12 +73,13 @@ pub fn actions(actions: &[pb::Action]) -> Value {
         })
     };
     each(actions, |it| {
-        json!({
+        let document = json!({
             "kind": it.kind().name(), "name": it.name, "group": non_empty(&it.group),
             "cluster": it.cluster, "node": it.node, "vmid": nonzero(it.vmid), "ips": it.ips,
             "why": it.why, "needs": it.needs, "changes": each(&it.changes, change),
             "erases": erases(&it.erases),
-        })
+        });
+        merged(document, non_empty(&it.fleet).map_or(Value::Null, |fleet| json!({"fleet": fleet})))
     })
 }
 
@@ -87,21 +88,24 @@ pub fn needs(actions: &[pb::Action]) -> Vec<String> {
     Vec::from_iter(BTreeSet::from_iter(actions.iter().flat_map(|action| action.needs.clone())))
 }
 
-pub fn plan(plan: &pb::PlanReply) -> Value {
-    let loads = each(&plan.loads, |it| {
+pub fn loads(loads: &[pb::NodeLoad]) -> Value {
+    each(loads, |it| {
         json!({
             "cluster": it.cluster, "node": it.node, "memory_bytes": it.memory_bytes,
             "memory_before": it.memory_before, "memory_after": it.memory_after, "cores": it.cores,
             "vcpus_before": it.vcpus_before, "vcpus_after": it.vcpus_after,
             "guests_before": it.guests_before, "guests_after": it.guests_after,
         })
-    });
+    })
+}
+
+pub fn plan(plan: &pb::PlanReply) -> Value {
     let busy = plan.busy.as_ref().map(|it| {
         json!({"operator": it.operator, "since": timestamp(it.since_ms), "unfinished": it.unfinished})
     });
     json!({
         "fleet": plan.fleet, "actions": actions(&plan.actions), "unchanged": plan.unchanged,
-        "needs": needs(&plan.actions), "loads": loads, "busy": busy, "digest": plan.digest,
+        "needs": needs(&plan.actions), "loads": loads(&plan.loads), "busy": busy, "digest": plan.digest,
         "uploads": Vec::from_iter(plan.uploads.keys()), "errors": [],
         "removed_groups": plan.removed_groups, "refused": failures(&plan.skipped),
         "warnings": problems(&plan.warnings),
@@ -140,7 +144,7 @@ fn vm(vm: &pb::VmStatus) -> Value {
         "progress": vm.progress.map(|it| bytes(Some(it))),
         "ips": vm.ips, "warnings": vm.warnings, "conditions": conditions,
         "drift": each(&vm.drift, difference), "drifted": drift::has_drifted(vm),
-        "restart_owed": drift::owes_restart(vm),
+        "restart_owed": drift::owes_restart(vm), "broken_rules": vm.broken_rules,
     });
     with_failure(document, vm.failure.as_ref())
 }
@@ -216,7 +220,7 @@ fn node(node: &pb::NodeStatus) -> Value {
     json!({
         "cluster": node.cluster, "name": node.name, "connected": node.connected,
         "revoked": node.revoked,
-        "cordoned": node.cordoned, "agent_version": non_empty(&node.agent_version), "vms": node.vms,
+        "cordoned": node.cordoned, "lost": node.lost, "agent_version": non_empty(&node.agent_version), "vms": node.vms,
         "promised_memory_bytes": node.promised_memory_bytes,
         "version": inventory.map(|it| &it.pve_version), "cores": inventory.map(|it| it.cores),
         "memory_bytes": inventory.map(|it| it.memory_bytes), "quorate": inventory.map(|it| it.quorate),

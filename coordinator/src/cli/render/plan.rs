@@ -34,6 +34,26 @@ pub fn actions(actions: &[pb::Action], all: bool) -> String {
     format!("{}{}{}.\n", list(actions, all), alerts(actions, &[]), summary(actions))
 }
 
+/// The actions of a command that moves VMs, which may be of several fleets.
+pub fn moves(plan: &pb::MoveReply, all: bool) -> String {
+    let fleets = BTreeSet::from_iter(plan.vms.iter().map(|vm| &vm.fleet));
+    let mut actions = plan.actions.clone();
+    for action in actions.iter_mut().filter(|it| fleets.len() > 1 && !it.fleet.is_empty()) {
+        (action.name, action.group) = (
+            format!("{}/{}", action.fleet, action.name),
+            format!("{}/{}", action.fleet, action.group),
+        );
+    }
+    let several = BTreeSet::from_iter(plan.loads.iter().map(|load| &load.cluster)).len() > 1;
+    format!(
+        "{}{}{}{}.\n",
+        list(&actions, all),
+        loads(&plan.loads, several),
+        alerts(&actions, &[]),
+        summary(&actions)
+    )
+}
+
 pub fn skipped(refusals: &[pb::Failure]) -> String {
     let lines = refusals.iter().flat_map(|it| [row([&"skipped:", it]), row([&"hint:", &it.hint])]);
     paragraph(table("", &[], lines.collect()))
@@ -48,7 +68,7 @@ pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
 /// The kinds of action under their signs, from the mildest to the gravest.
 const SIGNS: [(char, &[Kind]); 4] = [
     ('+', &[Kind::Create, Kind::Import, Kind::Replicate, Kind::Adopt]),
-    ('~', &[Kind::Retry, Kind::Amend, Kind::Change, Kind::Start, Kind::Release]),
+    ('~', &[Kind::Retry, Kind::Amend, Kind::Change, Kind::Move, Kind::Start, Kind::Release]),
     ('!', &[Kind::Cancel, Kind::Stop, Kind::Restart, Kind::Revert, Kind::Replace]),
     ('-', &[Kind::Delete]),
 ];
@@ -83,6 +103,11 @@ fn alerts(actions: &[pb::Action], removed_groups: &[String]) -> String {
         match kind {
             Kind::Stop => alert("STOP", &all, "shut down"),
             Kind::Restart => alert("RESTART", &all, "shut down and started again"),
+            Kind::Move => {
+                let stopped =
+                    Vec::from_iter(all.into_iter().filter(|it| it.requires(Allow::Restart)));
+                alert("RESTART", &stopped, "shut down, moved and started again");
+            }
             Kind::Revert => alert("REVERT", &all, "back on the old system disks"),
             Kind::Replace => alert("REPLACE", &all, "the system disks are erased"),
             Kind::Delete => alert("DELETE", &all, "deleted with all disks"),
@@ -145,6 +170,7 @@ fn list<'a>(actions: &'a [pb::Action], all: bool) -> String {
 
 fn signed_verb(action: &pb::Action) -> String {
     let known = SIGNS.iter().find(|(_, kinds)| kinds.contains(&action.kind()));
+    let known = known.filter(|_| action.kind() != Kind::Move || action.needs.is_empty());
     format!("{} {}", known.map_or('!', |(sign, _)| *sign), action.kind())
 }
 

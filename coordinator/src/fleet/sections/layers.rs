@@ -18,7 +18,9 @@ use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::quoted;
-use crate::fleet::{CloneMode, CloudInit, DataDisk, Network, Probe, ReplaceOn, Source};
+use crate::fleet::{
+    CloneMode, CloudInit, DataDisk, Network, OnStorageChange, Probe, ReplaceOn, Source,
+};
 use crate::fleet::{Span, Spanned, Spread, known_keys, limits};
 
 /// The sections that groups refer to; `None` for one that was refused as a whole.
@@ -47,14 +49,22 @@ pub struct SpecLayer {
     pub tags: Layered<Vec<String>>,
     pub pool: Layered<Spanned<String>>,
     pub description: Layered<String>,
-    pub ha: Layered<Spanned<bool>>,
+    pub ha: Layered<Spanned<Ha>>,
     pub ready: Layered<Ready>,
     pub protect: Layered<bool>,
     pub stop_timeout: Layered<Duration>,
     pub options: Layered<Options>,
     pub replace_on: Layered<ReplaceOn>,
+    pub on_storage_change: Layered<OnStorageChange>,
     pub rollout: Layered<RolloutLayer>,
     pub adopted: Layered<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ha {
+    Off,
+    On,
+    WithRules,
 }
 
 /// What one layer says of `rollout`.
@@ -218,12 +228,13 @@ impl SpecLayer {
             tags: f.read(Key::Tags, |it| r.list(it, 256, |r, it| r.unspanned(it, values::tag))),
             pool: f.read(Key::Pool, |it| r.value(it, values::pool)),
             description: f.read(Key::Description, |it| r.unspanned(it, values::description)),
-            ha: f.read(Key::Ha, |it| r.value(it, boolean)),
+            ha: f.read(Key::Ha, |it| ha(r, it)),
             ready: f.read(Key::Ready, |it| ready(r, it)),
             protect: f.read(Key::Protect, |it| r.unspanned(it, boolean)),
             stop_timeout: f.read(Key::StopTimeout, |it| r.unspanned(it, values::duration)),
             options: f.read(Key::Options, |it| hardware::options(r, it)),
             replace_on: f.read(Key::ReplaceOn, |it| replace_on(r, it)),
+            on_storage_change: f.read(Key::OnStorageChange, |it| Some(choice(r, it)?.value)),
             rollout: f.read(Key::Rollout, |it| rollout(r, it)),
             adopted: f.read(Key::Adopted, |it| r.unspanned(it, boolean)),
         }
@@ -241,7 +252,7 @@ impl SpecLayer {
         }
         replacing! {
             source clone memory disk storage data_disks networks pci nodes
-            start tags pool description ha protect stop_timeout replace_on adopted;
+            start tags pool description ha protect stop_timeout replace_on on_storage_change adopted;
             plain: lower.plain.clone().into_iter().chain(self.plain.clone()).collect(),
             rollout: self.rollout.merged(&lower.rollout, RolloutLayer::over),
             disk_options: self.disk_options.merged(&lower.disk_options, |a, b| a.with(a.over(b))),
@@ -290,6 +301,15 @@ fn nodes(r: &mut Reader, field: &Field) -> Option<Spanned<Vec<Spanned<NodeName>>
         return r.refuse(field, format!("{} allows no node", field.path), hint);
     }
     Some(r.spanned(field, nodes))
+}
+
+/// A map turns HA on, whatever it holds.
+fn ha(r: &mut Reader, field: &Field) -> Option<Spanned<Ha>> {
+    if field.node.text().is_some() {
+        return r.value(field, |text| Ok(if boolean(text)? { Ha::On } else { Ha::Off }));
+    }
+    let rules = r.map(field, known_keys::HA)?.read("rules", |it| r.unspanned(it, boolean));
+    Some(r.spanned(field, if rules.get() == Some(&true) { Ha::WithRules } else { Ha::On }))
 }
 
 fn ready(r: &mut Reader, field: &Field) -> Option<Ready> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use drover_proto::vm_settings::{Key, Plain, Value};
 
-use super::layers::{RolloutLayer, SpecLayer};
+use super::layers::{Ha, RolloutLayer, SpecLayer};
 use crate::fleet::read::{Layered, Reader};
 use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
 
@@ -79,13 +79,15 @@ fn with_defaults(
         tags: layer.tags.cloned().unwrap_or_default(),
         pool: layer.pool.cloned(),
         description: layer.description.cloned(),
-        ha: layer.ha.cloned(),
+        ha: layer.ha.get().map(|ha| ha.with(ha.value != Ha::Off)),
+        ha_rules: layer.ha.get().is_some_and(|ha| ha.value == Ha::WithRules),
         ready: ready.probe.into_option(),
         ready_timeout: ready.timeout.into_option().unwrap_or(defaults.ready_timeout),
         protect: layer.protect.cloned().unwrap_or(false),
         stop_timeout: layer.stop_timeout.cloned().unwrap_or(defaults.stop_timeout),
         options: options.filter_map(|(key, value)| Some((key.clone(), value.cloned()?))).collect(),
         replace_on: layer.replace_on.cloned().unwrap_or(defaults.replace_on),
+        on_storage_change: layer.on_storage_change.cloned().unwrap_or(defaults.on_storage_change),
         rollout: match layer.rollout.get() {
             Some(RolloutLayer::All) => Rollout::ALL,
             Some(RolloutLayer::InTurn { canary, max_unavailable }) => Rollout {

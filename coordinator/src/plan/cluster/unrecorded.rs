@@ -31,6 +31,19 @@ impl<'a> UnrecordedGuest<'a> {
         self.other_ca.is_some_and(|ca| is_ca_live(cluster, ca))
     }
 
+    /// An operator has removed its node with `--force`, and that node has not joined again.
+    pub fn was_forgotten(&self, cluster: &Cluster, records: &Records) -> bool {
+        let is_listed = records
+            .fleets
+            .get(self.mark.fleet.as_str())
+            .is_some_and(|it| it.forgotten.contains(self.mark.uid.as_str()));
+        is_listed
+            && !records
+                .nodes
+                .keys()
+                .any(|id| id.cluster == *cluster.name && *id.name == *self.guest.node)
+    }
+
     pub fn describe(&self) -> String {
         let pb::Mark { fleet, name, .. } = self.mark;
         let slash = if fleet.is_empty() { "" } else { "/" };

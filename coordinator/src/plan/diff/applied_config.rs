@@ -63,6 +63,7 @@ pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -
         put(&Field::Part(Key::Options, option), Some(value.value.clone()));
     }
     put(&Field::Part(Key::Ready, "timeout"), Some(format!("{}s", spec.ready_timeout.as_secs())));
+    put(&Field::Part(Key::Ha, "rules"), spec.ha_rules.then(|| true.to_string()));
     put(&"group", Some(group.name.to_string()));
     match &spec.source.value {
         Source::Image(image) => {
@@ -127,7 +128,13 @@ fn canonical_text(
             return None;
         }
         // `Effect::None`.
-        Key::Name | Key::Count | Key::Overrides | Key::ReplaceOn | Key::Rollout | Key::Adopted => {
+        Key::Name
+        | Key::Count
+        | Key::Overrides
+        | Key::ReplaceOn
+        | Key::OnStorageChange
+        | Key::Rollout
+        | Key::Adopted => {
             return None;
         }
     })

@@ -196,14 +196,32 @@ impl<'a> Differ<'a, '_> {
                     }
                 },
             };
-            if let Some(marked) = self.unrecorded.get(vm.name.as_str()) {
-                self.problems.errors.of_vm(group, vm, "unrecorded", || marked.refusal(group));
+            if !self.may_make(cluster, group, vm) {
                 continue;
             }
             self.diff.recreated.extend(previous.map(|record| &record.uid));
             let cluster = cluster.name;
             self.diff.new_vms.push(NewVm { cluster, group, vm, desired, previous, kind, why });
         }
+    }
+
+    /// False if the new VM would duplicate a marked guest that has no record. An error or warning then says so.
+    fn may_make(&mut self, cluster: &Cluster, group: &Group, vm: &Vm) -> bool {
+        let Some(marked) = self.unrecorded.get(vm.name.as_str()) else { return true };
+        if !marked.was_forgotten(cluster, self.input.records) {
+            self.problems.errors.of_vm(group, vm, "unrecorded", || marked.refusal(group));
+            return false;
+        }
+        let old = marked.guest;
+        let shares_identity = vm.vmid.is_some() || vm.mac.is_some() || !vm.ips.is_empty();
+        self.problems.warnings.of_vm(group, vm, if shares_identity { "left out" } else { "forgotten" }, || {
+            let (name, vmid, node) = (&vm.name.value, old.vmid, &old.node);
+            let outcome = if shares_identity { "is left out: its VMID, address or MAC is still that of" } else { "is made again, beside" };
+            let message = format!("{name} {outcome} VM {vmid} on the removed node {node}");
+            let hint = format!("if {node} is gone for good, run `rm /etc/pve/nodes/{node}/qemu-server/{vmid}.conf` on any other node");
+            group.name.place.problem(message).hint(hint)
+        });
+        !shares_identity
     }
 
     fn adopt(

@@ -15,5 +15,6 @@ pub use by_delete::{delete_action, delete_now, plan_delete, volumes_of};
 pub use by_operation::PlannedOperation;
 pub use by_retry::{retry_erasure, retry_may_erase};
 pub use consent::{Consent, Erasure, Refusal, Snapshots};
+pub use old_agent::owner_of;
 pub use protection::{protected, protection_of};
 pub use volumes::{ObservedGuest, check_old_agent_power};

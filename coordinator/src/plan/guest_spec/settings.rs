@@ -82,6 +82,7 @@ pub fn vm_settings(
         pool: spec.pool.as_deref().cloned(),
         description: spec.description.clone(),
         ha: spec.ha.as_deref() == Some(&true),
+        ha_rules: spec.ha_rules,
         guest_agent,
         options: options.collect(),
         ..Default::default()

@@ -18,6 +18,8 @@ pub struct Policy {
     /// How many guests may share one device through mediated devices.
     pub mdevs_per_device: u32,
     pub base_vmids: VmidRange,
+    /// How many VMs may move at once from or to one node.
+    pub moves_per_node: std::num::NonZeroU16,
     /// By `NODE` or `CLUSTER/NODE`.
     pub nodes: BTreeMap<String, NodePolicy>,
 }
@@ -31,6 +33,7 @@ impl Default for Policy {
             thin_overcommit: Ratio::percent(200),
             mdevs_per_device: 1,
             base_vmids: VmidRange::BASES,
+            moves_per_node: std::num::NonZeroU16::MIN.saturating_add(1),
             nodes: BTreeMap::new(),
         }
     }

@@ -33,6 +33,7 @@ pub fn new_record(uid: Uid, driver: &NodeId, vmid: Vmid, name: VmName, role: Rol
         stints: Vec::new(),
         consent: Some(pb::Consent::default()),
         applied_protection: None,
+        home: None,
     }
 }
 

@@ -109,6 +109,7 @@ pub struct Requirements<'a> {
     /// Set when it needs a storage for snippets. The inner value is the one that it names.
     snippets: Option<Option<&'a str>>,
     ha: bool,
+    ha_rules: bool,
     options: Vec<(&'a str, &'a str)>,
     /// An old agent may not know them.
     other_plain: Vec<Plain>,
@@ -132,6 +133,7 @@ impl<'a> Requirements<'a> {
             nodes,
             cloud_init,
             ha,
+            ha_rules,
             options,
             other_plain,
             broken,
@@ -150,6 +152,7 @@ impl<'a> Requirements<'a> {
             protect: _,
             stop_timeout: _,
             replace_on: _,
+            on_storage_change: _,
             rollout: _,
             adopted: _,
         } = spec;
@@ -173,6 +176,7 @@ impl<'a> Requirements<'a> {
             nodes: nodes.as_ref().map(|names| names.iter().map(|name| name.as_str()).collect()),
             snippets: snippets.map(|init| init.storage.as_ref().map(|id| id.as_str())),
             ha: ha.as_deref() == Some(&true),
+            ha_rules: *ha_rules,
             options: options.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect(),
             other_plain: other_plain.keys().copied().collect(),
             broken,

@@ -75,6 +75,7 @@ impl<'a> Capacity<'a> {
                 foreign.remove(&record.vmid.get());
             }
             capacity.count_record(record);
+            capacity.count_move(record);
         }
         for guest in foreign.into_values().filter(|guest| !guest.template) {
             let Some(node) = cluster.node(&guest.node) else { continue };
@@ -182,6 +183,35 @@ impl<'a> Capacity<'a> {
     fn count_pci(&mut self, node: usize, devices: impl Iterator<Item = (&'a str, bool)>) {
         for (mapping, mediated) in devices {
             if let Some(need) = self.pci(node, mapping, mediated) {
+                self.take(need.resource, need.amount);
+            }
+        }
+    }
+
+    /// A VM on its way holds its place at both ends.
+    fn count_move(&mut self, record: &GuestRecord) {
+        let Some(to) = record.pending_move() else { return };
+        let Some((guest, node)) = self.cluster.guest_of(record).zip(self.cluster.node(&to.node))
+        else {
+            return;
+        };
+        let changes_node = guest.node != to.node;
+        if changes_node {
+            self.count(node.index, Load::of_record(record, Some(guest)).unwrap_or_default());
+            self.count_pci(node.index, guest.pci_mappings.iter().map(|id| (id.as_str(), true)));
+        }
+        for disk in &guest.disks {
+            let is_local = self.storage(None, &disk.storage).is_none();
+            let is_listed =
+                to.disks_before.contains(&disk.key) || to.disks_after.contains(&disk.key);
+            let id = if is_listed || (is_local && to.migrates_to_storage) {
+                &to.storage
+            } else {
+                &disk.storage
+            };
+            // The scratch VM of a rebuild has its own reservation.
+            let is_copied = !to.lost && (*id != disk.storage || (is_local && changes_node));
+            if let Some(need) = self.space(node.index, id, disk.bytes).filter(|_| is_copied) {
                 self.take(need.resource, need.amount);
             }
         }

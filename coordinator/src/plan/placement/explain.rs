@@ -233,8 +233,22 @@ impl<'a> Unplaced<'a> {
 
 /// Why an existing VM cannot grow, or get new disks, on its node.
 pub fn no_room(capacity: &Capacity, need: Need, name: &str, node: &str) -> pb::Failure {
-    let (resource, amount) = (&capacity.resources[need.resource], need.amount);
-    let left = non_negative(resource.free);
+    let hint =
+        "ask for less, make room there, or first give the VM another node with `drover move`";
+    let message =
+        describe_shortage(capacity, need, capacity.resources[need.resource].free, name, node);
+    pb::Failure::new(pb::Reason::Unschedulable, message, hint)
+}
+
+pub fn describe_shortage(
+    capacity: &Capacity,
+    need: Need,
+    free: i128,
+    name: &str,
+    node: &str,
+) -> String {
+    let (resource, amount, left) =
+        (&capacity.resources[need.resource], need.amount, non_negative(free));
     let sizes = |what: &str| format!("{} more {what}, but {} is left", Size(amount), Size(left));
     let lack = match resource.kind {
         ResourceKind::Memory => sizes("memory"),
@@ -242,6 +256,5 @@ pub fn no_room(capacity: &Capacity, need: Need, name: &str, node: &str) -> pb::F
         ResourceKind::Cpu => format!("{amount} more vCPUs, but {left} are left"),
         ResourceKind::Pci(mapping) => format!("a device of mapping {mapping}, but none is free"),
     };
-    let hint = "ask for less, make room there, or migrate the VM in Proxmox first";
-    pb::Failure::new(pb::Reason::Unschedulable, format!("on {node}, {name} needs {lack}"), hint)
+    format!("on {node}, {name} needs {lack}")
 }

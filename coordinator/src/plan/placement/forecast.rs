@@ -10,6 +10,13 @@ use crate::plan::diff::Diff;
 use crate::plan::model::{Input, Problems, list};
 use crate::store::GuestRecord;
 
+/// What changes to existing VMs add to nodes and take from them.
+#[derive(Default)]
+pub struct LoadChanges {
+    pub gained: Vec<(usize, Load)>,
+    pub left: Vec<(usize, Load)>,
+}
+
 pub struct Forecast<'a> {
     capacity: &'a Capacity<'a>,
     after: Vec<Load>,
@@ -18,12 +25,12 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    /// `created` has the node and load of each new VM, and `grown` what existing VMs gain.
+    /// `created` has the node and load of each new VM.
     pub fn new(
         capacity: &'a Capacity<'a>,
         diff: &Diff<'a>,
         created: &[(usize, Load)],
-        grown: &[(usize, Load)],
+        changes: &LoadChanges,
     ) -> Self {
         let cluster = capacity.cluster;
         let held = |record: &'a GuestRecord| {
@@ -32,7 +39,8 @@ impl<'a> Forecast<'a> {
             Some((node.index, Load::of_record(record, cluster.guest_of(record))?))
         };
         let mut after = capacity.loads.clone();
-        created.iter().chain(grown).for_each(|(node, load)| after[*node].add(*load));
+        created.iter().chain(&changes.gained).for_each(|(node, load)| after[*node].add(*load));
+        changes.left.iter().for_each(|(node, load)| after[*node].subtract(*load));
         for (node, load) in diff.deleted.iter().filter_map(|record| held(record)) {
             after[node].subtract(load);
         }

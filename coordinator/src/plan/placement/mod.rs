@@ -15,8 +15,10 @@ mod scheduler;
 mod solver;
 
 pub use capacity::{Capacity, Need};
-pub use explain::no_room;
-pub use forecast::Forecast;
+pub use explain::{describe_shortage, no_room};
+pub use forecast::{Forecast, LoadChanges};
 pub use load::{Load, reserved_memory};
 pub use node_fit::{NodeFit, data_storage, disk_of_option, fit_changes, fit_on_node};
+pub use occupancy::{Batch, Blocker, Occupancy, Offer, SpreadRules};
 pub use scheduler::{Placement, place_vms};
+pub use solver::solve;

@@ -2,7 +2,7 @@
 
 use drover_proto::options::Class;
 use drover_proto::vm_settings::{Key, Plain, Setting};
-use drover_proto::{Size, options, pb};
+use drover_proto::{Size, Version, options, pb};
 
 use super::capacity::pci_devices;
 use crate::fleet::{DataDisk, Spanned, VmSpec};
@@ -230,15 +230,22 @@ impl<'a> FitCheck<'a> {
     }
 
     fn agent_versions(&mut self, builder: &Node) {
-        for (key, value) in &self.spec.other_plain {
+        let spec = self.spec;
+        let plain = spec.other_plain.iter().map(|(key, value)| {
             let Setting { name, since, .. } = key.setting();
-            let is_old = |node: &&Node| !node.inventory.agent_is_at_least(*since);
+            (*name, *since, &value.place, format!("write `{name}` under `options`"))
+        });
+        let rules = spec.ha.iter().filter(|_| spec.ha_rules);
+        let rules = rules
+            .map(|ha| ("ha.rules", Version::FIRST_TO_MOVE, &ha.place, "use `ha: true`".to_owned()));
+        for (name, since, place, otherwise) in plain.chain(rules) {
+            let is_old = |node: &&Node| !node.inventory.agent_is_at_least(since);
             let Some(old) = [self.node, builder].into_iter().find(is_old).map(Node::name) else {
                 continue;
             };
             let what = format!("`{name}` needs drover-agent {since} or later, which is missing");
-            let hint = format!("upgrade the agent on {old}, or write `{name}` under `options`");
-            let obstacle = Obstacle::new("old agent", &value.place, what).hint(hint);
+            let hint = format!("upgrade the agent on {old}, or {otherwise}");
+            let obstacle = Obstacle::new("old agent", place, what).hint(hint);
             self.obstacles.push(obstacle.because(pb::Reason::NotSupported));
         }
     }

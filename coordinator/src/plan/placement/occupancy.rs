@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use super::capacity::{Capacity, Need};
 
 /// What a VM would take on one node.
+#[derive(Clone)]
 pub struct Offer {
     pub node: usize,
     /// Memory first.
@@ -29,7 +30,7 @@ pub struct Batch<'a> {
     pub previous: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SpreadRules {
     pub one_per_node: bool,
     /// The groups that it shares no node with. The relation is symmetric.
@@ -154,7 +155,7 @@ impl<'a> Occupancy<'a> {
         self.shortage(offer).map(Blocker::Short)
     }
 
-    fn shortage(&self, offer: &Offer) -> Option<Need> {
+    pub fn shortage(&self, offer: &Offer) -> Option<Need> {
         let needs = self.total_needs(offer);
         needs.clone().find_map(|&Need { resource, .. }| {
             let same = needs.clone().filter(|other| other.resource == resource);

@@ -166,8 +166,17 @@ impl<'a> Scheduler<'a, '_> {
         // For error messages: the name of one VM of each group on each node.
         let mut sample_vms = BTreeMap::new();
         for existing in diff.existing.iter().filter(|it| it.record.cluster == *cluster.name) {
-            let node = cluster.node(cluster.host_of(existing.record));
-            if let Some((node, &group)) = node.zip(groups.get(existing.group.name.as_str())) {
+            let Some(&group) = groups.get(existing.group.name.as_str()) else { continue };
+            // One that is moving, or that the file pins elsewhere, counts at both ends.
+            let next = existing.record.pending_move().map(|to| to.node.as_str());
+            let next = next.or(existing.vm.node.as_ref().map(|pin| pin.as_str()));
+            let host = cluster.host_of(existing.record);
+            for node in next
+                .filter(|next| *next != host)
+                .into_iter()
+                .chain([host])
+                .filter_map(|it| cluster.node(it))
+            {
                 occupancy.add_peer(group, node.index);
                 sample_vms.insert((group, node.index), existing.vm.name.as_str());
             }

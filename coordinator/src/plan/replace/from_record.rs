@@ -1,28 +1,18 @@
 //! A replace that is planned from a VM's record, with no fleet file at hand: `drover replace`.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{Kind as OpKind, Power};
-use drover_proto::vm_settings::Key;
 use drover_proto::{Allow, pb};
 
-use super::checks::{blocked_by_protection_flag, check_handover, check_slots, describe_losses};
-use super::scratch::{scratch_needs, scratch_vm};
-use crate::fleet::{CloneMode, Image, ImageOrigin, Rollout};
-use crate::fleet::{Source, Span, Spanned, TemplateRef, VmSpec};
-use crate::plan::allocate::{IdAllocator, VmidAllocator};
+use super::checks::{blocked_by_protection_flag, check_slots, describe_losses};
+use super::recorded_source::{RecordedSource, resources_for_replace, to_failure};
+use crate::fleet::Rollout;
 use crate::plan::cluster::Cluster;
-use crate::plan::context::Resources;
-use crate::plan::diff::{AppliedConfig, IMAGE_CONTENT, value_of};
 use crate::plan::erasure::{ObservedGuest, PlannedOperation, Refusal, Snapshots};
 use crate::plan::erasure::{protected, protection_of};
-use crate::plan::model::{ImageFacts, Inventories, Plan, Policy};
+use crate::plan::model::{Inventories, Plan, Policy};
 use crate::plan::model::{action, is_working, no_quorum, settings_of, target_of};
-use crate::plan::placement::{Capacity, fit_on_node, no_room};
-use crate::plan::sources::find_templates;
-use crate::plan::sources::{CloneStrategy, ResolvedImage, ResolvedSource, TemplateCopies};
+use crate::plan::sources::CloneStrategy;
 use crate::store::{GuestRecord, Records, VmRole, VmVersion};
 
 /// A `replacement` that deletes no snapshot.
@@ -97,9 +87,9 @@ pub fn follow_vm(
         return Err(pb::Failure::new(pb::Reason::NotOurs, "it is no longer there", "apply again"));
     };
     let replacer = Replacer { record, guest, records, cluster: &cluster, policy, nonce };
-    let planned = replacer.new_disks(&mut queued.version, |strategy, scratch| {
+    let planned = replacer.new_disks(&mut queued.version, |_, scratch| {
         queued.errand.donor_uid = scratch.uid.to_string();
-        Ok(check_handover(record, strategy)?)
+        Ok(())
     });
     let (mut guests, ()) = planned.map_err(Refusal::into_failure)?;
     guests.push(GuestRecord { queued: Some(queued), ..record.clone() });
@@ -125,47 +115,18 @@ impl Replacer<'_> {
         check: impl FnOnce(&CloneStrategy, &GuestRecord) -> Result<T, Refusal>,
     ) -> Result<(Vec<GuestRecord>, T), Refusal> {
         let Self { record, guest, records, cluster, policy, nonce } = self;
-        let target = target_of(record);
-        let node = cluster.node(&guest.node).ok_or_else(|| disconnected(&target, &guest.node))?;
+        let node = cluster
+            .node(&guest.node)
+            .ok_or_else(|| disconnected(&target_of(record), &guest.node))?;
         if !node.inventory.quorate {
             return Err(to_failure(no_quorum(node.name())).into());
         }
-
-        let config = &version.role.asked;
-        let spec = spec_of(config, &target)?;
-        let facts = config.get(IMAGE_CONTENT).and_then(|key| key.parse().ok());
-        let facts = facts.map(|key| ImageFacts { key, virtual_size: None, on_node: None });
-        let known = facts.as_ref().and_then(|facts| records.images.get(&facts.key));
-        let source = match (&spec.source.value, &facts) {
-            (Source::Template(named), _) => {
-                find_templates(cluster, named, &Span::default()).map_err(to_failure)?
-            }
-            (Source::Image(image), Some(facts)) => ResolvedSource::Image(ResolvedImage {
-                name: known.map_or(&image.name, |known| &known.name),
-                facts,
-                size: known.and_then(|known| known.virtual_size),
-            }),
-            _ => return Err(image_gone(&target).into()),
-        };
-        let fit = fit_on_node(cluster, node, &spec, Some(&source), Some(guest)).map_err(|all| {
-            to_failure(all.first().map(|it| it.problem(&[node.name()])).unwrap_or_default())
-        })?;
-
-        // The range that the fleet's file named is known only from the copies made in it.
-        let used = record.source_uid().and_then(|uid| records.guests.get(uid)?.vmids);
-        let vmids = VmidAllocator::new(cluster, &HashSet::new());
-        let ids = IdAllocator::new(vmids, used.unwrap_or(policy.base_vmids), nonce);
-        let capacity = Capacity::new(cluster, policy, &HashSet::new());
-        let mut resources = Resources { capacity, copies: TemplateCopies::new(cluster), ids };
-        let reserved = resources.capacity.reserve(scratch_needs(&fit.strategy, &resources));
-        reserved.map_err(|need| no_room(&resources.capacity, need, &record.name, node.name()))?;
-        let mut plan = Plan::default();
-        let scratch = scratch_vm(record, version, &fit.strategy, &mut resources, &mut plan)
-            .map_err(to_failure)?;
-        if facts.is_some() && known.is_none() && !plan.guests.is_empty() {
-            return Err(image_gone(&target).into());
-        }
-        let checked = check(&fit.strategy, &scratch)?;
+        let source = RecordedSource::of_config(&version.role.asked, &target_of(record), records)?;
+        let (mut resources, mut plan) =
+            (resources_for_replace(cluster, policy, nonce), Plan::default());
+        let (scratch, strategy) =
+            source.scratch_vm(node, (record, guest), version, &mut resources, &mut plan)?;
+        let checked = check(&strategy, &scratch)?;
         plan.guests.push(scratch);
         Ok((plan.guests, checked))
     }
@@ -202,43 +163,7 @@ fn replaceable<'a>(
     blocked_by_protection_flag(record, guest).map_or(Ok((role, guest)), Err)
 }
 
-/// Rebuilds as much of a VM's spec as decides where its disks come from.
-fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> {
-    let source = match (value_of(config, Key::Image), value_of(config, Key::Template)) {
-        (Some(name), _) => {
-            let origin = Spanned::nowhere(ImageOrigin::File(name.into()));
-            Source::Image(Arc::new(Image { name: name.into(), origin, checksum: None }))
-        }
-        (_, Some(name)) => Source::Template(
-            name.parse().map_or_else(|_| TemplateRef::Name(name.into()), TemplateRef::Vmid),
-        ),
-        (None, None) => {
-            let message = format!("{target} was adopted, and has no source to be rebuilt from");
-            let hint = "give its group an `image` or `template` and apply the file";
-            return Err(pb::Failure::new(pb::Reason::NotSupported, message, hint));
-        }
-    };
-    let mut spec = VmSpec::of_source(source);
-    spec.storage =
-        value_of(config, Key::Storage).and_then(|id| id.parse().ok()).map(Spanned::nowhere);
-    spec.clone.value =
-        value_of(config, Key::Clone).and_then(|it| it.parse().ok()).unwrap_or(CloneMode::Auto);
-    // The VM keeps its own NICs and CPUs, so the source's need not suit the node.
-    (spec.networks, spec.cores) = (Some(Vec::new()), Some(Spanned::nowhere(1)));
-    Ok(spec)
-}
-
-fn to_failure(problem: pb::Problem) -> pb::Failure {
-    pb::Failure::new(problem.reason(), problem.message, problem.hint)
-}
-
 fn disconnected(target: &str, node: &str) -> pb::Failure {
     let message = format!("{target} cannot be replaced while {node} is disconnected");
     pb::Failure::new(pb::Reason::Unschedulable, message, "see `drover nodes`")
-}
-
-fn image_gone(target: &str) -> pb::Failure {
-    let message = format!("the image that {target} was built from is no longer kept");
-    let hint = format!("run `drover destroy {target}` and apply the file again");
-    pb::Failure::new(pb::Reason::ImageUnavailable, message, hint)
 }

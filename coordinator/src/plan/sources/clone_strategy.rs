@@ -248,7 +248,7 @@ fn staging_storage<'a>(template: Template<'a>, target: &pb::Storage) -> Option<&
 
 /// Migration leaves shared volumes in place and converts nothing: ZFS takes only its own stream
 /// format, the others raw bytes. An agent of release 0.2 reports no formats, so the type decides.
-fn can_migrate(from: &pb::Storage, to: &pb::Storage) -> bool {
+pub fn can_migrate(from: &pb::Storage, to: &pb::Storage) -> bool {
     if !from.streams.is_empty() && !to.streams.is_empty() {
         return !from.shared && from.streams.iter().any(|format| to.streams.contains(format));
     }

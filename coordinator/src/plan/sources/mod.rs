@@ -9,7 +9,7 @@ mod presets;
 
 pub use bases_and_replicas::{CopyKey, TemplateCopies, copy_name, template_guest_spec};
 pub use checks::{allows_node, check_node_names, check_pool, check_spec, mac_without_nic};
-pub use clone_strategy::{CloneStrategy, CloneVia, StrategyChooser, default_storage};
+pub use clone_strategy::{CloneStrategy, CloneVia, StrategyChooser, can_migrate, default_storage};
 pub use dependents::users_of;
-pub use lookup::{ResolvedImage, ResolvedSource, find_templates, resolve_source};
+pub use lookup::{ResolvedImage, ResolvedSource, Template, find_templates, resolve_source};
 pub use presets::Presets;

@@ -130,6 +130,8 @@ impl Testbed {
             certificate: String::new(),
             certificate_expires_ms: 0,
             cordoned: false,
+            lost: false,
+            evictions: Vec::new(),
         };
         self.records.nodes.insert(id(node), record);
         self.inventories.insert(id(node), inventory);

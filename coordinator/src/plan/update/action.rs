@@ -43,7 +43,7 @@ pub fn add_change(mut diff: VmDiff, change: CheckedChange, plan: &mut Plan) {
     add_needs(&mut diff, operation.as_ref(), &mut consent);
     let ips = version.recipe.addresses().map(str::to_owned).collect();
     match operation {
-        Some(operation) if kind == Kind::Replace || takes_down => {
+        Some(operation) if kind == Kind::Replace || takes_down || operation.moving().is_some() => {
             record.queued = Some(consent.queue(version, operation, existing.vm.spec.rollout));
         }
         Some(operation) => {
@@ -61,6 +61,9 @@ pub fn add_change(mut diff: VmDiff, change: CheckedChange, plan: &mut Plan) {
     }
     let group = existing.group.name.to_string();
     let mut action = pb::Action { changes, ips, group, ..action(kind, &record, why) };
+    if let Some(to) = record.queued_move() {
+        action.node.clone_from(&to.node);
+    }
     consent.announce(&mut action);
     plan.add(action, record);
 }

@@ -13,6 +13,8 @@ pub struct ChangeSet<'a> {
     pub restart: bool,
     /// The guest stays down afterwards.
     pub stop: bool,
+    /// The VM, or a disk of it, goes elsewhere.
+    pub destination: Option<pb::Destination>,
     /// A `keep` disk is erased, or loses its `keep`.
     pub risks_kept_data: bool,
     pub notes: Vec<String>,

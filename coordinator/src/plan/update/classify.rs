@@ -70,6 +70,14 @@ impl ChangeClassifier<'_> {
                 changes.remove.tags.extend(old.tags.iter().filter(|tag| !stays(tag)).cloned());
                 Kind::Change
             }
+            (Key::Ha, wanted) if change.field != key.into() => {
+                changes.remove.ha_rules = wanted.is_none();
+                Kind::Change
+            }
+            (Key::Node, Some(node)) if node != self.host => Kind::Move,
+            (Key::Node | Key::Nodes | Key::Spread | Key::ApartFrom, _) if new.ha_rules => {
+                Kind::Change
+            }
             (Key::Ha, wanted) => {
                 changes.remove.ha = wanted.is_none();
                 Kind::Change
@@ -103,7 +111,7 @@ impl ChangeClassifier<'_> {
                 self.live_if(self.has(|guest| first(guest).eq_ignore_ascii_case(mac)))
             }
             (Key::Vmid, Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
-            (Key::Node, Some(node)) if node == self.host => Kind::Amend,
+            (Key::Node, _) => Kind::Amend,
             _ if let Field::Part(Key::Options, option) = change.field => {
                 self.option(option, change.old, changes)
             }
@@ -118,7 +126,7 @@ impl ChangeClassifier<'_> {
                 Effect::Live => Kind::Change,
                 Effect::Restart => self.live_if(false),
                 Effect::Replace => Kind::Replace,
-                Effect::Refused => self.refuse_move(key, wanted, changes),
+                Effect::Refused => self.refuse_change(key, wanted, changes),
             },
         }
     }
@@ -128,19 +136,15 @@ impl ChangeClassifier<'_> {
         format!("run `drover destroy {target}` and apply again, which erases its disks")
     }
 
-    fn refuse_move(&self, key: Key, wanted: &str, changes: &mut ChangeSet) -> Kind {
+    fn refuse_change(&self, key: Key, wanted: &str, changes: &mut ChangeSet) -> Kind {
         let record = self.existing.record;
-        let has = match key {
-            Key::Vmid => record.vmid.to_string(),
-            Key::Node => self.host.to_owned(),
-            _ => record.cluster.to_string(),
-        };
-        let migrate = format!("migrate it first with `qm migrate {} {wanted}`", record.vmid);
-        let remedy = if key == Key::Node { &migrate } else { "restore the old value" };
-        let name = &record.name;
-        let message =
-            format!("`{key}` of {name} is {wanted}, but the VM has {has}, and drover moves no VM");
-        let hint = format!("{remedy}, or {}", self.recreate_hint());
+        let has =
+            if key == Key::Vmid { record.vmid.to_string() } else { record.cluster.to_string() };
+        let message = format!(
+            "`{key}` of {} is {wanted}, but the VM has {has}, which cannot change",
+            record.name
+        );
+        let hint = format!("restore the old value, or {}", self.recreate_hint());
         changes.refuse(key, pb::Reason::NotSupported, message, &hint);
         Kind::Amend
     }
@@ -233,11 +237,11 @@ impl ChangeClassifier<'_> {
             if let Some(wanted) = written.storage.as_ref().filter(|id| id.as_str() != disk.storage)
             {
                 let message = format!(
-                    "data disk {} of {} is on {}, and drover moves no disk to {}",
+                    "data disk {} of {} is on {}, and the file names {}",
                     disk.name, self.existing.record.name, disk.storage, wanted.value
                 );
                 let hint =
-                    "leave its `storage` out and use `qm disk move`, or add a disk of another name";
+                    "set `on_storage_change: move` to have it moved, or restore the old value";
                 changes.refuse(Key::DataDisks, pb::Reason::NotSupported, message, hint);
             }
             // A resize that failed left the disk as it was, so the file may go back to the old size.
@@ -250,7 +254,13 @@ impl ChangeClassifier<'_> {
                 changes.notes.push(format!("data disk {} is no longer marked `keep`", disk.name));
             }
             if old != disk {
-                let takes = if old.bytes == disk.bytes { Kind::Amend } else { Kind::Change };
+                let takes = match old.bytes == disk.bytes {
+                    _ if old.storage != disk.storage && self.disk_action == DiskAction::Keep => {
+                        Kind::Move
+                    }
+                    true => Kind::Amend,
+                    false => Kind::Change,
+                };
                 changes.add(field(disk), &describe(old), &describe(disk), takes);
                 changes.growth.push((disk.storage.clone(), disk.bytes.saturating_sub(old.bytes)));
             }

@@ -20,7 +20,9 @@ pub fn add_needs(diff: &mut VmDiff, operation: Option<&pb::Errand>, consent: &mu
         let what = if swaps { "replace" } else { "restart" };
         changes.notes.push(format!("goes on with the cancelled {what}"));
     }
-    consent.require_if(restarts || matches!(kind, Kind::Restart | Kind::Stop), Allow::Restart);
+    let stops =
+        matches!(kind, Kind::Restart | Kind::Stop) || (kind == Kind::Move && changes.restart);
+    consent.require_if(restarts || stops, Allow::Restart);
     consent.require_if(swaps || matches!(kind, Kind::Replace | Kind::Revert), Allow::Replace);
     consent.require_if(!changes.remove.disks.is_empty(), Allow::Delete);
     consent.require_if(changes.risks_kept_data, Allow::DeleteData);

@@ -10,12 +10,15 @@ mod classify;
 mod consent;
 mod drift;
 mod first_boot;
+mod moves;
 mod next_version;
 mod operation;
 mod protection;
+mod rule_checks;
 mod source_changes;
 mod updater;
 mod vm_diff;
 mod warnings;
 
+pub use rule_checks::check_rules;
 pub use updater::update_vms;

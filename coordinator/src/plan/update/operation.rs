@@ -26,6 +26,7 @@ pub fn all_removals(VmDiff { existing, changes, .. }: &VmDiff) -> pb::Removals {
     all.disks.extend(outstanding.disks.iter().filter(|name| !has_disk(name)).cloned());
     all.pci_mappings.extend(outstanding.pci_mappings.iter().filter(|id| !has_device(id)).cloned());
     all.ha |= outstanding.ha && spec.ha.as_deref() != Some(&true);
+    all.ha_rules |= outstanding.ha_rules && !spec.ha_rules;
     all
 }
 
@@ -34,6 +35,7 @@ pub fn action_kind(VmDiff { existing, disk_action, changes, .. }: &VmDiff) -> Ki
         DiskAction::Replace => Kind::Replace,
         DiskAction::Revert => Kind::Revert,
         DiskAction::Keep if changes.stop => Kind::Stop,
+        DiskAction::Keep if changes.destination.is_some() => Kind::Move,
         DiskAction::Keep if changes.restart => Kind::Restart,
         DiskAction::Keep if changes.touches_vm() => Kind::Change,
         DiskAction::Keep if existing.is_stuck() => Kind::Retry,
@@ -48,13 +50,16 @@ pub fn next_operation(diff: &VmDiff) -> Option<pb::Errand> {
     if kind == Kind::Amend {
         return None;
     }
-    let disruptive = matches!(kind, Kind::Restart | Kind::Stop | Kind::Replace | Kind::Revert);
+    let disruptive = matches!(kind, Kind::Restart | Kind::Stop | Kind::Replace | Kind::Revert)
+        || (kind == Kind::Move && diff.changes.restart);
     let unfinished = existing.unfinished_operation();
     let mut operation = pb::Errand::default();
     operation.set_kind(match (kind, unfinished.map(pb::Errand::kind)) {
         (Kind::Replace, _) => OpKind::Replace,
         (Kind::Revert, _) => OpKind::Revert,
         (Kind::Start, _) => OpKind::Power,
+        // A move that no file asked for is given up.
+        (Kind::Retry, Some(OpKind::Move)) => OpKind::Update,
         (Kind::Retry, Some(same)) => same,
         (_, Some(OpKind::Build)) if !existing.was_configured() => OpKind::Build,
         (_, Some(same @ (OpKind::Replace | OpKind::Revert))) => same,
@@ -64,6 +69,7 @@ pub fn next_operation(diff: &VmDiff) -> Option<pb::Errand> {
     {
         operation = old.clone();
     }
+    operation.destination.clone_from(&diff.changes.destination);
     if operation.kind() == OpKind::Build {
         return Some(operation);
     }
@@ -72,7 +78,13 @@ pub fn next_operation(diff: &VmDiff) -> Option<pb::Errand> {
     operation.may_restart |= disruptive;
     operation.remove = Some(all_removals(diff)).filter(|it| *it != pb::Removals::default());
     operation.set_power(match existing.should_run() {
-        true if disruptive || unfinished.is_some() || !existing.is_running() => Power::On,
+        true if disruptive
+            || kind == Kind::Move
+            || unfinished.is_some()
+            || !existing.is_running() =>
+        {
+            Power::On
+        }
         false if diff.changes.stop || operation.power() == Power::Off => Power::Off,
         _ => Power::Keep,
     });

@@ -2,7 +2,7 @@
 
 use drover_proto::vm_settings::Key;
 
-use crate::fleet::CloneMode;
+use crate::fleet::{CloneMode, OnStorageChange};
 use crate::plan::cluster::boot_disk;
 use crate::plan::diff::applied_config::source_entries;
 use crate::plan::diff::{AppliedConfig, ExistingVm, IMAGE_CONTENT, value_of};
@@ -21,7 +21,7 @@ pub enum DiskAction {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SourceEffect {
-    /// Only the record changes: another name for what the VM has, or a key that was dropped.
+    /// The disks stay: another name for what the VM has, a key that was dropped, or a storage that they move to.
     Amend,
     Replace,
     /// The VM keeps what it was built with.
@@ -62,6 +62,12 @@ pub fn source_changes(existing: &ExistingVm, version: &VmVersion) -> Vec<SourceC
             (_, None) => SourceEffect::Amend,
             (Key::CloudInit, _) if replace_on.cloud_init && has_source => SourceEffect::Replace,
             (Key::CloudInit, _) => SourceEffect::Outdated,
+            (Key::Storage, _)
+                if existing.vm.spec.on_storage_change == OnStorageChange::Move
+                    && existing.record.previous.is_none() =>
+            {
+                SourceEffect::Amend
+            }
             (Key::Storage, Some(id)) => match existing.guest.and_then(boot_disk) {
                 // After a failed replace, the disk it has need not be the one it was asked to have.
                 Some(disk) if disk.storage == id && existing.record.previous.is_none() => {

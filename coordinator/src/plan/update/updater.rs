@@ -8,33 +8,36 @@ use super::action::{CheckedChange, add_change, add_record_only_change};
 use super::classify::ChangeClassifier;
 use super::consent::forbidden_by_protect;
 use super::first_boot::warn_of_first_boot;
+use super::moves::{self, wanted_disks, wanted_node, wanted_storage};
 use super::next_version::{next_reservation, next_version};
 use super::operation::next_operation;
 use super::protection::{actual_settings, wanted_protection};
 use super::source_changes::DiskAction;
 use super::vm_diff::{VmDiff, matches_queued_change};
-use super::warnings::{check_allowed_nodes, warn_if_unreachable};
+use super::warnings::warn_if_unreachable;
 use crate::fleet::Source;
 use crate::plan::cluster::{Cluster, Node, Obstacle, boot_storage};
 use crate::plan::context::{Context, Resources};
 use crate::plan::diff::{ExistingVm, Field};
 use crate::plan::erasure::{Consent, ObservedGuest, PlannedOperation, Refusal, Snapshots};
 use crate::plan::model::{is_settled, no_quorum, problem_at, settings_of, target_of};
-use crate::plan::placement::{Capacity, Load, NodeFit};
+use crate::plan::placement::{Capacity, Load, LoadChanges, NodeFit};
 use crate::plan::placement::{data_storage, fit_changes, fit_on_node, no_room};
 use crate::plan::replace::{blocked_by_protection_flag, blocked_by_snapshots, check_slots};
 use crate::plan::replace::{describe_losses, scratch_needs, scratch_vm};
 use crate::plan::sources::CloneStrategy;
-use crate::plan::sources::{check_pool, check_spec, mac_without_nic, resolve_source};
+use crate::plan::sources::{
+    check_node_names, check_pool, check_spec, mac_without_nic, resolve_source,
+};
 use crate::store::Reservation;
 
-/// Returns what the changes add to each node's load.
+/// Returns what the changes do to the nodes' loads.
 pub fn update_vms<'a>(
     cx: &mut Context<'a, '_>,
     resources: &mut Resources<'a>,
     snapshots: Snapshots,
-) -> Vec<(usize, Load)> {
-    let (cluster, mut grown) = (resources.capacity.cluster, Vec::new());
+) -> LoadChanges {
+    let (cluster, mut loads) = (resources.capacity.cluster, LoadChanges::default());
     let all = cx.diff.existing.iter().zip(&cx.addresses.of_existing);
     for (existing, ips) in all.filter(|(it, _)| it.record.cluster == *cluster.name) {
         warn_if_unreachable(existing, &mut cx.problems);
@@ -51,12 +54,12 @@ pub fn update_vms<'a>(
         let host = cluster.host_of(existing.record);
         let node = cluster.node(host).filter(|_| !existing.is_unreachable());
         let mut updater = Updater { cx, resources, cluster, snapshots, diff, node };
-        match updater.check(host, &mut grown) {
+        match updater.check(host, &mut loads) {
             Some(change) => add_change(updater.diff, change, &mut cx.plan),
             None => add_record_only_change(existing, &mut cx.plan),
         }
     }
-    grown
+    loads
 }
 
 /// Checks the change to one VM. A method returns `None` when the VM has to be left as it is; an
@@ -72,10 +75,14 @@ struct Updater<'a, 'b, 'c> {
 }
 
 impl<'a> Updater<'a, '_, '_> {
-    fn check(&mut self, host: &str, grown: &mut Vec<(usize, Load)>) -> Option<CheckedChange> {
+    fn check(&mut self, host: &str, loads: &mut LoadChanges) -> Option<CheckedChange> {
         let VmDiff { existing, disk_action, .. } = self.diff;
         if self.diff.changed(Key::Nodes) {
-            check_allowed_nodes(existing, self.cluster, &mut self.cx.problems);
+            check_node_names(
+                self.cluster,
+                existing.vm.spec.nodes.iter().flat_map(|it| it.iter()),
+                &mut self.cx.problems,
+            );
         }
         let replacing = disk_action == DiskAction::Replace;
         let fit = if replacing { Some(self.fit_replacement()?) } else { None };
@@ -87,6 +94,7 @@ impl<'a> Updater<'a, '_, '_> {
         let (old, new) = (&*actual_settings(existing), settings_of(&version.recipe));
         let classifier = ChangeClassifier { existing, host, old, new, disk_action };
         classifier.classify(&self.diff.keys, &mut self.diff.changes);
+        let destination = self.plan_move(host, loads)?;
         self.permit()?;
         if replacing {
             self.diff.changes.notes.push(describe_losses(old, new));
@@ -100,9 +108,11 @@ impl<'a> Updater<'a, '_, '_> {
         };
 
         if self.diff.needs_agent() {
+            // The rest of the change is made after the move.
+            self.node = destination.or(self.node);
             self.check_node(new, strategy)?;
             version.promise = next_reservation(&self.diff, new);
-            grown.push((self.node?.index, self.reserve(&version.promise, strategy)?));
+            loads.gained.push((self.node?.index, self.reserve(&version.promise, strategy)?));
         }
         if let Some((strategy, operation)) = strategy.zip(operation.as_mut()) {
             let Context { plan, problems, .. } = self.cx;
@@ -120,10 +130,11 @@ impl<'a> Updater<'a, '_, '_> {
         let (cluster, node, spec) = (self.cluster, self.node?, &*vm.spec);
         if spec.source.value == Source::None {
             let message = format!(
-                "`storage` of {} is not where its boot disk is, and drover moves no disk",
+                "`storage` of {} is not where its boot disk is, and it has no source to be rebuilt from",
                 record.name
             );
-            let hint = "move it first with `qm disk move`, or leave `storage` out";
+            let hint =
+                "set `on_storage_change: move` to have its disks moved, or leave `storage` out";
             let failure = pb::Failure::new(pb::Reason::NotSupported, message, hint);
             return self.refuse(Key::Storage, failure);
         }
@@ -136,7 +147,8 @@ impl<'a> Updater<'a, '_, '_> {
 
     /// One storage per data disk. A disk that stays keeps its own; without the node, all must stay.
     fn data_storages(&mut self, strategy: Option<&CloneStrategy<'a>>) -> Option<Vec<&'a str>> {
-        let ExistingVm { vm, record, guest, .. } = *self.diff.existing;
+        let existing = self.diff.existing;
+        let ExistingVm { vm, record, guest, .. } = *existing;
         let old = &settings_of(&record.recipe).data_disks;
         let Some(node) = self.node else {
             let storages = old.iter().map(|disk| disk.storage.as_str());
@@ -145,11 +157,54 @@ impl<'a> Updater<'a, '_, '_> {
         let boot = strategy.and_then(CloneStrategy::boot_storage).or(guest.and_then(boot_storage));
         let storages = vm.spec.data_disks.iter().map(|disk| {
             match old.iter().find(|it| it.name == disk.name && (disk.keep || strategy.is_none())) {
+                Some(_)
+                    if let Some(id) = wanted_storage(existing, Some(&disk.name))
+                        .filter(|_| strategy.is_none()) =>
+                {
+                    Ok(id)
+                }
                 Some(held) => Ok(held.storage.as_str()),
                 None => Ok(data_storage(&vm.spec, node, disk, boot)?.id.as_str()),
             }
         });
         storages.collect::<Result<_, _>>().map_err(|obstacle| self.report(node, &[obstacle])).ok()
+    }
+
+    /// Plans the move that the file asks for, and reserves its room. Gives the node that the VM ends up on, if it moves.
+    fn plan_move(&mut self, host: &str, loads: &mut LoadChanges) -> Option<Option<&'a Node<'a>>> {
+        let (existing, keeps_disks) =
+            (self.diff.existing, self.diff.disk_action == DiskAction::Keep);
+        let (node, disks) = (
+            wanted_node(existing, host),
+            if keeps_disks { wanted_disks(existing) } else { Default::default() },
+        );
+        if node.is_none() && disks.is_empty() {
+            return Some(None);
+        }
+        self.node?;
+        if !check_node_names(self.cluster, &existing.vm.node, &mut self.cx.problems) {
+            return None;
+        }
+        let key = if node.is_some() { Key::Node } else { Key::Storage };
+        match moves::route(&mut self.resources.capacity, existing, node, disks, keeps_disks) {
+            Ok((route, load)) => {
+                let target = self.cluster.node(&route.to.node);
+                loads.left.push((self.node?.index, load));
+                loads.gained.push((target?.index, load));
+                let changes = &mut self.diff.changes;
+                if !changes.fields.iter().any(|field| field.takes() == Kind::Move) {
+                    changes
+                        .fields
+                        .extend(existing.guest.into_iter().flat_map(|guest| route.changes(guest)));
+                }
+                changes.restart |= route.to.stop;
+                changes.notes.extend(route.how);
+                // `check_rules` has judged the end, and two VMs that trade places must meet on the way.
+                changes.destination = Some(pb::Destination { relaxed: true, ..route.to });
+                Some(target)
+            }
+            Err(failure) => self.refuse(key, failure),
+        }
     }
 
     /// Refuses what cannot be done to this VM, on whatever node.

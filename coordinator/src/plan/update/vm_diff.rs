@@ -4,9 +4,11 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 
 use drover_proto::pb::action::Kind;
+use drover_proto::vm_settings::Key;
 
 use super::change_set::ChangeSet;
 use super::drift;
+use super::moves::wanted_disks;
 use super::protection::add_protection_changes;
 use super::source_changes::{DiskAction, SourceChange, SourceEffect, is_revert, source_changes};
 use super::warnings::warn_of_outdated;
@@ -52,9 +54,19 @@ impl<'a, 'k> VmDiff<'a, 'k> {
                     warn_of_outdated(existing, change, problems)
                 }
                 (DiskAction::Revert, _) => {}
+                (DiskAction::Keep, SourceEffect::Amend)
+                    if *key == Key::Storage && !wanted_disks(existing).is_empty() =>
+                {
+                    changes.add(key, old, new, Kind::Move);
+                }
                 (_, SourceEffect::Amend) => changes.add(key, old, new, Kind::Amend),
                 _ => changes.add(key, old, new, Kind::Replace),
             }
+        }
+        let mut replacing = sources.iter().filter(|change| change.effect == SourceEffect::Replace);
+        if disk_action == DiskAction::Replace && replacing.all(|change| change.key == Key::Storage)
+        {
+            changes.notes.push("`on_storage_change: move` would move its disks instead".to_owned());
         }
         let mut keys = config_changes(&existing.role.asked, &existing.desired);
         add_protection_changes(existing, &mut keys);

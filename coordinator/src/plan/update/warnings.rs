@@ -4,24 +4,8 @@ use drover_proto::pb;
 
 use super::source_changes::SourceChange;
 use crate::fleet::Source;
-use crate::plan::cluster::Cluster;
 use crate::plan::diff::{ExistingVm, Field, VmStatus};
 use crate::plan::model::Problems;
-use crate::plan::sources::check_node_names;
-
-pub fn check_allowed_nodes(existing: &ExistingVm, cluster: &Cluster, problems: &mut Problems) {
-    let ExistingVm { group, vm, record, .. } = existing;
-    let Some(nodes) = &vm.spec.nodes else { return };
-    check_node_names(cluster, nodes.iter(), problems);
-    let host = cluster.host_of(record);
-    if !nodes.iter().any(|node| node.as_str() == host) {
-        problems.warnings.of_vm(group, vm, "nodes", || {
-            let message = format!("{} stays on {host}, which `nodes` leaves out", *vm.name);
-            let hint = "drover moves no VM; migrate it in Proxmox and drover follows";
-            nodes.place.problem(message).hint(hint)
-        });
-    }
-}
 
 pub fn warn_of_outdated(existing: &ExistingVm, change: &SourceChange, problems: &mut Problems) {
     let (ExistingVm { group, vm, .. }, key) = (existing, change.key);
@@ -48,7 +32,7 @@ pub fn warn_if_unreachable(existing: &ExistingVm, problems: &mut Problems) {
     let (cause, problem) = match &existing.status {
         VmStatus::Disconnected(node) => {
             let message = format!("{} is left alone while {node} is disconnected", record.name);
-            ("disconnected", place.problem(message).hint("see `drover nodes`"))
+            ("disconnected", place.problem(message).hint(format!("see `drover nodes`; if it is gone for good, run `drover node lost {node} --powered-off`")))
         }
         VmStatus::MarkerLost => {
             let message = format!(

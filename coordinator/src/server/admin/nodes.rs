@@ -1,5 +1,7 @@
 //! `nodes`, and `node cordon`, `uncordon`, `revoke` and `remove`.
 
+use std::collections::BTreeMap;
+
 use drover_proto::pb::change_node_request::Change as NodeChange;
 use drover_proto::pb::{ChangeNodeReply, ChangeNodeRequest};
 
@@ -30,6 +32,7 @@ pub async fn list(coordinator: &Coordinator) -> pb::NodesReply {
             connected: link.is_some(),
             cordoned: node.cordoned,
             revoked: node.is_revoked(),
+            lost: node.lost,
             agent_version: link.map(|link| link.version.clone()).unwrap_or_default(),
             inventory,
             promised_memory_bytes: plan::promised_memory(&node.id, guests, &inventories).0,
@@ -39,21 +42,9 @@ pub async fn list(coordinator: &Coordinator) -> pb::NodesReply {
     pb::NodesReply { nodes: state.records.nodes.values().map(describe).collect() }
 }
 
-fn find(records: &Records, name: &str) -> Result<NodeRecord> {
-    let is_named = |node: &&NodeRecord| *node.id.name == *name || node.id.to_string() == name;
-    let named = Vec::from_iter(records.nodes.values().filter(is_named));
-    match named[..] {
-        [node] => Ok(node.clone()),
-        [] => Err(Status::not_found(format!(
-            "no node `{name}` has joined; `drover nodes` lists those that have"
-        ))),
-        _ => Err(target::ambiguous(name, named.iter().map(|node| &node.id))),
-    }
-}
-
 pub fn change(coordinator: &Coordinator, request: &ChangeNodeRequest) -> Result<ChangeNodeReply> {
     coordinator.edit(|state| {
-        let node = find(&state.records, &request.node)?;
+        let node = target::one_node(&state.records, &request.node)?;
         let (cluster, name) = (node.id.cluster.to_string(), node.id.name.to_string());
         let mut reply = ChangeNodeReply { cluster, node: name, forgotten_vms: 0 };
         match request.change() {
@@ -63,7 +54,11 @@ pub fn change(coordinator: &Coordinator, request: &ChangeNodeRequest) -> Result<
             }
             change @ (NodeChange::Cordon | NodeChange::Uncordon) => {
                 let cordoned = change == NodeChange::Cordon;
-                state.commit(vec![Change::PutNode(NodeRecord { cordoned, ..node })])?;
+                state.commit(vec![Change::PutNode(NodeRecord {
+                    cordoned,
+                    lost: node.lost && cordoned,
+                    ..node
+                })])?;
             }
             NodeChange::Revoke => {
                 // Whoever has taken over the node may have found a token there.
@@ -83,11 +78,25 @@ fn remove(state: &mut State, node: &NodeId, force: bool) -> Result<u32> {
     let guests = || state.records.guests.values().filter(is_there);
     let vms: Vec<String> = guests().filter(|it| it.vm().is_some()).map(full_name).collect();
     if !vms.is_empty() && !force {
-        let remedy = "migrate or destroy them first, or pass --force to forget them";
+        let name = &node.name;
+        let remedy = format!(
+            "`drover node drain {name}` moves them, `drover node lost {name} --powered-off` recovers them if it is dead, and --force forgets them"
+        );
         let message = format!("{node} still holds {}; {remedy}", target::list(vms.iter()));
         return Err(Status::invalid_argument(message));
     }
     let mut changes = Vec::from_iter(guests().map(|record| Change::DropGuest(record.uid.clone())));
+    let mut fleets = BTreeMap::new();
+    for (record, fleet) in
+        guests().filter_map(|it| Some((it, state.records.fleets.get(it.fleet()?)?)))
+    {
+        fleets
+            .entry(&fleet.name)
+            .or_insert_with(|| fleet.clone())
+            .forgotten
+            .insert(record.uid.clone());
+    }
+    changes.extend(fleets.into_values().map(Change::PutFleet));
     changes.push(Change::DropNode(node.clone()));
     let its_cluster = TokenScope::Cluster(node.cluster.clone());
     changes.extend(join_tokens::revoke(&state.records, |token| token.reach == its_cluster));

@@ -30,6 +30,18 @@ pub struct Caller {
     viewer: bool,
 }
 
+impl Caller {
+    pub fn expect_all_fleets(&self) -> Result<()> {
+        let Self { name, scope, .. } = self;
+        if scope.is_unlimited() {
+            return Ok(());
+        }
+        Err(Status::permission_denied(format!(
+            "this needs access to all fleets, and {name} is limited to {scope}"
+        )))
+    }
+}
+
 fn peer<T>(request: &Request<T>) -> Result<(&Arc<Peer>, &Identity)> {
     let peer = (request.extensions().get::<Arc<Peer>>())
         .ok_or_else(|| Status::unauthenticated("a client certificate is needed"))?;
@@ -122,12 +134,8 @@ pub fn operator<T>(request: &Request<T>) -> Result<Caller> {
 
 /// An operator of all fleets, for what cannot be shown or done fleet by fleet. Gives its name.
 pub fn admin<T>(request: &Request<T>) -> Result<String> {
-    let Caller { name, scope, .. } = operator(request)?;
-    if scope.is_unlimited() {
-        return Ok(name);
-    }
-    let message = format!("this needs access to all fleets, and {name} is limited to {scope}");
-    Err(Status::permission_denied(message))
+    let caller = operator(request)?;
+    caller.expect_all_fleets().map(|()| caller.name)
 }
 
 /// An [`admin`], or whoever holds the CA's key.

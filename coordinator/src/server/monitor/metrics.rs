@@ -10,6 +10,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
+use crate::plan::rules::broken_rules;
 use crate::server::prelude::*;
 use crate::server::status::phase;
 use crate::server::timeline::{COUNTERS, Labels};
@@ -47,6 +48,9 @@ fn fleets(registry: &mut Registry, state: &State) {
     let failed = gauges(registry, "vms_failed", "Failed VMs by reason");
     let drifted = gauges(registry, "vms_drifted", "VMs that have drifted or owe a restart");
     let halted = gauges(registry, "rollouts_halted", "Rollouts that have stopped short");
+    let misplaced =
+        gauges(registry, "vms_misplaced", "VMs for which a placement rule does not hold");
+    let broken = broken_rules(state.records.guests.values());
     let mut fleets: BTreeMap<_, Vec<&GuestRecord>> = BTreeMap::new();
     for (record, vm) in state.records.vms() {
         fleets.entry(&vm.fleet).or_default().push(record);
@@ -56,6 +60,9 @@ fn fleets(registry: &mut Registry, state: &State) {
         let phases = (1..).map_while(|number| Phase::try_from(number).ok());
         let mut counts: BTreeMap<Phase, i64> = phases.map(|phase| (phase, 0)).collect();
         let differing = drifted.get_or_create_owned(&[fleet()]);
+        misplaced
+            .get_or_create(&[fleet()])
+            .set(gauge_value(records.iter().filter(|it| broken.contains_key(&it.uid)).count()));
         for record in records {
             let phase = phase(state, record);
             *counts.entry(phase).or_default() += 1;

@@ -162,6 +162,34 @@ fn running_command(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
     (unfinished > 0).then(|| pb::Holder { operator: operator.clone(), since_ms, unfinished })
 }
 
+/// Notes each group's rollout, which no plan shows, and lets go of forgotten VMs that have left their cluster.
+fn with_file(mut record: FleetRecord, facts: &Facts) -> FleetRecord {
+    let strictest = |group: &fleet::Group| {
+        let all = group.vms.iter().map(|vm| vm.spec.rollout);
+        Some((group.name.value.clone(), all.min_by_key(|it| (it.max_unavailable, it.canary))?))
+    };
+    record.rollouts = facts
+        .fleet
+        .groups
+        .iter()
+        .filter_map(strictest)
+        .filter(|(_, it)| *it != Default::default())
+        .collect();
+    let guests = || facts.inventories.values().flat_map(|it| &it.guests);
+    let is_complete = |cluster| {
+        plan::UnreadGuests::of(cluster, &facts.inventories).describe(|_, _| true).is_none()
+    };
+    if !record.forgotten.is_empty()
+        && facts.inventories.keys().all(|it| is_complete(&it.cluster))
+        && guests().next().is_some()
+    {
+        record.forgotten.retain(|uid| {
+            guests().any(|it| it.mark.as_ref().is_some_and(|mark| mark.uid == uid.as_str()))
+        });
+    }
+    record
+}
+
 fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> Result<()> {
     let (records, fleet) = (&state.records, &facts.fleet.name.value);
     let (mut changes, needed) = (Vec::new(), needed_images(&plan));
@@ -176,11 +204,16 @@ fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> R
         }
     }
     facts.save_secrets(&plan)?;
+    let mut fleet_record = records.fleets.get(fleet).cloned();
     if !plan.actions.is_empty() || is_halted(records, facts) {
         tracing::info!("{operator} applies fleet {fleet}: {} actions", plan.actions.len());
         changes.push(history::entry(fleet, operator, "apply", &plan.actions));
-        changes.push(Change::PutFleet(FleetRecord::commanded_by(fleet, operator)));
+        fleet_record = Some(records.commanded(fleet, operator));
     }
+    let fleet_record = fleet_record.map(|it| with_file(it, facts));
+    changes.extend(
+        fleet_record.filter(|it| Some(it) != records.fleets.get(fleet)).map(Change::PutFleet),
+    );
     for record in plan.guests {
         changes.push(Change::log(&record.uid, format!("applied by {operator}")));
         changes.push(record.into());

@@ -71,7 +71,7 @@ fn store(state: &mut State, facts: &Facts, recovered: Recovered, operator: &str)
     let fleet = &facts.fleet.name.value;
     tracing::info!("{operator} recovers fleet {fleet}: {} guests", plan.guests.len());
     changes.push(history::entry(fleet, operator, "recover", &plan.actions));
-    changes.push(Change::PutFleet(FleetRecord::commanded_by(fleet, operator)));
+    changes.push(Change::PutFleet(records.commanded(fleet, operator)));
     for record in plan.guests {
         changes.push(Change::log(&record.uid, format!("recovered by {operator}")));
         changes.push(record.into());

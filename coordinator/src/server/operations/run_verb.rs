@@ -75,7 +75,7 @@ pub async fn run(
                 if let Some(fleet) = vms.first().and_then(|vm| vm.fleet()) {
                     let entry = || history::entry(fleet, operator, verb.name(), &reply.actions);
                     changes.extend((!reply.actions.is_empty()).then(entry));
-                    changes.push(Change::PutFleet(FleetRecord::commanded_by(fleet, operator)));
+                    changes.push(Change::PutFleet(state.records.commanded(fleet, operator)));
                 }
                 tracing::info!("{operator}: {verb} {path}, {} VMs", reply.actions.len());
                 timeline::begin(&mut changes);

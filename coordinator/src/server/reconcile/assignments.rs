@@ -6,6 +6,7 @@ use drover_proto::NodeName;
 use drover_proto::pb::{Assignment, ImageSupply, Order, Snippet};
 
 use super::dependencies::UnreadyGroups;
+use super::ha_rules;
 use crate::server::images::supply;
 use crate::server::prelude::*;
 
@@ -14,6 +15,7 @@ struct DraftOrder<'a> {
     record: &'a GuestRecord,
     image: Option<ImageSupply>,
     start_after: Vec<&'a str>,
+    ha_rules: Vec<pb::HaRule>,
 }
 
 impl DraftOrder<'_> {
@@ -24,6 +26,7 @@ impl DraftOrder<'_> {
             == (record.uid.as_str(), record.revision, record.vmid.get(), record.goal)
             && sent.image == self.image
             && sent.start_after == self.start_after
+            && sent.ha_rules == self.ha_rules
             && sent.recipe.as_ref() == Some(&record.recipe)
             && sent.consent == record.consent
             && sent.protection == Some(record.protection())
@@ -45,6 +48,7 @@ impl DraftOrder<'_> {
             errand: Some(record.errand.clone()),
             consent: record.consent.clone(),
             protection: Some(record.protection()),
+            ha_rules: self.ha_rules.clone(),
         }
     }
 }
@@ -58,12 +62,14 @@ pub(super) struct Desired<'a> {
     orders: HashMap<(&'a ClusterName, &'a NodeName), Vec<DraftOrder<'a>>>,
     /// By cluster: a VM may migrate to any of its nodes, and reads its snippets there at every start.
     snippets: BTreeMap<&'a ClusterName, BTreeSet<SnippetKey<'a>>>,
+    evictions: HashMap<&'a NodeId, Vec<pb::Eviction>>,
 }
 
 impl<'a> Desired<'a> {
     /// `supply` says where a base's node can read its image.
     pub fn of(records: &'a Records, supply: impl Fn(&GuestRecord) -> Option<ImageSupply>) -> Self {
         let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
+        let mut ha_rules = ha_rules::by_vm(records);
         for record in records.guests.values() {
             for snippet in record.recipe.snippets() {
                 desired.snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
@@ -76,7 +82,19 @@ impl<'a> Desired<'a> {
             }
             let start_after = unready.blocking(record).map(|(group, _)| group.as_str()).collect();
             let of_node = desired.orders.entry((&record.cluster, &record.driver)).or_default();
-            of_node.push(DraftOrder { record, image, start_after });
+            let ha_rules = ha_rules.remove(&record.uid).unwrap_or_default();
+            of_node.push(DraftOrder { record, image, start_after, ha_rules });
+        }
+        for NodeRecord { id, evictions, .. } in
+            records.nodes.values().filter(|it| !it.evictions.is_empty())
+        {
+            // A VM whose recovery has not begun, or was given up, is still the node's own.
+            let orders = desired.orders.get(&(&id.cluster, &id.name)).into_iter().flatten();
+            let own = BTreeSet::from_iter(orders.map(|order| order.record.vmid.get()));
+            desired.evictions.insert(
+                id,
+                evictions.iter().filter(|it| !own.contains(&it.vmid)).copied().collect(),
+            );
         }
         desired
     }
@@ -85,8 +103,10 @@ impl<'a> Desired<'a> {
     pub fn if_changed(&self, node: &'a NodeId, sent: Option<&Assignment>) -> Option<Assignment> {
         let orders = self.orders.get(&(&node.cluster, &node.name)).map_or(&[][..], Vec::as_slice);
         let snippets = || self.snippets.get(&node.cluster).into_iter().flatten().copied();
+        let evictions = self.evictions.get(node).map_or(&[][..], Vec::as_slice);
         let is_current = |sent: &Assignment| {
-            sent.orders.len() == orders.len()
+            sent.evictions == evictions
+                && sent.orders.len() == orders.len()
                 && orders.iter().zip(&sent.orders).all(|(draft, order)| draft.matches(order))
                 && sent.snippets.len() == snippets().count()
                 && sent.snippets.iter().zip(snippets()).all(|(sent, due)| snippet_key(sent) == due)
@@ -95,6 +115,7 @@ impl<'a> Desired<'a> {
         (!sent.is_some_and(is_current)).then(|| Assignment {
             orders: orders.iter().map(DraftOrder::to_order).collect(),
             snippets: snippets().map(snippet).collect(),
+            evictions: evictions.to_vec(),
             ..Default::default()
         })
     }

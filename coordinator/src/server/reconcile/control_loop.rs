@@ -44,6 +44,8 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     let groups = state.edit(|state| std::mem::take(&mut state.groups_with_failures));
     commit(give_up::changes(&state.records, &groups), state)?;
     commit(rollout::advance(&state.records, |node| state.is_connected(node)), state)?;
+    let limit = coordinator.settings.placement.moves_per_node.get().into();
+    commit(rollout::advance_moves(&state.records, |node| state.is_connected(node), limit), state)?;
     state.edit(|state| images::fetch::start_and_stop(coordinator, state));
     assignments::send(coordinator, state);
 
@@ -55,8 +57,12 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
         coordinator.wake.stranded_replaces.notify_one();
     }
     let fleets: BTreeSet<_> = guests().filter_map(GuestRecord::fleet).collect();
-    let emptied = state.records.fleets.keys().filter(|name| !fleets.contains(name));
-    let emptied = emptied.cloned().map(Change::DropFleet).collect();
+    let emptied = state
+        .records
+        .fleets
+        .values()
+        .filter(|it| !fleets.contains(&it.name) && it.forgotten.is_empty());
+    let emptied = emptied.map(|it| Change::DropFleet(it.name.clone())).collect();
     state.commit(emptied)?;
     let specs = state.records.guests.values().flat_map(GuestRecord::recipes);
     coordinator.secrets.keep_only(&specs.flat_map(pb::Recipe::secrets).collect()).map_err(internal)

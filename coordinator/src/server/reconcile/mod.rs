@@ -7,6 +7,7 @@ mod assignments;
 pub mod control_loop;
 pub mod dependencies;
 mod give_up;
+mod ha_rules;
 pub mod reports;
 pub mod rollout;
 #[cfg(test)]

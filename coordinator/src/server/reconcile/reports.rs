@@ -98,6 +98,11 @@ pub(super) fn effects(records: &Records, mut record: GuestRecord, report: pb::Re
         && before.settled_revision < report.revision
         && before.failure.is_none();
     record.report = Some(report);
+    if record.state() == Reported::Failed
+        || record.current_report().is_some_and(|it| it.state() == Reported::Moved)
+    {
+        effects.changes.extend(rollout::give_up_recovery(records, &mut record));
+    }
     if has_just_ended {
         // In the same write as the report, or a restart in between would let a halted rollout go on.
         effects.changes.extend(rollout::after_turn(records, &mut record));

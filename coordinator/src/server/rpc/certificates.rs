@@ -32,11 +32,13 @@ impl Enrolment for Service {
                     "{id} has joined and is connected; stop its agent first, or, if this is another host, join with --cluster NAME"
                 )));
             }
-            let node = NodeRecord {
-                id: id.clone(),
+            let held = state.records.nodes.get(&id);
+let node = NodeRecord { id: id.clone(),
                 certificate: issued.certificate.fingerprint,
                 certificate_expires_ms: issued.certificate.expires_ms,
-                cordoned: state.records.nodes.get(&id).is_some_and(|node| node.cordoned),
+                cordoned: held.is_some_and(|node| node.cordoned),
+lost: held.is_some_and(|node| node.lost),
+evictions: held.map(|node| node.evictions.clone()).unwrap_or_default(),
             };
             state.commit(vec![Change::PutToken(token), Change::PutNode(node)])
         })?;

@@ -13,6 +13,7 @@ use drover_proto::pb::access_server::AccessServer;
 use drover_proto::pb::agents_server::AgentsServer;
 use drover_proto::pb::enrolment_server::EnrolmentServer;
 use drover_proto::pb::monitor_server::MonitorServer;
+use drover_proto::pb::moves_server::MovesServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
 use drover_proto::pb::upkeep_server::UpkeepServer;
@@ -31,6 +32,7 @@ pub fn leader_routes(coordinator: &Arc<Coordinator>) -> Routes {
     Routes::new(AccessServer::new(service()))
         .add_service(RenewalServer::new(service()))
         .add_service(MonitorServer::new(service()))
+        .add_service(MovesServer::new(service()))
         .add_service(EnrolmentServer::new(service()))
         .add_service(UpkeepServer::new(service()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(AgentsServer::new(service()).max_decoding_message_size(MAX_MESSAGE_BYTES))

@@ -2,6 +2,7 @@
 
 use drover_proto::Version;
 use drover_proto::pb::monitor_server::Monitor;
+use drover_proto::pb::moves_server::Moves;
 use drover_proto::pb::operators_server::Operators;
 use drover_proto::pb::upkeep_server::Upkeep;
 use futures_util::stream::{BoxStream, StreamExt};
@@ -11,7 +12,7 @@ use super::{Reply, Service};
 use crate::server::admin::{doctor, images, nodes};
 use crate::server::auth::{join_tokens, scope_filter};
 use crate::server::images::fetch;
-use crate::server::operations::{apply, history, recover, run_verb};
+use crate::server::operations::{apply, history, moves, recover, run_verb};
 use crate::server::prelude::*;
 use crate::server::target::{Target, visible};
 use crate::server::{agents, auth, status, timeline};
@@ -119,6 +120,22 @@ impl Operators for Service {
     async fn token(&self, request: Request<pb::TokenRequest>) -> Reply<pb::TokenReply> {
         auth::admin(&request)?;
         join_tokens::issue(&self.0, request.into_inner()).map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl Moves for Service {
+    async fn r#move(&self, request: Request<pb::MoveRequest>) -> Reply<pb::MoveReply> {
+        let caller = if request.get_ref().dry_run {
+            auth::reader(&request)?
+        } else {
+            auth::operator(&request)?
+        };
+        // The other commands name, and move, the VMs of every fleet.
+        if !matches!(request.get_ref().command, Some(pb::move_request::Command::Vms(_))) {
+            caller.expect_all_fleets()?;
+        }
+        moves::run(&self.0, &caller, request.into_inner()).await.map(Response::new)
     }
 }
 

@@ -49,6 +49,7 @@ impl<'a> Activity<'a> {
     /// Whether the guest has work that is worth waiting for.
     pub fn is_active(&self, record: &'a GuestRecord) -> bool {
         match (record.lifecycle(), record.vm()) {
+            _ if let Some(to) = record.queued_move() => self.can_move(record, to),
             (Lifecycle::Queued(_), Some(vm)) => {
                 // Its turn comes only if all that its group waits for can go on.
                 let can_advance =
@@ -59,6 +60,34 @@ impl<'a> Activity<'a> {
             (Lifecycle::Queued(_) | Lifecycle::Idle(_), _) if !record.awaits_protection() => false,
             _ => self.blocking_node(record).is_none(),
         }
+    }
+
+    /// Whether a queued move's turn can come.
+    fn can_move(&self, record: &'a GuestRecord, to: &pb::Destination) -> bool {
+        let (state, records) = (self.state, &self.state.records);
+        let donor =
+            record.queued.as_ref().and_then(|queued| records.guest(&queued.errand.donor_uid));
+        let ahead = to
+            .after
+            .iter()
+            .filter_map(|uid| records.guest(uid))
+            .chain(donor)
+            .filter(|it| it.is_busy());
+        let beside = self
+            .rollouts
+            .in_turn_beside(record)
+            .iter()
+            .copied()
+            .filter(|it| !to.lost && it.uid != record.uid);
+        !self.any_disconnected
+            || (state.is_expected(&record.next_driver_id())
+                && record.node_id(&to.node).is_some_and(|node| state.is_expected(&node))
+                && ahead.chain(beside).all(|other| {
+                    self.blocking_node(other).is_none()
+                        && other.pending_move().is_none_or(|to| {
+                            other.node_id(&to.node).is_some_and(|it| state.is_expected(&it))
+                        })
+                }))
     }
 
     /// The disconnected node that the guest's work waits for, itself or through an earlier group.

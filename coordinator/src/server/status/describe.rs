@@ -38,6 +38,7 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
         conditions: last.conditions.clone(),
         drift: last.drift.clone(),
         tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
+        broken_rules: Vec::new(),
         user: record.recipe.cloud_init().and_then(|it| it.user.clone()).unwrap_or_default(),
     }
 }
@@ -47,6 +48,12 @@ fn describe_wait<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> Option
     let (records, vmid) = (&activity.state.records, record.vmid);
     match record.lifecycle() {
         Lifecycle::Idle(_) => None,
+        _ if let Some(node) = record.queued_move().and_then(|to| record.node_id(&to.node)) => {
+            Some(match activity.state.is_connected(&node) {
+                true => activity.rollouts.describe_wait(record),
+                false => format!("waiting for {}, whose agent is not connected", node.name),
+            })
+        }
         Lifecycle::Queued(_) => Some(activity.rollouts.describe_wait(record)),
         _ if let Some(node) = activity.blocking_node(record) => {
             Some(format!("waiting for {}, whose agent is not connected", node.name))
@@ -89,7 +96,7 @@ pub fn transfer(images: &ImageStore, state: &State, source: &GuestRecord) -> pb:
 
 /// The phase that users see, from a guest's lifecycle.
 pub fn phase(state: &State, record: &GuestRecord) -> Phase {
-    let is_connected = state.is_connected(&record.driver_id());
+    let is_connected = state.is_connected(&record.next_driver_id());
     if is_connected { while_connected(&state.records, record) } else { Phase::Unknown }
 }
 
@@ -97,6 +104,7 @@ fn while_connected(records: &Records, record: &GuestRecord) -> Phase {
     let has_begun =
         || record.current_report().is_some() && pending_source(records, record).is_none();
     match record.lifecycle() {
+        _ if record.queued_move().is_some() => Phase::Updating,
         Lifecycle::Working(work) | Lifecycle::AwaitingVmid(work) => match work {
             Work::Delete => Phase::Deleting,
             Work::Adopt | Work::Update | Work::CancelUpdate | Work::Release => Phase::Updating,

@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 
 use super::Activity;
 use super::describe::vm_status;
+use super::snapshot::warn_of_broken_rules;
 use crate::server::agents;
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
@@ -42,6 +43,7 @@ pub fn explain(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<p
         let events = state.events(&record.uid)?;
         let activity = Activity::of(state);
         let mut vm = vm_status(&activity, &record);
+        warn_of_broken_rules(&state.records, &[&record], std::slice::from_mut(&mut vm));
         if let Some(source) = pending_source(&state.records, &record) {
             let detail = vm_status(&activity, source).detail;
             vm.detail.extend((!detail.is_empty()).then(|| format!(" ({detail})")));

@@ -8,6 +8,7 @@ use drover_proto::pb::Phase;
 use futures_util::{Stream, stream};
 
 use super::{Activity, describe};
+use crate::plan::rules::{BrokenRule, broken_rules};
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
 use crate::server::target::Target;
@@ -18,6 +19,7 @@ pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
     let members = target.vms(records);
     let mut vms: Vec<_> = members.iter().map(|vm| describe::vm_status(&activity, vm)).collect();
     warn_of_shared_addresses(records, target, &mut vms);
+    warn_of_broken_rules(records, &members, &mut vms);
 
     let is_theirs = |record: &&GuestRecord| match &record.role {
         Role::Scratch { vm } => records.guest(vm).is_some_and(|vm| target.contains(vm)),
@@ -47,6 +49,24 @@ pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
     let fleets = fleets.into_iter().filter_map(|fleet| records.fleets.get(fleet));
     let halts = fleets.flat_map(|fleet| fleet.halts.clone()).collect();
     pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
+}
+
+/// `vms` are the status of `members`.
+pub(super) fn warn_of_broken_rules(
+    records: &Records,
+    members: &[&GuestRecord],
+    vms: &mut [pb::VmStatus],
+) {
+    let fleets = BTreeSet::from_iter(members.iter().filter_map(|vm| vm.fleet()));
+    let broken = broken_rules(
+        records.guests.values().filter(|it| it.fleet().is_some_and(|it| fleets.contains(it))),
+    );
+    for (record, vm) in members.iter().zip(vms) {
+        for BrokenRule { key, clause } in broken.get(&record.uid).into_iter().flatten() {
+            vm.broken_rules.push(key.to_string());
+            vm.warnings.push(format!("it is {clause}; `drover rebalance` mends that"));
+        }
+    }
 }
 
 fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::VmStatus]) {

@@ -113,7 +113,7 @@ fn stage(report: &pb::Report) -> Stage {
         _ if wait == Wait::Other => Stage::Waiting,
         "" => Stage::Waiting,
         "fetch" | "import" | "template" => Stage::Image,
-        "clone" | "migrate" => Stage::Clone,
+        "clone" | "migrate" | "move-vm" | "move-disk" => Stage::Clone,
         "shutdown" | "stop" | "destroy" => Stage::Stop,
         "start" => Stage::Start,
         _ => Stage::Configure,

@@ -38,7 +38,7 @@ pub struct GuestRecord {
     /// The operation that the current revision carries out.
     #[serde(default)]
     pub errand: pb::Errand,
-    /// A restart or replace that waits for its turn in a rollout. The other fields do not show it yet.
+    /// A restart, replace or move that waits for its turn in a rollout. The other fields do not show it yet.
     #[serde(default)]
     pub queued: Option<Box<QueuedChange>>,
     /// The version to revert to while a replace has not succeeded.
@@ -56,6 +56,9 @@ pub struct GuestRecord {
     /// `protect` and `keep` as last applied, in any version. Unset until a change; see `protection`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied_protection: Option<pb::Protection>,
+    /// The node that it left in a drain, or while that was lost, and that `uncordon --return` takes it back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<NodeName>,
 }
 
 /// The parts of a VM's record that a change replaces.
@@ -68,7 +71,7 @@ pub struct VmVersion {
     pub source: String,
 }
 
-/// A restart or replace that waits for its turn in a rollout.
+/// A restart, replace or move that waits for its turn in a rollout.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueuedChange {
     pub version: VmVersion,
@@ -298,8 +301,11 @@ impl GuestRecord {
         self.errand.remove.iter_mut().for_each(|remove| remove.disks.clear());
         self.queued.take_if(|queued| {
             let removes = queued.errand.remove.as_ref().is_some_and(|it| !it.disks.is_empty());
-            removes || queued.errand.kind() == pb::errand::Kind::Replace
+            removes
+                || queued.errand.kind() == pb::errand::Kind::Replace
+                || queued.errand.moving().is_some()
         });
+        self.errand.destination.take_if(|to| to.lost);
         self.queued.iter_mut().for_each(|queued| queued.consent = Some(pb::Consent::default()));
     }
 }

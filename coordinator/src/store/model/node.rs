@@ -1,6 +1,6 @@
 //! A node that has joined, and the tokens that let nodes join.
 
-use drover_proto::{ClusterName, NodeId};
+use drover_proto::{ClusterName, NodeId, pb};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -10,6 +10,12 @@ pub struct NodeRecord {
     pub certificate: String,
     pub certificate_expires_ms: i64,
     pub cordoned: bool,
+    /// An operator has declared it lost, and has not uncordoned it since.
+    #[serde(default)]
+    pub lost: bool,
+    /// The VMs that were to be recovered from it, each VMID once. It may still run them, or hold their old disks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evictions: Vec<pb::Eviction>,
 }
 
 impl NodeRecord {

@@ -10,8 +10,10 @@ use drover_proto::pb::finding::Level;
 
 use self::node_checks::{Diagnosis, NodeChecks};
 use crate::plan::Unseen;
+use crate::plan::rules::broken_rules;
 use crate::server::agents;
 use crate::server::prelude::*;
+use crate::server::target::full_name;
 
 pub async fn run(coordinator: &Coordinator, fix: bool) -> Result<pb::DoctorReply> {
     let found = examine(coordinator).await;
@@ -46,10 +48,29 @@ async fn examine(coordinator: &Coordinator) -> Vec<Diagnosis> {
         Vec::from_iter(certificates.map(|finding| Diagnosis { finding, fixable_by: None }));
     let (mut seen_shared, mut seen_guests) = (BTreeSet::new(), BTreeSet::new());
     let mut clusters = BTreeMap::new();
-    for node in records.nodes.keys() {
+    let mut misplaced: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (uid, rules) in broken_rules(records.guests.values()) {
+        records.guest(uid).into_iter().for_each(|vm| {
+            misplaced
+                .entry(vm.driver_id())
+                .or_default()
+                .extend(rules.iter().map(|it| format!("{} is {}", full_name(vm), it.clause)))
+        });
+    }
+    for (node, record) in &records.nodes {
         let cluster = &node.cluster;
         let unseen = &*clusters.entry(cluster).or_insert_with(|| Unseen::of(cluster, inventories));
         let mut checks = NodeChecks { records, inventories, unseen, node, found: &mut found };
+        let mut messages = misplaced.remove(node).unwrap_or_default();
+        messages.sort();
+        messages
+            .into_iter()
+            .for_each(|it| checks.report(Level::Warning, "placement", it, "drover rebalance"));
+        if record.lost && !state.is_connected(node) {
+            let command = format!("drover node remove {}, unless it is coming back", node.name);
+            checks.report(Level::Warning, "agent", "it has been declared lost", &command);
+            continue;
+        }
         if let Some(agent) = agents::version_of(&state, node).filter(|it| !it.remark.is_empty()) {
             let level = if agent.refused { Level::Error } else { Level::Warning };
             checks.report(level, "version", agent.remark, "");

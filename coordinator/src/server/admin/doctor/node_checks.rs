@@ -100,7 +100,15 @@ impl NodeChecks<'_> {
             !guest.lock_holder.is_empty() || (!guest.lock.is_empty() && !checked)
         };
         let busy = BTreeSet::from_iter(guests.iter().copied().filter(is_busy).map(|it| it.vmid));
-        let unused = unused(storage, &guests);
+        // On another node, a name on local storage is another volume. Only ZFS holds replicas under the same.
+        let evictions = self.records.nodes.get(self.node).map_or(&[][..], |node| &node.evictions);
+        let was_recovered = |vmid: u32| evictions.iter().any(|it| it.vmid == vmid);
+        let may_use = |guest: &&pb::Guest| {
+            storage.shared
+                || guest.node == *self.node.name
+                || (storage.r#type == "zfspool" && !was_recovered(guest.vmid))
+        };
+        let unused = unused(storage, &Vec::from_iter(guests.iter().copied().filter(may_use)));
 
         // A guest on another node may have replicas of its disks here.
         let undescribed = self.unseen.with_access_to(storage, &self.node.name);
@@ -118,10 +126,13 @@ impl NodeChecks<'_> {
             if is_worked_on || busy.contains(vmid) || self.unseen.includes(*vmid) {
                 continue;
             }
-            let whose = if inventory.vmids.contains_key(vmid) {
-                format!("guest {vmid} does not name it")
-            } else {
-                format!("there is no guest {vmid}")
+            let whose = match inventory.vmids.get(vmid) {
+                Some(node) if *node != *self.node.name && !storage.shared => {
+                    let how = if was_recovered(*vmid) { "was recovered" } else { "is" };
+                    format!("guest {vmid} {how} on {node}")
+                }
+                Some(_) => format!("guest {vmid} does not name it"),
+                None => format!("there is no guest {vmid}"),
             };
             let message =
                 format!("no config uses {id}, and {whose}; be sure nothing else keeps data in it");

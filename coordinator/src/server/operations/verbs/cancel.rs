@@ -11,11 +11,20 @@ fn decide(vm: &GuestRecord, _: &Context) -> Decision {
     let end_work = |why| (why, revised(vm, Goal::Cancelled));
     let (why, record) = match vm.lifecycle().work() {
         Some(Work::Build) => end_work("still being built"),
+        Some(Work::Update) if vm.errand.moving().is_some() => end_work("still being moved"),
         Some(Work::Adopt | Work::Update) => end_work("still being changed"),
         Some(Work::Delete) => end_work("still being deleted"),
         Some(Work::Release) => end_work("still being released"),
         Some(Work::CancelBuild | Work::CancelUpdate) | None if vm.queued.is_some() => {
             ("still queued; it stays as it is", GuestRecord { queued: None, ..vm.clone() })
+        }
+        None if vm.errand.kind() == pb::errand::Kind::Move
+            && vm.failure().is_some()
+            && !vm.is_leaving() =>
+        {
+            let mut record = vm.clone();
+            record.abandon_move();
+            ("its move has failed; it stays where it is", record)
         }
         Some(Work::CancelBuild | Work::CancelUpdate) | None => return Ok(None),
     };

@@ -24,6 +24,12 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     let why = format!("{what}: {}", vm.failure().cloned().unwrap_or_default());
     let mut action = action(vm, Kind::Retry, why);
     erasure.announce(&mut action);
+    if goal == Goal::Present && vm.errand.moving().is_some_and(|to| !to.lost) {
+        // It waits for a turn again, at which its rules are checked.
+        let record =
+            plan::moves::queue_move(vm, vm.errand.clone(), erasure.consent, &context.records);
+        return Ok(Some((action, vec![record])));
+    }
     let mut records = vec![GuestRecord { consent: Some(erasure.consent), ..revised(vm, goal) }];
     if goal == Goal::Present && !vm.was_made() {
         let source = context.records.source_of(vm).filter(|source| needs_retry(source));

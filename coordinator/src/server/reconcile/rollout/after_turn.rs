@@ -15,7 +15,19 @@ pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {
     if old_disks_are_erased || (vm.has_succeeded() && vm.open_swap().is_none()) {
         vm.previous = None;
     }
-    if vm.is_leaving() || !vm.errand.may_restart {
+    let (moves, recovers) = (vm.errand.moving().is_some(), vm.errand.recovering().is_some());
+    if vm.has_succeeded() {
+        vm.errand.destination = None;
+        vm.home.take_if(|home| *home == vm.driver && vm.queued.is_none());
+    }
+    if vm.goal == Goal::Cancelled
+        && vm.errand.kind() == pb::errand::Kind::Move
+        && vm.is_lost_cause()
+    {
+        // It is whole wherever it is, so nothing is left to finish.
+        vm.abandon_move();
+        Vec::new()
+    } else if vm.is_leaving() || recovers || !(vm.errand.may_restart || moves) {
         Vec::new()
     } else if vm.lifecycle().end() == Some(EndState::Ready) {
         // A stopped VM is no canary: it shows nothing of whether the change works.
@@ -82,7 +94,9 @@ fn halt(records: &Records, at: &GuestRecord, why: &Failure, skip: Option<&Uid>) 
     let is_affected = |group| group == halted || order.earlier(group).contains(&halted);
     let mut left = Vec::from_iter(records.guests.values().filter(|it| it.queued.is_some()));
     left.retain(|it| {
-        Some(&it.uid) != skip && it.vm().map(VmRole::group_key).is_some_and(is_affected)
+        Some(&it.uid) != skip
+            && !it.queued_move().is_some_and(|to| to.lost)
+            && it.vm().map(VmRole::group_key).is_some_and(is_affected)
     });
     let Some(mut fleet) = records.fleets.get(&vm.fleet).cloned() else { return Vec::new() };
     let untouched = match left.len() {
@@ -94,7 +108,10 @@ fn halt(records: &Records, at: &GuestRecord, why: &Failure, skip: Option<&Uid>) 
         "the rollout of {}/{} halted at {}, and {untouched} untouched: {why}",
         vm.fleet, vm.group, at.name
     );
-    let hint = "apply the old file to go back, or a corrected one to go on";
+    let hint = match at.errand.kind() {
+        pb::errand::Kind::Move => "run the command again when the cause is gone",
+        _ => "apply the old file to go back, or a corrected one to go on",
+    };
     fleet.halts.push(Failure::new(why.reason(), message, hint));
     let event = format!("left untouched, because the rollout halted at {}", at.name);
     let mut changes = vec![Change::PutFleet(fleet)];

@@ -1,9 +1,11 @@
-//! Takes queued restarts and replaces in turn. All its state is in the records, so it resumes after any restart.
+//! Takes queued restarts, replaces and moves in turn. All its state is in the records, so it resumes after any restart.
 
 mod after_turn;
+mod moves;
 mod queue;
 mod whose_turn;
 
 pub use after_turn::{after_turn, halt_without_disks};
+pub use moves::{advance_moves, give_up_recovery};
 pub use queue::Rollouts;
 pub use whose_turn::advance;

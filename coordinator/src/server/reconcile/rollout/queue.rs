@@ -7,6 +7,8 @@ use crate::server::prelude::*;
 #[derive(Default)]
 pub(super) struct GroupRollout<'a> {
     pub queued: Vec<&'a GuestRecord>,
+    /// Queued too, and given their turn by other rules.
+    pub moves: Vec<&'a GuestRecord>,
     /// The VMs whose turn it is: they are down, or may go down.
     pub in_turn: Vec<&'a GuestRecord>,
     /// Scratch VMs that are not made yet. No VM is stopped before all are.
@@ -26,12 +28,17 @@ impl<'a> Rollouts<'a> {
             if still_needs_donor(record) {
                 needed_donors.insert(record.errand.donor_uid.as_str());
             }
-            if record.errand.may_restart && record.is_underway() && !record.is_leaving() {
+            let disturbs = record.errand.may_restart || record.errand.moving().is_some();
+            if disturbs && record.is_underway() && !record.is_leaving() {
                 groups.entry(vm.group_key()).or_default().in_turn.push(record);
             }
             if let Some(queued) = &record.queued {
                 needed_donors.insert(&queued.errand.donor_uid);
                 let group = groups.entry(vm.group_key()).or_default();
+                if queued.errand.moving().is_some() {
+                    group.moves.push(record);
+                    continue;
+                }
                 group.queued.push(record);
                 let donor = records.guest(&queued.errand.donor_uid);
                 group.unmade_donors.extend(donor.filter(|donor| donor.is_underway()));
@@ -59,12 +66,28 @@ impl<'a> Rollouts<'a> {
     pub fn awaited_by(&self, record: &'a GuestRecord) -> Vec<&'a GuestRecord> {
         let own = self.group_of(record).into_iter().flat_map(|it| [&it.unmade_donors, &it.in_turn]);
         let ahead = record.vm().and_then(|vm| self.ahead_of(vm.group_key()));
-        let ahead = ahead.into_iter().flat_map(|(_, it)| [&it.queued, &it.in_turn]);
+        let ahead = ahead.into_iter().flat_map(|(_, it)| [&it.queued, &it.moves, &it.in_turn]);
         own.chain(ahead).flatten().copied().collect()
     }
 
+    /// The VMs of its group that are down or moving, and so may stand between a queued move and its turn.
+    pub fn in_turn_beside(&self, record: &'a GuestRecord) -> &[&'a GuestRecord] {
+        self.group_of(record).map_or(&[], |group| &group.in_turn)
+    }
+
     pub fn describe_wait(&self, record: &'a GuestRecord) -> String {
-        if let Some(((_, group), _)) = record.vm().and_then(|vm| self.ahead_of(vm.group_key())) {
+        if let Some(to) = record.queued_move() {
+            let place = if to.node == to.from { &to.storage } else { &to.node };
+            let is_rebuilt =
+                record.queued.as_ref().is_some_and(|it| !it.errand.donor_uid.is_empty());
+            if is_rebuilt {
+                format!("waiting for its new disks on {place}")
+            } else {
+                format!("queued to move to {place}")
+            }
+        } else if let Some(((_, group), _)) =
+            record.vm().and_then(|vm| self.ahead_of(vm.group_key()))
+        {
             format!("untouched until group {group} is done")
         } else if self.group_of(record).is_some_and(|group| !group.unmade_donors.is_empty()) {
             "untouched until the new disks are made".to_owned()

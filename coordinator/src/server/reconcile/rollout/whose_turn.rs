@@ -36,12 +36,12 @@ pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec
 }
 
 /// How many VMs of the group may be down at once.
-fn max_down(&QueuedChange { canary, max_unavailable, .. }: &QueuedChange) -> usize {
+pub(super) fn max_down(&QueuedChange { canary, max_unavailable, .. }: &QueuedChange) -> usize {
     let most = if canary > 0 { canary.min(max_unavailable) } else { max_unavailable };
     most.max(1) as usize
 }
 
-fn donor_failure(records: &Records, vm: &GuestRecord) -> Option<Failure> {
+pub(super) fn donor_failure(records: &Records, vm: &GuestRecord) -> Option<Failure> {
     let uid = Some(&vm.queued.as_ref()?.errand.donor_uid).filter(|uid| !uid.is_empty())?;
     failure_of(records, uid, || {
         Failure::new(Reason::TaskFailed, "the scratch VM that held them is gone", "apply again")
@@ -49,7 +49,7 @@ fn donor_failure(records: &Records, vm: &GuestRecord) -> Option<Failure> {
 }
 
 /// Makes the queued change the VM's next revision.
-fn begin_turn(records: &Records, mut vm: GuestRecord) -> GuestRecord {
+pub(super) fn begin_turn(records: &Records, mut vm: GuestRecord) -> GuestRecord {
     let (Some(queued), Some(role)) = (vm.queued.take(), vm.vm()) else { return vm };
     let before = vm.version(role);
     vm.install(queued.version);

@@ -1,0 +1,38 @@
+//! What Proxmox's HA is configured to do.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use drover_proto::Vmid;
+
+use super::Node;
+use crate::pve::ha_rules::{HaConfig, Section, sections};
+
+impl Node {
+    /// The VMs that are HA resources.
+    pub(crate) fn ha_resources(&self) -> io::Result<BTreeMap<Vmid, Section>> {
+        let all = self.ha_sections("resources")?.into_iter().filter(|(_, it)| it.kind == "vm");
+        Ok(all.filter_map(|(id, section)| Some((id.parse().ok()?, section))).collect())
+    }
+
+    pub(crate) fn ha_config(&self) -> io::Result<HaConfig> {
+        let (rules, groups) = (self.ha_sections("rules")?, self.ha_sections("groups")?);
+        Ok(HaConfig { resources: self.ha_resources()?, rules, groups })
+    }
+
+    fn ha_sections(&self, file: &str) -> io::Result<BTreeMap<String, Section>> {
+        Ok(sections(&self.read(format!("/etc/pve/ha/{file}.cfg"))?.unwrap_or_default()))
+    }
+
+    pub fn is_ha_resource(&self, vmid: Vmid) -> io::Result<bool> {
+        Ok(self.ha_resources()?.contains_key(&vmid))
+    }
+
+    /// HA starts it whenever it finds it stopped. That is also what a resource without a state asks for.
+    pub fn ha_keeps_running(&self, vmid: Vmid) -> io::Result<bool> {
+        let resources = self.ha_resources()?;
+        Ok(resources
+            .get(&vmid)
+            .is_some_and(|it| matches!(it.get("state"), "" | "started" | "enabled")))
+    }
+}
