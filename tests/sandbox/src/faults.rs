@@ -18,6 +18,12 @@ use crate::pve::task;
 /// A lasting state of one node.
 pub enum Switch<'a> {
     QuorumLost,
+    /// Without power.
+    Down,
+    /// Without a network.
+    Isolated,
+    /// Powered on again, with its `onboot` VMs yet to start.
+    Booting,
     CopyRate,
     Storage(&'a str),
     IgnoresShutdown(Vmid),
@@ -27,6 +33,9 @@ impl Switch<'_> {
     fn path(&self, node: &Node) -> PathBuf {
         let name = match self {
             Self::QuorumLost => "quorum-lost".to_owned(),
+            Self::Down => "down".to_owned(),
+            Self::Isolated => "isolated".to_owned(),
+            Self::Booting => "booting".to_owned(),
             Self::CopyRate => "copy-rate".to_owned(),
             Self::Storage(id) => format!("storage-{id}"),
             Self::IgnoresShutdown(vmid) => format!("ignores-shutdown-{vmid}"),
@@ -91,6 +100,18 @@ pub enum Point {
     Allocated,
     /// Part of a disk is copied
     Copying,
+    /// migrate, live: the target's guest waits, and its disks are empty
+    Started,
+    /// migrate, live: the disks are mirrored, and part of the memory is sent
+    Memory,
+    /// migrate, live: the memory is sent, and both guests are paused
+    Switched,
+    /// migrate: the config names the target's volumes, and is still on the source
+    Rewritten,
+    /// migrate: the config is on the target
+    Moved,
+    /// migrate, live: the target's guest runs, and the source's is not yet stopped
+    Resumed,
     /// destroy: disks freed, config untouched. migrate: moved, still locked. move: the disk, or
     /// with --delete its source, is in no config
     Freed,

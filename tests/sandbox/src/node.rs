@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
+use crate::faults::Switch;
 use crate::layout::{NodeSpec, Sandbox};
 use crate::{files, sys};
 
@@ -15,6 +16,9 @@ pub type Vmid = u32;
 
 /// How often a waiting stand-in looks again.
 pub const POLL: Duration = Duration::from_millis(10);
+
+/// Set for the commands that a migration or a booting node runs, which stay out of `calls.jsonl`.
+pub const UNLOGGED_VARIABLE: &str = "DROVER_SANDBOX_UNLOGGED";
 
 pub struct Node {
     pub sandbox: Rc<Sandbox>,
@@ -72,6 +76,14 @@ impl Node {
         found.with_context(|| format!("no such cluster node '{name}'"))
     }
 
+    pub fn is_offline(&self) -> bool {
+        Switch::Down.is_on(self) || Switch::Isolated.is_on(self)
+    }
+
+    pub fn reaches(&self, other: &Self) -> bool {
+        self.spec.id == other.spec.id || !self.is_offline() && !other.is_offline()
+    }
+
     /// Where an absolute path of this node really is.
     pub fn path(&self, on_node: &str) -> PathBuf {
         self.root.join(on_node.trim_start_matches('/'))
@@ -127,6 +139,9 @@ impl Node {
     }
 
     pub fn log_call(&self, program: &str, args: &[String]) -> Result<()> {
+        if std::env::var_os(UNLOGGED_VARIABLE).is_some() {
+            return Ok(());
+        }
         let argv: Vec<&str> =
             [program].into_iter().chain(args.iter().map(String::as_str)).collect();
         let preloaded = std::env::var_os("DROVER_SANDBOX_PRELOADED").is_some();

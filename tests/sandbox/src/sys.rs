@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -97,4 +99,47 @@ pub fn set_title(title: &str, area: std::ops::Range<usize>) {
         start.write_bytes(0, area.len());
         start.copy_from(title.as_ptr(), title.len().min(area.len().saturating_sub(1)));
     }
+}
+
+/// A control message that carries one descriptor.
+#[repr(C)]
+struct Rights {
+    header: libc::cmsghdr,
+    descriptor: RawFd,
+}
+
+/// Calls `transfer` with a message of one byte and one descriptor, and returns the descriptor that
+/// the message then holds.
+fn with_rights(
+    descriptor: RawFd,
+    transfer: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> Option<RawFd> {
+    // SAFETY: both are plain C structures, valid when zeroed.
+    let (mut rights, mut message): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    rights.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<RawFd>()) as _;
+    (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    rights.descriptor = descriptor;
+    let mut byte = 0u8;
+    let mut data = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+    message.msg_control = (&raw mut rights).cast();
+    message.msg_controllen = size_of::<Rights>() as _;
+    (transfer(&mut message) == 1 && rights.descriptor >= 0).then_some(rights.descriptor)
+}
+
+pub fn send_descriptor(peer: &UnixStream, descriptor: BorrowedFd) {
+    // SAFETY: the message's buffers outlive the call.
+    with_rights(descriptor.as_raw_fd(), |message| unsafe {
+        libc::sendmsg(peer.as_raw_fd(), message, libc::MSG_NOSIGNAL)
+    });
+}
+
+/// `None` once the peer has sent all it has.
+pub fn receive_descriptor(peer: &UnixStream) -> Option<OwnedFd> {
+    // SAFETY: the message's buffers outlive the call.
+    let received = with_rights(-1, |message| unsafe {
+        libc::recvmsg(peer.as_raw_fd(), message, libc::MSG_CMSG_CLOEXEC)
+    })?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(received) })
 }

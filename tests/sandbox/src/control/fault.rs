@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Subcommand, ValueEnum};
 use nix::unistd;
 
-use super::build;
+use super::{build, outage};
 use crate::faults::{self, Effect, Health, Point, Switch, Trap};
 use crate::layout::Sandbox;
 use crate::node::{Node, POLL, Vmid};
@@ -70,6 +70,12 @@ pub enum Fault {
     IgnoreShutdown { vmid: Vmid },
     /// SIGKILL a node's agent, commands and guests, as a power cut would
     PowerCut,
+    /// Cut a node's power and have its cluster see it offline, until `start`
+    NodeDown,
+    /// Cut a node off from its cluster and kill its agent; its guests keep running
+    Isolate,
+    /// Undo `isolate`, and start the node's agent
+    Rejoin,
     /// Undo every fault, and lift the copy rate
     Clear,
 }
@@ -144,6 +150,7 @@ impl Fault {
                     Switch::QuorumLost.set(node, (state == Quorum::Lost).then_some("1"))
                 })?;
                 daemon::clusters(sandbox).iter().try_for_each(cfs::publish_members)?;
+                daemon::clusters(sandbox).iter().try_for_each(outage::finish_boots)?;
             }
             Self::Storage { storage, state } => {
                 nodes.iter().try_for_each(|node| Storage::find(node, &storage).map(drop))?;
@@ -191,6 +198,9 @@ impl Fault {
             Self::PowerCut => {
                 nodes.iter().try_for_each(|node| process::kill_all(sandbox, Some(&node.spec.id)))?
             }
+            Self::NodeDown => nodes.iter().try_for_each(outage::power_off)?,
+            Self::Isolate => nodes.iter().try_for_each(outage::isolate)?,
+            Self::Rejoin => nodes.iter().try_for_each(outage::rejoin)?,
             Self::Clear => clear(sandbox, &nodes)?,
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod build;
 mod fault;
+mod outage;
 mod services;
 mod shape;
 
@@ -57,7 +58,7 @@ enum Action {
     },
     /// SIGKILL `coordinator`, or a node's agent by node name, and nothing that it started
     Kill { dir: PathBuf, who: String },
-    /// Start `coordinator`, or a node's agent by node name
+    /// Start `coordinator`, or a node's agent by node name; a node that is down boots first
     Start { dir: PathBuf, who: String },
     /// Stop everything, commands and guests included; the files stay
     Down { dir: PathBuf },
@@ -106,10 +107,19 @@ fn act(action: Action) -> Result<()> {
             run_on(&Node::find(&open(&dir)?, &node)?, program, &args)
         }
         Action::Kill { dir, who } => Service::named(&open(&dir)?, &who)?.kill(),
-        Action::Start { dir, who } => Service::named(&open(&dir)?, &who)?.start(),
+        Action::Start { dir, who } => start(&open(&dir)?, &who),
         Action::Down { dir } => down(&open(&dir)?),
         Action::Fault { dir, node, fault } => fault.inject(&open(&dir)?, &node),
         Action::Daemon { dir } => daemon::run(&open(&dir)?),
+    }
+}
+
+fn start(sandbox: &Rc<Sandbox>, who: &str) -> Result<()> {
+    match Node::find(sandbox, who) {
+        Ok(node) if Switch::Down.is_on(&node) => {
+            outage::power_on(&node).and_then(|()| outage::restart_agent(&node))
+        }
+        _ => Service::named(sandbox, who)?.start(),
     }
 }
 
@@ -119,6 +129,7 @@ fn up(sandbox: &Rc<Sandbox>, copy_rate: Option<u64>, nodes_only: bool) -> Result
         build::link_programs(node)?;
         copy_rate.map_or(Ok(()), |rate| Switch::CopyRate.set(node, Some(&rate.to_string())))?;
     }
+    nodes.iter().filter(|node| Switch::Down.is_on(node)).try_for_each(outage::power_on)?;
     for cluster in daemon::clusters(sandbox) {
         cfs::publish_members(&cluster)?;
         cfs::rescan(&cluster)?;
@@ -152,6 +163,8 @@ fn down(sandbox: &Rc<Sandbox>) -> Result<()> {
 }
 
 fn run_on(node: &Node, program: OsString, args: &[OsString]) -> Result<()> {
+    let id = &node.spec.id;
+    anyhow::ensure!(!Switch::Down.is_on(node), "{id} is down; `drover-sandbox start` boots it");
     let error = services::on_node(node, &program)?.args(args).exec();
     Err(error).with_context(|| format!("cannot run {}", program.display()))
 }

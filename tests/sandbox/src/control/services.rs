@@ -155,6 +155,10 @@ impl Service {
         self.sandbox.dir.join(format!("run/{}.{extension}", self.name()))
     }
 
+    pub fn has_joined(&self) -> bool {
+        self.run_file("joined").exists()
+    }
+
     pub fn running(&self) -> Option<Process> {
         let pid = files::text(&self.run_file("pid")).trim().parse().ok()?;
         Process::find(Pid::from_raw(pid)).filter(|process| process.is_registered(&self.sandbox))
@@ -209,7 +213,7 @@ impl Service {
                 command.args(["serve", "--dir"]).arg(state);
             }
             Role::Agent(node) => {
-                if !self.run_file("joined").exists() {
+                if !self.has_joined() {
                     let reply = ask(&self.sandbox, &["token", "--uses", "1"])?;
                     let token =
                         reply["token"].as_str().context("`drover token` printed no token")?;

@@ -2,30 +2,27 @@
 //! is a loopback one, two TCP ports there. It dials nothing.
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
+use super::ports::Ports;
+use super::state::{self, State};
 use super::{RUN_DIR, qga, run_file};
-use crate::node::{Node, Vmid};
+use crate::node::{Node, POLL, Vmid};
 use crate::process::Process;
 use crate::pve::config::Config;
 use crate::pve::formats::cidr;
 use crate::pve::props::{Nic, Props};
 use crate::pve::volume::Volume;
 use crate::{files, sys};
-
-const SSH: (u16, &str) = (2222, "SSH-2.0-sandbox\r\n");
-const HTTP: (u16, &str) =
-    (8080, "HTTP/1.1 200 OK\r\nContent-Length: 3\r\nConnection: close\r\n\r\nok\n");
 
 #[derive(Serialize, Deserialize)]
 pub struct Interface {
@@ -40,7 +37,11 @@ pub struct Machine {
     pub name: String,
     has_socket: bool,
     runs_agent: bool,
-    boot_disk: Option<PathBuf>,
+    /// The addresses at which it opens its ports.
+    served: Vec<IpAddr>,
+    booted: SystemTime,
+    /// The node that it is migrating from.
+    pub source: Option<String>,
     pub nics: Vec<Interface>,
 }
 
@@ -50,14 +51,24 @@ impl Machine {
             Volume::parse(node, volid)
                 .is_ok_and(|snippet| files::text(&snippet.path()).contains("qemu-guest-agent"))
         };
+        let nics: Vec<_> =
+            (0..32).filter_map(|index| interface(node, vmid, config, index)).collect();
+        let addresses = nics.iter().flat_map(|nic| &nic.addresses).map(|(address, _)| *address);
+        let serves = |address: &IpAddr| {
+            address.is_ipv4()
+                && address.is_loopback()
+                && !boot_disk(node, config).as_ref().is_some_and(is_broken)
+        };
         Self {
             vmid,
             name: config.get("name").map_or(format!("vm{vmid}"), str::to_owned),
             has_socket: config.enables_agent(),
             runs_agent: super::has_agent(node, vmid)
                 || config.snippets().iter().any(installs_agent),
-            boot_disk: boot_disk(node, config),
-            nics: (0..32).filter_map(|index| interface(node, vmid, config, index)).collect(),
+            served: addresses.filter(serves).collect(),
+            booted: SystemTime::now(),
+            source: None,
+            nics,
         }
     }
 }
@@ -107,10 +118,18 @@ fn lease(node: &Node, vmid: Vmid, index: u8) -> Ipv4Addr {
 
 pub fn main(node: &Node, _: &[String]) -> Result<()> {
     let machine: Machine = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
-    let (pid_file, socket) = (run_file(node, machine.vmid, "pid"), format!("{}.qga", machine.vmid));
+    let (vmid, pid_file) = (machine.vmid, run_file(node, machine.vmid, "pid"));
+    let source = machine.source.as_ref().map(|id| Node::find(&node.sandbox, id)).transpose()?;
+    let (socket, ports_socket) = (format!("{vmid}.qga"), format!("{vmid}.ports"));
+    let mut ports = Ports::default();
+    if let Some(source) = &source {
+        std::env::set_current_dir(source.path(RUN_DIR))?;
+        ports = Ports::shared_at(ports_socket.as_ref());
+    }
     std::env::set_current_dir(node.path(RUN_DIR))?;
-    files::remove(socket.as_ref())?;
-    let listener = machine.has_socket.then(|| UnixListener::bind(&socket)).transpose()?;
+    let listener = machine.has_socket.then(|| UnixListener::bind(socket)).transpose()?;
+    let sharer =
+        (!machine.served.is_empty()).then(|| UnixListener::bind(ports_socket)).transpose()?;
     unistd::setsid()?;
     if let Some(pid) = sys::fork()? {
         Process::find(pid).context("the guest died")?.register(&node.sandbox, &node.spec.id)?;
@@ -120,20 +139,13 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     unistd::dup2_stdout(&null)?;
     unistd::dup2_stderr(&null)?;
 
-    let boot_time = node.sandbox.settings.boot_time;
-    let cloud_init_done = Instant::now() + boot_time * 2;
-    thread::sleep(boot_time);
-    let addresses = machine.nics.iter().flat_map(|nic| &nic.addresses).map(|(address, _)| *address);
-    let serves = |address: &IpAddr| {
-        address.is_ipv4()
-            && address.is_loopback()
-            && !machine.boot_disk.as_ref().is_some_and(is_broken)
-    };
-    for address in addresses.filter(serves) {
-        for service in [SSH, HTTP] {
-            thread::spawn(move || serve_tcp(address, service));
-        }
-    }
+    sharer.into_iter().for_each(|socket| ports.share(socket));
+    source.map_or(Ok(()), |source| await_resume(node, &source, vmid))?;
+    let (boot_time, age) =
+        (node.sandbox.settings.boot_time, machine.booted.elapsed().unwrap_or_default());
+    let cloud_init_done = Instant::now() + (boot_time * 2).saturating_sub(age);
+    thread::sleep(boot_time.saturating_sub(age));
+    machine.served.iter().for_each(|address| ports.open(*address));
     if let Some(listener) = listener {
         thread::spawn(move || {
             let mut agent = qga::Agent::new(&machine, cloud_init_done);
@@ -151,19 +163,20 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn serve_tcp(address: IpAddr, (port, greeting): (u16, &str)) {
-    // Another guest may hold the address for now.
-    let listener = loop {
-        match TcpListener::bind((address, port)) {
-            Ok(listener) => break listener,
-            Err(_) => thread::sleep(Duration::from_millis(200)),
+/// The two QEMUs finish a memory transfer by themselves if the worker that began it dies.
+fn await_resume(node: &Node, source: &Node, vmid: Vmid) -> Result<()> {
+    let is_abandoned =
+        || state::sender_died(node, vmid) && state::recorded(node, vmid) == State::InMigrate;
+    loop {
+        node.wait_for(None, || state::recorded(node, vmid) == State::Running || is_abandoned())?;
+        if state::recorded(node, vmid) == State::Running {
+            return Ok(());
         }
-    };
-    for mut client in listener.incoming().flatten() {
-        if port == HTTP.0 {
-            let _ = client.set_read_timeout(Some(Duration::from_secs(2)));
-            let _ = client.read(&mut [0; 8192]);
+        // A power cut takes the source's guest a moment after the worker.
+        thread::sleep(POLL * 10);
+        if is_abandoned() && node.reaches(source) && super::pid(source, vmid).is_some() {
+            state::switch_over(source, node, vmid)?;
         }
-        let _ = client.write_all(greeting.as_bytes());
+        files::remove(&run_file(node, vmid, "sender"))?;
     }
 }

@@ -1,7 +1,9 @@
 //! Running guests, as the node sees them: a process, a pid file and an agent socket.
 
 mod machine;
+mod ports;
 mod qga;
+pub mod state;
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -61,16 +63,49 @@ pub fn record_agent(node: &Node, vmid: Vmid, installed: bool) -> Result<()> {
     if installed { files::append(&marker).map(drop) } else { files::remove(&marker) }
 }
 
-/// Returns once the guest has written its pid file.
+/// Adds a line to `logs/guests.log`, by which a test tells a boot from a migration.
+fn log_event(node: &Node, vmid: Vmid, event: &str) -> Result<()> {
+    let log = files::append(&node.sandbox.dir.join("logs/guests.log"))?;
+    files::print_line(log, format!("{event} {vmid} {}", node.spec.id));
+    Ok(())
+}
+
+/// Boots the guest.
 pub fn spawn(node: &Node, vmid: Vmid, config: &Config) -> Result<()> {
-    let machine = Machine::describe(node, vmid, config);
+    launch(node, vmid, &Machine::describe(node, vmid, config))?;
+    log_event(node, vmid, "boot")
+}
+
+/// Starts a process that waits to take over from the guest on `source`, as that one was booted.
+pub fn spawn_incoming(node: &Node, vmid: Vmid, source: &Node) -> Result<()> {
+    let mut machine: Machine =
+        serde_json::from_str(&files::text(&run_file(source, vmid, "machine")))
+            .with_context(|| format!("VM {vmid} not running"))?;
+    machine.source = Some(source.spec.id.clone());
+    launch(node, vmid, &machine)
+}
+
+fn clear_files(node: &Node, vmid: Vmid) -> Result<()> {
+    let extensions = ["pid", "qga", "ports", "machine", "state", "sender", "held"];
+    extensions.iter().try_for_each(|extension| files::remove(&run_file(node, vmid, extension)))
+}
+
+/// Returns once the guest has written its pid file.
+fn launch(node: &Node, vmid: Vmid, machine: &Machine) -> Result<()> {
+    clear_files(node, vmid)?;
+    files::replace(&run_file(node, vmid, "machine"), serde_json::to_string(machine)?)?;
+    if machine.source.is_some() {
+        state::set(node, vmid, state::State::InMigrate)?;
+    }
+    let incoming = format!("unix:/run/qemu-server/{vmid}.migrate");
     let mut child = Command::new(node.path(PROGRAM))
         .args(["-id", &vmid.to_string(), "-name", &machine.name, "-pidfile"])
         .arg(run_file(node, vmid, "pid"))
         .arg("-daemonize")
+        .args(machine.source.iter().flat_map(|_| ["-incoming", &incoming, "-S"]))
         .stdin(Stdio::piped())
         .spawn()?;
-    serde_json::to_writer(child.stdin.take().context("no stdin")?, &machine)?;
+    serde_json::to_writer(child.stdin.take().context("no stdin")?, machine)?;
     if !child.wait()?.success() {
         bail!("start failed: QEMU exited with code 1");
     }
@@ -85,7 +120,7 @@ pub fn end(node: &Node, vmid: Vmid) -> Result<()> {
         node.wait_for(None, || !process.is_alive())?;
         rrd::request_refresh(node);
     }
-    ["pid", "qga"].iter().try_for_each(|extension| files::remove(&run_file(node, vmid, extension)))
+    clear_files(node, vmid)
 }
 
 /// Sends the guest agent one command that takes no arguments.

@@ -10,9 +10,9 @@ use super::storage::{Family, Storage};
 use super::volume::{ORIGIN_PREFIX, Volume};
 use super::{image, rrd};
 use crate::faults::{self, Health, Point};
-use crate::files;
 use crate::node::{Node, Vmid};
 use crate::units::{GIB, KIB, MIB};
+use crate::{files, guest};
 
 const QCOW2_OPTIONS: &str = "fmt=qcow2 cluster_size=65536 extended_l2=off";
 const OVERLAY_OPTIONS_9: &str =
@@ -354,13 +354,23 @@ impl<'a> Volume<'a> {
             bail!("base volume '{}' is still in use by linked clones", self.own_volname());
         }
         let (path, origin) = (self.path(), self.origin());
+        let name = format!("{}/{}", storage.group(), self.name);
         if !path.exists() {
             match storage.family {
                 Family::Files => warn!("disk image '{}' does not exist", self.shown_path()),
-                Family::LvmThin => {}
-                Family::Lvm | Family::Zfs => return self.existing_size().map(drop),
+                Family::LvmThin | Family::Zfs => {}
+                Family::Lvm => {
+                    bail!("lvremove '{name}' error:   Failed to find logical volume \"{name}\"")
+                }
             }
             return Ok(());
+        }
+        if self.owner.is_some_and(|vmid| guest::state::holds(storage.node, vmid, &self.id())) {
+            match storage.family {
+                Family::Files => {}
+                Family::Zfs => bail!("zfs error: cannot destroy '{name}': dataset is busy"),
+                _ => bail!("lvremove '{name}' error:   Logical volume {name} in use."),
+            }
         }
         files::remove(&path)?;
         origin.map_or(Ok(()), |origin| files::remove(&storage.dir().join(origin)))?;

@@ -1,7 +1,7 @@
 //! The cluster file system: configs, and the status files that follow them.
 //!
 //! An index remembers each file as it was last seen. A config that differs from its entry was
-//! changed by hand, and the volumes it names are made to exist.
+//! changed by hand, and the volumes it names are made to exist, unless it came from another node.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -31,7 +31,9 @@ pub const VERSIONED: [&str; 7] = [
 pub const GUEST_FOLDERS: [(&str, &str); 2] = [("qemu", "qemu-server"), ("lxc", "lxc")];
 
 pub fn is_quorate(node: &Node) -> bool {
-    !Switch::QuorumLost.is_on(node)
+    let members = node.members();
+    let votes = members.iter().filter(|member| node.reaches(member)).count();
+    !Switch::QuorumLost.is_on(node) && votes * 2 > members.len()
 }
 
 pub fn check_quorum(node: &Node) -> Result<()> {
@@ -171,16 +173,14 @@ pub fn rescan(node: &Node) -> Result<()> {
         for (kind, folder) in GUEST_FOLDERS {
             let folder = path(node, &format!("nodes/{holder}/{folder}"));
             for vmid in vmids_in(&folder) {
-                if !present.insert(vmid.to_string()) {
+                let file = folder.join(format!("{vmid}.conf"));
+                let seen = stamp(&file);
+                if file.symlink_metadata().is_err() || !present.insert(vmid.to_string()) {
                     continue;
                 }
-                let changed = index.note_guest(
-                    vmid,
-                    kind,
-                    &holder,
-                    stamp(&folder.join(format!("{vmid}.conf"))),
-                );
-                if changed
+                let moved = index.holder(vmid).is_some_and(|before| before != holder);
+                if index.note_guest(vmid, kind, &holder, seen)
+                    && !moved
                     && let Ok(member) = node.member(&holder)
                     && let Some(config) = peek(&member, vmid)
                 {
@@ -191,7 +191,10 @@ pub fn rescan(node: &Node) -> Result<()> {
     }
     let gone = index.guests().map(|(vmid, _)| vmid.clone()).filter(|vmid| !present.contains(vmid));
     for vmid in gone.collect::<Vec<_>>() {
-        index.forget_guest(&vmid);
+        // A config that was renamed during the scan must not leave `.vmlist` for a moment.
+        if vmid.parse().ok().and_then(|vmid| locate(node, vmid)).is_none() {
+            index.forget_guest(&vmid);
+        }
     }
     index.publish(node)
 }
@@ -206,7 +209,8 @@ pub fn publish_members(node: &Node) -> Result<()> {
             format!("{{\n\"nodename\": \"{}\",\n\"version\": {version}", viewer.spec.name);
         if !viewer.spec.standalone {
             let line = |(peer, id): (&Node, u32)| {
-                let sees = peer.spec.id == viewer.spec.id || is_quorate(peer) && is_quorate(viewer);
+                let apart = Switch::QuorumLost.is_on(peer) || Switch::QuorumLost.is_on(viewer);
+                let sees = peer.spec.id == viewer.spec.id || viewer.reaches(peer) && !apart;
                 let (name, online) = (&peer.spec.name, u8::from(sees));
                 format!(
                     "  \"{name}\": {{ \"id\": {id}, \"online\": {online}, \"ip\": \"127.0.0.1\"}}"
@@ -264,6 +268,10 @@ impl Index {
 
     fn guests(&self) -> impl Iterator<Item = (&String, &(String, u64))> {
         self.entries.iter().filter(|(key, _)| key.starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    fn holder(&self, vmid: Vmid) -> Option<&str> {
+        self.entries.get(&vmid.to_string())?.0.split(' ').nth(1)
     }
 
     fn version(&self, key: &str) -> u64 {

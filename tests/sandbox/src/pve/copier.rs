@@ -108,13 +108,13 @@ impl Job {
     fn check_storages(&self, node: &Node, offset: u64) -> Result<()> {
         for (image, action) in [(&self.source, "reading"), (&self.target, "writing")] {
             let Some((holder, storage)) = &image.storage else { continue };
-            let reason =
-                match faults::health_when_responsive(&Node::find(&node.sandbox, holder)?, storage)?
-                {
-                    Health::Offline => "Input/output error",
-                    Health::Full if action == "writing" => "No space left on device",
-                    _ => continue,
-                };
+            let holder = Node::find(&node.sandbox, holder)?;
+            let reason = match faults::health_when_responsive(&holder, storage)? {
+                _ if !node.reaches(&holder) => "Input/output error",
+                Health::Offline => "Input/output error",
+                Health::Full if action == "writing" => "No space left on device",
+                _ => continue,
+            };
             bail!("qemu-img: error while {action} at byte {offset}: {reason}");
         }
         Ok(())

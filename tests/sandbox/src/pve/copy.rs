@@ -48,9 +48,13 @@ pub fn convert(source: Image, target: &Volume, bytes: u64, limit_kib: Option<u64
     Ok(())
 }
 
+/// So many hundredths of a percent of `bytes`.
+pub fn share(bytes: u64, hundredths: u64) -> u64 {
+    u64::try_from(u128::from(bytes) * u128::from(hundredths) / 10_000).unwrap_or(bytes)
+}
+
 fn report(bytes: u64, hundredths: u64) {
-    let done = u64::try_from(u128::from(bytes) * u128::from(hundredths) / 10_000).unwrap_or(bytes);
-    let (done, total) = (render_bytes(done), render_bytes(bytes));
+    let (done, total) = (render_bytes(share(bytes, hundredths)), render_bytes(bytes));
     say!("transferred {done} of {total} ({}.{:02}%)", hundredths / 100, hundredths % 100);
 }
 
@@ -66,6 +70,18 @@ pub fn run(
     target: &Volume,
     limit_kib: Option<u64>,
     report: impl Fn(u64),
+) -> Result<()> {
+    run_with(node, source, target, limit_kib, report, |line| say!("{line}"))
+}
+
+/// As [`run`], and hands the copier's other lines to `complain`.
+pub fn run_with(
+    node: &Node,
+    source: Image,
+    target: &Volume,
+    limit_kib: Option<u64>,
+    report: impl Fn(u64),
+    complain: impl Fn(&str),
 ) -> Result<()> {
     let (verb, vmid) = node.call.get();
     let job = Job {
@@ -101,7 +117,7 @@ pub fn run(
         }
         match line.trim_end().parse() {
             Ok(hundredths) => report(hundredths),
-            Err(_) => say!("{}", line.trim_end()),
+            Err(_) => complain(line.trim_end()),
         }
     }
     let status = child.wait()?;

@@ -10,6 +10,8 @@ pub mod formats;
 pub mod ha;
 pub mod image;
 pub mod lock;
+pub mod mapping;
+pub mod mirror;
 pub mod options;
 pub mod pools;
 pub mod props;

@@ -27,7 +27,7 @@ impl Report {
     pub fn publish(&mut self, cluster: &Node) -> Result<()> {
         let now = files::now();
         self.0.retain(|_, (time, _)| now.saturating_sub(*time) < LINGER_SECONDS);
-        for node in cluster.members() {
+        for node in cluster.members().into_iter().filter(|node| !node.is_offline()) {
             self.0.extend(entries(&node, now).into_iter().map(|(key, line)| (key, (now, line))));
         }
         let lines = self.0.iter().map(|(key, (_, values))| format!("{key}:{values}\n"));

@@ -8,13 +8,14 @@ use crate::node::{Node, Vmid};
 use crate::pve::config::{self, Config};
 use crate::pve::copier::Image;
 use crate::pve::lock::{self, Mode};
+use crate::pve::mirror::Mirrors;
 use crate::pve::props::Props;
 use crate::pve::storage::{Family, Storage};
 use crate::pve::volume::Volume;
 use crate::pve::{args, cfs, copy, image};
 use crate::units::{self, GIB, KIB, MIB};
 
-const CLOUDINIT_BYTES: u64 = 4 * MIB;
+pub const CLOUDINIT_BYTES: u64 = 4 * MIB;
 const TPM_BYTES: u64 = 4 * MIB;
 
 /// The storage and size in `STORAGE:GIB`.
@@ -70,11 +71,13 @@ pub struct Maker<'a> {
     node: &'a Node,
     vmid: Vmid,
     made: Vec<Volume<'a>>,
+    /// Whether a guest is using the source, so that QEMU has to do the copy.
+    pub mirrors: bool,
 }
 
 impl<'a> Maker<'a> {
     pub fn new(node: &'a Node, vmid: Vmid) -> Self {
-        Self { node, vmid, made: Vec::new() }
+        Self { node, vmid, made: Vec::new(), mirrors: false }
     }
 
     pub fn roll_back(&mut self) {
@@ -276,6 +279,11 @@ impl<'a> Maker<'a> {
             [&source.storage, &to.storage].iter().filter_map(|s| s.bandwidth_limit("clone")).min();
         let limit = to.limit_kib.or(storage_limit).filter(|limit| *limit > 0);
         match key {
+            _ if self.mirrors => {
+                let mut mirrors = Mirrors::default();
+                mirrors.run(key, source, &volume, limit)?;
+                mirrors.complete();
+            }
             "efidisk0" => copy::run(self.node, Image::of(source), &volume, None, |_| {})?,
             _ => copy::convert(Image::of(source), &volume, bytes, limit)?,
         }

@@ -5,6 +5,7 @@ mod create;
 mod destroy;
 mod disk;
 mod drives;
+mod incoming;
 mod migrate;
 mod move_disk;
 mod pending;
@@ -30,6 +31,7 @@ use crate::units::parse_size;
 const VM: Field = ("vmid", VMID);
 const SKIPLOCK: Field = ("skiplock", Bool);
 const TIMEOUT: Field = ("timeout", at_least(0));
+const MIGRATED_FROM: Field = ("migratedfrom", NODE);
 const BWLIMIT: Field = ("bwlimit", at_least(0));
 const DIGEST: Field = ("digest", Text(40));
 const SNAPSHOT: Field = ("snapname", CONFIG_ID);
@@ -59,8 +61,10 @@ pub const VERBS: &[Verb] = &[
     Verb::plain(&["delsnapshot"], &[VM, SNAPSHOT], &[("force", Bool)], snapshot::delete).in_task(),
     Verb::plain(&["rollback"], &[VM, SNAPSHOT], &[("start", Bool)], snapshot::roll_back).in_task(),
     Verb::plain(&["listsnapshot"], &[VM], &[], snapshot::list),
-    Verb::plain(&["start"], &[VM], &[SKIPLOCK, TIMEOUT], power::start).in_task(),
-    Verb::plain(&["stop"], &[VM], &[SKIPLOCK, TIMEOUT, ("keepActive", Bool), ("overrule-shutdown", Bool)],
+    Verb::plain(&["start"], &[VM], &[SKIPLOCK, TIMEOUT, MIGRATED_FROM, ("stateuri", TEXT), ("targetstorage", TEXT)],
+        power::start).in_task(),
+    Verb::plain(&["resume"], &[VM], &[SKIPLOCK, ("nocheck", Bool)], incoming::resume).in_task(),
+    Verb::plain(&["stop"], &[VM], &[SKIPLOCK, TIMEOUT, MIGRATED_FROM, ("keepActive", Bool), ("overrule-shutdown", Bool)],
         power::stop).in_task(),
     Verb::plain(&["shutdown"], &[VM], &[SKIPLOCK, TIMEOUT, ("forceStop", Bool), ("keepActive", Bool)],
         power::shutdown).in_task(),

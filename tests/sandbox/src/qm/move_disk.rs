@@ -40,6 +40,10 @@ fn to_storage(node: &Node, args: &Args) -> Result<()> {
         let _lock = lock::vm(node, vmid)?;
         let planned = check(node, args)?;
         let source = planned.source.clone();
+        if node.is_pve9() {
+            let (volid, from, to) = (source.id(), source.storage.id(), planned.target.id());
+            say!("copying volume '{volid}' from current storage '{from}' to target storage '{to}'");
+        }
         node.interrupt_message.set("interrupted by signal");
         let mut maker = Maker::new(node, vmid);
         if let Err(error) = copy(node, args, planned, &mut maker) {
@@ -48,6 +52,9 @@ fn to_storage(node: &Node, args: &Args) -> Result<()> {
         }
         if args.flag("delete") {
             faults::reach(node, Point::Freed)?;
+            if node.is_pve9() {
+                say!("removing source volume '{}' after successful copy", source.id());
+            }
             source.free_or_warn();
         }
         Ok(())
@@ -84,7 +91,8 @@ fn copy<'a>(node: &'a Node, args: &Args, planned: Move<'a>, maker: &mut Maker<'a
     if config.uses_elsewhere(key, &drive.head) {
         warn!("moving disk with snapshots, snapshots will not be moved!");
     }
-    if key == "tpmstate0" && guest::pid(node, vmid).is_some() {
+    maker.mirrors = guest::pid(node, vmid).is_some() && !options::is_unused(key);
+    if key == "tpmstate0" && maker.mirrors {
         bail!("cannot move TPM state while VM is running");
     }
     let limits = [&source.storage, &target].map(|storage| storage.bandwidth_limit("move"));
@@ -92,6 +100,10 @@ fn copy<'a>(node: &'a Node, args: &Args, planned: Move<'a>, maker: &mut Maker<'a
     let limit = args.number("bwlimit").or(limits.into_iter().flatten().min()).unwrap_or(0);
     let to = Destination { storage: target, format: args.get("format"), limit_kib: Some(limit) };
     let mut moved = maker.clone_drive(key, &drive, Some(to))?;
+    if maker.mirrors && drive.is_cloudinit() {
+        // The new volume is empty, and QEMU stays on the old one.
+        guest::state::hold(node, vmid, &drive.head)?;
+    }
     faults::reach(node, Point::Stub)?;
     if options::is_unused(key) {
         moved.rest.clear();
@@ -99,8 +111,14 @@ fn copy<'a>(node: &'a Node, args: &Args, planned: Move<'a>, maker: &mut Maker<'a
         moved.head = Volume::parse(node, &moved.head)?.into_base()?.id();
     }
     config.set(key, moved);
-    if !args.flag("delete") {
-        config.add_unused(&drive.head)?;
+    if !args.flag("delete") && drive.is_cloudinit() {
+        say!("found unused cloudinit disk '{}', removing it", drive.head);
+        source.free()?;
+    } else if !args.flag("delete") {
+        let unused = config.add_unused(&drive.head)?;
+        if node.is_pve9() {
+            say!("adding source volume '{}' as '{unused}' to config", drive.head);
+        }
     }
     cfs::store(node, vmid, &config)
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::drives::CLOUDINIT_BYTES;
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
@@ -225,7 +226,7 @@ fn has_cloudinit_drive(config: &Config) -> bool {
     config::drives(&config.main).iter().any(|(_, drive)| drive.is_cloudinit())
 }
 
-/// Stands for rebuilding the cloud-init ISO, which reads every snippet.
+/// Stands for rebuilding the cloud-init ISO, which reads every snippet and makes a missing volume.
 pub fn generate_cloudinit(node: &Node, config: &mut Config) -> Result<()> {
     if !has_cloudinit_drive(config) {
         return Ok(());
@@ -245,6 +246,13 @@ pub fn generate_cloudinit(node: &Node, config: &mut Config) -> Result<()> {
             warn!(
                 "gateway specified together with DHCP at /usr/share/perl5/PVE/QemuServer.pm line 1906."
             );
+        }
+    }
+    for (_, drive) in config::drives(&config.main).iter().filter(|(_, drive)| drive.is_cloudinit())
+    {
+        let volume = Volume::parse(node, &drive.head)?;
+        if let Some(vmid) = volume.owner.filter(|_| volume.size().is_none()) {
+            volume.storage.allocate(vmid, &volume.format, Some(&volume.name), CLOUDINIT_BYTES)?;
         }
     }
     say!("generating cloud-init ISO");

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::pending;
+use super::{incoming, pending};
 use crate::faults::Switch;
+use crate::guest;
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
 use crate::pve::props::{Nic, Props};
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, ha, lock, options, task};
-use crate::{files, guest};
+use crate::pve::{cfs, ha, lock, mapping, options, task};
 
 fn ask_ha(node: &Node, vmid: Vmid, action: &str, state: &str) -> Result<()> {
     task::run(node, &format!("ha{action}"), vmid, || {
@@ -24,6 +24,9 @@ fn ask_ha(node: &Node, vmid: Vmid, action: &str, state: &str) -> Result<()> {
 pub fn start(node: &Node, args: &Args) -> Result<()> {
     let vmid = args.vmid()?;
     cfs::check_quorum(node)?;
+    if let Some(source) = args.get("migratedfrom") {
+        return incoming::start(node, args, &node.member(source)?);
+    }
     if ha::intercepts(node, vmid) {
         return ask_ha(node, vmid, "start", "started");
     }
@@ -54,11 +57,12 @@ pub fn boot(node: &Node, vmid: Vmid, skiplock: bool) -> Result<()> {
         cfs::store(node, vmid, &config)?;
     }
     prepared?;
-    launch(node, vmid, &config)
+    check_needs(node, vmid, &config, "")?;
+    guest::spawn(node, vmid, &config)
 }
 
-/// What QEMU needs of the node, then the guest itself.
-pub fn launch(node: &Node, vmid: Vmid, config: &Config) -> Result<()> {
+/// Checks what QEMU needs of the node. QEMU's own output is printed after `prefix`.
+pub fn check_needs(node: &Node, vmid: Vmid, config: &Config, prefix: &str) -> Result<()> {
     if config.cpus() > node.spec.cores.into() {
         bail!("MAX {} vcpus allowed per VM on this node", node.spec.cores);
     }
@@ -81,36 +85,31 @@ pub fn launch(node: &Node, vmid: Vmid, config: &Config) -> Result<()> {
     }
     for (key, value) in &config.main {
         match options::family(key) {
-            "net" => check_bridge(node, vmid, key, &Nic::parse(value))?,
+            "net" => check_bridge(node, vmid, key, &Nic::parse(value), prefix)?,
             "hostpci" => check_mapping(node, &Props::parse(value, &["host"]))?,
             _ => {}
         }
     }
-    guest::spawn(node, vmid, config)
+    Ok(())
 }
 
-fn check_bridge(node: &Node, vmid: Vmid, key: &str, nic: &Nic) -> Result<()> {
+fn check_bridge(node: &Node, vmid: Vmid, key: &str, nic: &Nic, prefix: &str) -> Result<()> {
     let missing = |bridge: &&str| !node.path(&format!("sys/class/net/{bridge}")).exists();
     let Some(bridge) = nic.props.get("bridge").filter(missing) else { return Ok(()) };
     if node.is_pve9() {
         bail!("bridge '{bridge}' does not exist");
     }
     let (script, index) = ("/usr/libexec/qemu-server/pve-bridge", key.trim_start_matches("net"));
-    say!("bridge '{bridge}' does not exist");
+    say!("{prefix}bridge '{bridge}' does not exist");
     say!(
-        "kvm: -netdev type=tap,id={key},ifname=tap{vmid}i{index},script={script},downscript={script}down: network script {script} failed with status 512"
+        "{prefix}kvm: -netdev type=tap,id={key},ifname=tap{vmid}i{index},script={script},downscript={script}down: network script {script} failed with status 512"
     );
     bail!("start failed: QEMU exited with code 1")
 }
 
 fn check_mapping(node: &Node, device: &Props) -> Result<()> {
     let Some(name) = device.get("mapping") else { return Ok(()) };
-    let mappings = files::text(&cfs::path(node, "mapping/pci.cfg"));
-    let section = mappings.lines().skip_while(|line| line.trim_end() != name).skip(1);
-    let mut maps = section
-        .take_while(|line| line.starts_with(char::is_whitespace))
-        .filter_map(|line| line.trim().strip_prefix("map "));
-    if !maps.any(|map| Props::parse(map, &[]).get("node") == Some(&node.spec.name)) {
+    if !mapping::is_on(node, "pci", name) {
         bail!("PCI device mapping not found for '{name}'");
     }
     Ok(())
@@ -118,6 +117,9 @@ fn check_mapping(node: &Node, device: &Props) -> Result<()> {
 
 pub fn stop(node: &Node, args: &Args) -> Result<()> {
     let vmid = args.vmid()?;
+    if let Some(holder) = args.get("migratedfrom") {
+        return incoming::stop(node, vmid, holder);
+    }
     if ha::intercepts(node, vmid) {
         return ask_ha(node, vmid, "stop", "stopped");
     }

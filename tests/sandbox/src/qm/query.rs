@@ -85,8 +85,9 @@ pub fn list(node: &Node, _: &Args) -> Result<()> {
 pub fn status(node: &Node, args: &Args) -> Result<()> {
     let vmid = args.vmid()?;
     let (config, pid) = (cfs::load(node, vmid)?, guest::pid(node, vmid));
+    let exact = guest::state::of(node, vmid).map_or("stopped", |state| state.name());
     if !args.flag("verbose") {
-        say!("status: {}", state(pid));
+        say!("status: {exact}");
         return Ok(());
     }
     let number = |value: u64| Some(value.to_string());
@@ -103,7 +104,7 @@ pub fn status(node: &Node, args: &Args) -> Result<()> {
         ("netin", number(0)),
         ("netout", number(0)),
         ("pid", pid.map(|pid| pid.to_string())),
-        ("qmpstatus", Some(state(pid).to_owned())),
+        ("qmpstatus", Some(exact.to_owned())),
         ("serial", number(1).filter(|_| has_serial)),
         ("status", Some(state(pid).to_owned())),
         ("tags", copied("tags")),

@@ -14,7 +14,10 @@ use crate::pve::{cfs, lock, options};
 use crate::{files, guest};
 
 pub fn unlock(node: &Node, args: &Args) -> Result<()> {
-    let vmid = args.vmid()?;
+    remove_lock(node, args.vmid()?)
+}
+
+pub fn remove_lock(node: &Node, vmid: Vmid) -> Result<()> {
     let _lock = lock::vm(node, vmid)?;
     let mut config = cfs::load(node, vmid)?;
     config.main.remove("lock");

@@ -113,6 +113,22 @@ impl Bed {
         sandbox("fault", &self.dir, line).succeeds()
     }
 
+    #[track_caller]
+    pub fn start(&self, node: &str) {
+        sandbox("start", &self.dir, node).succeeds();
+    }
+
+    /// The run state of a node's guest process, wherever the VM's config is.
+    pub fn guest_state(&self, node: &str, vmid: u32) -> String {
+        let read = |extension| self.read(&format!("{node}/var/run/qemu-server/{vmid}.{extension}"));
+        let (pid, state) = (read("pid"), read("state"));
+        match (!pid.is_empty() && is_alive(pid.trim()), state.is_empty()) {
+            (false, _) => "stopped".to_owned(),
+            (true, true) => "running".to_owned(),
+            (true, false) => state,
+        }
+    }
+
     /// The pids of the call paused at a point, once it is there.
     pub fn paused(&self, place: &str) -> Value {
         serde_json::from_str(&self.fault(&format!("wait {place}"))).unwrap()

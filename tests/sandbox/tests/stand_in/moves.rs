@@ -58,3 +58,29 @@ fn tpm_state_moves_only_while_the_vm_is_stopped() {
     bed.ok("qm disk move 100 tpmstate0 local-zfs");
     bed.assert_config(&["tpmstate0: local-zfs:vm-100-disk-0,size=4M\n"], &[]);
 }
+
+#[test]
+fn a_running_vm_s_disk_is_mirrored_and_a_linked_clone_becomes_whole() {
+    let bed = Bed::up("--nodes 1");
+    bed.template("local-zfs", "--efidisk0 local-zfs:1");
+    bed.ok("qm clone 9000 100");
+    bed.ok("qm start 100");
+    for key in ["scsi0", "efidisk0"] {
+        let log = bed.ok(&format!("qm disk move 100 {key} local-lvm --delete 1"));
+        assert!(log.contains(&format!("drive-{key}: mirror-job finished\n")), "{log}");
+    }
+    bed.assert_config(&["scsi0: local-lvm:vm-100-disk-0,"], &["base-", "unused"]);
+    bed.assert_holds_image("pve1", "local-lvm:vm-100-disk-0");
+}
+
+#[test]
+fn a_cloud_init_volume_is_never_kept_and_stays_open_in_a_running_vm() {
+    let bed = Bed::up("--nodes 1");
+    bed.ok("qm create 100 --ide2 local:cloudinit");
+    bed.ok("qm disk move 100 ide2 local-lvm");
+    bed.assert_config(&["ide2: local-lvm:vm-100-cloudinit,"], &["unused"]);
+    assert!(bed.volumes("pve1", "local").is_empty());
+    bed.ok("qm start 100");
+    assert!(bed.ok("qm disk move 100 ide2 local-zfs --delete 1").contains("in use"));
+    assert_eq!(bed.volumes("pve1", "local-lvm").len(), 1);
+}
