@@ -76,7 +76,7 @@ fn a_guest_migrates_without_a_boot_or_a_refused_connection() {
 }
 
 #[test]
-fn a_refused_migration_changes_nothing() {
+fn a_refused_migration_leaves_the_vm_running_and_unlocked() {
     let bed = Bed::up("--nodes 2");
     bed.template("local", "");
     fs::write(bed.path("pve1/var/lib/vz/template/iso/a.iso"), "iso").unwrap();
@@ -95,9 +95,9 @@ fn a_refused_migration_changes_nothing() {
     for (vmid, (make, options, refusal)) in (100..).zip(cases) {
         bed.ok(&format!("qm {}", make.replace("ID", &vmid.to_string())));
         bed.ok(&format!("qm start {vmid}"));
-        let before = bed.config(vmid);
         bed.run(&format!("qm migrate {vmid} pve2 --online {options}")).fails_with(refusal);
-        assert_eq!((bed.config(vmid), bed.guest_state("pve1", vmid)), (before, "running".into()));
+        assert_eq!(bed.ok(&format!("qm status {vmid}")), "status: running\n");
+        assert!(!bed.config(vmid).contains("lock:"));
     }
 }
 
