@@ -1,8 +1,6 @@
 //! The background process that stands for pmxcfs, pvestatd and the HA manager of every cluster.
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::process::{Child, Command, Stdio};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -11,22 +9,20 @@ use inotify::{Inotify, WatchMask};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::layout::Sandbox;
-use crate::node::{Node, Vmid};
+use crate::node::Node;
+use crate::pve::cfs;
+use crate::pve::ha::manager::Manager;
 use crate::pve::rrd::Report;
-use crate::pve::{cfs, ha};
-use crate::{files, guest};
 
 /// Changes that come closer together than this share one rescan.
 const SETTLE: Duration = Duration::from_millis(25);
 const REPORT_WHEN_BUSY: Duration = Duration::from_millis(250);
 const REPORT_WHEN_IDLE: Duration = Duration::from_secs(2);
-const HA_RETRY: Duration = Duration::from_secs(2);
 
 struct Cluster {
     node: Node,
     report: Report,
-    /// The HA manager's last command for each VM.
-    commands: BTreeMap<Vmid, (Child, Instant)>,
+    manager: Manager,
 }
 
 /// One node of each cluster.
@@ -37,7 +33,7 @@ pub fn clusters(sandbox: &Rc<Sandbox>) -> Vec<Node> {
 }
 
 pub fn run(sandbox: &Rc<Sandbox>) -> Result<()> {
-    let cluster = |node| Cluster { node, report: Report::default(), commands: BTreeMap::new() };
+    let cluster = |node| Cluster { node, report: Report::default(), manager: Manager::default() };
     let mut clusters: Vec<Cluster> = clusters(sandbox).into_iter().map(cluster).collect();
     // A user may open only so many inotify instances; with none, every pass rescans.
     let mut inotify =
@@ -92,39 +88,7 @@ impl Cluster {
         }
         if report {
             self.report.publish(&self.node)?;
-            self.manage_ha()?;
-        }
-        Ok(())
-    }
-
-    /// Brings each resource to its requested state with the node's own `qm`.
-    fn manage_ha(&mut self) -> Result<()> {
-        self.commands.retain(|_, (child, started)| match child.try_wait() {
-            Ok(Some(status)) => !status.success() && started.elapsed() < HA_RETRY,
-            _ => true,
-        });
-        for resource in ha::resources(&self.node) {
-            let Ok(vmid) = resource.id.parse() else { continue };
-            let Some((holder, "qemu")) = cfs::locate(&self.node, vmid) else { continue };
-            let Ok(node) = self.node.member(&holder) else { continue };
-            if self.commands.contains_key(&vmid) || !cfs::is_quorate(&node) {
-                continue;
-            }
-            let request = ha::migration_request(&node, vmid);
-            let target = files::text(&request);
-            let words = match (ha::wanted_state(&resource), guest::pid(&node, vmid)) {
-                _ if !target.is_empty() => {
-                    files::remove(&request)?;
-                    vec!["migrate", &resource.id, &target, "--online"]
-                }
-                ("started", None) => vec!["start", &resource.id],
-                ("stopped" | "disabled", Some(_)) => vec!["stop", &resource.id],
-                _ => continue,
-            };
-            let mut qm = Command::new(node.path("usr/sbin/qm"));
-            let child =
-                qm.args(words).env(ha::MANAGER_VARIABLE, "1").stdin(Stdio::null()).spawn()?;
-            self.commands.insert(vmid, (child, Instant::now()));
+            self.manager.pass(&self.node)?;
         }
         Ok(())
     }

@@ -24,6 +24,7 @@ pub enum Switch<'a> {
     Isolated,
     /// Powered on again, with its `onboot` VMs yet to start.
     Booting,
+    HaStalled,
     CopyRate,
     Storage(&'a str),
     IgnoresShutdown(Vmid),
@@ -36,6 +37,7 @@ impl Switch<'_> {
             Self::Down => "down".to_owned(),
             Self::Isolated => "isolated".to_owned(),
             Self::Booting => "booting".to_owned(),
+            Self::HaStalled => "ha-stalled".to_owned(),
             Self::CopyRate => "copy-rate".to_owned(),
             Self::Storage(id) => format!("storage-{id}"),
             Self::IgnoresShutdown(vmid) => format!("ignores-shutdown-{vmid}"),

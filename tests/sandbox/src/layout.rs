@@ -27,6 +27,7 @@ pub struct NodeSpec {
     pub cluster: String,
     pub standalone: bool,
     pub cores: u32,
+    pub cpu: Option<String>,
     pub memory_bytes: u64,
     pub storage_bytes: u64,
     pub bridges: Vec<String>,

@@ -19,6 +19,7 @@ mod daemon;
 mod faults;
 mod files;
 mod guest;
+mod ha_manager;
 mod layout;
 mod node;
 mod process;
@@ -43,7 +44,7 @@ const PROGRAMS: [(&str, Program); 9] = [
     ("usr/sbin/qm", qm::main),
     ("usr/sbin/pvesm", pvesm::main),
     ("usr/sbin/pvesh", tools::pvesh),
-    ("usr/sbin/ha-manager", tools::ha_manager),
+    ("usr/sbin/ha-manager", ha_manager::main),
     ("usr/sbin/pveversion", tools::pveversion),
     ("usr/sbin/lvs", block::lvs),
     ("usr/sbin/zfs", block::zfs),

@@ -1,31 +1,20 @@
-//! The `pvesh`, `ha-manager` and `pveversion` stand-ins.
+//! The `pvesh` and `pveversion` stand-ins.
 
 use anyhow::{Context, Result, bail};
 
 use crate::node::{Node, Vmid};
 use crate::pve::args::{self, Args, Verb};
 use crate::pve::config::encode_text;
-use crate::pve::formats::{CONFIG_ID, POOL, STORAGE, VMID, is_vmid};
+use crate::pve::formats::{POOL, STORAGE, VMID, is_vmid};
+use crate::pve::pools;
 use crate::pve::props::split_list;
-use crate::pve::schema::Kind::{Bool, Format, List, OneOf};
-use crate::pve::schema::{Field, TEXT, at_least};
-use crate::pve::sections::Entry;
+use crate::pve::schema::Kind::{Bool, List, OneOf};
+use crate::pve::schema::{Field, TEXT};
 use crate::pve::storage::Storage;
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, ha, pools};
 
 const POOL_ID: Field = ("poolid", POOL);
 const NODE: Field = ("node", TEXT);
-const SERVICE: Field = (
-    "sid",
-    Format(|sid| is_vmid(sid.trim_start_matches("vm:")), "unable to parse service id '{}'"),
-);
-
-#[rustfmt::skip]
-const HA_OPTIONS: &[Field] = &[
-    ("comment", TEXT), ("group", CONFIG_ID), ("max_relocate", at_least(0)), ("max_restart", at_least(0)),
-    ("state", OneOf("started stopped enabled disabled ignored")),
-];
 
 #[rustfmt::skip]
 pub const PVESH_VERBS: &[Verb] = &[
@@ -36,12 +25,6 @@ pub const PVESH_VERBS: &[Verb] = &[
     Verb::plain(&["get content"], &[NODE, ("storage", STORAGE)],
         &[("vmid", VMID), ("output-format", OneOf("json"))], list_content),
     Verb::plain(&["delete volume"], &[NODE, ("volume", TEXT)], &[], delete_volume),
-];
-
-pub const HA_VERBS: &[Verb] = &[
-    Verb::plain(&["add"], &[SERVICE], HA_OPTIONS, add_resource),
-    Verb::plain(&["set"], &[SERVICE], HA_OPTIONS, update_resource),
-    Verb::plain(&["remove"], &[SERVICE], &[], remove_resource),
 ];
 
 /// The parameters inside a path are handed on as arguments.
@@ -74,10 +57,6 @@ fn list_content(node: &Node, args: &Args) -> Result<()> {
 fn delete_volume(node: &Node, args: &Args) -> Result<()> {
     let there = node.member(args.required("node")?)?;
     Volume::parse(&there, args.required("volume")?)?.free()
-}
-
-pub fn ha_manager(node: &Node, words: &[String]) -> Result<()> {
-    args::dispatch(node, "ha-manager", HA_VERBS, words)
 }
 
 pub fn pveversion(node: &Node, words: &[String]) -> Result<()> {
@@ -141,50 +120,4 @@ fn delete_pool(node: &Node, args: &Args) -> Result<()> {
             None => Ok(()),
         }
     })
-}
-
-/// The VMID of the resource named, and its options.
-fn resource(args: &Args) -> Result<(Vmid, Entry)> {
-    let id = args.required("sid")?.trim_start_matches("vm:");
-    let mut values = args.0.clone();
-    values.remove("sid");
-    Ok((id.parse()?, Entry { kind: "vm".to_owned(), id: id.to_owned(), values }))
-}
-
-fn add_resource(node: &Node, args: &Args) -> Result<()> {
-    let (vmid, entry) = resource(args)?;
-    cfs::check_quorum(node)?;
-    cfs::locate(node, vmid)
-        .with_context(|| format!("resource 'vm:{vmid}' does not exist in cluster"))?;
-    if node.is_pve9() && entry.get("group").is_some() {
-        bail!("invalid parameter 'group': ha groups have been migrated to rules");
-    }
-    let add = |entries: &mut Vec<Entry>| {
-        if entries.iter().any(|other| other.id == entry.id) {
-            bail!("resource ID 'vm:{vmid}' already defined");
-        }
-        entries.push(entry);
-        Ok(())
-    };
-    ha::edit(node, add).context("create resource failed")
-}
-
-fn update_resource(node: &Node, args: &Args) -> Result<()> {
-    let (vmid, changes) = resource(args)?;
-    let update = |entries: &mut Vec<Entry>| {
-        let entry = entries.iter_mut().find(|entry| entry.id == changes.id);
-        entry
-            .with_context(|| format!("no such resource 'vm:{vmid}'"))?
-            .values
-            .extend(changes.values);
-        Ok(())
-    };
-    ha::edit(node, update).context("update resource failed")
-}
-
-fn remove_resource(node: &Node, args: &Args) -> Result<()> {
-    let (vmid, _) = resource(args)?;
-    ha::find(node, vmid)
-        .with_context(|| format!("cannot delete service 'vm:{vmid}', not HA managed!"))?;
-    ha::remove(node, vmid).context("delete resource failed")
 }

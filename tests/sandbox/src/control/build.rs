@@ -51,7 +51,7 @@ const CLUSTER_FILES: [(&str, &str); 5] = [
 const COMMON_ENTRIES: &str =
     ".rrd .version .vmlist datacenter.cfg ha mapping nodes priv storage.cfg user.cfg";
 
-const NODE_DIRS: &str = "etc/drover etc/pve sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
+const NODE_DIRS: &str = "etc/drover etc/pve proc sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
     var/lock/pve-manager var/lock/qemu-server var/run/qemu-server";
 
 const PERL_MODULES: [(&str, &str); 4] = [
@@ -124,6 +124,7 @@ fn make_node(node: &Node) -> Result<()> {
     }
     link("var/run", &node.path("run"))?;
     fs::write(node.path("etc/hostname"), format!("{}\n", node.spec.name))?;
+    fs::write(node.path("proc/cpuinfo"), super::cpu::info(&node.spec))?;
     for (name, source) in PERL_MODULES {
         fs::write(node.path("usr/share/perl5/PVE").join(name), source)?;
     }

@@ -19,12 +19,14 @@ use crate::pve::lock::{self, Lock};
 use crate::pve::storage::Storage;
 use crate::pve::{cfs, rrd};
 use crate::units::{duration_argument, size_argument};
-use crate::{daemon, files, pvesm, qm, sys, tools};
+use crate::{daemon, files, ha_manager, pvesm, qm, sys, tools};
 
 #[derive(Subcommand)]
 pub enum Fault {
     /// Take quorum away, or give it back
     Quorum { state: Quorum },
+    /// Keep a cluster's HA manager from acting, or let it go on
+    HaManager { state: Manager },
     /// Set a storage's health
     Storage { storage: String, state: Health },
     /// Set the bytes per second of every copy, running ones too: a size, 0 or `unlimited`
@@ -86,6 +88,12 @@ pub enum Quorum {
     Back,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Manager {
+    Stalled,
+    Ok,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Lockable {
     Vm,
@@ -126,7 +134,7 @@ pub struct Message {
 
 fn verb_argument(text: &str) -> Result<String, String> {
     let verbs =
-        [qm::VERBS, pvesm::VERBS, tools::PVESH_VERBS, tools::HA_VERBS].into_iter().flatten();
+        [qm::VERBS, pvesm::VERBS, tools::PVESH_VERBS, ha_manager::VERBS_9].into_iter().flatten();
     let known: std::collections::BTreeSet<&str> = verbs.map(|verb| verb.short_name()).collect();
     match known.contains(text) {
         true => Ok(text.to_owned()),
@@ -151,6 +159,12 @@ impl Fault {
                 })?;
                 daemon::clusters(sandbox).iter().try_for_each(cfs::publish_members)?;
                 daemon::clusters(sandbox).iter().try_for_each(outage::finish_boots)?;
+            }
+            Self::HaManager { state } => {
+                for node in nodes.iter().flat_map(Node::members) {
+                    Switch::HaStalled.set(&node, (state == Manager::Stalled).then_some("1"))?;
+                    rrd::request_refresh(&node);
+                }
             }
             Self::Storage { storage, state } => {
                 nodes.iter().try_for_each(|node| Storage::find(node, &storage).map(drop))?;

@@ -1,6 +1,7 @@
 //! The `drover-sandbox` command.
 
 mod build;
+mod cpu;
 mod fault;
 mod outage;
 mod services;

@@ -24,7 +24,7 @@ pub struct Shape {
     /// Major version of Proxmox VE
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u8).range(8..=9))]
     pve: u8,
-    /// Make one node differ: pve2:cores=8,memory=32G,bridges=vmbr0+vmbr2,storage=100G
+    /// Make one node differ: pve2:cores=8,cpu=milan,memory=32G,bridges=vmbr0+vmbr2,storage=100G
     #[arg(long, value_name = "NODE:KEY=VALUE,…")]
     node: Vec<String>,
     /// Add a cluster whose nodes are NAME-pve1, …; NAME:0 is a stand-alone node
@@ -97,6 +97,7 @@ impl Shape {
             cluster: cluster.to_owned(),
             standalone: count == 0,
             cores: self.cores,
+            cpu: None,
             memory_bytes: self.memory,
             storage_bytes: 4 * TIB,
             bridges: vec!["vmbr0".to_owned(), "vmbr1".to_owned()],
@@ -125,6 +126,7 @@ fn customise(node: &mut NodeSpec, changes: &str) -> Result<()> {
                     .filter(|count| *count > 0)
                     .context("cores must be 1 or more")?;
             }
+            Some(("cpu", model)) if !model.is_empty() => node.cpu = Some(model.to_owned()),
             Some(("memory", text)) => node.memory_bytes = size(text)?,
             Some(("storage", text)) => node.storage_bytes = size(text)?,
             Some(("bridges", names))
@@ -133,7 +135,7 @@ fn customise(node: &mut NodeSpec, changes: &str) -> Result<()> {
                 node.bridges = names.split('+').map(str::to_owned).collect();
             }
             _ => bail!(
-                "cannot read `{change}`; write cores=8, memory=32G, storage=100G or bridges=vmbr0+vmbr2"
+                "cannot read `{change}`; write cores=8, cpu=milan, memory=32G, storage=100G or bridges=vmbr0+vmbr2"
             ),
         }
     }

@@ -42,7 +42,12 @@ pub fn parse(text: &str) -> Vec<Entry> {
 
 pub fn print(entries: &[Entry]) -> String {
     let section = |entry: &Entry| {
-        let lines = entry.values.iter().map(|(key, value)| format!("\t{key} {value}\n"));
+        let mut values = Vec::from_iter(&entry.values);
+        values.sort_by_key(|(key, _)| !matches!(key.as_str(), "comment" | "disable"));
+        let lines = values.into_iter().map(|(key, value)| match key.as_str() {
+            "disable" => "\tdisable\n".to_owned(),
+            _ => format!("\t{key} {value}\n"),
+        });
         format!("{}: {}\n{}\n", entry.kind, entry.id, lines.collect::<String>())
     };
     entries.iter().map(section).collect()

@@ -50,7 +50,7 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         if purge {
             say!("purging VM {vmid} from related configurations..");
             if ha::find(node, vmid).is_some() {
-                ha::remove(node, vmid)?;
+                ha::remove(node, vmid, true)?;
                 say!("NOTE: removed VM {vmid} from HA resource configuration.");
             }
         }

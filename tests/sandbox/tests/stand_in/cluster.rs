@@ -102,3 +102,13 @@ fn under_ha_commands_queue_and_the_manager_acts() {
     bed.on("pve2", "qm destroy 100 --purge").succeeds();
     assert_eq!(bed.read("pve1/etc/pve/ha/resources.cfg"), "");
 }
+
+#[test]
+fn nodes_can_have_unlike_cpus() {
+    let bed = Bed::up("--node pve2:cpu=milan,cores=4 --node 'pve3:cpu=Some Chip'");
+    let [usual, milan, other] =
+        ["pve1", "pve2", "pve3"].map(|it| bed.read(&format!("{it}/proc/cpuinfo")));
+    assert_eq!(milan.matches("model name\t: AMD EPYC").count(), 4);
+    assert!(usual.contains(" avx512f ") && !milan.contains("avx512f"));
+    assert!(other.contains("model name\t: Some Chip\n"));
+}

@@ -6,6 +6,7 @@ mod cluster;
 mod commands;
 mod faults;
 mod guests;
+mod ha;
 mod identities;
 mod lifecycle;
 mod migrations;

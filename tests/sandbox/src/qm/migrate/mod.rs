@@ -24,7 +24,7 @@ use crate::pve::mirror::Mirrors;
 use crate::pve::props::Props;
 use crate::pve::volume::Volume;
 use crate::pve::{cfs, ha, lock, task};
-use crate::{files, guest};
+use crate::{guest, ha_manager};
 
 const INTERRUPTED: &str = "interrupted by signal";
 
@@ -67,7 +67,10 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
     if ha::intercepts(node, vmid) {
         return task::run(node, "hamigrate", vmid, || {
             say!("Requesting HA migration for VM {vmid} to node {name}");
-            files::replace(&ha::migration_request(node, vmid), name)
+            ha_manager::request_migration(node, vmid, name).map_err(|error| {
+                warn!("{error:#}");
+                anyhow!("command 'ha-manager migrate vm:{vmid} {name}' failed: exit code 255")
+            })
         });
     }
     let mut migration = Migration {
