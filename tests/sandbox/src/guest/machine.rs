@@ -9,7 +9,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
@@ -163,7 +163,8 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The two QEMUs finish a memory transfer by themselves if the worker that began it dies.
+/// Fails if the worker dies during the memory transfer, as its tunnel closes. A source that has
+/// lost power closes nothing, so then the guest goes on waiting.
 fn await_resume(node: &Node, source: &Node, vmid: Vmid) -> Result<()> {
     let is_abandoned =
         || state::sender_died(node, vmid) && state::recorded(node, vmid) == State::InMigrate;
@@ -175,7 +176,7 @@ fn await_resume(node: &Node, source: &Node, vmid: Vmid) -> Result<()> {
         // A power cut takes the source's guest a moment after the worker.
         thread::sleep(POLL * 10);
         if is_abandoned() && node.reaches(source) && super::pid(source, vmid).is_some() {
-            state::switch_over(source, node, vmid)?;
+            bail!("load of migration failed");
         }
         files::remove(&run_file(node, vmid, "sender"))?;
     }

@@ -1,5 +1,6 @@
 //! Running guests, as the node sees them: a process, a pid file and an agent socket.
 
+pub mod held;
 mod machine;
 mod ports;
 mod qga;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{log_event, pid, run_file};
+use super::{held, log_event, pid, run_file};
 use crate::files;
 use crate::node::{Node, Vmid};
 use crate::process::Process;
@@ -45,19 +45,13 @@ pub fn of(node: &Node, vmid: Vmid) -> Option<State> {
 
 pub fn set(node: &Node, vmid: Vmid, state: State) -> Result<()> {
     if state == State::Running {
-        files::remove(&run_file(node, vmid, "held"))?;
+        held::release(node, vmid, |_| true)?;
         log_event(node, vmid, "resume")?;
     }
     files::replace(&run_file(node, vmid, "state"), state.name())?;
     let signal = if state == State::PostMigrate { Signal::SIGSTOP } else { Signal::SIGCONT };
     let _ = pid(node, vmid).map(|pid| kill(Pid::from_raw(pid), signal));
     Ok(())
-}
-
-/// The end of the memory transfer, after which neither guest runs.
-pub fn switch_over(source: &Node, target: &Node, vmid: Vmid) -> Result<()> {
-    set(source, vmid, State::PostMigrate)?;
-    set(target, vmid, State::Paused)
 }
 
 /// Tells the waiting guest that this process has started the memory transfer.
@@ -68,15 +62,4 @@ pub fn note_sender(target: &Node, vmid: Vmid) -> Result<()> {
 pub(super) fn sender_died(node: &Node, vmid: Vmid) -> bool {
     let sender = files::text(&run_file(node, vmid, "sender")).parse();
     sender.is_ok_and(|pid| Process::find(Pid::from_raw(pid)).is_none())
-}
-
-/// Records that the guest keeps open a volume that this node's config may not name.
-pub fn hold(node: &Node, vmid: Vmid, volid: &str) -> Result<()> {
-    files::print_line(files::append(&run_file(node, vmid, "held"))?, volid.to_owned());
-    Ok(())
-}
-
-pub fn holds(node: &Node, vmid: Vmid, volid: &str) -> bool {
-    files::text(&run_file(node, vmid, "held")).lines().any(|held| held == volid)
-        && pid(node, vmid).is_some()
 }

@@ -38,7 +38,13 @@ fn rule(node: &Node, args: &Args, action: &str) -> Result<Entry> {
             _ if !split_list(&known).any(|it| it == key) => bail!("unexpected property '{key}'"),
             "resources" => *value = rules::join(&rule.resources),
             "nodes" => *value = rules::join(rule.nodes.iter().map(ranked)),
-            "comment" => *value = encode_text(value),
+            // The comment is decoded as UTF-8 bytes once more than it should be.
+            "comment" => {
+                let bytes: Option<Vec<u8>> = value.chars().map(|c| u8::try_from(c).ok()).collect();
+                let bytes = bytes
+                    .context("Wide character at /usr/share/perl5/PVE/ParseUtils.pm line 67.")?;
+                *value = encode_text(&decode_text(&String::from_utf8_lossy(&bytes)));
+            }
             _ => {}
         }
     }
@@ -108,7 +114,7 @@ pub fn set(node: &Node, args: &Args) -> Result<()> {
         let entry = entries.iter_mut().find(|entry| entry.id == id);
         let entry = entry.with_context(|| format!("HA rule '{id}' does not exist"))?;
         if entry.kind != changes.kind {
-            bail!("unable to modify section type");
+            bail!("unexpected property 'type'");
         }
         check_names(node, &changes)?;
         let mut deleted = split_list(args.get("delete").unwrap_or_default());

@@ -365,7 +365,7 @@ impl<'a> Volume<'a> {
             }
             return Ok(());
         }
-        if self.owner.is_some_and(|vmid| guest::state::holds(storage.node, vmid, &self.id())) {
+        if self.owner.is_some_and(|vmid| guest::held::has_volume(storage.node, vmid, &self.id())) {
             match storage.family {
                 Family::Files => {}
                 Family::Zfs => bail!("zfs error: cannot destroy '{name}': dataset is busy"),

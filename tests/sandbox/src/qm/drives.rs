@@ -280,7 +280,7 @@ impl<'a> Maker<'a> {
         let limit = to.limit_kib.or(storage_limit).filter(|limit| *limit > 0);
         match key {
             _ if self.mirrors => {
-                let mut mirrors = Mirrors::default();
+                let mut mirrors = Mirrors::new(self.node, self.vmid);
                 mirrors.run(key, source, &volume, limit)?;
                 mirrors.complete();
             }

@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 use super::migrate::StorageMap;
 use super::power;
 use crate::guest;
+use crate::guest::held::{self, Held};
 use crate::guest::state::{self, State};
 use crate::node::{Node, UNLOGGED_VARIABLE, Vmid};
 use crate::pve::args::Args;
@@ -34,11 +35,9 @@ pub fn start(node: &Node, args: &Args, source: &Node) -> Result<()> {
         }
         power::check_needs(node, vmid, &config, "QEMU: ")?;
         guest::spawn_incoming(node, vmid, source)?;
-        for (_, drive) in
-            config::drives(&config.main).iter().filter(|(key, _)| options::is_drive(key))
-        {
-            state::hold(node, vmid, &drive.head)?;
-        }
+        let attached =
+            config::drives(&config.main).into_iter().filter(|(key, _)| options::is_drive(key));
+        held::add(node, vmid, attached.map(|(_, drive)| Held::Volume(drive.head)))?;
         say!("migration listens on unix:/run/qemu-server/{vmid}.migrate");
         for (key, drive) in exported {
             say!(
@@ -106,4 +105,13 @@ pub fn resume(node: &Node, args: &Args) -> Result<()> {
             _ => Ok(()),
         }
     })
+}
+
+/// The sandbox's guests serve no NBD, so `resume` does not need this first as a real one does.
+pub fn stop_nbd(node: &Node, args: &Args) -> Result<()> {
+    let vmid = args.vmid()?;
+    if guest::pid(node, vmid).is_none() {
+        warn!("VM {vmid} not running");
+    }
+    Ok(())
 }

@@ -74,6 +74,7 @@ pub const VERBS: &[Verb] = &[
     Verb::plain(&["migrate"], &[VM, ("target", NODE)], &[BWLIMIT, ("force", Bool), ("online", Bool),
         ("migration_type", OneOf("secure insecure")), ("targetstorage", TEXT), ("with-local-disks", Bool)],
         migrate::run).in_task(),
+    Verb::plain(&["nbdstop"], &[VM], &[], incoming::stop_nbd),
     Verb::plain(&["unlock"], &[VM], &[], set::unlock),
     Verb::plain(&["cloudinit update"], &[VM], &[], pending::update_cloudinit),
     Verb::plain(&["config"], &[VM], &[("current", Bool)], query::config),

@@ -6,6 +6,7 @@ use super::disk;
 use super::drives::{Destination, Maker};
 use crate::faults::{self, Point};
 use crate::guest;
+use crate::guest::held::{self, Held};
 use crate::node::Node;
 use crate::pve::args::{self, Args};
 use crate::pve::config::Config;
@@ -102,7 +103,7 @@ fn copy<'a>(node: &'a Node, args: &Args, planned: Move<'a>, maker: &mut Maker<'a
     let mut moved = maker.clone_drive(key, &drive, Some(to))?;
     if maker.mirrors && drive.is_cloudinit() {
         // The new volume is empty, and QEMU stays on the old one.
-        guest::state::hold(node, vmid, &drive.head)?;
+        held::add(node, vmid, [Held::Volume(drive.head.clone())])?;
     }
     faults::reach(node, Point::Stub)?;
     if options::is_unused(key) {

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::drives::CLOUDINIT_BYTES;
+use crate::guest::held::{self, Held};
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
@@ -266,5 +267,11 @@ pub fn update_cloudinit(node: &Node, args: &Args) -> Result<()> {
     let mut config = cfs::load(node, vmid)?;
     config.check_lock()?;
     generate_cloudinit(node, &mut config)?;
+    // A running guest's medium is changed, which closes a volume that was moved away.
+    held::release(
+        node,
+        vmid,
+        |it| matches!(it, Held::Volume(id) if Props::drive(id).is_cloudinit()),
+    )?;
     cfs::store(node, vmid, &config)
 }

@@ -109,7 +109,7 @@ fn a_target_that_cannot_start_the_guest_keeps_the_disks_it_made() {
 }
 
 #[test]
-fn sigterm_undoes_a_migration_until_the_memory_is_sent() {
+fn sigterm_undoes_a_migration_or_else_leaves_its_guest_paused() {
     let bed = running("", "");
     for point in ["stub", "started", "memory", "switched", "rewritten"] {
         bed.fault(&format!("pause migrate {point}"));
@@ -117,8 +117,8 @@ fn sigterm_undoes_a_migration_until_the_memory_is_sent() {
         signal(&bed.paused(&format!("migrate {point}"))["qm"], SIGTERM);
         let ran = finish(migration);
         if point == "rewritten" {
-            assert!(ran.succeeds().contains("received interrupt - delayed"));
-            assert_eq!(leftovers(&bed), ["stopped - 0", "running config 2"]);
+            ran.fails_with("received interrupt - delayed");
+            assert_eq!(leftovers(&bed), ["stopped - 0", "paused config 2"]);
         } else {
             ran.fails_with(if point == "stub" {
                 "migration aborted"
@@ -140,9 +140,10 @@ fn killed_at(point: &str) -> Bed {
 }
 
 #[test]
-fn a_killed_worker_leaves_both_guests_as_they_were() {
+fn a_killed_worker_leaves_the_lock_and_every_volume() {
     for (point, expected) in [
-        ("memory", ["postmigrate locked 2", "paused - 2"]),
+        ("memory", ["running locked 2", "stopped - 2"]),
+        ("switched", ["postmigrate locked 2", "paused - 2"]),
         ("resumed", ["postmigrate - 2", "running locked 2"]),
         ("freed", ["stopped - 0", "running locked 2"]),
     ] {
@@ -198,5 +199,24 @@ fn a_node_that_dies_during_a_migration_leaves_the_target_s_volumes() {
         assert!(!finish(migration).ok);
         bed.start(dead);
         assert_eq!(leftovers(&bed), expected);
+    }
+}
+
+#[test]
+fn a_mirror_left_by_a_killed_worker_fails_one_retry_on_ve_8_and_all_on_ve_9() {
+    for (pve, failures, complaint) in [(8, 1, "mirroring error"), (9, 2, "Duplicate nodes")] {
+        let bed = Bed::up(&format!("--nodes 2 --pve {pve}"));
+        bed.ok("qm create 100 --scsi0 local-lvm:1 --start");
+        bed.fault("pause migrate memory");
+        let migration = bed.spawn(MIGRATE);
+        signal(&bed.paused("migrate memory")["worker"], SIGKILL);
+        finish(migration);
+        eventually("the target's guest exits", || bed.guest_state("pve2", 100) == "stopped");
+        bed.ok("qm unlock 100");
+        (0..failures).for_each(|_| bed.run(MIGRATE).fails_with(complaint));
+        if pve == 9 {
+            bed.ok("qm reboot 100");
+        }
+        bed.ok(MIGRATE);
     }
 }

@@ -1,6 +1,8 @@
 //! Moving a disk to another storage.
 
-use crate::bed::{Bed, finish};
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::bed::{Bed, finish, signal};
 
 fn with_image(storage: &str) -> Bed {
     let bed = Bed::up("--nodes 1");
@@ -83,4 +85,19 @@ fn a_cloud_init_volume_is_never_kept_and_stays_open_in_a_running_vm() {
     bed.ok("qm start 100");
     assert!(bed.ok("qm disk move 100 ide2 local-zfs --delete 1").contains("in use"));
     assert_eq!(bed.volumes("pve1", "local-lvm").len(), 1);
+}
+
+#[test]
+fn a_killed_move_of_a_running_vm_leaves_its_copy_and_a_job_that_fails_one_retry() {
+    let (bed, line) = (with_image("local"), "qm disk move 100 scsi0 local-lvm --delete 1");
+    bed.ok("qm start 100");
+    bed.fault("pause move copying");
+    let moving = bed.spawn(line);
+    signal(&bed.paused("move copying")["worker"], SIGKILL);
+    bed.fault("resume move copying");
+    finish(moving);
+    bed.run(line).fails_with("Need a root block node");
+    bed.ok(line);
+    bed.assert_config(&["scsi0: local-lvm:vm-100-disk-1,"], &["lock:"]);
+    assert_eq!(bed.volumes("pve1", "local-lvm").len(), 2);
 }

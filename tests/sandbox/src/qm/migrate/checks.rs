@@ -51,6 +51,15 @@ impl Migration<'_> {
         }
         self.check_local_devices(config)?;
         self.check_mapped_devices(config)?;
+        let display = Props::parse(config.get("vga").unwrap_or_default(), &["type"]);
+        if self.running && display.get("clipboard") == Some("vnc") {
+            let when = if self.node.is_pve9() {
+                " with QEMU/machine versions older than 10.1"
+            } else {
+                ""
+            };
+            bail!("VMs with 'clipboard' set to 'vnc' are not live migratable{when}!");
+        }
         let snapshots = config.snapshots().map(|(_, section)| section);
         for section in [&config.main, &config.pending].into_iter().chain(snapshots) {
             volumes_fit(self.node, self.target, &self.map, section)?;

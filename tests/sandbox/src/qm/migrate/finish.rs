@@ -42,11 +42,13 @@ impl Migration<'_> {
         unlocked.map_err(|error| anyhow!("failed to clear migrate lock: {error:#}"))
     }
 
-    /// A termination signal ends a pause, and not the migration.
+    /// A termination signal ends a pause, and not the migration. It also kills the tunnel through
+    /// which the target's guest is resumed.
     fn reach(&self, point: Point) -> Result<()> {
         match faults::reach(self.node, point).and_then(|()| self.node.check_interrupt()) {
             Err(error) if error.to_string() == INTERRUPTED => {
                 log("ERROR: received interrupt - delayed");
+                self.was_signalled.set(true);
                 Ok(())
             }
             other => other,
@@ -55,6 +57,7 @@ impl Migration<'_> {
 
     fn resume_target(&self) -> Result<()> {
         let Self { node, target, vmid, .. } = *self;
+        anyhow::ensure!(!self.was_signalled.get(), "writing to tunnel failed: broken pipe");
         anyhow::ensure!(node.reaches(target), "no reply to command 'resume {vmid}'");
         anyhow::ensure!(
             guest::pid(target, vmid).is_some(),

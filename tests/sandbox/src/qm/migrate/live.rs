@@ -43,7 +43,7 @@ impl Migration<'_> {
             Some(format!("offline_volume: {key}: {}\n", self.copies.get(&drive.head)?.id()))
         });
         let output = self.target_qm(&line, &sent.collect::<String>())?;
-        self.node.check_interrupt()?;
+        self.node.check_interrupt().ok().context("remote command failed with exit code -1")?;
         for line in String::from_utf8_lossy(&output.stdout).lines() {
             let export = line.split_once(":exportname=drive-");
             if let Some((key, drive)) = export.and_then(|(_, rest)| rest.split_once(" volume:")) {
@@ -107,7 +107,8 @@ impl Migration<'_> {
             log("migration status error: failed");
             bail!("aborting");
         }
-        state::switch_over(node, target, vmid)?;
+        state::set(node, vmid, State::PostMigrate)?;
+        state::set(target, vmid, State::Paused)?;
         log(format!("average migration speed: {speed}/s - downtime 12 ms"));
         log(format!("migration completed, transferred {total} VM-state"));
         log("migration status: completed");

@@ -41,6 +41,7 @@ struct Migration<'a> {
     /// The mirrored drives, as the target names them.
     mirrored: BTreeMap<String, Props>,
     had_problems: Cell<bool>,
+    was_signalled: Cell<bool>,
 }
 
 fn log(message: impl std::fmt::Display) {
@@ -84,6 +85,7 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         copies: BTreeMap::new(),
         mirrored: BTreeMap::new(),
         had_problems: Cell::new(false),
+        was_signalled: Cell::new(false),
     };
     task::run(node, "qmigrate", vmid, || {
         let start = Instant::now();
@@ -129,7 +131,7 @@ impl<'a> Migration<'a> {
             self.free_copies();
             return Err(error);
         }
-        let mut mirrors = Mirrors::default();
+        let mut mirrors = Mirrors::new(node, vmid);
         if self.running
             && let Err(error) = self.send_guest(&config, &mut mirrors)
         {

@@ -71,7 +71,7 @@ impl<'a> Migration<'a> {
         for (volid, local) in &locals {
             if let Some(base) = &local.volume.base {
                 bail!(
-                    "can't migrate '{volid}' as it's a clone of '{}'",
+                    "can't migrate '{volid}' as it's a clone of '{}' at /usr/share/perl5/PVE/QemuMigrate.pm line 586.",
                     base.rsplit('/').next().unwrap_or(base)
                 );
             }
