@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Subcommand, ValueEnum};
 use nix::unistd;
 
-use super::build;
+use super::{build, outage};
 use crate::faults::{self, Effect, Health, Point, Switch, Trap};
 use crate::layout::Sandbox;
 use crate::node::{Node, POLL, Vmid};
@@ -19,12 +19,14 @@ use crate::pve::lock::{self, Lock};
 use crate::pve::storage::Storage;
 use crate::pve::{cfs, rrd};
 use crate::units::{duration_argument, size_argument};
-use crate::{daemon, files, pvesm, qm, sys, tools};
+use crate::{daemon, files, ha_manager, pvesm, qm, sys, tools};
 
 #[derive(Subcommand)]
 pub enum Fault {
     /// Take quorum away, or give it back
     Quorum { state: Quorum },
+    /// Keep a cluster's HA manager from acting, or let it go on
+    HaManager { state: Manager },
     /// Set a storage's health
     Storage { storage: String, state: Health },
     /// Set the bytes per second of every copy, running ones too: a size, 0 or `unlimited`
@@ -70,6 +72,12 @@ pub enum Fault {
     IgnoreShutdown { vmid: Vmid },
     /// SIGKILL a node's agent, commands and guests, as a power cut would
     PowerCut,
+    /// Cut a node's power and have its cluster see it offline, until `start`
+    NodeDown,
+    /// Cut a node off from its cluster and kill its agent; its guests keep running
+    Isolate,
+    /// Undo `isolate`, and start the node's agent
+    Rejoin,
     /// Undo every fault, and lift the copy rate
     Clear,
 }
@@ -78,6 +86,12 @@ pub enum Fault {
 pub enum Quorum {
     Lost,
     Back,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Manager {
+    Stalled,
+    Ok,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -120,7 +134,7 @@ pub struct Message {
 
 fn verb_argument(text: &str) -> Result<String, String> {
     let verbs =
-        [qm::VERBS, pvesm::VERBS, tools::PVESH_VERBS, tools::HA_VERBS].into_iter().flatten();
+        [qm::VERBS, pvesm::VERBS, tools::PVESH_VERBS, ha_manager::VERBS_9].into_iter().flatten();
     let known: std::collections::BTreeSet<&str> = verbs.map(|verb| verb.short_name()).collect();
     match known.contains(text) {
         true => Ok(text.to_owned()),
@@ -144,6 +158,13 @@ impl Fault {
                     Switch::QuorumLost.set(node, (state == Quorum::Lost).then_some("1"))
                 })?;
                 daemon::clusters(sandbox).iter().try_for_each(cfs::publish_members)?;
+                daemon::clusters(sandbox).iter().try_for_each(outage::finish_boots)?;
+            }
+            Self::HaManager { state } => {
+                for node in nodes.iter().flat_map(Node::members) {
+                    Switch::HaStalled.set(&node, (state == Manager::Stalled).then_some("1"))?;
+                    rrd::request_refresh(&node);
+                }
             }
             Self::Storage { storage, state } => {
                 nodes.iter().try_for_each(|node| Storage::find(node, &storage).map(drop))?;
@@ -191,6 +212,9 @@ impl Fault {
             Self::PowerCut => {
                 nodes.iter().try_for_each(|node| process::kill_all(sandbox, Some(&node.spec.id)))?
             }
+            Self::NodeDown => nodes.iter().try_for_each(outage::power_off)?,
+            Self::Isolate => nodes.iter().try_for_each(outage::isolate)?,
+            Self::Rejoin => nodes.iter().try_for_each(outage::rejoin)?,
             Self::Clear => clear(sandbox, &nodes)?,
         }
         Ok(())

@@ -2,6 +2,8 @@
 
 use anyhow::{Result, bail};
 
+use super::drives::CLOUDINIT_BYTES;
+use crate::guest::held::{self, Held};
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
@@ -225,7 +227,7 @@ fn has_cloudinit_drive(config: &Config) -> bool {
     config::drives(&config.main).iter().any(|(_, drive)| drive.is_cloudinit())
 }
 
-/// Stands for rebuilding the cloud-init ISO, which reads every snippet.
+/// Stands for rebuilding the cloud-init ISO, which reads every snippet and makes a missing volume.
 pub fn generate_cloudinit(node: &Node, config: &mut Config) -> Result<()> {
     if !has_cloudinit_drive(config) {
         return Ok(());
@@ -247,6 +249,13 @@ pub fn generate_cloudinit(node: &Node, config: &mut Config) -> Result<()> {
             );
         }
     }
+    for (_, drive) in config::drives(&config.main).iter().filter(|(_, drive)| drive.is_cloudinit())
+    {
+        let volume = Volume::parse(node, &drive.head)?;
+        if let Some(vmid) = volume.owner.filter(|_| volume.size().is_none()) {
+            volume.storage.allocate(vmid, &volume.format, Some(&volume.name), CLOUDINIT_BYTES)?;
+        }
+    }
     say!("generating cloud-init ISO");
     config.cloudinit.clear();
     Ok(())
@@ -258,5 +267,11 @@ pub fn update_cloudinit(node: &Node, args: &Args) -> Result<()> {
     let mut config = cfs::load(node, vmid)?;
     config.check_lock()?;
     generate_cloudinit(node, &mut config)?;
+    // A running guest's medium is changed, which closes a volume that was moved away.
+    held::release(
+        node,
+        vmid,
+        |it| matches!(it, Held::Volume(id) if Props::drive(id).is_cloudinit()),
+    )?;
     cfs::store(node, vmid, &config)
 }
