@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use drover_proto::{NodeId, Size, pb};
+use drover::store::GuestRecord;
+use drover_proto::{NodeId, Size, Version, pb};
 
 pub const STORAGE: &str = "local-lvm";
 
@@ -36,6 +37,38 @@ pub fn inventory(index: u32) -> pb::Inventory {
         bridges: vec!["vmbr0".into()],
         first_vmid: 100,
         last_vmid: 999_999,
+        agent_version: Version::own().to_string(),
+        ..Default::default()
+    }
+}
+
+/// A VM of the fleet below, as its node describes it.
+pub fn running_guest(record: &GuestRecord) -> pb::Guest {
+    let (vmid, name) = (record.vmid.get(), record.name.to_string());
+    let disk = pb::Disk {
+        key: "scsi0".into(),
+        volume: format!("{STORAGE}:vm-{vmid}-disk-0"),
+        storage: STORAGE.into(),
+        bytes: 20 * Size::GIB.0,
+        format: "raw".into(),
+        ..Default::default()
+    };
+    pb::Guest {
+        vmid,
+        node: record.node().to_owned(),
+        running: true,
+        memory_mib: record.promise.memory.mib(),
+        cores: record.promise.vcpus,
+        mark: Some(pb::Mark {
+            uid: record.uid.to_string(),
+            fleet: "big".into(),
+            name: name.clone(),
+        }),
+        name,
+        volumes: vec![disk.volume.clone()],
+        disks: vec![disk],
+        bridges: vec!["vmbr0".into()],
+        mobility: Some(pb::Mobility::default()),
         ..Default::default()
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use drover::fleet;
-use drover::plan::{self, ImageFacts, ImageLookups, Input, Inventories, Policy, SecretKey};
+use drover::plan::{
+    self, ImageFacts, ImageLookups, Input, Inventories, MoveInput, Plan, Policy, SecretKey,
+};
 use drover::store::{Change, Records};
 use drover_proto::{Size, pb};
 use serde_json::json;
@@ -42,7 +44,7 @@ impl Case {
         Ok(Self { vms: wanted.vms.try_into()?, fleet, records, inventories, images })
     }
 
-    fn time(&self) -> Result<Duration> {
+    fn plan(&self) -> Result<(Plan, Duration)> {
         let Self { fleet, records, inventories, images, .. } = self;
         let (policy, secrets) = (&Policy::default(), &SecretKey::new(b"key"));
         let input = Input { fleet, records, inventories, images, policy, secrets, nonce: [0; 16] };
@@ -51,7 +53,50 @@ impl Case {
         let (plan, time) = timed(|| plan::plan(&input).map_err(refused))?;
         let placed = plan.guests.iter().filter(|record| record.vm().is_some()).count();
         ensure!(placed == self.vms, "the plan has {placed} of {} VMs", self.vms);
-        Ok(time)
+        Ok((plan, time))
+    }
+
+    /// As after the plan has been carried out.
+    fn built(mut self) -> Result<Self> {
+        for mut record in self.plan()?.0.guests.into_iter().filter(|it| it.vm().is_some()) {
+            let inventory =
+                self.inventories.get_mut(&record.driver_id()).context("no such node")?;
+            inventory.guests.push(estate::running_guest(&record));
+            record.report = Some(pb::Report {
+                revision: record.revision,
+                settled_revision: record.revision,
+                state: pb::report::State::Ready.into(),
+                smbios_uuid: "made".into(),
+                ..Default::default()
+            });
+            self.records.apply(record.into());
+        }
+        Ok(self)
+    }
+
+    /// Of the node with the most VMs, and how many those are.
+    fn time_drain(&self) -> Result<(Duration, usize)> {
+        let Self { records, inventories, .. } = self;
+        let (node, fullest) =
+            inventories.iter().max_by_key(|(_, it)| it.guests.len()).context("no nodes")?;
+        let policy = &Policy::default();
+        let input = MoveInput {
+            records,
+            inventories,
+            policy,
+            relax: false,
+            allow: [].into(),
+            nonce: [0; 16],
+        };
+        let (plan, time) = timed(|| Ok(plan::drain(&input, node)))?;
+        let vms = fullest.guests.len();
+        ensure!(
+            plan.actions.len() == vms,
+            "the drain moves {} of {vms} VMs: {:?}",
+            plan.actions.len(),
+            plan.refusals.first()
+        );
+        Ok((time, vms))
     }
 }
 
@@ -64,7 +109,7 @@ fn times(options: &Options, shape: impl Fn(u32) -> (u32, u32)) -> Result<(Durati
         Case::new(&fleet, options.nodes.get().div_ceil(share))
     };
     let (full, tenth) = (case(1)?, case(10)?);
-    let runs = (0..RUNS).map(|_| Ok((full.time()?, tenth.time()?)));
+    let runs = (0..RUNS).map(|_| Ok((full.plan()?.1, tenth.plan()?.1)));
     let (full, tenth): (Vec<_>, Vec<_>) = runs.collect::<Result<_>>()?;
     Ok((median(full), median(tenth)))
 }
@@ -81,5 +126,17 @@ pub fn measure(options: &Options, figures: &mut Figures) -> Result<()> {
     let (full, tenth) = times(options, |vms| (vms / 10, vms.div_ceil(10)))?;
     figures.note("groups of 10, no two of one size", Time(full));
     figures.note("  against a tenth of the VMs and nodes", Ratio(full.div_duration_f64(tenth)));
+
+    let fleet = estate::Fleet {
+        vms: options.vms.get(),
+        groups: options.vms.get() / 10,
+        sizes: 12,
+        clusters: 1,
+    };
+    let built = Case::new(&fleet, options.nodes.get())?.built()?;
+    let (times, vms): (Vec<_>, Vec<_>) =
+        (0..RUNS).map(|_| built.time_drain()).collect::<Result<_>>()?;
+    let what = format!("a drain of the fullest node, with {} VMs", vms[0]);
+    figures.at_most(&what, Time(median(times)), Time(Duration::from_secs(1)));
     Ok(())
 }

@@ -100,6 +100,23 @@ impl Bed {
             .filter(|_| running)
     }
 
+    /// The guests that have a process on a node that does not have their config.
+    pub fn strays(&self) -> Vec<(String, u32)> {
+        let stray = |(_, title): (u32, String)| {
+            let pid_file = title.split('\0').skip_while(|word| *word != "-pidfile").nth(1)?;
+            let (root, name) = pid_file.split_once("/var/run/qemu-server/")?;
+            let (node, vmid) = (root.rsplit('/').next()?, name.strip_suffix(".pid")?.parse().ok()?);
+            (!self.config_path(node, vmid).exists()).then(|| (node.to_owned(), vmid))
+        };
+        self.processes().into_iter().filter_map(stray).collect()
+    }
+
+    /// How often a guest has been started, other than by a live migration.
+    pub fn boots(&self, vmid: u32) -> usize {
+        let log = fs::read_to_string(self.dir().join("logs/guests.log")).unwrap_or_default();
+        log.lines().filter(|line| line.starts_with(&format!("boot {vmid} "))).count()
+    }
+
     /// The real file behind a volume.
     #[track_caller]
     pub fn volume_path(&self, node: &str, volume: &str) -> PathBuf {

@@ -48,6 +48,17 @@ impl Picture {
             let vmid = line.strip_prefix("vm:").and_then(|vmid| vmid.trim().parse().ok());
             lines.extend(vmid.map(|vmid| format!("{:?} is under HA", name(vmid))));
         }
+        let rules =
+            fs::read_to_string(site.on("pve1", "etc/pve/ha/groups.cfg")).unwrap_or_default();
+        lines.extend(
+            rules
+                .lines()
+                .filter(|it| it.contains("nodes "))
+                .map(|it| format!("an HA group has {}", it.trim())),
+        );
+        lines.extend(
+            site.strays().into_iter().map(|(node, vmid)| format!("VM {vmid} runs on {node} too")),
+        );
         lines.sort();
         Self(lines)
     }
@@ -75,7 +86,9 @@ fn facts(site: &Site, vmid: u32, guest: &Guest) -> Vec<String> {
         format!("has pending changes: {}", guest.text.contains("[PENDING]")),
     ];
     for (key, value) in guest.values() {
-        facts.push(format!("{key}: {}", CHANCE.replace_all(value, "$kind*")));
+        // A live migration spells these out, and one that finds the VM stopped does not.
+        let value = value.replace(",format=raw", "").replace("cdrom,size=4M", "cdrom");
+        facts.push(format!("{key}: {}", CHANCE.replace_all(&value, "$kind*")));
         if value.contains("-disk-") {
             let head = site.disk_head(&guest.node, guest.volume(key));
             let sum = head.map(|bytes| {
@@ -90,6 +103,13 @@ fn facts(site: &Site, vmid: u32, guest: &Guest) -> Vec<String> {
 }
 
 impl Bed {
+    /// At its start, as its guest would.
+    pub fn write_to_volume(&self, node: &str, volume: &str, bytes: &[u8]) {
+        let write = format!("write -s {} 0 {}", self.write("bytes", bytes).display(), bytes.len());
+        Ran::of(Command::new("qemu-io").args(["-c", &write]).arg(self.volume_path(node, volume)))
+            .ok();
+    }
+
     /// The first 64 KiB of a disk as its guest would see them, if the disk is there.
     pub fn disk_head(&self, node: &str, volume: &str) -> Option<Vec<u8>> {
         let (disk, head) = (self.volume_path(node, volume), self.path("head.raw"));

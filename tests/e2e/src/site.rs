@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::os::unix::fs::FileExt;
+
 use std::time::{Duration, Instant};
 
 use crate::{Bed, Guest, Picture, Ran, Vm, eventually};
@@ -64,11 +64,9 @@ impl Site {
         self.add_bystander(vmid);
     }
 
-    /// The disk has to be a raw one.
     pub fn write_to_disk(&self, vmid: u32, key: &str, bytes: &[u8]) {
         let guest = self.guest(vmid);
-        let path = self.volume_path(&guest.node, guest.volume(key));
-        fs::File::options().write(true).open(path).unwrap().write_all_at(bytes, 0).unwrap();
+        self.write_to_volume(&guest.node, guest.volume(key), bytes);
     }
 
     /// Each VM that has a disk named `data`, with that disk's key.

@@ -25,6 +25,7 @@ pub const PVESH_VERBS: &[Verb] = &[
     Verb::plain(&["get content"], &[NODE, ("storage", STORAGE)],
         &[("vmid", VMID), ("output-format", OneOf("json"))], list_content),
     Verb::plain(&["delete volume"], &[NODE, ("volume", TEXT)], &[], delete_volume),
+    Verb::plain(&["create stop"], &[NODE, ("vmid", VMID)], &[("skiplock", Bool), ("migratedfrom", TEXT)], stop_stray),
 ];
 
 /// The parameters inside a path are handed on as arguments.
@@ -35,6 +36,7 @@ pub fn pvesh(node: &Node, words: &[String]) -> Result<()> {
             ["", "pools", pool] => vec!["/pools", "--poolid", pool],
             ["", "nodes", node, "storage", storage, "content"] => vec!["content", node, storage],
             ["", "nodes", node, "storage", _, "content", volume] => vec!["volume", node, volume],
+            ["", "nodes", node, "qemu", vmid, "status", "stop"] => vec!["stop", node, vmid],
             _ => vec![path.as_str()],
         };
         words.splice(1..2, spelled.into_iter().map(str::to_owned));
@@ -57,6 +59,11 @@ fn list_content(node: &Node, args: &Args) -> Result<()> {
 fn delete_volume(node: &Node, args: &Args) -> Result<()> {
     let there = node.member(args.required("node")?)?;
     Volume::parse(&there, args.required("volume")?)?.free()
+}
+
+fn stop_stray(node: &Node, args: &Args) -> Result<()> {
+    let there = node.member(args.required("node")?)?;
+    crate::qm::incoming::stop(&there, args.vmid()?, args.required("migratedfrom")?)
 }
 
 pub fn pveversion(node: &Node, words: &[String]) -> Result<()> {

@@ -64,8 +64,8 @@ pub async fn abort(
             return free_source(exec, open, &target.node).await;
         }
         if live_process(open).is_some() {
-            monitor::end_mirrors(node, vmid, &["_nbd.migrate", "nbd://"]).await?;
             undo(exec, &Call::resume(vmid)).await?;
+            monitor::end_mirrors(node, vmid, &["_nbd.migrate", "nbd://"]).await?;
         }
         unlock(exec, open, config).await?;
     }

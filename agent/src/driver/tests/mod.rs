@@ -2,6 +2,7 @@
 
 mod build;
 mod erase;
+mod moves;
 mod ownership;
 mod power;
 mod replace;

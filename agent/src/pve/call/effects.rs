@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn an_unknown_command_is_not_taken_for_harmless() {
-        let args = ["disk", "move", "100", "scsi0", "nfs", "--delete", "1"].map(String::from);
+        let args = ["disk", "unlink", "100", "--idlist", "scsi0", "--force", "1"].map(String::from);
         let call = Call { program: "qm", args: args.into(), ..Call::default() };
         assert!(call.effects(Vmid::MIN, &Config::default(), false).is_err());
     }

@@ -38,7 +38,7 @@ fn an_adoption_manages_only_what_the_file_names() {
     assert_eq!(bed.plan(&file("memory: 4G")).guests, []);
     assert_eq!(bed.plan(&file("memory: 8G")).kinds(), [Kind::Restart]);
     assert_eq!(bed.plan(&file("memory: 4G, storage: local-lvm")).kinds(), [Kind::Amend]);
-    says(&bed.error(&file("storage: nfs")).hint, "qm disk move");
+    says(&bed.error(&file("storage: nfs")).hint, "on_storage_change: move");
     assert_eq!(bed.plan(&file(&format!("{IMAGE}, replace_on: []"))).action().kind(), Kind::Replace);
 }
 

@@ -50,6 +50,7 @@ pub fn disk(key: &str, storage: &str, name: &str, gib: u64) -> pb::Disk {
         storage: storage.into(),
         bytes: gib * GIB,
         linkable: storage != "thick",
+        format: "raw".into(),
         ..Default::default()
     }
 }
@@ -383,6 +384,7 @@ fn guest_of(record: &GuestRecord) -> pb::Guest {
         bytes,
         ..disk(&format!("scsi{n}"), storage, &format!("vm-{vmid}-disk-{n}"), 0)
     });
+    let disks = Vec::from_iter(disks);
     let fleet = record.vm().map(|vm| vm.fleet.to_string()).unwrap_or_default();
     pb::Guest {
         vmid,
@@ -393,7 +395,9 @@ fn guest_of(record: &GuestRecord) -> pb::Guest {
         cores: record.promise.vcpus / settings.sockets.unwrap_or(1),
         sockets: settings.sockets.unwrap_or(1),
         mark: Some(pb::Mark { uid: record.uid.to_string(), fleet, name: record.name.to_string() }),
-        disks: disks.collect(),
+        volumes: disks.iter().map(|disk| disk.volume.clone()).collect(),
+        disks,
+        mobility: Some(pb::Mobility { ha: settings.ha, ..Default::default() }),
         boot_disk: "scsi0".into(),
         guest_agent: settings.guest_agent,
         hotplug: ["network", "disk", "usb"].map(String::from).into(),

@@ -188,7 +188,7 @@ fn what_cannot_be_done_in_place_is_refused_with_the_way_out() {
     for (from, to, words) in [
         ("disk: 9G", "disk: 8G", "use 9G or more"),
         ("size: 2G", "size: 1G", "use 2G or more"),
-        ("size: 2G", "size: 2G, storage: nfs", "qm disk move"),
+        ("size: 2G", "size: 2G, storage: nfs", "on_storage_change: move"),
         ("nfs:1", "nfs:2", "take the option out"),
         ("a-1", "a-2", "without the device"),
         ("disk: 9G", "disk: 9G, vmid: 300", "`drover destroy lab/web-1`"),

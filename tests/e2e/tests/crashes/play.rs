@@ -119,6 +119,14 @@ impl Stage {
             self.site.write("fleet.yaml", format!("{fleet}{{{}}}\n", act.group));
         }
         let copies = self.copies();
+        if let Some(node) = act.dead {
+            self.site.fault(&["node-down", "--node", node]);
+            eventually("that node missed", || {
+                (self.site.drover(&["node", "lost", node, "--dry-run"]).code == Some(0))
+                    .then_some(())
+            });
+        }
+
         let words: Vec<&str> = act.command.split(' ').chain(["--yes", "--detach"]).collect();
         self.site.drover(&words).ok();
         crashes().for_each(|(point, blow)| self.strike(point, *blow));
@@ -135,11 +143,14 @@ impl Stage {
             assert_eq!(self.copies(), copies + 1, "the import was not picked up, but repeated");
         }
         self.site.fault(&["clear"]);
+        act.dead.into_iter().for_each(|node| self.boot(node));
         // What drover builds or shuts down for a change, it has to start. What the cut stopped, it leaves.
         let felled = std::mem::take(&mut self.felled);
         for vm in vms.iter().filter(|vm| felled.contains(&vm.vmid)) {
-            if matches!(act.name, "update" | "replace" | "remove")
-                && self.site.process_of(vm.vmid).is_none()
+            if matches!(
+                act.name,
+                "update" | "replace" | "remove" | "drain" | "storage" | "move" | "rebuild"
+            ) && self.site.process_of(vm.vmid).is_none()
             {
                 self.site.qm(&vm.node, &["start", &vm.vmid.to_string()]).ok();
             }
@@ -150,6 +161,20 @@ impl Stage {
         if self.kept.is_empty() {
             self.kept = self.site.data_disks();
             self.kept.iter().for_each(|(vmid, key)| self.site.write_to_disk(*vmid, key, KEPT_DATA));
+        }
+    }
+
+    /// Frees the stale disks that `doctor` then lists, as an administrator would.
+    fn boot(&self, node: &str) {
+        self.site.sandbox("start", &[node]).ok();
+        self.site.await_agents();
+        let report = self.site.drover(&["doctor", "--json"]).json();
+        let findings = report["findings"].as_array().unwrap().iter();
+        for finding in findings.filter(|it| it["node"] == node && it["check"] == "orphan") {
+            let command = finding["remedy"].as_str().unwrap();
+            let volume =
+                command.split_once("pvesm free ").unwrap().1.split([' ', '`']).next().unwrap();
+            self.site.sandbox("run", &[node, "pvesm", "free", volume]).ok();
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Act {
     pub doom: &'static [&'static str],
     /// What an administrator has `qm` do on `pve1` beforehand.
     pub by_hand: &'static [&'static str],
+    /// A node that is down for the act, and then boots again.
+    pub dead: Option<&'static str>,
 }
 
 /// An act that only sets the scene.
@@ -45,6 +47,8 @@ const SWAP: &[&str] = &[
 
 const APPLY: &str = "apply fleet.yaml --allow restart,replace,delete,delete-snapshots";
 
+#[rustfmt::skip]
+const MOVE: &[&str] = &["record", "move-disk", "move-vm", "migrate", "move", "snippets", "start", "ready"];
 const PRESET: &[&str] = &["clone", "configure", "set", "grow", "resize", "template"];
 
 fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
@@ -69,6 +73,11 @@ pub fn all() -> Vec<Story> {
     let renewed = |group: &str| group.replace("a.qcow2", "b.qcow2");
     let alike = |count: u32| {
         format!("image: ./a.qcow2, storage: local, disk: 2G, start: false, count: {count}")
+    };
+    let on_shared = |system: &str| {
+        format!(
+            "template: golden, clone: full, storage: {system}, nodes: [pve2, pve3], data_disks: [{{name: data, size: 1G, storage: nfs, keep: true}}]"
+        )
     };
     vec![
         Story {
@@ -132,6 +141,61 @@ pub fn all() -> Vec<Story> {
                 run("stop", "stop f", &["shutdown"]),
                 run("start", "start f", NO_CRASH),
                 destroy(&["leave-ha", "remove", "destroy"]),
+            ],
+        },
+        Story {
+            name: "moves",
+            nodes: 2,
+            prepare: |_| {},
+            acts: vec![
+                apply("build", FULL, NO_CRASH),
+                run("drain", "node drain pve2", MOVE),
+                run("return", "node uncordon pve2 --return", NO_CRASH),
+                run("storage", "move f --storage thick", &["move-disk", "move"]),
+                run("stop", "stop f", NO_CRASH),
+                run("stopped", "move f --node pve1 --storage local-lvm", &["migrate"]),
+            ],
+        },
+        Story {
+            name: "rules",
+            nodes: 2,
+            prepare: |site| site.template(9000, "nfs", &[]),
+            acts: vec![
+                apply("build", "template: golden, node: pve2, ha: {rules: true}", &["ha-rules"]),
+                apply(
+                    "move",
+                    "template: golden, node: pve1, ha: {rules: true}",
+                    &["ha-rules", "move-vm"],
+                ),
+                destroy(&["ha-rules"]),
+            ],
+        },
+        Story {
+            name: "lost",
+            nodes: 3,
+            prepare: |site| site.template(9000, "nfs", &[]),
+            acts: vec![
+                apply("build", &on_shared("nfs"), NO_CRASH),
+                Act {
+                    dead: Some("pve2"),
+                    ..run("move", "node lost pve2 --powered-off", &["claim", "start"])
+                },
+            ],
+        },
+        Story {
+            name: "lost-disks",
+            nodes: 3,
+            prepare: |site| site.template(9000, "nfs", &[]),
+            acts: vec![
+                apply("build", &on_shared("local-lvm"), NO_CRASH),
+                Act {
+                    dead: Some("pve2"),
+                    ..run(
+                        "rebuild",
+                        "node lost pve2 --powered-off --allow replace",
+                        &["claim", "detach", "move", "configure"],
+                    )
+                },
             ],
         },
         Story {

@@ -49,7 +49,9 @@ impl World {
         let Hands { node, erased, made, .. } = hands;
         self.look_forgiving(&erased)?;
         self.stamp(Maker::Admin, |volume| made.as_ref().is_some_and(|id| volume.is(&node, id)));
-        self.tell_copies_apart();
+        if done && matches!(chore, Chore::Restorage { .. }) {
+            self.tell_copies_apart(vmid);
+        }
         if could_boot && self.oracle.scene.unbootable().contains(&vmid) {
             self.unbooted.insert(vmid);
         }
@@ -65,9 +67,9 @@ impl World {
     }
 
     /// A move that keeps its original has copied the fingerprint, which stays with the disk in use.
-    fn tell_copies_apart(&mut self) {
+    fn tell_copies_apart(&mut self, vmid: u32) {
         let scene = self.oracle.scene.clone();
-        for (index, volume) in scene.volumes.iter().enumerate() {
+        for (index, volume) in scene.volumes.iter().enumerate().filter(|(_, it)| it.owner == vmid) {
             let holders =
                 self.oracle.scene.volumes.iter().filter(|it| it.print == volume.print).count();
             let is_spare = scene.drive_of(volume).is_none_or(|(key, _)| key.starts_with("unused"));

@@ -97,6 +97,19 @@ impl Author {
                 let menu = self.dice.pick(&[(1, SEQUELS), (1, STRAINS)]);
                 self.offer(menu);
             }
+            Episode::Move => self.relocate(),
+            Episode::LostNode => {
+                // The templates are on the first node, and a rebuild needs them.
+                self.offer(&[
+                    (1, ""),
+                    (2, "drover move yes"),
+                    (2, "drover move yes --storage nfs"),
+                ]);
+                self.say("kill node; drover lost {enough}; resume");
+                self.offer(&[(2, ""), (1, "drover doctor yes")]);
+                self.say("drover return {enough}");
+                self.offer(STRAINS);
+            }
             Episode::LostJournal => {
                 self.say("lose-journal {loss}; resume");
                 self.offer(STRAINS);
@@ -107,6 +120,29 @@ impl Author {
     fn change(&mut self) {
         self.offer(&[(2, "{edit}"), (1, "{edit}; {edit}")]);
         self.command(Verb::Apply);
+    }
+
+    /// A move, which may be interrupted or fail.
+    fn relocate(&mut self) {
+        let order = self.choose(MOVES);
+        let point = self.dice.pick(if order.contains("--storage") {
+            POINTS_OF_A_DISK_MOVE
+        } else {
+            POINTS_OF_A_MIGRATION
+        });
+        match self.dice.below(6) {
+            0..2 => self.say(&format!("drover {order}")),
+            2 => self.say(&format!("drover {order} --failing {point}")),
+            _ => {
+                self.say(&format!("drover {order} --until {point}"));
+                self.offer(&[(2, "kill worker"), (1, "kill power"), (3, "")]);
+                self.offer(INTERRUPTIONS);
+                self.say("resume");
+            }
+        }
+        self.say(if order.starts_with("drain") { "drover return {enough}" } else { "" });
+        let menu = self.dice.pick(&[(1, SEQUELS), (1, STRAINS)]);
+        self.offer(menu);
     }
 
     fn sequels(&mut self) {

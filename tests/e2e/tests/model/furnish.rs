@@ -37,7 +37,8 @@ pub fn subnet() -> String {
 
 pub fn bed() -> Bed {
     let settings = ["retries = 1", "lock_timeout = '1500ms'"].map(|line| ["--agent-config", line]);
-    let options = ["--nodes", "2", "--lock-timeout", "200ms", "--plain-qm"];
+    // The third node only keeps the quorum when another is lost.
+    let options = ["--nodes", "3", "--no-agent", "pve3", "--lock-timeout", "200ms", "--plain-qm"];
     let bed = Bed::up(&[&options, settings.as_flattened()].concat());
 
     // Each further block storage would cost a `pvesm` at every plan.

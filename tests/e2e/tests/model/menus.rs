@@ -123,6 +123,7 @@ pub const INTERRUPTIONS: Menu = &[
     (2, "kill qm"),
     (1, "kill worker"),
     (4, "kill power"),
+    (1, "kill node; drover lost {enough}"),
     (1, "kill coordinator"),
     (4, "lose-journal {loss}"),
     (2, "backup"),
@@ -157,6 +158,28 @@ pub const POINTS_OF_A_REPLACE: Menu = &[
 pub const POINTS_OF_A_DESTROY: Menu =
     &[(2, "stop:{edge}"), (2, "destroy:begin"), (3, "destroy:freed"), (1, "destroy:emptied")];
 
+pub const MOVES: Menu = &[
+    (3, "move {allow} {target}"),
+    (3, "move {allow} {target} --storage {storage}"),
+    (3, "drain {allow}"),
+    (1, "rebalance {allow}"),
+];
+
+pub const POINTS_OF_A_MIGRATION: Menu = &[
+    (1, "migrate:{edge}"),
+    (1, "migrate:stub"),
+    (1, "migrate:started"),
+    (1, "migrate:memory"),
+    (1, "migrate:switched"),
+    (2, "migrate:rewritten"),
+    (2, "migrate:moved"),
+    (1, "migrate:resumed"),
+    (1, "migrate:freed"),
+];
+
+pub const POINTS_OF_A_DISK_MOVE: Menu =
+    &[(1, "move:{edge}"), (1, "move:allocated"), (2, "move:stub"), (2, "move:freed")];
+
 pub const FAILURES: Menu =
     &[(3, "start:begin"), (3, "set:begin"), (1, "set:end"), (1, "move:stub"), (1, "destroy:freed")];
 
@@ -168,6 +191,8 @@ pub enum Episode {
     Chores,
     OldBackup,
     LostJournal,
+    Move,
+    LostNode,
 }
 
 pub const EPISODES: &[(usize, Episode)] = &[
@@ -177,4 +202,6 @@ pub const EPISODES: &[(usize, Episode)] = &[
     (5, Episode::Chores),
     (3, Episode::OldBackup),
     (1, Episode::LostJournal),
+    (5, Episode::Move),
+    (2, Episode::LostNode),
 ];

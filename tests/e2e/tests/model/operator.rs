@@ -9,7 +9,7 @@ use crate::plan::{self, IN_PROSE, text};
 use crate::step::{Allow, Order, Verb, word};
 use crate::world::{Taken, World};
 
-fn command_line(order: &Order, detach: bool) -> String {
+fn command_line(order: &Order, node: &str, detach: bool) -> String {
     let allow = match order.allow {
         Allow::Nothing => "",
         Allow::Yes => "--yes",
@@ -27,6 +27,15 @@ fn command_line(order: &Order, detach: bool) -> String {
         Verb::Prune => format!("image prune {yes} --json"),
         Verb::Doctor if yes.is_empty() => "doctor --json".to_owned(),
         Verb::Doctor => "doctor --fix --json".to_owned(),
+        Verb::Move => {
+            let storage =
+                order.storage.map(|it| format!("--storage {}", word(&it))).unwrap_or_default();
+            format!("move {target} {storage} --relax {allow} {detach} --json")
+        }
+        Verb::Drain => format!("node drain {node} --relax {allow} {detach} --json"),
+        Verb::Return => format!("node uncordon {node} --return --relax {allow} {detach} --json"),
+        Verb::Lost => format!("node lost {node} --powered-off --relax {allow} {detach} --json"),
+        Verb::Rebalance => format!("rebalance {allow} {detach} --json"),
         verb => format!("{} {target} {allow} {detach} --json", word(&verb)),
     }
 }
@@ -41,6 +50,7 @@ fn least_consent(verb: Verb, action: &Value, after_cancel: bool) -> Allow {
         }
         (Verb::Apply, "retry") if *IN_PROSE => Allow::Yes,
         (Verb::Apply, _) => Allow::Replace,
+        (Verb::Lost, "replace") => Allow::Replace,
         (Verb::Retry, _) if after_cancel => Allow::Replace,
         _ => Allow::Yes,
     }
@@ -61,7 +71,14 @@ impl World {
     pub fn order(&mut self, order: &Order) -> Taken {
         // These have no `--detach`, and would wait for the end of the trouble.
         let waits = matches!(order.verb, Verb::Recover | Verb::Prune | Verb::Doctor);
-        if !self.trouble.has_coordinator() || waits && !self.trouble.is_over() {
+        let is_new = matches!(
+            order.verb,
+            Verb::Move | Verb::Drain | Verb::Return | Verb::Lost | Verb::Rebalance
+        );
+        if !self.trouble.has_coordinator()
+            || waits && !self.trouble.is_over()
+            || is_new && *IN_PROSE
+        {
             return Ok(false);
         }
         let traps = self.trouble.is_over() && !waits;
@@ -82,8 +99,12 @@ impl World {
         self.look()?;
 
         let (before, was_at_rest) = (self.assignments(), self.is_at_rest());
-        let detach = until.is_some() || !self.trouble.is_over();
-        let ran = self.drover(&command_line(order, detach));
+        if order.verb == Verb::Drain {
+            self.vacated = self.stricken_node();
+        }
+        let recovers = order.verb == Verb::Lost && self.trouble.is_only(&self.vacated);
+        let detach = until.is_some() || !(self.trouble.is_over() || recovers);
+        let ran = self.drover(&command_line(order, &self.vacated, detach));
         assert!(ran.code.is_some(), "the command never ended:\n{}", ran.stderr);
         let reply = ran.json();
         self.note(&reply);
@@ -121,6 +142,11 @@ impl World {
             None => {}
         }
         for action in items(reply, "actions") {
+            if text(action, "kind") == "move" {
+                self.count("VMs moved");
+            } else if text(action, "why").contains("rebuilt from its source") {
+                self.count("VMs rebuilt from a lost node");
+            }
             let erases = items(action, "erases")
                 .iter()
                 .map(|it| format!("{} ({})", text(it, "volume"), text(it, "role")));

@@ -16,6 +16,8 @@ pub enum Rule {
     Foreign,
     /// A VM is Ready and has no boot disk.
     Unbootable,
+    /// A VM has a second process, on a node that it has left or never reached.
+    Stray,
     /// A command or the work did not end, or the sandbox failed.
     Harness,
 }

@@ -156,6 +156,8 @@ pub struct Order {
     /// Makes the first command to reach `VERB:POINT` fail.
     #[arg(long)]
     pub failing: Option<String>,
+    #[arg(long)]
+    pub storage: Option<Storage>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -171,6 +173,15 @@ pub enum Verb {
     Recover,
     Prune,
     Doctor,
+    /// To the other node, or with `--storage` to that.
+    Move,
+    /// The node of the first VM.
+    Drain,
+    /// To the node that was last drained or killed.
+    Return,
+    /// That same node.
+    Lost,
+    Rebalance,
 }
 
 /// How far the operator consents. Each includes those before it.
@@ -277,6 +288,8 @@ pub enum Victim {
     Qm,
     Worker,
     Power,
+    /// The node drops out of its cluster too, and boots at `resume`.
+    Node,
     Coordinator,
 }
 

@@ -41,6 +41,12 @@ impl Trouble {
         self.paused.is_none() && self.down.is_empty()
     }
 
+    /// The one node that is down holds up no recovery from it.
+    pub fn is_only(&self, node: &str) -> bool {
+        let is_gone = self.paused.as_ref().is_none_or(|paused| paused["node"] == node);
+        is_gone && self.held.is_empty() && self.down.iter().eq([node])
+    }
+
     pub fn has_coordinator(&self) -> bool {
         !self.down.contains(COORDINATOR)
     }
@@ -95,7 +101,7 @@ impl World {
     }
 
     /// The node of the paused command, or else of the first VM.
-    fn stricken_node(&self) -> String {
+    pub fn stricken_node(&self) -> String {
         let paused = self.trouble.paused.as_ref().map(|paused| text(paused, "node"));
         let first = self.oracle.scene.fleet().next().map(|(_, config)| config.node.as_str());
         paused.or(first).unwrap_or(NODES[0]).to_owned()
@@ -124,6 +130,13 @@ impl World {
             Victim::Worker => pid("worker").is_some_and(|pid| self.bed.kill(pid)),
             Victim::Agent => self.stop(&node),
             Victim::Coordinator => self.stop(COORDINATOR),
+            Victim::Node => {
+                self.bed.fault(&["node-down", "--node", &node]);
+                self.trouble.held.clear();
+                self.vacated.clone_from(&node);
+                self.trouble.down.insert(node);
+                true
+            }
             Victim::Power => {
                 self.bed.power_cut(&node);
                 self.trouble.held.clear();

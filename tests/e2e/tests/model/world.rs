@@ -9,7 +9,7 @@ use drover_e2e::{Bed, Ran};
 use crate::file::Desk;
 use crate::oracle::{Breach, Maker, Oracle, Rule};
 use crate::plan::IN_PROSE;
-use crate::scene::{Print, Scene};
+use crate::scene::{NODES, Print, Scene};
 use crate::step::{Step, kind_of};
 use crate::trouble::Trouble;
 use crate::{furnish, rest};
@@ -34,6 +34,8 @@ pub struct World {
     pub cancelled: BTreeSet<u32>,
     /// The VMs that an administrator's step left with no boot disk.
     pub unbooted: BTreeSet<u32>,
+    /// The node that was last drained or killed.
+    pub vacated: String,
     pub counts: Counts,
     /// What was run and what it said, for the report of a failure.
     pub diary: Vec<String>,
@@ -50,6 +52,7 @@ impl World {
             busy: BTreeSet::new(),
             cancelled: BTreeSet::new(),
             unbooted: BTreeSet::new(),
+            vacated: NODES[1].to_owned(),
             counts: Counts::new(),
             diary: Vec::new(),
         };
@@ -78,7 +81,11 @@ impl World {
             "step: did not apply".to_owned()
         });
         self.look()?;
-        if taken && self.is_at_rest() { self.check_boot_disks() } else { Ok(()) }
+        if taken && self.is_at_rest() {
+            self.check_boot_disks().and(self.check_processes())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn count(&mut self, what: &str) {
@@ -133,6 +140,18 @@ impl World {
         let ran = self.bed.drover(&Vec::from_iter(line.split_whitespace()));
         self.diary.push(format!("  drover {line}: exit {}", ran.code.unwrap_or(-1)));
         ran
+    }
+
+    fn check_processes(&self) -> Result<(), Breach> {
+        let began = Instant::now();
+        while let Some((node, vmid)) = self.bed.strays().pop() {
+            if began.elapsed() > NOTICE {
+                let message = format!("VM {vmid} runs on {node}, which does not have its config");
+                return Err(Breach { rule: Rule::Stray, subject: "VM".into(), message });
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        Ok(())
     }
 
     fn check_boot_disks(&mut self) -> Result<(), Breach> {

@@ -103,10 +103,11 @@ fn await_success(services: &[&Service], attempt: impl Fn() -> Result<()>) -> Res
     }
 }
 
-/// Starts whichever of the coordinator and the agents is not running, and waits for them.
+/// Starts whichever of the coordinator and the agents is not running, and waits for them. A dead node stays dead.
 pub fn start_drover(sandbox: &Rc<Sandbox>) -> Result<()> {
     let service = |role| Service { sandbox: Rc::clone(sandbox), role };
-    let nodes = Node::all(sandbox).into_iter().filter(|node| node.spec.has_agent);
+    let nodes =
+        Node::all(sandbox).into_iter().filter(|node| node.spec.has_agent && !node.is_offline());
     let agents: Vec<Service> = nodes.map(|node| service(Role::Agent(node.into()))).collect();
     let coordinator = service(Role::Coordinator);
     let all: Vec<&Service> = [&coordinator].into_iter().chain(&agents).collect();

@@ -1,4 +1,4 @@
-//! The process that stands for a running VM. It binds its agent socket and, if its static address
+//! The process that stands for a running VM. It binds its monitor's and its agent's socket and, if its static address
 //! is a loopback one, two TCP ports there. It dials nothing.
 
 use std::fs::File;
@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ports::Ports;
 use super::state::{self, State};
-use super::{RUN_DIR, qga, run_file};
+use super::{RUN_DIR, qga, qmp, run_file};
+use crate::layout::Sandbox;
 use crate::node::{Node, POLL, Vmid};
 use crate::process::Process;
 use crate::pve::config::Config;
@@ -130,6 +131,7 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     let listener = machine.has_socket.then(|| UnixListener::bind(socket)).transpose()?;
     let sharer =
         (!machine.served.is_empty()).then(|| UnixListener::bind(ports_socket)).transpose()?;
+    let monitor = UnixListener::bind(format!("{vmid}.qmp"))?;
     unistd::setsid()?;
     if let Some(pid) = sys::fork()? {
         Process::find(pid).context("the guest died")?.register(&node.sandbox, &node.spec.id)?;
@@ -139,6 +141,12 @@ pub fn main(node: &Node, _: &[String]) -> Result<()> {
     unistd::dup2_stdout(&null)?;
     unistd::dup2_stderr(&null)?;
 
+    let (dir, id) = (node.sandbox.dir.clone(), node.spec.id.clone());
+    thread::spawn(move || -> Result<()> {
+        let node = Node::find(&Sandbox::open(&dir)?.into(), &id)?;
+        monitor.incoming().flatten().for_each(|client| _ = qmp::serve(&node, vmid, &client));
+        Ok(())
+    });
     sharer.into_iter().for_each(|socket| ports.share(socket));
     source.map_or(Ok(()), |source| await_resume(node, &source, vmid))?;
     let (boot_time, age) =

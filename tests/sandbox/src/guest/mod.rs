@@ -4,6 +4,7 @@ pub mod held;
 mod machine;
 mod ports;
 mod qga;
+mod qmp;
 pub mod state;
 
 use std::io::{BufRead, BufReader, Write};
@@ -87,7 +88,7 @@ pub fn spawn_incoming(node: &Node, vmid: Vmid, source: &Node) -> Result<()> {
 }
 
 fn clear_files(node: &Node, vmid: Vmid) -> Result<()> {
-    let extensions = ["pid", "qga", "ports", "machine", "state", "sender", "held"];
+    let extensions = ["pid", "qga", "qmp", "ports", "machine", "state", "sender", "held"];
     extensions.iter().try_for_each(|extension| files::remove(&run_file(node, vmid, extension)))
 }
 

@@ -5,7 +5,7 @@ mod create;
 mod destroy;
 mod disk;
 mod drives;
-mod incoming;
+pub mod incoming;
 mod migrate;
 mod move_disk;
 mod pending;

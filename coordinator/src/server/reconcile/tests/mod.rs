@@ -2,6 +2,7 @@
 
 mod assignments;
 mod giving_up;
+mod moves;
 mod reports;
 mod rollouts;
 
@@ -51,7 +52,12 @@ impl Bed {
             let groups = std::mem::take(&mut self.groups_with_failures);
             let gave_up = self.apply(give_up::changes(&self.records, &groups));
             let is_connected = |node: &NodeId| self.disconnected.as_ref() != Some(node);
-            if !self.apply(rollout::advance(&self.records, is_connected)) && !gave_up {
+            let (rollouts, moves) = (
+                rollout::advance(&self.records, is_connected),
+                rollout::advance_moves(&self.records, is_connected, 2),
+            );
+            let changes = if rollouts.is_empty() { moves } else { rollouts };
+            if !self.apply(changes) && !gave_up {
                 return self;
             }
         }

@@ -1,0 +1,49 @@
+//! Moves, drains, lost nodes, and the rules that hold through them.
+#![cfg(test)]
+
+mod drains;
+mod ha;
+mod lost;
+mod moves;
+
+use drover_e2e::{Bed, Ran};
+
+/// Has the template 900, whose disk is on `nfs`.
+fn cluster(options: &[&str]) -> Bed {
+    let bed = Bed::up(options);
+    let template = "boot: order=scsi0\nmemory: 1024\nname: gold\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n\
+                    scsi0: nfs:900/base-900-disk-0.raw,size=8M\ntemplate: 1\n";
+    bed.place("pve1", 900, template);
+    bed
+}
+
+fn fleet(groups: &str) -> String {
+    format!(
+        "version: 1\nfleet: lab\ndefaults: {{template: 900, clone: full}}\ngroups:\n  {groups}\n"
+    )
+}
+
+fn drover(bed: &Bed, line: &str) -> Ran {
+    bed.drover(&Vec::from_iter(line.split(' ')))
+}
+
+/// The node and the label of one of a VM's disks.
+fn found(bed: &Bed, vmid: u32, key: &str) -> String {
+    let guest = bed.guest(vmid);
+    let (storage, head) = (
+        guest.volume(key).split(':').next().unwrap(),
+        bed.disk_head(&guest.node, guest.volume(key)).unwrap(),
+    );
+    let label = String::from_utf8_lossy(head.split(|byte| *byte == 0).next().unwrap()).into_owned();
+    format!("{} {storage} {label}", guest.node)
+}
+
+fn label(bed: &Bed, vmid: u32, key: &str, text: &str) {
+    let guest = bed.guest(vmid);
+    bed.write_to_volume(&guest.node, guest.volume(key), text.as_bytes());
+}
+
+#[track_caller]
+fn assert_tidy(bed: &Bed) {
+    assert_eq!((bed.leftovers(), bed.strays()), (Vec::new(), Vec::new()));
+}

@@ -1,0 +1,131 @@
+//! `move`, and the moves that a file asks for.
+
+use drover_e2e::{Bed, Mix, Release, eventually};
+
+use crate::{assert_tidy, cluster, drover, fleet, found, label};
+
+const DB: &str = "db: {vmid: 200, storage: local-lvm, pool: lab, cloud_init: {packages: [htop]}, \
+                  data_disks: [{name: data, size: 8M, keep: true}]}";
+
+/// `DB` on `pve1` of two nodes.
+fn one_vm() -> Bed {
+    let bed = cluster(&["--nodes", "2"]);
+    bed.sandbox("run", &["pve1", "pvesh", "create", "/pools", "--poolid", "lab"]).ok();
+    drover(&bed, "node cordon pve2").ok();
+    bed.apply(&fleet(DB), &[]).ok();
+    drover(&bed, "node uncordon pve2").ok();
+    label(&bed, 200, "scsi1", "accounts");
+    bed
+}
+
+fn pause(bed: &Bed, verb: &str, point: &str, command: &str) {
+    let arrival = bed.fault(&["pause", verb, point]).stdout;
+    drover(bed, &format!("{command} --yes --detach")).ok();
+    eventually(point, || std::fs::metadata(arrival.trim()).ok());
+}
+
+#[test]
+fn a_vm_moves_live_between_nodes_and_storages_and_its_kept_disk_stays_kept() {
+    let bed = one_vm();
+    drover(&bed, "move lab/db-1 --node pve2 --dry-run").ok().says("node pve1 -> pve2; live");
+    for (how, place) in [
+        ("--node pve2", "pve2 local-lvm"),
+        ("--storage nfs", "pve2 nfs"),
+        ("--node pve1 --storage local-zfs", "pve1 local-zfs"),
+        ("--node pve2 --storage local-lvm", "pve2 local-lvm"),
+    ] {
+        drover(&bed, &format!("move lab/db-1 {how} --yes")).ok().says("Moved 1 VM");
+        assert_eq!((found(&bed, 200, "scsi1"), bed.boots(200)), (format!("{place} accounts"), 1));
+        assert_tidy(&bed);
+        bed.plan(&fleet(DB), &["--check"]).ok();
+    }
+    // A cold start reads the snippet.
+    drover(&bed, "stop lab --yes").ok();
+    drover(&bed, "start lab --yes").ok();
+    drover(&bed, "destroy lab --yes").says("delete-data");
+    drover(&bed, "replace lab --yes").ok();
+    assert_eq!(found(&bed, 200, "scsi1"), "pve2 local-lvm accounts");
+}
+
+#[test]
+fn a_cancelled_move_leaves_the_vm_running_where_it_was_and_open_to_every_command() {
+    let bed = one_vm();
+    for (verb, point, how) in
+        [("migrate", "memory", "--node pve2"), ("move", "allocated", "--storage nfs")]
+    {
+        pause(&bed, verb, point, &format!("move lab {how}"));
+        drover(&bed, "move lab --storage local-zfs --yes").says("it is still being worked on");
+        drover(&bed, "cancel lab --yes");
+        bed.fault(&["clear"]);
+        bed.await_vm("db-1", |vm| vm.phase == "Ready");
+        assert_eq!(
+            (found(&bed, 200, "scsi1").as_str(), bed.boots(200)),
+            ("pve1 local-lvm accounts", 1)
+        );
+        assert_tidy(&bed);
+        bed.plan(&fleet(DB), &["--check"]).ok();
+    }
+    drover(&bed, "replace lab --yes").ok();
+    assert_eq!(found(&bed, 200, "scsi1"), "pve1 local-lvm accounts");
+}
+
+#[test]
+fn a_failed_move_says_why_and_is_retried() {
+    let bed = one_vm();
+    bed.fault(&["fail", "migrate", "the tunnel broke", "--at", "memory"]);
+    drover(&bed, "move lab --node pve2 --yes").exits(1).says("the tunnel broke");
+    assert_eq!((bed.guest(200).node.as_str(), bed.process_of(200).is_some()), ("pve1", true));
+    assert_tidy(&bed);
+    drover(&bed, "retry lab --yes").ok();
+    assert_eq!(
+        (found(&bed, 200, "scsi1").as_str(), bed.boots(200)),
+        ("pve2 local-lvm accounts", 1)
+    );
+}
+
+#[test]
+fn a_move_shows_its_progress_in_bytes() {
+    let bed = one_vm();
+    pause(&bed, "migrate", "memory", "move lab --node pve2");
+    let bytes = |vm: &drover_e2e::Vm| vm.more["progress"]["done_bytes"].as_u64();
+    let vm = bed.await_vm("db-1", |vm| bytes(vm) >= Some(512 << 20));
+    assert!(vm.more["progress"]["total_bytes"].as_u64() > Some(1 << 30), "{vm:?}");
+}
+
+#[test]
+fn a_file_moves_a_vm_to_its_changed_node_and_storage() {
+    let bed = one_vm();
+    let changed = fleet(
+        &DB.replace("storage: local-lvm", "node: pve2, on_storage_change: move, storage: nfs"),
+    );
+    assert_eq!(bed.apply(&changed, &[]).ok().json()["actions"][0]["kind"], "move");
+    assert_eq!((found(&bed, 200, "scsi1").as_str(), bed.boots(200)), ("pve2 nfs accounts", 1));
+    bed.plan(&changed, &["--check"]).ok();
+    assert_tidy(&bed);
+}
+
+#[test]
+fn an_operator_of_some_fleets_moves_their_vms_and_drains_no_node() {
+    let bed = one_vm();
+    drover(&bed, "operator add ci --fleets lab --output ci.toml").ok();
+    for command in [
+        "node drain pve1",
+        "rebalance",
+        "node lost pve1 --powered-off",
+        "node uncordon pve1 --return",
+    ] {
+        drover(&bed, &format!("{command} --yes --config ci.toml")).says("all fleets");
+    }
+    assert_eq!(bed.guest(200).node, "pve1");
+    drover(&bed, "move lab --yes --config ci.toml").ok();
+    assert_eq!(bed.guest(200).node, "pve2");
+}
+
+#[test]
+fn an_agent_of_the_last_release_is_given_no_move() {
+    let mix = Mix { command: Release::Today, coordinator: Release::Today, agent: Release::Old };
+    let bed = Bed::mixed(mix, &["--nodes", "2"]);
+    bed.image("a.qcow2", 64);
+    bed.apply("version: 1\nfleet: lab\ngroups: {a: {image: ./a.qcow2, storage: nfs}}\n", &[]).ok();
+    drover(&bed, "move lab --yes").exits(1).says("is too old");
+}
