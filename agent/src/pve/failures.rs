@@ -305,6 +305,8 @@ const NOISE: &[&str] = &[
     "Cancelling block job",
     ": Done.",
     "conntrack state migration",
+    "writing to tunnel failed",
+    "finished with problems",
 ];
 
 fn matches_any(text: &str, patterns: &[&str]) -> bool {

@@ -1,4 +1,4 @@
-//! QEMU's own monitor (QMP), for the disk mirrors that a killed move leaves running in a VM.
+//! QEMU's own monitor (QMP), for what an interrupted move leaves in a VM: disk mirrors, or a pause.
 
 use std::io;
 use std::time::Duration;
@@ -35,6 +35,12 @@ pub async fn mirrors(node: &Node, vmid: Vmid) -> io::Result<Mirrors> {
     })
 }
 
+/// A live migration leaves the VM so until its last step.
+pub async fn is_paused(node: &Node, vmid: Vmid) -> io::Result<bool> {
+    let status = async |monitor: &mut Monitor| monitor.ask("query-status", json!({})).await;
+    Ok(Monitor::session(node, vmid, status).await?["return"]["status"] == "paused")
+}
+
 /// Cancels and dismisses the VM's mirrors, and closes the disks whose file name has one of `spare` in it.
 /// QEMU closes none that the VM uses.
 pub async fn end_mirrors(node: &Node, vmid: Vmid, spare: &[&str]) -> io::Result<()> {
@@ -62,7 +68,7 @@ impl Monitor {
         };
         let ended = tokio::time::timeout(TIMEOUT, session).await.map_err(io::Error::from).flatten();
         ended.map_err(|why| {
-            io::Error::other(format!("cannot ask VM {vmid} about its disk copies: {why}"))
+            io::Error::other(format!("the monitor of VM {vmid} does not answer: {why}"))
         })
     }
 

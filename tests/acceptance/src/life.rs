@@ -1,4 +1,4 @@
-//! One VM from its making to its release: changed, replaced, put back, migrated and adopted.
+//! One VM from its making to its release: changed, replaced, put back, moved and adopted.
 
 use std::time::{Duration, Instant};
 
@@ -40,7 +40,7 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
     }
     let fleet = format!("{}-life", site.run);
     let mut life = Life { site, made, fleet, group, node: String::new() };
-    let chapters: [(&str, Chapter<'a>, Option<&str>); 7] = [
+    let chapters: [(&str, Chapter<'a>, Option<&str>); 10] = [
         ("apply makes a VM with a kept disk", Life::build, None),
         (
             "its user data is a snippet on its node",
@@ -50,6 +50,17 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
         ("a change of memory, tags and a disk's size reaches it", Life::change, None),
         ("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
         ("a replace gives it a new system disk, and keeps the other", Life::replace, None),
+        (
+            "move takes it to another node",
+            Life::move_to_node,
+            (site.nodes.len() == 1).then_some("there is one node"),
+        ),
+        (
+            "move takes its disks to another storage and back",
+            Life::move_disks,
+            site.args.other_storage.is_none().then_some("no --other-storage"),
+        ),
+        ("HA takes its rule, and gives it up", Life::ha_rule, (!site.args.ha).then_some("no --ha")),
         (
             "qm can migrate it, and drover follows",
             Life::migrate,
@@ -155,6 +166,61 @@ impl Life<'_> {
         let after = self.volumes()?;
         ensure!(after[0] != system && after[1] == kept, "it has {after:?}, after {system}, {kept}");
         self.expect_settled()
+    }
+
+    /// Checks that the VM still runs if it did, and that its disks are on `storage` and nowhere else.
+    fn move_to(&mut self, node: &str, storage: &str) -> Result<()> {
+        let (site, vmid) = (self.site, self.vmid());
+        site.drover.call(&["move", "--yes", &self.fleet, "--node", node, "--storage", storage])?;
+        node.clone_into(&mut self.node);
+        self.config()?.expect_marker_and_no_lock()?;
+        site.proxmox.expect_status(node, vmid, site.power())?;
+        let volumes = self.volumes()?;
+        ensure!(
+            volumes.iter().all(|it| it.starts_with(&format!("{storage}:"))),
+            "it has {volumes:?}"
+        );
+        let others = Vec::from_iter(site.vmids.all.clone().filter(|it| *it != vmid));
+        let held = site.occupants(&others)?;
+        ensure!(
+            held.len() == 4,
+            "there should be a guest, two disks and a cloud-init drive: {held:?}"
+        );
+        self.expect_settled()
+    }
+
+    fn move_to_node(&mut self) -> Result<()> {
+        let site = self.site;
+        let target =
+            site.nodes.iter().find(|it| **it != self.node).context("there is no other node")?;
+        self.move_to(target, &site.args.storage)
+    }
+
+    fn move_disks(&mut self) -> Result<()> {
+        let (args, node) = (&self.site.args, self.node.clone());
+        args.other_storage.iter().chain([&args.storage]).try_for_each(|it| self.move_to(&node, it))
+    }
+
+    fn ha_rule(&mut self) -> Result<()> {
+        let (site, plain) = (self.site, self.group.clone());
+        let (mut group, resource) = (plain.clone(), format!("vm:{}", self.vmid()));
+        group["ha"] = json!({"rules": true});
+        // VE 8 has groups instead, which the apply reads back.
+        let has_rules = site
+            .members
+            .iter()
+            .all(|it| !it.version.as_ref().is_some_and(|it| it.starts_with("8.")));
+        for (group, is_wanted) in [(group, true), (plain, false)] {
+            self.apply(&group, "restart")?;
+            if has_rules {
+                let rules = site.proxmox.run(
+                    &self.node,
+                    &["ha-manager", "rules", "config", "--output-format", "json"],
+                )?;
+                ensure!(rules.contains(&resource) == is_wanted, "HA's rules are {rules}");
+            }
+        }
+        Ok(())
     }
 
     fn migrate(&mut self) -> Result<()> {

@@ -57,6 +57,12 @@ pub struct Args {
     /// Start no VM
     #[arg(long)]
     no_start: bool,
+    /// A second storage, to move one small VM's disks to and back
+    #[arg(long, value_name = "ID")]
+    other_storage: Option<String>,
+    /// Put one VM under HA for a moment, with a rule. It needs shared storage, and arms the nodes' watchdogs
+    #[arg(long)]
+    ha: bool,
     /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
     /// and SSH as Proxmox itself uses it for others]
     #[arg(long, value_name = "PREFIX")]

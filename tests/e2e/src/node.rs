@@ -111,6 +111,12 @@ impl Bed {
         self.processes().into_iter().filter_map(stray).collect()
     }
 
+    /// As a live migration leaves a guest until its last step.
+    pub fn is_paused(&self, node: &str, vmid: u32) -> bool {
+        let state = fs::read_to_string(self.on(node, format!("var/run/qemu-server/{vmid}.state")));
+        state.is_ok_and(|state| state != "running") && self.process_of(vmid).is_some()
+    }
+
     /// How often a guest has been started, other than by a live migration.
     pub fn boots(&self, vmid: u32) -> usize {
         let log = fs::read_to_string(self.dir().join("logs/guests.log")).unwrap_or_default();

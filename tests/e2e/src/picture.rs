@@ -81,6 +81,7 @@ fn facts(site: &Site, vmid: u32, guest: &Guest) -> Vec<String> {
     let notes = current.filter(|line| line.starts_with("#drover%3Av1 ") && !line.contains(" id="));
     let mut facts = vec![
         format!("running: {}", site.process_of(vmid).is_some()),
+        format!("paused: {}", site.is_paused(&guest.node, vmid)),
         format!("marked: {}", guest.text.contains(&format!(" vmid={vmid} id="))),
         format!("lines beside its marker: {}", notes.count()),
         format!("has pending changes: {}", guest.text.contains("[PENDING]")),

@@ -112,19 +112,17 @@ async fn free_source(exec: &mut Executor, open: &OpenStep, holder: &str) -> Resu
     warn_unless_done(exec, freed)
 }
 
-/// The config has come to this node, still locked, and the VM may still be paused.
+/// The config has come to this node. A migration that was killed has left it locked, and one that was
+/// killed or only told to stop may have left the VM paused.
 pub async fn resume_on_target(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
     // A migration away from here would hold the flock.
     exec.ensure_unchanged(open.vmid, config)?;
-    if config.lock() != Some("migrate") {
-        return Ok(());
-    }
-    if exec.is_running() {
+    if exec.is_running() && monitor::is_paused(&exec.context.node, open.vmid).await? {
         // It fails if there is no export, or none any more.
         _ = undo(exec, &Call::stop_disk_export(open.vmid)).await;
         undo(exec, &Call::resume(open.vmid)).await?;
     }
-    unlock(exec, open, config).await
+    if config.lock() == Some("migrate") { unlock(exec, open, config).await } else { Ok(()) }
 }
 
 /// `qm disk move` copies the disk, switches a running VM to the copy, writes the config, and frees the original.

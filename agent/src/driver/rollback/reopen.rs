@@ -64,7 +64,7 @@ pub fn unfinished_move(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
     let Presence::Ours(config) = exec.presence()? else { return Ok(None) };
     let has_rested =
         Ledger::find(&config.description, &order.uid).is_some_and(|it| it.node == **node);
-    Ok((config.lock() == Some("migrate") && !has_rested)
+    Ok(((config.lock() == Some("migrate") || exec.is_running()) && !has_rested)
         .then(|| open(exec, Step::MoveVm, std::iter::empty())))
 }
 

@@ -316,15 +316,22 @@ impl<'a> State<'a> {
     }
 }
 
-/// At most `limit` moves, each of another VM, in an order in which every one has room and breaks no rule.
-pub fn balance(problem: &Problem, limit: usize) -> Vec<Move> {
-    let state = State::new(problem);
-    let descent = state.after(&[], limit);
-    if descent.1.is_empty() || !state.is_small() {
-        return descent.1;
+pub struct Solution {
+    /// Each of another VM, in an order in which every one has room and breaks no rule.
+    pub moves: Vec<Move>,
+    /// Another run would do more: the limit is reached, or a VM has to move twice to let another past.
+    pub is_partial: bool,
+}
+
+pub fn balance(problem: &Problem, limit: usize) -> Solution {
+    let mut state = State::new(problem);
+    let mut best = state.after(&[], limit);
+    if !best.1.is_empty() && state.is_small() {
+        let searched = state.after(&state.search(limit), limit);
+        best = std::cmp::min_by_key(best, searched, |(cost, moves)| (*cost, moves.len()));
     }
-    let searched = state.after(&state.search(limit), limit);
-    std::cmp::min_by_key(descent, searched, |(cost, moves)| (*cost, moves.len())).1
+    best.1.iter().for_each(|step| _ = state.apply(*step));
+    Solution { is_partial: !state.descend(Vec::new(), 2, true).is_empty(), moves: best.1 }
 }
 
 #[cfg(test)]

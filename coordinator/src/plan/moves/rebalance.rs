@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use drover_proto::Allow;
 
-use super::balance::{Host, Move, Problem, TOLERANCE_PERCENT, Vm, balance};
+use super::balance::{Host, Move, Problem, Solution, TOLERANCE_PERCENT, Vm, balance};
 use super::commands::vms_of;
 use super::mover::{Blocked, Mover, working_node};
 use super::output::{MoveInput, MovePlan};
@@ -49,8 +49,7 @@ pub fn rebalance(input: &MoveInput, max_moves: Option<u32>) -> MovePlan {
             layout: layout_of(cluster),
             members: placed.collect(),
         };
-        let moves = balancer.solve(left);
-        balancer.write(&moves, moves.len() >= left, &mut plan);
+        balancer.write(&balancer.solve(left), &mut plan);
         plan.forecast(&capacity);
     }
     plan
@@ -108,7 +107,7 @@ impl<'a> Balancer<'a, '_> {
         Load::of_record(record, self.capacity.cluster.guest_of(record)).unwrap_or_default().memory
     }
 
-    fn solve(&self, limit: usize) -> Vec<Move> {
+    fn solve(&self, limit: usize) -> Solution {
         let known = RefCell::new(HashMap::new());
         let needs = |vm: usize, node: usize| {
             let member = &self.members[vm];
@@ -145,7 +144,7 @@ impl<'a> Balancer<'a, '_> {
         )
     }
 
-    fn write(&self, moves: &[Move], is_cut_short: bool, plan: &mut MovePlan) {
+    fn write(&self, Solution { moves, is_partial }: &Solution, plan: &mut MovePlan) {
         let (nodes, mut hosts) = (&self.capacity.cluster.nodes, self.hosts());
         let mut ends = Vec::from_iter(self.members.iter().map(|member| member.vm));
         let mut leaving: HashMap<usize, Vec<String>> = HashMap::new();
@@ -173,9 +172,9 @@ impl<'a> Balancer<'a, '_> {
             ends[vm].node = nodes[to].name();
             plan.add_move(self.input, self.capacity, mover, route, None);
         }
-        if is_cut_short {
+        if *is_partial {
             plan.notes.push(format!(
-                "`--max-moves` is reached in cluster {}; another run may move more",
+                "another run will move more in cluster {}",
                 self.capacity.cluster.name
             ));
             return;

@@ -8,8 +8,11 @@ use crate::plan::moves::{self, MovePlan};
 
 /// One VM on `pve1` of three nodes, of which the others still see its config.
 fn bereft(keys: &str) -> Testbed {
-    let mut bed = Testbed::new(3);
-    bed.apply(&web(&format!("{IMAGE}, clone: full, {keys}")));
+    let mut bed = Testbed::new(3).with("pve2", template("nfs"));
+    bed.cordon("pve2");
+    bed.cordon("pve3");
+    bed.apply(&web(&format!("template: gold, clone: full, {keys}")));
+    bed.records.nodes.values_mut().for_each(|node| node.cordoned = false);
     let guests = std::mem::take(&mut bed.node("pve1").guests);
     bed.node("pve2").guests.extend(guests);
     bed.disconnect("pve1");

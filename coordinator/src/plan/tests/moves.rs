@@ -137,10 +137,7 @@ fn what_cannot_move_is_named_with_what_would_work() {
 fn a_node_or_storage_that_cannot_be_meant_is_refused() {
     let refusal = |bed: &Testbed, node, storage| bed.try_move(node, storage).err().unwrap().message;
     let mut bed = one("");
-    says(
-        &refusal(&bed, Some("pve3"), None),
-        "no node `pve3` in cluster main; it has pve1 and pve2",
-    );
+    says(&refusal(&bed, Some("pve3"), None), "no node `pve3` in cluster main; it has pve1, pve2");
     says(&refusal(&bed, None, Some("local")), "no storage `local` for disks");
     bed.cordon("pve2");
     says(&refusal(&bed, Some("pve2"), None), "pve2 is cordoned");
@@ -213,7 +210,7 @@ fn a_group_whose_rules_cannot_hold_stays_whole_unless_they_are_relaxed() {
     assert_eq!(
         refusals,
         [
-            "lab/db-1 cannot leave pve1: `spread: node` would not hold, so nothing of group db moves",
+            "lab/db-2 cannot leave pve1: `spread: node` would not hold, so nothing of group db moves",
             "lab/web-1 cannot leave pve1: `nodes` would not hold, so nothing of group web moves",
         ]
     );
@@ -221,7 +218,7 @@ fn a_group_whose_rules_cannot_hold_stays_whole_unless_they_are_relaxed() {
     let relaxed = moves::drain(&MoveInput { relax: true, ..bed.move_input() }, &id("pve1"));
     assert_eq!((relaxed.actions.len(), relaxed.refusals.len()), (plan.actions.len() + 3, 0));
     says(
-        &relaxed.actions.iter().find(|it| it.name == "db-1").unwrap().why,
+        &relaxed.actions.iter().find(|it| it.name == "db-2").unwrap().why,
         "breaks `spread: node`",
     );
 }
@@ -280,11 +277,16 @@ fn rebalance_stops_a_vm_only_when_allowed_to() {
 
 #[test]
 fn a_changed_node_moves_the_vm_unless_that_breaks_a_rule() {
-    let bed = running(3, "a: {node: pve1}\nb: {node: pve2, apart_from: [a]}");
-    let plan = bed.plan(&fleet("a: {node: pve3}\nb: {node: pve2, apart_from: [a]}"));
+    let lines = |node| {
+        format!(
+            "a: {{overrides: {{a-1: {{node: {node}}}}}}}\nb: {{nodes: [pve2], apart_from: [a]}}"
+        )
+    };
+    let bed = running(3, &lines("pve1"));
+    let plan = bed.plan(&fleet(&lines("pve3")));
     assert_eq!(plan.kinds(), [Kind::Move]);
     assert_eq!(plan.vms().find_map(GuestRecord::queued_move).unwrap().node, "pve3");
-    let error = bed.error(&fleet("a: {node: pve2}\nb: {node: pve2, apart_from: [a]}"));
+    let error = bed.error(&fleet(&lines("pve2")));
     says(&error.message, "a-1 would be on pve2 with b-1, against `apart_from`");
 }
 

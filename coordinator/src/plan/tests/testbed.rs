@@ -184,7 +184,8 @@ impl Testbed {
     }
 
     pub fn record(&mut self, name: &str) -> &mut GuestRecord {
-        self.records.guests.values_mut().find(|record| record.name.starts_with(name)).unwrap()
+        let named = self.records.guests.values_mut().filter(|record| record.name.starts_with(name));
+        named.min_by_key(|record| record.name.len()).unwrap()
     }
 
     /// Has the driver say this of the record's current revision.

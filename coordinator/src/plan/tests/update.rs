@@ -192,7 +192,7 @@ fn what_cannot_be_done_in_place_is_refused_with_the_way_out() {
         ("nfs:1", "nfs:2", "take the option out"),
         ("a-1", "a-2", "without the device"),
         ("disk: 9G", "disk: 9G, vmid: 300", "`drover destroy lab/web-1`"),
-        ("disk: 9G", "disk: 9G, overrides: { web-1: { node: pve2 } }", "`qm migrate 100 pve2`"),
+        ("disk: 9G", "disk: 9G, overrides: { web-1: { node: pve2 } }", "or choose another node"),
         (
             "disk: 9G",
             "networks: null, overrides: { web-1: { mac: 'BC:24:11:00:00:01' } }",

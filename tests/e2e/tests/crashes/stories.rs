@@ -161,10 +161,14 @@ pub fn all() -> Vec<Story> {
             nodes: 2,
             prepare: |site| site.template(9000, "nfs", &[]),
             acts: vec![
-                apply("build", "template: golden, node: pve2, ha: {rules: true}", &["ha-rules"]),
+                apply(
+                    "build",
+                    "template: golden, overrides: {vm-1: {node: pve2}}, ha: {rules: true}",
+                    &["ha-rules"],
+                ),
                 apply(
                     "move",
-                    "template: golden, node: pve1, ha: {rules: true}",
+                    "template: golden, overrides: {vm-1: {node: pve1}}, ha: {rules: true}",
                     &["ha-rules", "move-vm"],
                 ),
                 destroy(&["ha-rules"]),

@@ -12,6 +12,7 @@ fn suite(bed: &Bed, storage: &str, vmids: &str) -> Ran {
         format!("'{}' run '{}' {{node}}", binary("drover-sandbox").display(), bed.dir().display());
     let mut suite = Command::new(binary("drover-acceptance"));
     suite.args(["--storage", storage, "--vmids", vmids, "--run", &run]);
+    suite.args(if storage == "nfs" { &["--ha", "--other-storage", "local-lvm"][..] } else { &[] });
     Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml")))
 }
 
@@ -25,6 +26,7 @@ fn passes(storage: &str, preloaded: bool) {
         ran.stdout.contains("ok    they come from a preset"),
         preloaded && storage != "thick"
     );
+    let ran = ran.says("ok    move takes it to another node");
     assert_eq!(ran.stdout.contains("ok    a disk made by hand in the place"), storage != "nfs");
     let report = ran.stdout.split_once("For a bug report").unwrap().1;
     assert!(

@@ -25,6 +25,7 @@ const CALLERS: &[(&str, &str)] = &[
     ("Enrolment/", "J"),
     ("Leadership/", "OLVAJC-"),
     ("Monitor/", "OLV"),
+    ("Moves/", "O"),
     ("Upkeep/Versions", "OLV"),
     ("Upkeep/Recover", "O"),
     ("Renewal/", "OLVA"),

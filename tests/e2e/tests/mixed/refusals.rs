@@ -17,6 +17,17 @@ fn upgrade(bed: &Bed, vmid: u32) {
 
 #[test]
 #[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
+fn only_a_new_agent_moves_a_disk() {
+    let bed = built(OLD_AGENT);
+    let command = "move f/db-1 --storage nfs --yes";
+    drover(&bed, command).exits(1).says("the agent on pve1 is too old");
+    upgrade(&bed, DB);
+    drover(&bed, command).ok();
+    assert!(data_disk(&bed, DB, "data").starts_with("nfs:"));
+}
+
+#[test]
+#[ignore = "needs the binaries of 0.2.0; see releases/README.md"]
 fn a_data_disk_is_removed_only_by_a_new_agent() {
     let bed = built(OLD_AGENT);
     let (cache, without) =

@@ -36,16 +36,16 @@ fn every_node_is_drained_and_returned_in_turn_with_no_rule_broken_and_no_vm_stop
     let bed = cluster(&["--nodes", "4"]);
     let homes = || BTreeMap::from_iter(bed.guests().into_iter().map(|(vmid, it)| (vmid, it.node)));
     let vms = bed.apply(&fleet(SIXTY), &[]).ok().vms();
-    let before = homes();
+    let (before, replicas) = (homes(), bed.tasks("qmigrate").len());
     for node in bed.nodes() {
         drover(&bed, &format!("node drain {node} --yes")).ok();
-        assert!(homes().iter().all(|(vmid, on)| *on != node || *vmid == 900));
+        assert!(homes().iter().all(|(vmid, on)| *on != node || *vmid >= 900));
         drover(&bed, &format!("node uncordon {node} --return --yes")).ok();
         assert_eq!(homes(), before);
     }
     assert_rules_always_held(&bed);
     assert_eq!(Vec::from_iter(vms.iter().map(|vm| bed.boots(vm.vmid))), [1; 60]);
-    assert_eq!(bed.tasks("qmigrate").len(), 120);
+    assert_eq!(bed.tasks("qmigrate").len() - replicas, 120);
     bed.plan(&fleet(SIXTY), &["--check"]).ok();
     assert_tidy(&bed);
 }

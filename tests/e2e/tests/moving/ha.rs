@@ -7,7 +7,7 @@ use drover_e2e::Bed;
 use crate::{cluster, drover, fleet};
 
 const GROUPS: &str = "\
-db: {count: 2, vmids: 200-209, spread: node, ha: {rules: true}}
+db: {count: 2, vmid: 200, spread: node, ha: {rules: true}}
   log: {vmid: 210, nodes: [pve3, pve4], apart_from: [db], ha: {rules: true}}";
 
 /// The settings of each entry that has this in its id, without their comments.

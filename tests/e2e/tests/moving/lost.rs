@@ -33,10 +33,10 @@ fn a_dead_node_s_vms_come_back_on_the_others_and_it_returns_with_only_stale_disk
     label(&bed, 201, "scsi1", "accounts");
     let identity = || bed.guest(201).get("net0").map(str::to_owned);
     let before = identity();
-    drover(&bed, LOST).exits(2).says("pve2 is alive: its agent is connected");
+    drover(&bed, LOST).exits(1).says("pve2 is alive: its agent is connected");
     bed.sandbox("kill", &["pve2"]).ok();
     bed.await_vm("local-1", |vm| vm.phase == "Unknown");
-    drover(&bed, LOST).exits(2).says("sees it online");
+    drover(&bed, LOST).exits(1).says("sees it online");
 
     lose(&bed, "node-down");
     drover(&bed, "node lost pve2 --yes").exits(2).says("--powered-off");
@@ -81,7 +81,7 @@ fn a_kept_disk_that_went_with_the_node_takes_its_own_consent_and_nothing_is_done
     eventually("no quorum", || {
         drover(&bed, "node lost pve2 --dry-run").stderr.contains("has quorum").then_some(())
     });
-    drover(&bed, &format!("{LOST} --allow replace,delete-data")).exits(2);
+    drover(&bed, &format!("{LOST} --allow replace,delete-data")).exits(1);
     assert_eq!(bed.guest(201).node, "pve2");
     bed.sandbox("start", &["pve3"]).ok();
     eventually("quorum", || {

@@ -1,6 +1,6 @@
 //! `move`, and the moves that a file asks for.
 
-use drover_e2e::{Bed, Mix, Release, eventually};
+use drover_e2e::{Bed, eventually};
 
 use crate::{assert_tidy, cluster, drover, fleet, found, label};
 
@@ -70,6 +70,21 @@ fn a_cancelled_move_leaves_the_vm_running_where_it_was_and_open_to_every_command
 }
 
 #[test]
+fn a_cancel_that_comes_too_late_leaves_the_vm_running_on_its_new_node() {
+    let bed = one_vm();
+    pause(&bed, "migrate", "moved", "move lab --node pve2");
+    drover(&bed, "cancel lab --yes");
+    bed.fault(&["clear"]);
+    bed.await_vm("db-1", |vm| vm.phase == "Ready" && vm.node == "pve2");
+    assert!(!bed.is_paused("pve2", 200));
+    assert_eq!(
+        (found(&bed, 200, "scsi1").as_str(), bed.boots(200)),
+        ("pve2 local-lvm accounts", 1)
+    );
+    assert_tidy(&bed);
+}
+
+#[test]
 fn a_failed_move_says_why_and_is_retried() {
     let bed = one_vm();
     bed.fault(&["fail", "migrate", "the tunnel broke", "--at", "memory"]);
@@ -95,9 +110,10 @@ fn a_move_shows_its_progress_in_bytes() {
 #[test]
 fn a_file_moves_a_vm_to_its_changed_node_and_storage() {
     let bed = one_vm();
-    let changed = fleet(
-        &DB.replace("storage: local-lvm", "node: pve2, on_storage_change: move, storage: nfs"),
-    );
+    let changed = fleet(&DB.replace(
+        "storage: local-lvm",
+        "overrides: {db-1: {node: pve2}}, on_storage_change: move, storage: nfs",
+    ));
     assert_eq!(bed.apply(&changed, &[]).ok().json()["actions"][0]["kind"], "move");
     assert_eq!((found(&bed, 200, "scsi1").as_str(), bed.boots(200)), ("pve2 nfs accounts", 1));
     bed.plan(&changed, &["--check"]).ok();
@@ -107,7 +123,7 @@ fn a_file_moves_a_vm_to_its_changed_node_and_storage() {
 #[test]
 fn an_operator_of_some_fleets_moves_their_vms_and_drains_no_node() {
     let bed = one_vm();
-    drover(&bed, "operator add ci --fleets lab --output ci.toml").ok();
+    drover(&bed, "operator add ci --fleets lab --out ci.toml").ok();
     for command in [
         "node drain pve1",
         "rebalance",
@@ -119,13 +135,4 @@ fn an_operator_of_some_fleets_moves_their_vms_and_drains_no_node() {
     assert_eq!(bed.guest(200).node, "pve1");
     drover(&bed, "move lab --yes --config ci.toml").ok();
     assert_eq!(bed.guest(200).node, "pve2");
-}
-
-#[test]
-fn an_agent_of_the_last_release_is_given_no_move() {
-    let mix = Mix { command: Release::Today, coordinator: Release::Today, agent: Release::Old };
-    let bed = Bed::mixed(mix, &["--nodes", "2"]);
-    bed.image("a.qcow2", 64);
-    bed.apply("version: 1\nfleet: lab\ngroups: {a: {image: ./a.qcow2, storage: nfs}}\n", &[]).ok();
-    drover(&bed, "move lab --yes").exits(1).says("is too old");
 }

@@ -1,4 +1,4 @@
-//! QEMU's monitor, as far as it lists and ends what a killed mirror has left in a guest.
+//! QEMU's monitor, as far as it shows a pause, and lists and ends what a killed mirror has left in a guest.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -43,6 +43,7 @@ fn answer(node: &Node, vmid: Vmid, request: &Value) -> Result<Value> {
     };
     match request["execute"].as_str().unwrap_or_default() {
         "qmp_capabilities" => Ok(json!({})),
+        "query-status" => Ok(json!({"status": super::state::recorded(node, vmid).name()})),
         "query-block-jobs" => Ok(all.iter().filter_map(job).collect()),
         "query-named-block-nodes" => Ok(all.iter().filter_map(block_node).collect()),
         "block-job-cancel" => close(&job, "device"),

@@ -89,8 +89,8 @@ impl Case {
         best
     }
 
-    /// Makes the balancer's moves, each of which has to be legal, and counts them.
-    fn rebalance(&mut self, limit: usize) -> usize {
+    /// Makes the balancer's moves, each of which has to be legal, and counts them. Also gives `is_partial`.
+    fn rebalance(&mut self, limit: usize) -> (usize, bool) {
         let mut rules = vec![SpreadRules::default(); 7];
         (rules[0].one_per_node, rules[1].apart, rules[2].apart) = (true, vec![2], vec![1]);
         let limits = self.limits.iter().enumerate();
@@ -108,42 +108,42 @@ impl Case {
             allows: &|vm, node| self.vms[vm].0 != 3 || node != 0,
             needs: &|vm, node| Some(vec![Need { resource: node, amount: self.vms[vm].1 }]),
         };
-        let moves = balance(&problem, limit);
+        let Solution { moves, is_partial } = balance(&problem, limit);
         for &(vm, to) in &moves {
             assert!(self.is_legal(&self.at, (vm, to)), "{moves:?} in {self:?}");
             self.at[vm] = to;
         }
         assert_eq!(HashSet::<_>::from_iter(moves.iter().map(|it| it.0)).len(), moves.len());
-        moves.len()
+        (moves.len(), is_partial)
     }
 }
 
 /// With `--nocapture`, it prints the figures of docs/nodes.md.
 #[test]
-fn it_comes_within_one_move_of_brute_force_and_a_second_run_moves_nothing() {
-    let (mut uneven, mut exact, mut within_one, mut second_runs) = (0, 0, 0, Vec::new());
+fn it_comes_within_one_move_of_brute_force_and_a_second_run_moves_nothing_unless_it_says_so() {
+    let (mut uneven, mut exact, mut within_one, mut second_runs) = (0, 0, 0, 0);
     for mut case in cases() {
         let ((best, fewest), before) = (case.brute_force(), case.clone());
-        let moves = case.rebalance(usize::MAX);
+        let (moves, is_partial) = case.rebalance(usize::MAX);
         let cost = case.cost(&case.at);
         assert!(moves == 0 || cost < before.cost(&before.at), "{before:?}");
         uneven += usize::from(fewest > 0);
         exact += usize::from(fewest > 0 && (cost, moves) == (best, fewest));
         within_one += usize::from(fewest > 0 && cost == best && moves <= fewest + 1);
-        second_runs.extend((case.rebalance(usize::MAX) > 0).then_some(before));
+        assert_eq!(case.rebalance(usize::MAX).0 > 0, is_partial, "{before:?}");
+        second_runs += usize::from(is_partial);
     }
     eprintln!(
-        "of {uneven} clusters to improve: {exact} as brute force, {within_one} within one move"
+        "of {uneven} clusters to improve: {exact} as brute force, {within_one} within one move, {second_runs} with a second run"
     );
-    assert!(second_runs.is_empty(), "{} such as {:?}", second_runs.len(), second_runs[0]);
-    assert!(uneven > CASES / 2 && within_one * 100 >= uneven * 98);
+    assert!(uneven > CASES / 2 && within_one * 100 >= uneven * 99 && second_runs * 200 <= uneven);
 }
 
 #[test]
 fn it_makes_no_more_moves_than_the_limit_and_none_in_vain() {
     for (limit, mut case) in (0..3).cycle().zip(cases()) {
         let before = case.cost(&case.at);
-        let moves = case.rebalance(limit);
+        let (moves, _) = case.rebalance(limit);
         assert!(moves <= limit && (moves == 0 || case.cost(&case.at) < before), "{case:?}");
     }
 }
