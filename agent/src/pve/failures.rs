@@ -274,6 +274,9 @@ const KINDS: &[Kind] = &[
 const VAGUE: &[&str] =
     &["exited with code", "exit code", "migration aborted", "migration problems"];
 
+/// The last words of a migration whose `qm start` on the target was killed. One that fails says why.
+const SILENT_TARGET: &str = "migration problems*starting VM * on remote node";
+
 /// What a task prints as it works and as it cleans up, and what follows from another's failure.
 const NOISE: &[&str] = &[
     "Logical volume * created",
@@ -345,6 +348,17 @@ pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {
     };
     match kind_of(&message) {
         Some(kind) => (kind.remedy, Failure::new(kind.reason, message, kind.hint)),
+        None if matches_any(&message, &[SILENT_TARGET]) => {
+            let message = "the migration's target did not start the VM, and said nothing";
+            (
+                Remedy::Retry,
+                Failure::new(
+                    Reason::TaskFailed,
+                    message,
+                    "check that node, then run `drover retry`",
+                ),
+            )
+        }
         None => {
             let hint =
                 "`drover logs` shows the whole task; run `drover retry` when the cause is gone";
@@ -356,6 +370,29 @@ pub fn classify(message: String, context: &[String]) -> (Remedy, Failure) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_live_migration_is_told_by_its_cause() {
+        let classified = |cause: &[&str]| {
+            let end = [
+                "aborting phase 2 - cleanup resources",
+                "ERROR: writing to tunnel failed: broken pipe",
+                "ERROR: migration finished with problems (duration 00:00:08)",
+            ];
+            let lines = [&["starting VM 100 on remote node 'b'"], cause, &end].concat();
+            let (remedy, failure) = classify(
+                "migration problems".into(),
+                &Vec::from_iter(lines.into_iter().map(String::from)),
+            );
+            (remedy, failure.message)
+        };
+        let remote = "ERROR: online migrate failure - remote command failed with exit code 255";
+        assert_eq!(classified(&[remote]).0, Remedy::Retry);
+        assert_eq!(
+            classified(&["[b] it is odd", remote]),
+            (Remedy::Fail, "migration problems: [b] it is odd".into())
+        );
+    }
 
     #[test]
     fn each_kind_of_error_gets_its_remedy() {

@@ -160,7 +160,12 @@ impl<'a> Layout<'a> {
 pub fn broken_rules<'a>(
     records: impl Iterator<Item = &'a GuestRecord>,
 ) -> BTreeMap<&'a Uid, Vec<BrokenRule>> {
-    let vms = Vec::from_iter(records.filter_map(PlacedVm::of));
+    // A VM on its way has the rules of where it is going.
+    let arrived = |vm: PlacedVm<'a>| PlacedVm {
+        node: vm.record.move_under_way().map_or(vm.node, |to| &to.node),
+        ..vm
+    };
+    let vms = Vec::from_iter(records.filter_map(PlacedVm::of).map(arrived));
     let layout = Layout::new(vms.iter().copied());
     let broken = vms.iter().map(|vm| (&vm.record.uid, layout.broken_by(vm)));
     broken.filter(|(_, rules)| !rules.is_empty()).collect()

@@ -41,10 +41,7 @@ pub fn write_ha_rules(guest: &Guest, seen: &Seen) -> Decision {
     let held = seen.ha_config()?;
     let (change, harmless_error) = match wanted.next_change(&held) {
         Ok(Some(change)) => (Some(change), None),
-        // Only a VM that has left a group can have left it empty.
-        Ok(None) => {
-            (wanted.unused_group(&held).filter(|_| seen.has_acted()), Some("is used by service"))
-        }
+        Ok(None) => (wanted.unused_group(&held), Some("is used by service")),
         Err(group) => {
             let message =
                 format!("it is in HA group {group}, which is not drover's, and can be in only one");

@@ -161,15 +161,11 @@ pub fn all() -> Vec<Story> {
             nodes: 2,
             prepare: |site| site.template(9000, "nfs", &[]),
             acts: vec![
+                apply("build", "template: golden, nodes: [pve2], ha: {rules: true}", &["ha-rules"]),
                 apply(
-                    "build",
-                    "template: golden, overrides: {vm-1: {node: pve2}}, ha: {rules: true}",
+                    "widen",
+                    "template: golden, nodes: [pve1, pve2], ha: {rules: true}",
                     &["ha-rules"],
-                ),
-                apply(
-                    "move",
-                    "template: golden, overrides: {vm-1: {node: pve1}}, ha: {rules: true}",
-                    &["ha-rules", "move-vm"],
                 ),
                 destroy(&["ha-rules"]),
             ],

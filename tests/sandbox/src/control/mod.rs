@@ -130,7 +130,7 @@ fn up(sandbox: &Rc<Sandbox>, copy_rate: Option<u64>, nodes_only: bool) -> Result
         build::link_programs(node)?;
         copy_rate.map_or(Ok(()), |rate| Switch::CopyRate.set(node, Some(&rate.to_string())))?;
     }
-    nodes.iter().filter(|node| Switch::Down.is_on(node)).try_for_each(outage::power_on)?;
+
     for cluster in daemon::clusters(sandbox) {
         cfs::publish_members(&cluster)?;
         cfs::rescan(&cluster)?;
