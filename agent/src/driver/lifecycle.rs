@@ -118,7 +118,7 @@ async fn attempt(exec: &mut Executor) -> Result {
     let (context, order) = (exec.context.clone(), &exec.guest.order);
     let steps = match (order.goal, &order.invalid) {
         (Goal::Absent, _) => steps::steps_to_delete(order),
-        (Goal::Released, _) => vec![Step::Unmark],
+        (Goal::Released, _) => steps::steps_to_release(order),
         (Goal::Present, None) => steps::steps_for(order),
         (Goal::Present, Some(failure)) => return Err(Halt::Failed(failure.clone())),
         (Goal::Cancelled | Goal::Unspecified, _) => {

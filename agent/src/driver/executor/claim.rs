@@ -1,5 +1,7 @@
 //! `Claim`: takes a VM's config from the folder of a node that is gone for good.
 
+use rustix::process::Signal;
+
 use super::Executor;
 use crate::driver::steps::check_claim;
 use crate::driver::{Condition, Halt, OperationKind, Presence, Result};
@@ -30,6 +32,11 @@ pub async fn claim(exec: &mut Executor) -> Result {
     }
     check_claim(&to, &config, &node.storages()?, members.is_online(&to.from))?;
     exec.log(tracing::Level::WARN, format_args!("taking it from the lost node {}", to.from));
+    // A migration that the lost node was part of may have left a process here, which would pass for the VM.
+    if let Some(process) = node.process_of(vmid) {
+        process.signal(Signal::KILL);
+        process.exited().await;
+    }
     // Before the config moves, so that it never names on this node a volume of the other.
     node.edit_config(&to.from, vmid, &config, |it| {
         config_edit::without_dead_node(it, &to.lost_volumes)

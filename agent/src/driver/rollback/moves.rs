@@ -76,7 +76,8 @@ pub async fn abort(
         ));
         return Ok(());
     }
-    if open.footprint.process.is_some() && plan::was_killed(result, &task_log(exec, result)) {
+    // Even a migration that cleans up after itself may have done so while the target was still starting the VM.
+    if open.footprint.process.is_some() && (result.task.is_some() || !result.orderly) {
         let stopped = undo(exec, &Call::stop_stray(vmid, &target.node, &node.name)).await;
         warn_unless_done(exec, stopped)?;
     }
@@ -101,6 +102,12 @@ pub async fn clear_source(
 }
 
 async fn free_source(exec: &mut Executor, open: &OpenStep, holder: &str) -> Result {
+    if !exec.context.node.members()?.is_online(holder) {
+        // The originals may be all that is left of it.
+        let (here, kept) = (exec.guest.node.clone(), open.footprint.erases.join(", "));
+        exec.guest.warn(format!("{holder} went offline as it took over, so all that was on {here} has been kept there: {kept}"));
+        return Ok(());
+    }
     if let Some(process) = live_process(open) {
         // Only Proxmox's own stop also clears the process's network devices away.
         _ = undo(exec, &Call::stop_stray(open.vmid, &exec.guest.node.clone(), holder)).await;

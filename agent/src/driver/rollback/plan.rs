@@ -121,11 +121,6 @@ pub fn has_sent_everything(open: &OpenStep, log: &str) -> bool {
         || (!log.contains("on remote node") && open.footprint.erases.iter().all(is_sent))
 }
 
-/// A migration that fails says so itself, after it has cleaned up. `qm` ends the log of a killed one too.
-pub fn was_killed(result: &CommandResult, log: &str) -> bool {
-    (result.task.is_some() || !result.orderly) && !log.contains("ERROR: migration ")
-}
-
 /// Which volume a VM uses after its disk's move was killed before the config was written.
 #[derive(Debug, PartialEq)]
 pub enum DiskInUse {

@@ -32,5 +32,5 @@ pub use self::observed::{Answer, Question, Seen};
 pub use self::power::{needs_probe, no_boot_disk, should_start};
 pub use self::record::record;
 pub use self::replace::attach;
-pub use self::sequence::{steps_for, steps_to_delete};
+pub use self::sequence::{steps_for, steps_to_delete, steps_to_release};
 pub use self::template::has_renamed_disks;

@@ -18,7 +18,7 @@
 //! delete   LeaveHa ─ Stop ─ Destroy
 //! ```
 //!
-//! With `ha: {rules: true}`, `HaRules` follows `Ha`, and precedes `LeaveHa` and a move.
+//! With `ha: {rules: true}`, `HaRules` follows `Ha`, and precedes `LeaveHa`, `Unmark` and a move.
 
 use crate::driver::{OperationKind, Order, Step};
 
@@ -78,6 +78,18 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
 /// For an order whose guest is to be absent.
 pub fn steps_to_delete(order: &Order) -> Vec<Step> {
     let claim = order.operation.recovering().map(|_| Step::Claim);
-    let rules = (order.settings.ha_rules || order.removals.ha_rules).then_some(Step::HaRules);
-    claim.into_iter().chain(rules).chain([Step::LeaveHa, Step::Stop, Step::Destroy]).collect()
+    claim
+        .into_iter()
+        .chain(leaving_rules(order))
+        .chain([Step::LeaveHa, Step::Stop, Step::Destroy])
+        .collect()
+}
+
+pub fn steps_to_release(order: &Order) -> Vec<Step> {
+    leaving_rules(order).into_iter().chain([Step::Unmark]).collect()
+}
+
+/// The order of a guest that is leaving names no rule, so this step takes it out of all.
+fn leaving_rules(order: &Order) -> Option<Step> {
+    (order.settings.ha_rules || order.removals.ha_rules).then_some(Step::HaRules)
 }

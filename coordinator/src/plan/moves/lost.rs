@@ -122,7 +122,14 @@ fn assess<'a>(
 ) -> Result<Option<Casualty<'a>>, Blocked> {
     let forget =
         format!("restore it from a backup, or forget it with `drover node remove {node} --force`");
-    if record.pending_move().is_some_and(|to| to.lost) {
+    let is_alive = |name: &str| {
+        name != node
+            && record
+                .node_id(name)
+                .and_then(|id| input.records.nodes.get(&id))
+                .is_some_and(|it| !it.lost)
+    };
+    if record.pending_move().is_some_and(|to| to.lost && is_alive(&to.node)) {
         plan.follow(record);
         return Ok(None);
     }
@@ -140,6 +147,15 @@ fn assess<'a>(
         return Ok(None);
     };
     if guest.node != node {
+        let is_waiting = record.errand.recovering().is_some_and(|to| to.from == guest.node);
+        let advice = || {
+            format!(
+                "{} is still on {1}; run `drover node lost {1}` again",
+                target_of(record),
+                guest.node
+            )
+        };
+        plan.notes.extend(is_waiting.then(advice));
         return Ok(None);
     }
     let Some(mobility) = &guest.mobility else {
@@ -152,6 +168,12 @@ fn assess<'a>(
         plan.notes
             .push(format!("{} is left to Proxmox's HA, and drover follows it", target_of(record)));
         return Ok(None);
+    }
+    if record.has_old_agent() {
+        plan.notes.push(format!(
+            "the agent on {node} is too old to stop {} if it comes back still running it",
+            target_of(record)
+        ));
     }
     if record.goal == Goal::Released {
         return Blocked::err(
@@ -183,6 +205,14 @@ fn assess<'a>(
     Ok(Some(casualty))
 }
 
+/// What the lost node last said of a volume. One that was moved since then is known by its slot.
+fn last_known(id: &str, guest: &pb::Guest, known: &[pb::OwnedVolume]) -> pb::OwnedVolume {
+    let key = guest.disks.iter().find(|disk| disk.volume == id).map(|disk| &disk.key);
+    let moved = known.iter().find(|it| Some(&it.key) == key && !guest.volumes.contains(&it.volume));
+    let found = known.iter().find(|it| it.volume == id).or(moved);
+    pb::OwnedVolume { volume: id.to_owned(), ..found.cloned().unwrap_or_default() }
+}
+
 impl<'a> Casualty<'a> {
     /// Works out what goes with the node, and whether the VM has to be rebuilt for that.
     fn count_losses(&mut self, input: &MoveInput, cluster: &Cluster) -> Result<(), Blocked> {
@@ -191,13 +221,16 @@ impl<'a> Casualty<'a> {
             ObservedGuest { record, guest: Some(guest), inventory: None, template: None };
         let known =
             observed.volumes().map_err(|it| Blocked::new(it.message, ""))?.unwrap_or_default();
-        let mut lost = Vec::new();
-        for id in self.lost_volumes.iter().filter(|id| !id.contains(":iso/")) {
-            let unknown = || pb::OwnedVolume { volume: id.clone(), ..Default::default() };
-            lost.push(
-                known.volumes.iter().find(|it| it.volume == *id).cloned().unwrap_or_else(unknown),
-            );
-        }
+        let lost = self.lost_volumes.iter().filter(|id| !id.contains(":iso/"));
+        let mut lost = Vec::from_iter(lost.map(|id| last_known(id, guest, &known.volumes)));
+        // The lost node's last word may be stale, so a kept disk counts as lost unless it is seen to be safe.
+        let is_safe = |name: &String| {
+            let survives =
+                |id: &String| guest.volumes.contains(id) && !self.lost_volumes.contains(id);
+            known.volumes.iter().any(|it| it.name == *name && survives(&it.volume))
+        };
+        let may_lose_kept = lost.iter().any(|it| it.role() == Role::Kept)
+            || (!lost.is_empty() && !observed.protection().keep.iter().all(is_safe));
         let needs_disks =
             |it: &pb::OwnedVolume| it.role() != Role::Added && it.attachment() == Attachment::Drive;
         let boot_is_lost = guest
@@ -207,6 +240,9 @@ impl<'a> Casualty<'a> {
         let rebuilds = boot_is_lost
             || lost.iter().any(needs_disks)
             || record.is_mid_swap()
+            || (record.errand.kind() == OpKind::Replace
+                && !record.has_succeeded()
+                && record.errand.recovering().is_some())
             || !record.was_completed();
 
         if (rebuilds || !lost.is_empty()) && self.mover.is_protected() {
@@ -228,7 +264,7 @@ impl<'a> Casualty<'a> {
             );
         }
         self.consent.require_if(!rebuilds && !lost.is_empty(), Allow::Delete);
-        self.consent.require_if(lost.iter().any(|it| it.role() == Role::Kept), Allow::DeleteData);
+        self.consent.require_if(may_lose_kept, Allow::DeleteData);
         if rebuilds {
             if guest.protected {
                 let hint = format!(
@@ -304,7 +340,15 @@ impl<'a> Casualty<'a> {
         } else {
             how.push(format!(
                 "keeps its {} on shared storage",
-                count(guest.disks.iter().filter(|it| it.kind() == DiskKind::Data).count(), "disk")
+                count(
+                    guest
+                        .disks
+                        .iter()
+                        .filter(|it| it.kind() == DiskKind::Data
+                            && !self.lost_volumes.contains(&it.volume))
+                        .count(),
+                    "disk"
+                )
             ));
         }
         how.extend(self.mover.snippet_note(node));

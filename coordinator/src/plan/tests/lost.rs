@@ -85,3 +85,17 @@ fn a_vm_whose_disk_may_have_a_replica_is_not_rebuilt() {
     bed.storage("pve3", "local-zfs").volumes.push(pb::Volume { id, ..Default::default() });
     says(&recover(&bed).refusal(), "which may be a replica of its disk");
 }
+
+#[test]
+fn a_kept_disk_that_had_just_moved_to_the_node_is_still_known_as_kept() {
+    let mut bed = bereft("storage: nfs, data_disks: [{name: db, size: 1G, keep: true}]");
+    let (guest, moved) = (bed.vm("web"), disk("scsi1", "local-lvm", "vm-100-disk-7", 1));
+    (guest.volumes[1], guest.disks[1]) = (moved.volume.clone(), moved);
+    assert_eq!(action(&recover(&bed)).needs, ["delete", "delete-data"]);
+
+    let holdings = bed.vm("web").holdings.take();
+    bed.record("web").report.as_mut().unwrap().holdings = holdings;
+    let plan = recover(&bed);
+    assert_eq!(action(&plan).needs, ["replace", "delete-data"]);
+    says(&action(&plan).why, "local-lvm:vm-100-disk-7");
+}

@@ -300,3 +300,11 @@ fn a_changed_storage_moves_the_disks_if_the_file_says_so() {
     assert_eq!(plan.queued().errand.moving().unwrap().disks_before, ["scsi0"]);
     assert_eq!(bed.plan(&file("nfs", "")).action().kind(), Kind::Replace);
 }
+
+#[test]
+fn a_disk_that_a_move_has_left_off_its_storage_is_a_warning() {
+    let mut bed = one("on_storage_change: move");
+    bed.vm("web").disks[0].storage = "nfs".into();
+    let plan = bed.plan(&cloud("clone: full, on_storage_change: move"));
+    assert_eq!(plan.warning().message, "web-1 stays on nfs, although `storage` says local-lvm");
+}

@@ -1,13 +1,13 @@
-//! Checks the file's placement rules against where its existing VMs are, or are to move.
+//! Checks the file's placement rules and storage against where its existing VMs are, or are to move.
 
 use drover_proto::vm_settings::Key;
 
-use super::moves::wanted_node;
-use crate::fleet::{Group, Span, Spread};
+use super::moves::{wanted_node, wanted_storage};
+use crate::fleet::{Group, OnStorageChange, Span, Spread};
 use crate::plan::cluster::Cluster;
 use crate::plan::context::Context;
 use crate::plan::diff::ExistingVm;
-use crate::plan::model::{Problems, is_missing_or_gone};
+use crate::plan::model::{Problems, is_missing_or_gone, target_of};
 use crate::plan::rules::{BrokenRule, Layout, PlacedVm, Rules};
 
 /// `apart_from` takes one HA rule for each pair of VMs.
@@ -30,6 +30,7 @@ pub fn check_rules<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>) {
     }));
     let layout = Layout::new(vms.iter().map(|(.., placed)| *placed));
     for (existing @ ExistingVm { group, vm, .. }, moves, placed) in &vms {
+        check_storage(existing, &mut cx.problems);
         for BrokenRule { key, clause } in layout.broken_by(placed) {
             let name = &vm.name.value;
             match vm.node.as_ref().filter(|_| *moves) {
@@ -50,6 +51,30 @@ pub fn check_rules<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>) {
     );
     for group in groups.iter().filter(|group| group.spec.ha_rules) {
         check_ha_rules(cluster, group, &groups, &mut cx.problems);
+    }
+}
+
+/// Warns of a boot disk that no move in this plan takes to the file's `storage`, as after one that was given up.
+fn check_storage(existing: &ExistingVm, problems: &mut Problems) {
+    let ExistingVm { group, vm, record, guest, .. } = existing;
+    let moves = vm.spec.on_storage_change == OnStorageChange::Move;
+    let boot = guest.and_then(|it| it.disks.iter().find(|disk| disk.key == it.boot_disk));
+    let Some((wanted, boot)) = vm.spec.storage.as_ref().zip(boot).filter(|_| moves) else { return };
+    if boot.storage != wanted.as_str()
+        && wanted_storage(existing, None).is_none()
+        && record.pending_move().is_none()
+    {
+        problems.warnings.of_vm(group, vm, Key::Storage.name(), || {
+            let message = format!(
+                "{} stays on {}, although `storage` says {}",
+                vm.name.value, boot.storage, wanted.value
+            );
+            wanted.place.problem(message).hint(format!(
+                "`drover move {} --storage {}` moves it",
+                target_of(record),
+                wanted.value
+            ))
+        });
     }
 }
 

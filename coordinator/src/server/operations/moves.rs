@@ -14,12 +14,12 @@ use crate::server::prelude::*;
 use crate::server::target::{Target, one_node};
 use crate::server::{agents, timeline};
 
-/// A command's plan, and what it does to its node's record.
+/// A command's plan, and what it does to the records of nodes.
 struct Decision {
     /// In the history and the VMs' events.
     name: &'static str,
     plan: Result<MovePlan, Failure>,
-    node: Option<NodeRecord>,
+    nodes: Vec<NodeRecord>,
 }
 
 pub async fn run(
@@ -39,7 +39,7 @@ pub async fn run(
             allow: Allow::granted(&request.allow),
             nonce: random().map_err(internal)?,
         };
-        let Decision { name, plan, node } = decide(state, &caller.scope, &input, command)?;
+        let Decision { name, plan, nodes } = decide(state, &caller.scope, &input, command)?;
         let plan = match plan {
             Ok(plan) => plan,
             Err(refusal) => {
@@ -60,7 +60,7 @@ pub async fn run(
             () => {
                 tracing::info!("{}: {name}, {} actions", caller.name, plan.actions.len());
                 let mut changes = changes(&state.records, &plan, name, &caller.name);
-                changes.extend(node.map(Change::PutNode));
+                changes.extend(nodes.into_iter().map(Change::PutNode));
                 state.commit(changes).map(|()| Outcome::Applied)?
             }
         };
@@ -79,17 +79,21 @@ fn decide(state: &State, scope: &Scope, input: &MoveInput, command: &Command) ->
             let vms = Target::exact(records, scope, path)?.vms(records);
             let [node, storage] =
                 [node, storage].map(|it| Some(it.as_str()).filter(|it| !it.is_empty()));
-            Decision { name: "move", plan: moves::move_vms(input, &vms, node, storage), node: None }
+            Decision {
+                name: "move",
+                plan: moves::move_vms(input, &vms, node, storage),
+                nodes: Vec::new(),
+            }
         }
         Command::Rebalance(options) => Decision {
             name: "rebalance",
             plan: Ok(moves::rebalance(input, options.max_moves)),
-            node: None,
+            nodes: Vec::new(),
         },
         Command::Drain(name) => {
             let node = one_node(records, name)?;
             let plan = Ok(moves::drain(input, &node.id));
-            Decision { name: "drain", plan, node: Some(NodeRecord { cordoned: true, ..node }) }
+            Decision { name: "drain", plan, nodes: vec![NodeRecord { cordoned: true, ..node }] }
         }
         Command::BringBack(name) => {
             let node = one_node(records, name)?;
@@ -97,19 +101,40 @@ fn decide(state: &State, scope: &Scope, input: &MoveInput, command: &Command) ->
             Decision {
                 name: "return",
                 plan,
-                node: Some(NodeRecord { cordoned: false, lost: false, ..node }),
+                nodes: vec![NodeRecord { cordoned: false, lost: false, ..node }],
             }
         }
         Command::Lost(name) => {
-            let mut node = NodeRecord { cordoned: true, lost: true, ..one_node(records, name)? };
+            let node = NodeRecord { cordoned: true, lost: true, ..one_node(records, name)? };
             let plan = moves::recover_from(input, &node.id, state.is_connected(&node.id));
-            for vm in plan.iter().flat_map(|it| &it.guests).filter(|it| it.vm().is_some()) {
-                node.evictions.retain(|it| it.vmid != vm.vmid.get());
-                node.evictions.push(pb::Eviction { vmid: vm.vmid.get(), lost_ms: now_ms() });
-            }
-            Decision { name: "lost", plan, node: Some(node) }
+            let nodes = with_evictions(records, node, plan.iter().flat_map(|it| &it.guests));
+            Decision { name: "lost", plan, nodes }
         }
     })
+}
+
+/// The lost node, and any other on which a migration of one of its VMs may have left a process.
+fn with_evictions<'a>(
+    records: &Records,
+    lost: NodeRecord,
+    recovered: impl Iterator<Item = &'a GuestRecord>,
+) -> Vec<NodeRecord> {
+    let (id, mut nodes) = (lost.id.clone(), BTreeMap::from([(lost.id.clone(), lost)]));
+    for vm in recovered.filter(|it| it.vm().is_some()) {
+        let ends = vm
+            .errand
+            .moving()
+            .filter(|_| !vm.has_succeeded())
+            .into_iter()
+            .flat_map(|to| [&to.from, &to.node]);
+        let ends = ends.filter_map(|name| vm.node_id(name)).chain([id.clone()]);
+        for node in ends.filter_map(|id| records.nodes.get(&id)) {
+            let node = nodes.entry(node.id.clone()).or_insert_with(|| node.clone());
+            node.evictions.retain(|it| it.vmid != vm.vmid.get());
+            node.evictions.push(pb::Eviction { vmid: vm.vmid.get(), lost_ms: now_ms() });
+        }
+    }
+    nodes.into_values().collect()
 }
 
 fn changes(records: &Records, plan: &MovePlan, command: &str, operator: &str) -> Vec<Change> {

@@ -46,6 +46,7 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     commit(rollout::advance(&state.records, |node| state.is_connected(node)), state)?;
     let limit = coordinator.settings.placement.moves_per_node.get().into();
     commit(rollout::advance_moves(&state.records, |node| state.is_connected(node), limit), state)?;
+    commit(rollout::end_evictions(&state.records, |node| state.is_connected(node)), state)?;
     state.edit(|state| images::fetch::start_and_stop(coordinator, state));
     assignments::send(coordinator, state);
 

@@ -70,6 +70,6 @@ fn ve_8_gets_a_group_for_the_nodes_and_a_warning_for_the_rest() {
         "{groups:?}"
     );
     assert!(entries(&bed, "resources", "210")[0].contains("group drover-"));
-    drover(&bed, "destroy lab --yes").ok();
+    drover(&bed, "release lab --yes").ok();
     assert_eq!(entries(&bed, "groups", "drover-"), [""; 0]);
 }

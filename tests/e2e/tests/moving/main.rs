@@ -6,7 +6,7 @@ mod ha;
 mod lost;
 mod moves;
 
-use drover_e2e::{Bed, Ran};
+use drover_e2e::{Bed, Ran, eventually};
 
 /// Has the template 900, whose disk is on `nfs`.
 fn cluster(options: &[&str]) -> Bed {
@@ -46,4 +46,13 @@ fn label(bed: &Bed, vmid: u32, key: &str, text: &str) {
 #[track_caller]
 fn assert_tidy(bed: &Bed) {
     assert_eq!((bed.leftovers(), bed.strays()), (Vec::new(), Vec::new()));
+}
+
+/// Gives the command, and returns the pid of the worker that has then reached the point.
+fn pause(bed: &Bed, verb: &str, point: &str, command: &str) -> u32 {
+    let arrival = bed.fault(&["pause", verb, point]).stdout;
+    drover(bed, &format!("{command} --yes --detach")).ok();
+    let read =
+        || serde_json::from_slice::<serde_json::Value>(&std::fs::read(arrival.trim()).ok()?).ok();
+    eventually(point, read)["worker"].as_u64().unwrap_or_default().try_into().unwrap()
 }

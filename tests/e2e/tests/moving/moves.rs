@@ -1,8 +1,8 @@
 //! `move`, and the moves that a file asks for.
 
-use drover_e2e::{Bed, eventually};
+use drover_e2e::Bed;
 
-use crate::{assert_tidy, cluster, drover, fleet, found, label};
+use crate::{assert_tidy, cluster, drover, fleet, found, label, pause};
 
 const DB: &str = "db: {vmid: 200, storage: local-lvm, pool: lab, cloud_init: {packages: [htop]}, \
                   data_disks: [{name: data, size: 8M, keep: true}]}";
@@ -16,12 +16,6 @@ fn one_vm() -> Bed {
     drover(&bed, "node uncordon pve2").ok();
     label(&bed, 200, "scsi1", "accounts");
     bed
-}
-
-fn pause(bed: &Bed, verb: &str, point: &str, command: &str) {
-    let arrival = bed.fault(&["pause", verb, point]).stdout;
-    drover(bed, &format!("{command} --yes --detach")).ok();
-    eventually(point, || std::fs::metadata(arrival.trim()).ok());
 }
 
 #[test]

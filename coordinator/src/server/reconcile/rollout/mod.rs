@@ -6,6 +6,6 @@ mod queue;
 mod whose_turn;
 
 pub use after_turn::{after_turn, halt_without_disks};
-pub use moves::{advance_moves, give_up_recovery};
+pub use moves::{advance_moves, end_evictions, give_up_recovery};
 pub use queue::Rollouts;
 pub use whose_turn::advance;

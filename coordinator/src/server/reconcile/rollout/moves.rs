@@ -1,7 +1,7 @@
 //! Which queued moves may begin: within their group's rollout, a few per node, and never against a rule.
 
 use std::cell::LazyCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use drover_proto::pb::Destination;
 use drover_proto::pb::errand::{Kind, Power};
@@ -62,7 +62,11 @@ pub fn advance_moves(
                 down < max_down(change)
                     && (change.errand.kind() == Kind::Move || rollouts.ahead_of(*key).is_none())
             };
+            let target = vm.node_id(&to.node).and_then(|id| records.nodes.get(&id));
             let turn = match () {
+                () if target.is_none_or(|it| it.lost) => {
+                    Turn::Never("that node is gone".to_owned())
+                }
                 () if to.lost => recovery_turn(records, vm, to, &is_connected),
                 () if !has_slots() || !is_due() => Turn::Later,
                 () => move_turn(records, vm, to, &layout),
@@ -192,4 +196,24 @@ pub fn give_up_recovery(records: &Records, vm: &mut GuestRecord) -> Vec<Change> 
         changes.push(Change::PutFleet(fleet));
     }
     changes
+}
+
+/// Drops the evictions of VMs that are their node's own again: they have returned, or were never recovered.
+pub fn end_evictions(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {
+    let nodes =
+        records.nodes.values().filter(|it| !it.evictions.is_empty() && is_connected(&it.id));
+    let without_own = |node: &NodeRecord| {
+        let is_own = |it: &&GuestRecord| {
+            it.driver == node.id.name
+                && it.cluster == node.id.cluster
+                && it.pending_move().is_none()
+        };
+        let own = HashSet::<u32>::from_iter(
+            records.guests.values().filter(is_own).map(|it| it.vmid.get()),
+        );
+        let mut next = node.clone();
+        next.evictions.retain(|it| !own.contains(&it.vmid));
+        (next.evictions.len() < node.evictions.len()).then_some(Change::PutNode(next))
+    };
+    nodes.filter_map(without_own).collect()
 }

@@ -86,3 +86,20 @@ fn a_failed_move_halts_the_rest_of_its_group() {
     bed.reconcile().fail("web-1", Reason::TaskFailed);
     assert_eq!((bed.queued().len(), bed.halts().len()), (0, 1));
 }
+
+#[test]
+fn a_move_to_a_node_that_is_gone_is_dropped() {
+    let mut bed = bed([leaving("web", 1, "pve9", 1)]);
+    bed.disconnected = Some(node("pve9"));
+    assert_eq!(bed.reconcile().halts(), ["web-1 was not moved to pve9: that node is gone"]);
+}
+
+#[test]
+fn an_eviction_ends_when_its_node_is_back_and_has_the_vm() {
+    let mut bed = bed([vm("web", 1).reported(State::Ready)]);
+    let evictions = [100, 101].map(|vmid| pb::Eviction { vmid, lost_ms: 1 });
+    bed.records.nodes.get_mut(&node("pve1")).unwrap().evictions = evictions.into();
+    assert!(rollout::end_evictions(&bed.records, |_| false).is_empty());
+    bed.apply(rollout::end_evictions(&bed.records, |_| true));
+    assert_eq!(bed.records.nodes[&node("pve1")].evictions, evictions[1..]);
+}
