@@ -133,7 +133,10 @@ async fn queue(exec: &mut Executor, step: Step, action: &Action) -> Result<Admis
             let place = storage.as_ref().map(|it| format!(" on {}", it.id)).unwrap_or_default();
             let work = if weight == Weight::Copy { "disk copies" } else { "commands" };
             exec.show_wait(Wait::Other, format!("queued behind other {work}{place}"));
-            exec.unless_superseded(context.queue.admit(storage.as_ref(), weight)).await?
+            let permit =
+                exec.unless_superseded(context.queue.admit(storage.as_ref(), weight)).await?;
+            exec.show(action.detail.clone());
+            permit
         }
     };
     let recent = Instant::now().checked_sub(MAX_LISTING_AGE);

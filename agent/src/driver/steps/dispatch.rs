@@ -52,6 +52,7 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         Step::Ha => membership::join_ha(guest, seen),
         Step::HaRules => membership::write_ha_rules(guest, seen),
         Step::MoveDisk => moves::move_disk(guest, seen),
+        Step::CloudInit => moves::remake_cloud_init(guest, seen),
         Step::MoveVm => moves::move_vm(guest, seen),
         Step::DeleteSnapshots | Step::Restore | Step::Detach | Step::Move | Step::Fit => {
             replace::swap_disks(step, guest, seen)

@@ -1,4 +1,4 @@
-//! `MoveDisk`, `MoveVm` and `Claim`: taking a VM's disks to another storage, and the VM to another node.
+//! `MoveDisk`, `MoveVm`, `Claim` and `CloudInit`: taking a VM's disks to another storage, and the VM to another node.
 //!
 //! The order passes to whichever node has the config, and that node runs all steps from the start.
 
@@ -146,6 +146,19 @@ pub fn hand_over(guest: &Guest, to: &NodeName, seen: &Seen) -> Decision {
     }
 }
 
+/// A local cloud-init drive has stayed on the lost node. A start would make it anew, but until then no migration works.
+pub fn remake_cloud_init(guest: &Guest, seen: &Seen) -> Decision {
+    let storages = seen.storages()?;
+    let is_local = |it: &Drive| !find(&storages, it.storage()).is_some_and(Storage::is_shared);
+    let is_lost =
+        seen.config.drives().iter().any(|it| it.kind() == Some(Kind::CloudInit) && is_local(it));
+    if !is_lost || seen.has_acted() {
+        return Ok(Need::Done);
+    }
+    Action::new(Call::update_cloud_init(guest.vmid()), "writing its cloud-init drive", None)
+        .needed()
+}
+
 /// Fails unless the VM may be taken from its lost node, where it has `config`.
 pub fn check_claim(
     to: &Destination,
@@ -162,7 +175,7 @@ pub fn check_claim(
             &format!("`drover node uncordon {from}` puts that node back to work"),
         );
     }
-    // Proxmox writes a cloud-init drive anew wherever the VM starts.
+    // A cloud-init drive is written anew.
     let cloud_init = config.drives().into_iter().filter(|it| it.kind() == Some(Kind::CloudInit));
     let listed =
         Vec::from_iter(cloud_init.map(|it| it.file().to_owned()).chain(to.lost_volumes.clone()));

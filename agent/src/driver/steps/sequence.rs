@@ -12,7 +12,7 @@
 //! revert   Shutdown ─ DeleteSnapshots ─ Restore ─ as update
 //! power    Shutdown ─ Start ─ Ready ─ Discard ─ Record
 //! move     Record ─ Shutdown ─ MoveDisk ─ MoveVm ┄ MoveDisk ─ Snippets ─ Start ─ Ready ─ Record, or then as update
-//! recover  Claim ─ Record ─ Snippets ─ Start ─ Ready ─ Record, or then as replace
+//! recover  Claim ─ Record ─ Snippets ─ CloudInit ─ Start ─ Ready ─ Record, or then as replace
 //! adopt    Mark ─ Record
 //! release  Unmark
 //! delete   LeaveHa ─ Stop ─ Destroy
@@ -58,6 +58,7 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Snippets, (configures || only_moves) && spec.snippets().next().is_some()),
         (Step::Configure, configures),
         (Step::Record, configures),
+        (Step::CloudInit, to.is_some() && !moves),
         (Step::Grow, configures && has_sizes),
         (Step::Template, spec.template),
         // Settings go in first, so that one which Proxmox refuses costs no downtime.

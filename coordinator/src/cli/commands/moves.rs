@@ -172,7 +172,8 @@ async fn follow(
             format!("error: {} did not move: {names}\n{}", counted(astray.len(), "VM"), reply.note);
         reply.exit = Exit::Failed;
     } else if reply.exit == Exit::Done {
-        reply.text += &printable(&format!("Moved {}.{state}", counted(status.vms.len(), "VM")));
+        let done = if matches!(command, Command::Lost(_)) { "Recovered" } else { "Moved" };
+        reply.text += &printable(&format!("{done} {}.{state}", counted(status.vms.len(), "VM")));
         reply.note = if plan.refusals.is_empty() { next } else { String::new() };
     }
     Ok(reply)

@@ -48,7 +48,7 @@ const SWAP: &[&str] = &[
 const APPLY: &str = "apply fleet.yaml --allow restart,replace,delete,delete-snapshots";
 
 #[rustfmt::skip]
-const MOVE: &[&str] = &["record", "move-disk", "move-vm", "migrate", "move", "snippets", "start", "ready"];
+const MOVE: &[&str] = &["move-vm", "migrate", "snippets", "start", "ready"];
 const PRESET: &[&str] = &["clone", "configure", "set", "grow", "resize", "template"];
 
 fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
@@ -76,7 +76,7 @@ pub fn all() -> Vec<Story> {
     };
     let on_shared = |system: &str| {
         format!(
-            "template: golden, clone: full, storage: {system}, nodes: [pve2, pve3], data_disks: [{{name: data, size: 1G, storage: nfs, keep: true}}]"
+            "template: golden, clone: full, storage: {system}, cloud_init: {{user: ops}}, nodes: [pve2, pve3], data_disks: [{{name: data, size: 1G, storage: nfs, keep: true}}]"
         )
     };
     vec![
@@ -193,7 +193,7 @@ pub fn all() -> Vec<Story> {
                     ..run(
                         "rebuild",
                         "node lost pve2 --powered-off --allow replace",
-                        &["claim", "detach", "move", "configure"],
+                        &["claim", "move", "cloud-init"],
                     )
                 },
             ],

@@ -139,3 +139,13 @@ fn a_vm_is_recovered_again_when_the_node_that_took_it_dies_too() {
     drover(&bed, "node lost pve3 --powered-off --yes").ok();
     assert_eq!((bed.guest(200).node.as_str(), bed.boots(200)), ("pve4", 2));
 }
+
+#[test]
+fn a_recovered_vm_can_move_on_before_it_has_started() {
+    let bed = on_pve2("a: {vmid: 200, storage: local-lvm, start: false, cloud_init: {user: ops}}");
+    lose(&bed, "node-down", "pve2");
+    drover(&bed, &format!("{LOST} --allow replace")).ok().says("Recovered 1 VM");
+    let guest = bed.guest(200);
+    assert!(bed.volume_path(&guest.node, "local-lvm:vm-200-cloudinit").exists(), "{guest:?}");
+    drover(&bed, "move lab --yes").ok();
+}
