@@ -48,6 +48,7 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
         Q::IsUnderHa => {
             A::IsUnderHa(node.ha_resources()?.get(&own).is_some_and(Section::is_managed))
         }
+        Q::HaIsOverdue => A::HaIsOverdue(ha_is_overdue(exec)),
         Q::HaMigrationFailure => A::HaMigrationFailure(ha_migration_failure(exec)),
         Q::Ha => A::Ha(node.ha_config()?),
         Q::WantedHaRules => {
@@ -106,10 +107,18 @@ fn ha_migration_failure(exec: &Executor) -> Option<Failure> {
     Some(classify(format!("HA could not move it: {message}"), &log.recent).1)
 }
 
+/// HA's manager and the node's own each act once in ten seconds.
+const HA_DELAY_MS: i64 = 40_000;
+
+fn ha_is_overdue(exec: &Executor) -> bool {
+    let request = exec.guest.entry.report.tasks.last().and_then(|it| it.upid.parse::<Upid>().ok());
+    request.is_some_and(|it| drover_proto::now_ms() - it.started * 1000 > HA_DELAY_MS)
+}
+
 /// A VM that is leaving, or whose file no longer asks for them, is to be in none.
 fn wanted_ha_rules(Executor { context, guest, .. }: &Executor) -> Option<WantedRules> {
     let order = &guest.order;
-    let rules = if order.goal != Goal::Absent && order.settings.ha_rules {
+    let rules = if order.goal == Goal::Present && order.settings.ha_rules {
         order.ha_rules.clone()
     } else {
         Vec::new()

@@ -10,7 +10,7 @@ use drover_proto::{NodeName, Size};
 
 use super::power::wait_for_ha;
 use super::{Action, Decision, Need, Seen};
-use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid};
+use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid, retry};
 use crate::journal::{Footprint, Target};
 use crate::pve::drive::{Drive, storage_of, total_bytes};
 use crate::pve::storage::{Storage, find};
@@ -134,6 +134,12 @@ fn follow_ha(guest: &Guest, to: &Destination, seen: &Seen) -> Decision {
     }
     match seen.ha_migration_failure()? {
         Some(failure) => Err(Halt::Failed(failure).into()),
+        // HA drops a request that finds the resource between two states.
+        None if seen.ha_is_overdue()? => retry(
+            Reason::TaskFailed,
+            "HA has not begun to move it",
+            "see `ha-manager status`, then run `drover retry`",
+        ),
         None => Ok(wait_for_ha(guest, "move")),
     }
 }

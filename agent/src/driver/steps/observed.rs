@@ -53,6 +53,8 @@ facts! {
     IsUnderHa: is_under_ha() -> bool;
     /// Why HA's migration of the guest failed, if one has since the guest's last command.
     HaMigrationFailure: ha_migration_failure() -> Option<Failure>;
+    /// The guest's last task is older than HA takes to act on a request.
+    HaIsOverdue: ha_is_overdue() -> bool;
     Ha: ha_config() -> HaConfig;
     /// `None` while the version of Proxmox is not known.
     WantedHaRules: wanted_ha_rules() -> Option<WantedRules>;

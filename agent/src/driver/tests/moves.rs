@@ -29,6 +29,9 @@ fn a_migration_by_ha_is_asked_for_once_and_then_followed() {
     case.node.lock_holder = Some("a task".into());
     assert_eq!(case.after("").need(Step::MoveVm), "HA is moving it to b");
     case.node.lock_holder = None;
+    assert_eq!(case.need(Step::MoveVm), "waiting for HA to move it [TaskFailed]");
+    case.node.ha_is_overdue = true;
+    assert_eq!(case.need(Step::MoveVm), "retry TaskFailed: HA has not begun to move it");
     case.node.ha_failure = Some(Failure::new(pb::Reason::TaskFailed, "no route", ""));
     assert_eq!(case.need(Step::MoveVm), "TaskFailed: no route");
 }
