@@ -51,6 +51,8 @@ fn a_bad_key_is_reported_and_its_group_kept() {
         ("cloud_init: {packages: git curl}", "git curl", "one package per item"),
         ("rollout: {canary: some}", "some", "not a whole number"),
         ("replace_on: [imgae]", "imgae", "did you mean `image`"),
+        ("on_storage_change: migrate", "migrate", "replace, move"),
+        ("ha: {rule: true}", "rule", "did you mean `rules`"),
         ("overrides: {web-2: {cores: 1}}", "web-2", "names no VM"),
         ("overrides: {web-1: {count: 1}}", "count", "for a whole group"),
         ("overrides: {web-1: {mac: '01:00:00:00:00:01'}}", "'01:00:00:00:00:01'", "unicast"),

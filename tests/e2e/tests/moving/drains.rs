@@ -59,7 +59,9 @@ fn a_group_that_would_break_its_rule_stays_until_relaxed_and_is_then_reported_un
         .exits(1)
         .says("`spread: node` would not hold, so nothing of group cp moves");
     let on_pve2 = || {
-        Vec::from_iter(bed.status().into_iter().filter(|vm| vm.node == "pve2").map(|vm| vm.group))
+        Vec::from_iter(
+            drover(&bed, "status --node pve2 --json").vms().into_iter().map(|vm| vm.group),
+        )
     };
     assert_eq!(on_pve2(), ["cp"]);
     drover(&bed, "node drain pve2 --relax --yes").ok();

@@ -93,6 +93,12 @@ fn metrics_are_off_until_asked_for_and_then_follow_a_fleet() {
     };
     assert_eq!(names(&manual), names(&Vec::from_iter(all.into_keys()).join(" ")));
 
+    let misplaced = r#"vms_misplaced{fleet="f"}"#;
+    shows(&[(misplaced, 0)]);
+    bed.apply(&fleet("f", "web: { count: 2, vmid: 700, image: ./a.qcow2, spread: node }"), &[])
+        .ok();
+    shows(&[(misplaced, 2)]);
+
     bed.drover(&["destroy", "f", "--yes"]).ok();
     bed.sandbox("kill", &["pve1"]).ok();
     let left = shows(&[(connected, 0), (failures, 1)]);
