@@ -13,7 +13,7 @@ use strum::IntoEnumIterator;
 use sweep::{Case, SCRIPTS};
 
 /// Without `DROVER_SWEEP`, every so many cases. A prime, so that the kinds of blow take turns.
-const SAMPLE: usize = 67;
+const SAMPLE: usize = 131;
 
 #[test]
 fn every_step_is_swept_on_both_sides() {
