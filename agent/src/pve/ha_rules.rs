@@ -38,21 +38,15 @@ impl Section {
 
 /// By id.
 pub fn sections(text: &str) -> BTreeMap<String, Section> {
-    let mut found: Vec<(String, Section)> = Vec::new();
-    for line in text.lines().filter(|it| !it.trim().is_empty() && !it.trim().starts_with('#')) {
-        if !line.starts_with(char::is_whitespace) {
-            let (kind, id) = line.split_once(':').unwrap_or_default();
-            found.push((
-                id.trim().to_owned(),
-                Section { kind: kind.to_owned(), ..Section::default() },
-            ));
-        } else if let Some((_, section)) = found.last_mut() {
-            let (key, value) =
-                line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), "1"));
-            section.values.insert(key.to_owned(), value.trim().to_owned());
-        }
-    }
-    found.into_iter().collect()
+    // A flag that is set may be written without a value.
+    let or_set =
+        |(key, value): (String, String)| (key, if value.is_empty() { "1".into() } else { value });
+    let section = |(header, settings): (&str, Vec<_>)| {
+        let (kind, id) = header.split_once(':').unwrap_or_default();
+        let values = settings.into_iter().map(or_set).collect();
+        (id.trim().to_owned(), Section { kind: kind.to_owned(), values })
+    };
+    super::section_config::parse(text).into_iter().map(section).collect()
 }
 
 #[derive(Clone, Debug, Default)]

@@ -18,6 +18,7 @@ mod node;
 pub mod process;
 pub mod props;
 pub mod remote;
+mod section_config;
 mod slots;
 pub mod stamps;
 pub mod storage;

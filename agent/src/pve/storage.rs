@@ -148,13 +148,10 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
 
 pub fn parse(text: &str) -> Vec<Storage> {
     let mut storages: Vec<Storage> = Vec::new();
-    for line in text.lines().filter(|it| !it.trim().is_empty() && !it.trim().starts_with('#')) {
-        if !line.starts_with(char::is_whitespace) {
-            storages.extend(line.split_once(':').map(|(kind, id)| Storage::new(kind, id.trim())));
-        } else if let Some(storage) = storages.last_mut() {
-            let (key, value) =
-                line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
-            storage.settings.insert(key.to_owned(), value.trim().to_owned());
+    for (header, settings) in super::section_config::parse(text) {
+        storages.extend(header.split_once(':').map(|(kind, id)| Storage::new(kind, id.trim())));
+        if let Some(storage) = storages.last_mut() {
+            storage.settings.extend(settings);
         }
     }
     // Proxmox always has `local`, as this folder on every node, whatever is written down.

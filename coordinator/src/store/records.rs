@@ -47,6 +47,11 @@ impl Records {
         FleetRecord { rollouts, forgotten, ..fresh }
     }
 
+    /// A node of the guest's cluster.
+    pub(crate) fn node_of(&self, guest: &GuestRecord, name: &str) -> Option<&NodeRecord> {
+        self.nodes.get(&guest.node_id(name)?)
+    }
+
     pub(crate) fn rollout_of(&self, vm: &VmRole) -> Rollout {
         let fleet = self.fleets.get(&vm.fleet);
         fleet.and_then(|it| it.rollouts.get(&vm.group)).copied().unwrap_or_default()

@@ -94,9 +94,13 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
     })
 }
 
+fn last_task(exec: &Executor) -> Option<Upid> {
+    exec.guest.entry.report.tasks.last()?.upid.parse().ok()
+}
+
 fn ha_migration_failure(exec: &Executor) -> Option<Failure> {
     let (node, vmid) = (&exec.context.node, exec.guest.vmid().to_string());
-    let request: Upid = exec.guest.entry.report.tasks.last()?.upid.parse().ok()?;
+    let request = last_task(exec)?;
     let is_it = |task: &Upid| {
         task.kind == "qmigrate" && task.id == vmid && task.start_ticks >= request.start_ticks
     };
@@ -111,8 +115,7 @@ fn ha_migration_failure(exec: &Executor) -> Option<Failure> {
 const HA_DELAY_MS: i64 = 40_000;
 
 fn ha_is_overdue(exec: &Executor) -> bool {
-    let request = exec.guest.entry.report.tasks.last().and_then(|it| it.upid.parse::<Upid>().ok());
-    request.is_some_and(|it| drover_proto::now_ms() - it.started * 1000 > HA_DELAY_MS)
+    last_task(exec).is_some_and(|it| drover_proto::now_ms() - it.started * 1000 > HA_DELAY_MS)
 }
 
 /// A VM that is leaving, or whose file no longer asks for them, is to be in none.

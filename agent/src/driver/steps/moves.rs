@@ -17,6 +17,10 @@ use crate::pve::storage::{Storage, find};
 use crate::pve::{Call, Config, is_among};
 use crate::queue::Weight;
 
+fn is_shared(storages: &[Storage], volume: &str) -> bool {
+    find(storages, storage_of(volume)).is_some_and(Storage::is_shared)
+}
+
 /// The disks that are to go to the new storage on this node, and have not yet.
 fn disks_to_move(guest: &Guest, to: &Destination, config: &Config) -> Vec<Drive> {
     let later = to.disks_after.iter().filter(|_| to.node == *guest.node);
@@ -119,7 +123,7 @@ pub fn migration_footprint(
     storage: Option<&str>,
 ) -> Footprint {
     let mut erases = config.volumes_of(guest.vmid());
-    erases.retain(|volume| !find(storages, storage_of(volume)).is_some_and(Storage::is_shared));
+    erases.retain(|volume| !is_shared(storages, volume));
     let from = erases.iter().filter_map(|volume| storage_of(volume));
     let storages = BTreeSet::from_iter(from.map(|from| storage.unwrap_or(from).to_owned()));
     let target =
@@ -155,7 +159,7 @@ pub fn hand_over(guest: &Guest, to: &NodeName, seen: &Seen) -> Decision {
 /// A local cloud-init drive has stayed on the lost node. A start would make it anew, but until then no migration works.
 pub fn remake_cloud_init(guest: &Guest, seen: &Seen) -> Decision {
     let storages = seen.storages()?;
-    let is_local = |it: &Drive| !find(&storages, it.storage()).is_some_and(Storage::is_shared);
+    let is_local = |it: &Drive| !is_shared(&storages, it.file());
     let is_lost =
         seen.config.drives().iter().any(|it| it.kind() == Some(Kind::CloudInit) && is_local(it));
     if !is_lost || seen.has_acted() {
@@ -185,9 +189,8 @@ pub fn check_claim(
     let cloud_init = config.drives().into_iter().filter(|it| it.kind() == Some(Kind::CloudInit));
     let listed =
         Vec::from_iter(cloud_init.map(|it| it.file().to_owned()).chain(to.lost_volumes.clone()));
-    let is_shared =
-        |volume: &str| find(storages, storage_of(volume)).is_some_and(Storage::is_shared);
-    match config.volumes().into_iter().find(|it| !is_shared(it) && !is_among(&listed, it)) {
+    match config.volumes().into_iter().find(|it| !is_shared(storages, it) && !is_among(&listed, it))
+    {
         None => Ok(()),
         Some(volume) => {
             let message = format!(

@@ -33,11 +33,11 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
     let has_sizes = settings.disk_bytes.is_some() || !settings.data_disks.is_empty();
     let runs = if builds { spec.start && !order.is_disposable() } else { !adopts };
     let (to, only_moves) = (order.destination(), order.is(OperationKind::Move));
-    let moves = to.is_some_and(|to| !to.lost);
+    let (moves, recovers) = (to.is_some_and(|to| !to.lost), order.operation.recovering().is_some());
     let has_ha_rules = configures && (settings.ha_rules || order.removals.ha_rules);
     let steps = [
         (Step::Mark, adopts),
-        (Step::Claim, to.is_some() && !moves),
+        (Step::Claim, recovers),
         // The ledger is what the copies of its disks will be known by.
         (Step::Record, to.is_some()),
         // HA would take it back to a node that its old rule names.
@@ -58,7 +58,7 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Snippets, (configures || only_moves) && spec.snippets().next().is_some()),
         (Step::Configure, configures),
         (Step::Record, configures),
-        (Step::CloudInit, to.is_some() && !moves),
+        (Step::CloudInit, recovers),
         (Step::Grow, configures && has_sizes),
         (Step::Template, spec.template),
         // Settings go in first, so that one which Proxmox refuses costs no downtime.

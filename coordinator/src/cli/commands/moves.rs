@@ -6,14 +6,12 @@ use drover_client::{Client, Consent, Error as ClientError, Health, Moves};
 use drover_proto::pb::{self, move_request::Command};
 use serde_json::json;
 
+use super::operation::ATTEMPTS;
 use super::report;
 use crate::cli::args::{DrainArgs, LostArgs, MoveArgs, MoveOptions, RebalanceArgs, UncordonArgs};
 use crate::cli::progress;
 use crate::cli::render::text::{counted, printable, some_of};
 use crate::cli::{Exit, Reply, Result, Session, consent, json, render};
-
-/// With `--yes`, how often to plan again when VMs change between the dry run and the real one.
-const ATTEMPTS: usize = 5;
 
 pub async fn move_vms(
     session: &Session,

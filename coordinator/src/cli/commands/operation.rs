@@ -11,7 +11,7 @@ use crate::cli::render::text::counted;
 use crate::cli::{Exit, Reply, Result, Session, consent, json, render};
 
 /// With `--yes`, how often to plan again when VMs change between the dry run and the real one.
-const ATTEMPTS: usize = 5;
+pub const ATTEMPTS: usize = 5;
 
 const AFTER_RELEASE: &str =
     "Take them out of the fleet file too, or the next apply makes or adopts them again.";

@@ -2,7 +2,8 @@
 //!
 //! A descent makes the best move, or on a small cluster pair of moves, until none helps. A bounded
 //! breadth-first search then looks for a shorter or better way. Only what the descent can improve is
-//! moved at all, and every answer ends with a descent, so the next run finds nothing to do.
+//! moved at all, and every answer ends with a descent, so the next run finds nothing to do unless this
+//! answer `is_partial`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};

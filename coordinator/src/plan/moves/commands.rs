@@ -41,12 +41,8 @@ pub fn home_after_leaving(
     record: &GuestRecord,
     node: &NodeId,
 ) -> Option<NodeName> {
-    let is_away = |home: &NodeName| {
-        record
-            .node_id(home)
-            .and_then(|id| input.records.nodes.get(&id))
-            .is_some_and(|it| it.cordoned)
-    };
+    let is_away =
+        |home: &NodeName| input.records.node_of(record, home).is_some_and(|it| it.cordoned);
     record.home.clone().filter(is_away).or_else(|| Some(node.name.clone()))
 }
 
@@ -113,8 +109,7 @@ pub fn drain(input: &MoveInput, node: &NodeId) -> MovePlan {
 pub fn bring_back(input: &MoveInput, node: &NodeId) -> Result<MovePlan, Failure> {
     let (cluster, name) =
         (&Cluster::new(&node.cluster, input.records, input.inventories), node.name.as_str());
-    let target = working_node(cluster, name)
-        .map_err(|it| Failure::new(Reason::Unschedulable, it.why, "see `drover nodes`"))?;
+    let target = target_node(cluster, name)?;
     let (capacity, mut plan) =
         (Capacity::new(cluster, input.policy, &HashSet::new()), MovePlan::default());
     let is_away = |it: &GuestRecord| cluster.host_of(it) != name || it.pending_move().is_some();
@@ -231,6 +226,11 @@ fn named_node<'a>(cluster: &'a Cluster<'a>, name: &str) -> Result<&'a Node<'a>, 
             typo_or(name, cluster.node_names(), "name one of those"),
         ));
     }
+    target_node(cluster, name)
+}
+
+/// Refuses the whole command if its one target cannot take VMs.
+fn target_node<'a>(cluster: &'a Cluster<'a>, name: &str) -> Result<&'a Node<'a>, Failure> {
     working_node(cluster, name)
         .map_err(|it| Failure::new(Reason::Unschedulable, it.why, "see `drover nodes`"))
 }

@@ -122,13 +122,8 @@ fn assess<'a>(
 ) -> Result<Option<Casualty<'a>>, Blocked> {
     let forget =
         format!("restore it from a backup, or forget it with `drover node remove {node} --force`");
-    let is_alive = |name: &str| {
-        name != node
-            && record
-                .node_id(name)
-                .and_then(|id| input.records.nodes.get(&id))
-                .is_some_and(|it| !it.lost)
-    };
+    let is_alive =
+        |name: &str| name != node && input.records.node_of(record, name).is_some_and(|it| !it.lost);
     if record.pending_move().is_some_and(|to| to.lost && is_alive(&to.node)) {
         plan.follow(record);
         return Ok(None);

@@ -205,23 +205,20 @@ pub fn relocate<'a>(
             };
             let (_, mut route) = candidate.routes.swap_remove(chosen);
             route.to.relaxed = !broken.is_empty();
-            route
-                .how
-                .extend(route.to.relaxed.then(|| format!("breaks {}", quoted(&broken, " or "))));
+            route.how.extend(route.to.relaxed.then(|| format!("breaks {}", any_of(&broken))));
             routes.push((candidate.mover, route));
         }
         return (routes, refusals);
     }
 }
 
-fn quoted(rules: &[&str], separator: &str) -> String {
-    join(rules.iter().map(|rule| format!("`{rule}`")), separator)
+fn any_of(rules: &[&str]) -> String {
+    join(rules.iter().map(|rule| format!("`{rule}`")), " or ")
 }
 
 fn against_rules(candidate: &Candidate, rules: &[&str], cannot: &str) -> Failure {
     let (record, (_, group)) = (candidate.mover.record, candidate.placed.group);
-    let why =
-        format!("{} would not hold, so nothing of group {group} moves", quoted(rules, " or "));
+    let why = format!("{} would not hold, so nothing of group {group} moves", any_of(rules));
     let hint = match settings_of(&record.recipe).ha_rules {
         true => "Proxmox's HA holds it to these rules too, so change them in the file first",
         false => "add --relax to move it all the same, or change that in the file",

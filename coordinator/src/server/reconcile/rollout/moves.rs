@@ -62,7 +62,7 @@ pub fn advance_moves(
                 down < max_down(change)
                     && (change.errand.kind() == Kind::Move || rollouts.ahead_of(*key).is_none())
             };
-            let target = vm.node_id(&to.node).and_then(|id| records.nodes.get(&id));
+            let target = records.node_of(vm, &to.node);
             let turn = match () {
                 () if target.is_none_or(|it| it.lost) => {
                     Turn::Never("that node is gone".to_owned())
@@ -122,7 +122,7 @@ fn move_turn<'a>(
     if placed.node != to.from {
         return Turn::Never(format!("it has since been moved to {}", placed.node));
     }
-    if vm.node_id(&to.node).and_then(|id| records.nodes.get(&id)).is_none_or(|node| node.cordoned) {
+    if records.node_of(vm, &to.node).is_none_or(|node| node.cordoned) {
         return Turn::Never("that node has since been cordoned".to_owned());
     }
     let ahead = to.after.iter().filter_map(|uid| records.guest(uid));
