@@ -24,8 +24,10 @@ mod process {
 
 /// Proxmox's rules that both the planner and the agent apply.
 mod proxmox {
+    pub mod firewall;
     pub mod hotplug;
     pub mod options;
+    pub mod tuning;
     pub mod volume_names;
 }
 
@@ -54,7 +56,7 @@ pub use auth::renewal;
 pub use process::secret_files::SecretFiles;
 pub use process::{commented, files, logging, manual, service, units};
 pub use proxmox::volume_names::is_snapshot_file;
-pub use proxmox::{hotplug, options};
+pub use proxmox::{firewall, hotplug, options, tuning};
 pub use types::names::*;
 pub use types::size::{BadSize, Size};
 pub use types::version::Version;

@@ -13,7 +13,7 @@ use crate::disks::{self, Ledger};
 use crate::pve::ha_rules::Section;
 use crate::pve::storage::{IMAGE_CONTENT, Storage};
 use crate::pve::usage::{FileSystem, Usage, parse_status};
-use crate::pve::{Call, Config, facts, pool_of};
+use crate::pve::{Call, Config, facts, file_name, pool_of, replication};
 use crate::vm_config::Marker;
 
 pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inventory> {
@@ -25,9 +25,17 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         io::Result::Ok((storages(context, &enabled, &usage).await, enabled))
     };
     // A plan is usually followed by an apply, whose first call should not wait for Perl.
-    let (described, pve_version, ()) =
-        tokio::join!(described, context.load_pve_version(), context.runner.warm_up());
-    let (storages, enabled) = described?;
+    let asked = async {
+        context.runner.warm_up().await;
+        context.schema.ask(node, &context.runner, &request.options).await
+    };
+    let (described, pve_version, (qemu_version, refused)) =
+        tokio::join!(described, context.load_pve_version(), asked);
+    let (mut storages, enabled) = described?;
+    let mut jobs = node.replication_jobs()?;
+    if jobs.values().flatten().any(|job| job.target == *node.name) {
+        date_replicas(context, &enabled, &mut storages).await;
+    }
 
     let (members, listed, pools) = (node.members()?, node.vmlist()?, node.pools()?);
     let located = listed.iter().map(|(vmid, it)| (*vmid, (it.node.as_str(), it.is_container())));
@@ -71,8 +79,14 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
             other_mark,
             other_ca: other_ca.unwrap_or_default(),
             cloned_from: cloned_from.unwrap_or_default(),
-            mobility: (!container && !config.is_template())
-                .then(|| facts::mobility(&config, ha.get(&vmid).is_some_and(Section::is_managed))),
+            mobility: (!container && !config.is_template()).then(|| pb::Mobility {
+                replicas: (replication::seen_from(at, jobs.remove(&vmid).unwrap_or_default())
+                    .into_iter())
+                .filter(|job| !job.is_leaving)
+                .map(|job| job.target)
+                .collect(),
+                ..facts::mobility(&config, ha.get(&vmid).is_some_and(Section::is_managed))
+            }),
             ..facts::describe(vmid, &config, &enabled)
         });
     }
@@ -106,8 +120,29 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         live_cas: super::peers::live_cas(node),
         cpu_model,
         cpu_flags,
+        host: Some(pb::Host { qemu_version, refused, ..node.describe_host()? }),
         trouble: context.save_failure.lock().clone().unwrap_or_default().message,
     })
+}
+
+/// A pool that cannot be listed shows no replicas, and so none is offered.
+async fn date_replicas(context: &Context, enabled: &[Storage], described: &mut [pb::Storage]) {
+    for (storage, pool) in enabled.iter().filter_map(|it| Some((it, it.zfs_pool()?))) {
+        let Some(described) =
+            described.iter_mut().find(|it| it.id == storage.id && it.trouble.is_empty())
+        else {
+            continue;
+        };
+        let listing = context
+            .runner
+            .query(&Call::list_zfs_snapshots(pool), context.settings.storage_timeout)
+            .await
+            .unwrap_or_default();
+        let syncs = replication::last_syncs(&listing);
+        for volume in &mut described.volumes {
+            volume.replicated_ms = syncs.get(file_name(&volume.id)).copied().unwrap_or_default();
+        }
+    }
 }
 
 /// The drift, disks and protection of a guest that carries our marker.

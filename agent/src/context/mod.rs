@@ -20,6 +20,7 @@ use self::watcher::Watcher;
 use crate::disks::History;
 use crate::images::ImageCache;
 use crate::journal::Journal;
+use crate::pve::schema::Schema;
 use crate::pve::volume_users::VolumeUsers;
 use crate::pve::{Call, Node, Runner, StorageAccess};
 use crate::queue::CommandQueue;
@@ -65,6 +66,7 @@ pub struct Context {
     /// Marked guests on this node for which the agent has no order.
     pub sightings: watch::Sender<pb::Sightings>,
     pub pve_version: OnceCell<String>,
+    pub(crate) schema: Schema,
     /// Why the assignment could not be written to disk, while that lasts.
     pub save_failure: Mutex<Option<pb::Failure>>,
 }
@@ -93,6 +95,7 @@ impl Context {
             channel: watch::Sender::default(),
             sightings: watch::Sender::default(),
             pve_version: OnceCell::new(),
+            schema: Schema::default(),
             save_failure: Mutex::default(),
             node,
             settings,

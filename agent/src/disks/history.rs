@@ -2,6 +2,8 @@
 //!
 //! Each needs evidence. Without it a disk counts as added by hand, and stays.
 
+use std::collections::BTreeMap;
+
 use drover_proto::pb::disk::Kind;
 use drover_proto::{Vmid, pb};
 
@@ -14,6 +16,8 @@ use crate::pve::{Config, Drive, disk_swap, same_volume};
 pub struct History {
     /// The names of the data disks that it should have.
     pub data_disks: Vec<String>,
+    /// The names of an adopted VM's data disks by their slots, which stand in for the serials they lack.
+    pub adopted_slots: BTreeMap<String, String>,
     /// The names of the data disks that are being removed.
     pub removed: Vec<String>,
     /// The slots of the disks that came from its source.

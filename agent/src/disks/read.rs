@@ -54,7 +54,13 @@ pub fn read(
     };
     let migrated = ledger.as_ref().is_some_and(|ledger| ledger.node != *node.name);
     let evidence = CopyEvidence { node, storages: &node.storages()?, vmid, migrated };
-    let volumes = volumes_in(vmid, config, stamps);
+    let mut volumes = volumes_in(vmid, config, stamps);
+    for Volume { drive, .. } in &mut volumes {
+        let is_boot = || config.boot_disk().is_some_and(|boot| boot.key == drive.key);
+        if let Some(name) = history.adopted_slots.get(&drive.key).filter(|_| !is_boot()) {
+            drive.props.set("serial", name);
+        }
+    }
     let entries = match ledger {
         Some(ledger) => ledger.disks,
         None => history.made_disks(config, &volumes, source.filter(Config::is_template).as_ref()),

@@ -235,6 +235,10 @@ impl Guest {
         let state_disks = ["efidisk0", "tpmstate0"].map(String::from);
         History {
             data_disks: settings.data_disks.iter().map(|disk| disk.name.clone()).collect(),
+            adopted_slots: (settings.data_disks.iter())
+                .filter(|disk| order.spec.adopted && !disk.slot.is_empty())
+                .map(|disk| (disk.slot.clone(), disk.name.clone()))
+                .collect(),
             removed: if unsettled { order.removals.disks.clone() } else { Vec::new() },
             system_disks: match order.spec.from_image() {
                 Some(_) => vec![IMPORTED_DISK.to_owned()],

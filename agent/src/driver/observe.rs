@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::executor::{Executor, decide, facts};
+use super::executor::{Executor, decide, facts, firewall};
 use super::ownership::{Presence, marker_lost};
 use super::step_loop::run_step;
 use super::steps::{self, Need, Seen};
@@ -44,7 +44,8 @@ pub async fn observe(exec: &mut Executor) {
                 }
                 Ok(known) => known,
             };
-            if update_state(exec, &disks).unwrap_or(false) && disks_known {
+            let has_followed = firewall::follow(exec).unwrap_or(false);
+            if update_state(exec, &disks).unwrap_or(false) && disks_known && has_followed {
                 seen = now;
             }
             let state = exec.guest.entry.report.state();

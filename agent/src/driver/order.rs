@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use drover_proto::options::{Class, classify};
+use drover_proto::options::{Class, classify_on_node};
 pub use drover_proto::pb::errand::{Kind as OperationKind, Power};
 use drover_proto::pb::{Failure, Reason};
-use drover_proto::{BadName, FleetName, NodeName, StorageId, Uid, VmName, Vmid, pb};
+use drover_proto::{
+    BadName, FleetName, NodeName, StorageId, Uid, VmName, Vmid, firewall, pb, tuning,
+};
 
+use crate::pve::firewall::Peers;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +35,8 @@ pub struct Order {
     pub consent: Option<pb::Consent>,
     pub protection: Option<pb::Protection>,
     pub ha_rules: Vec<pb::HaRule>,
+    /// The addresses of the groups that its firewall names.
+    pub peers: Peers,
     /// Why the guest cannot be built. It can still be deleted.
     pub invalid: Option<Failure>,
 }
@@ -91,6 +96,7 @@ impl Order {
             consent: wire.consent,
             protection: wire.protection,
             ha_rules: wire.ha_rules,
+            peers: Peers::new(),
             invalid: None,
         }
     }
@@ -99,6 +105,15 @@ impl Order {
     pub fn with_preset_among(self, present: &BTreeSet<&str>) -> Self {
         let preset = self.spec.from_template().map(|origin| origin.preset_uid.clone());
         Self { preset: preset.filter(|uid| present.contains(uid.as_str())), ..self }
+    }
+
+    /// `sets` are by `FLEET/GROUP`. A group that is not among them has no addresses.
+    #[must_use]
+    pub(crate) fn with_peers_among(self, sets: &Peers) -> Self {
+        let groups = self.settings.firewall.iter().flat_map(|firewall| &firewall.peer_groups);
+        let addresses =
+            |group| sets.get(&firewall::set_key(&self.fleet, group)).cloned().unwrap_or_default();
+        Self { peers: groups.map(|group| (group.clone(), addresses(group))).collect(), ..self }
     }
 
     pub fn is(&self, kind: OperationKind) -> bool {
@@ -141,20 +156,45 @@ fn check_names(order: &Order) -> Result<(), BadName> {
         [from, node].into_iter().try_for_each(|name| name.parse::<NodeName>().map(drop))?;
         Some(storage).filter(|id| !id.is_empty()).map(|id| id.parse::<StorageId>()).transpose()?;
     }
+    let mut replicas = order.settings.replication.iter().flat_map(|it| &it.nodes);
+    replicas.try_for_each(|name| name.parse::<NodeName>().map(drop))?;
     let mut disks = order.settings.data_disks.iter();
     disks.try_for_each(|disk| disk.storage.parse::<StorageId>().map(drop))
+}
+
+const ALLOW_HINT: &str =
+    "set `allow_host_options = true` in /etc/drover/agent.toml there to allow it";
+
+/// An option, slot, field or rule that is not in the tables of what a fleet file may set.
+fn stray_part(settings: &pb::Settings) -> Option<&str> {
+    let nics =
+        settings.nics.iter().flat_map(|nics| &nics.list).map(|it| (tuning::NIC, &it.options));
+    let disks =
+        settings.data_disks.iter().map(|it| &it.options).chain([&settings.boot_disk_options]);
+    let devices = settings.pci.iter().map(|it| (tuning::PCI, &it.options));
+    let mut all = nics
+        .chain(disks.map(|it| (tuning::DRIVE, it)))
+        .chain(devices)
+        .chain([(tuning::HA, &settings.ha_options)]);
+    let mut slots = settings.data_disks.iter().map(|disk| disk.slot.as_str());
+    (all.find_map(|(table, options)| tuning::stray_part(table, options)))
+        .or_else(|| slots.find(|slot| !slot.is_empty() && tuning::bus_of(slot).is_none()))
+        .or_else(|| {
+            settings.smbios.keys().map(String::as_str).find(|it| !tuning::SMBIOS.contains(it))
+        })
+        .or_else(|| settings.firewall.as_ref()?.stray_value())
 }
 
 fn check_values(settings: &pb::Settings, node: &Settings) -> Result<(), Failure> {
     let refuse =
         |message, hint: &str| Err(Failure::new(Reason::InvalidConfiguration, message, hint));
     for (key, value) in &settings.options {
-        let (message, hint) = match classify(key, value) {
+        let (message, hint) = match classify_on_node(key, value) {
             Class::Plain => continue,
             Class::ReachesHost if node.allow_host_options => continue,
             Class::ReachesHost => (
                 format!("option {key} gives access to the host, which this node does not allow"),
-                "set `allow_host_options = true` in /etc/drover/agent.toml there to allow it",
+                ALLOW_HINT,
             ),
             Class::Managed(remedy) => (format!("option {key} is set by drover"), remedy),
             Class::Unknown => (
@@ -164,9 +204,24 @@ fn check_values(settings: &pb::Settings, node: &Settings) -> Result<(), Failure>
         };
         return refuse(message, hint);
     }
+    if let Some(part) = stray_part(settings) {
+        return refuse(
+            format!("this agent does not take `{}`", part.escape_debug()),
+            "remove it, or upgrade the agent",
+        );
+    }
+    if !node.allow_host_options
+        && settings.pci.iter().any(|it| tuning::value_in(&it.options, tuning::ROM_FILE).is_some())
+    {
+        return refuse(
+            "`romfile` gives access to the host, which this node does not allow".into(),
+            ALLOW_HINT,
+        );
+    }
     // Each becomes one part of a property string, where a comma would begin another.
     let of_nics = settings.nics.iter().flat_map(|nics| &nics.list).flat_map(|nic| {
-        let optional = [&nic.mac, &nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6];
+        let optional =
+            [&nic.mac, &nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6, &nic.mode4, &nic.mode6];
         optional.into_iter().flatten().chain([&nic.bridge])
     });
     let of_devices =

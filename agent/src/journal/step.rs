@@ -38,6 +38,8 @@ pub enum Step {
     MoveVm,
     HaRules,
     CloudInit,
+    Firewall,
+    Replicate,
 }
 
 impl Step {
@@ -66,7 +68,7 @@ mod tests {
     fn the_names_are_a_stored_format() {
         let names = "fetch import clone migrate template snippets configure grow start ready pool ha \
                      shutdown restore detach move fit discard mark unmark leave-ha stop destroy record \
-                     delete-snapshots claim move-disk move-vm ha-rules cloud-init";
+                     delete-snapshots claim move-disk move-vm ha-rules cloud-init firewall replicate";
         assert_eq!(Vec::from_iter(Step::iter().map(|step| step.to_string())).join(" "), names);
         for (step, name) in Step::iter().zip(names.split(' ')) {
             assert_eq!(serde_json::to_value(step).unwrap(), name);

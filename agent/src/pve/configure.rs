@@ -1,16 +1,19 @@
 //! The one `qm set` that takes a fresh clone to its settings. What the settings do not name stays as inherited.
 
 mod disks;
+mod nics;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use drover_proto::options::is_new_disk;
 use drover_proto::pb::disk::Kind;
+use drover_proto::tuning::{self, Tuning};
 use drover_proto::vm_settings::{Plain, Setting, Shape};
 use drover_proto::{Vmid, pb};
 
 use super::call::{Call, TAG};
-use super::config::{Config, LEDGER_PREFIX, decode, mac_of};
+use super::config::{Config, LEDGER_PREFIX, decode};
 use super::drive::{BUSES, Drive, Slots};
 use super::props::{Props, is_true};
 use super::storage::Storage;
@@ -117,6 +120,7 @@ pub fn changes(
     diff.disks(settings)?;
     diff.nics(settings);
     diff.pci(&settings.pci)?;
+    diff.smbios(&settings.smbios);
     if let Some(init) = &settings.cloud_init {
         diff.cloud_init(init)?;
     }
@@ -232,22 +236,23 @@ impl Diff<'_> {
         let (mut props, wanted) =
             (Props::parse(self.resulting(key).unwrap_or_default()), Props::parse(value));
         let rest: Vec<(&str, &str)> = wanted.iter().filter(|(part, _)| *part != main).collect();
-        if props.main(main) != wanted.main(main)
+        let first = wanted.main(main).or(props.main(main)).map(str::to_owned);
+        if props.main(main) != first.as_deref()
             || rest.iter().any(|(part, value)| props.get(part) != Some(value))
         {
             props.remove(main);
-            props.head = wanted.main(main).map(str::to_owned);
+            props.head = first;
             rest.iter().for_each(|(part, value)| props.set(part, value));
             self.changes.set.insert(key.to_owned(), props.to_string());
         }
     }
 
-    fn free_slot(&self, bus: &str) -> Option<String> {
-        let slots = BUSES.iter().find(|(name, _)| *name == bus)?.1;
+    fn free_slots(&self, bus: &str) -> impl Iterator<Item = String> {
+        let slots = BUSES.iter().find(|(name, _)| *name == bus).map_or(0, |(_, slots)| *slots);
         // ide2 is where people look for a CD.
         let order = (bus == "ide").then_some(2).into_iter().chain(0..slots);
-        let mut keys = order.map(|slot| format!("{bus}{slot}"));
-        keys.find(|key| self.resulting(key).is_none() && !self.extras.vacated.contains_key(key))
+        let keys = order.map(move |slot| format!("{bus}{slot}"));
+        keys.filter(|key| self.resulting(key).is_none() && !self.extras.vacated.contains_key(key))
     }
 
     /// The boot disk's storage, where the EFI disk and the cloud-init drive go too.
@@ -256,47 +261,14 @@ impl Diff<'_> {
         storage.ok_or_else(|| format!("it has no disk beside which {purpose} could go"))
     }
 
-    /// The listed NICs replace the source's in order, each keeping its model, MAC and other options.
-    fn nics(&mut self, settings: &pb::Settings) {
-        let Some(wanted) = &settings.nics else { return };
-        let held = self.config.numbered("net");
-        let model =
-            held.first().and_then(|(_, nic)| mac_of(nic)).map_or("virtio", |(model, _)| model);
-        let unused = (0..).filter(|index| !held.iter().any(|(held, _)| held == index));
-        let all = held.iter().cloned().chain(unused.map(|index| (index, Props::parse(model))));
-        let mut slots = Vec::from_iter(all.take(wanted.list.len()));
-        // In the order of their keys, which is how they will be read back.
-        slots.sort_by_key(|(index, _)| *index);
-        for ((index, mut props), nic) in slots.into_iter().zip(&wanted.list) {
-            props.set("bridge", &nic.bridge);
-            props.remove("tag");
-            let firewall = nic.firewall.map(u32::from);
-            for (key, value) in [("tag", nic.vlan), ("mtu", nic.mtu), ("firewall", firewall)] {
-                value.into_iter().for_each(|value| props.set(key, value));
-            }
-            if let Some(mac) = &nic.mac {
-                let key =
-                    props.head.take().or_else(|| mac_of(&props).map(|(key, _)| key.to_owned()));
-                props.set(key.as_deref().unwrap_or(model), mac);
-            }
-            self.want(&format!("net{index}"), props);
-            if settings.cloud_init.is_some() || self.cloud_init_drive().is_some() {
-                self.want(&format!("ipconfig{index}"), ip_config(nic));
-            }
-        }
-        for (index, _) in held.iter().skip(wanted.list.len()) {
-            let keys = [format!("net{index}"), format!("ipconfig{index}")];
-            let present = keys.into_iter().filter(|key| self.config.get(key).is_some());
-            self.changes.delete.extend(present);
-        }
-    }
-
     fn pci(&mut self, devices: &[pb::PciDevice]) -> Result<(), String> {
         let mut held = self.config.numbered("hostpci");
         for device in devices {
             let mapping = &device.mapping;
             if let Some(at) = held.iter().position(|(_, it)| it.get("mapping") == Some(mapping)) {
-                held.remove(at);
+                let (slot, mut props) = held.remove(at);
+                tune(&mut props, tuning::read(tuning::PCI, &device.options));
+                self.want(&format!("hostpci{slot}"), props);
                 continue;
             }
             let mut keys = (0..16).map(|slot| format!("hostpci{slot}"));
@@ -304,12 +276,31 @@ impl Diff<'_> {
             let mut props = Props::default();
             props.set("mapping", mapping);
             device.mdev.iter().for_each(|mdev| props.set("mdev", mdev));
+            tune(&mut props, tuning::read(tuning::PCI, &device.options));
             self.want(&key.ok_or_else(|| format!("it has no free PCI slot for {mapping}"))?, props);
         }
         let removed = &self.extras.remove.pci_mappings;
         held.retain(|(_, props)| removed.iter().any(|gone| props.get("mapping") == Some(gone)));
         self.changes.delete.extend(held.iter().map(|(slot, _)| format!("hostpci{slot}")));
         Ok(())
+    }
+
+    /// The UUID and the fields that are not named stay. One flag says whether all are in Base64.
+    fn smbios(&mut self, wanted: &BTreeMap<String, String>) {
+        let mut props = self.config.props("smbios1");
+        let is_encoded = props.get("base64").is_some_and(is_true);
+        let encode = |text: &str| BASE64_STANDARD.encode(text);
+        let held =
+            |field| props.get(field).map(|it| if is_encoded { it.to_owned() } else { encode(it) });
+        let mut fields =
+            BTreeMap::from_iter(tuning::SMBIOS.into_iter().filter_map(|it| Some((it, held(it)?))));
+        let before = fields.clone();
+        fields.extend(wanted.iter().map(|(field, text)| (field.as_str(), encode(text))));
+        if fields != before {
+            fields.into_iter().for_each(|(field, value)| props.set(field, value));
+            props.set("base64", 1);
+            self.want("smbios1", props);
+        }
     }
 
     fn cloud_init_drive(&self) -> Option<Drive> {
@@ -334,7 +325,7 @@ impl Diff<'_> {
 
     fn cloud_init(&mut self, init: &pb::CloudInit) -> Result<(), String> {
         if self.cloud_init_drive().is_none() && !self.extras.template {
-            let key = self.cloud_init_buses().iter().find_map(|bus| self.free_slot(bus));
+            let key = self.cloud_init_buses().iter().find_map(|bus| self.free_slots(bus).next());
             let storage = self.boot_storage("a cloud-init drive")?;
             let raw = self.extras.storages.iter().any(|it| it.id == storage && it.traps_qcow2());
             let drive = format!("{storage}:cloudinit{}", if raw { ",format=raw" } else { "" });
@@ -378,21 +369,16 @@ fn is_same_value(held: &str, wanted: &str) -> bool {
     held == wanted
 }
 
-fn ip_config(nic: &pb::Nic) -> Props {
-    let mut props = Props::default();
-    for (keys, address, gateway) in
-        [(["ip", "gw"], &nic.ipv4, &nic.gateway4), (["ip6", "gw6"], &nic.ipv6, &nic.gateway6)]
-    {
-        // A gateway without an address is accepted, and leaves the guest without a network.
-        if let Some(address) = address {
-            props.set(keys[0], address);
-            gateway.iter().for_each(|gateway| props.set(keys[1], gateway));
+/// Sets the options that a property string does not have yet.
+fn tune<'a>(props: &mut Props, options: impl Iterator<Item = (&'static Tuning, &'a str)>) {
+    for (option, value) in options {
+        match (option.name, value) {
+            (name, _) if option.is_met(props.get(name), value) => {}
+            (name, "") => _ = props.remove(name),
+            ("discard", on) => props.set("discard", if is_true(on) { "on" } else { "ignore" }),
+            (name, _) => props.set(name, value),
         }
     }
-    if nic.ipv4.is_none() && nic.ipv6.is_none() {
-        props.set("ip", "dhcp");
-    }
-    props
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! How a config differs from its settings, and which of that a running guest could take.
 
+use drover_proto::tuning::{self, Takes, Tuning};
 use drover_proto::{Size, hotplug, pb};
 
 use super::config::{Config, mac_of};
@@ -22,6 +23,32 @@ pub fn replugs_nic(config: &Config, key: &str, wanted: Option<&str>) -> bool {
     };
     key.starts_with("net")
         && config.get(key).zip(wanted).is_some_and(|(held, wanted)| device(held) != device(wanted))
+}
+
+/// The options of a drive or NIC that would change; `None` for a part that is not one of them.
+fn changed_options(
+    config: &Config,
+    key: &str,
+    wanted: Option<&str>,
+) -> Vec<Option<&'static Tuning>> {
+    let table = if key.starts_with("net") { tuning::NIC } else { tuning::DRIVE };
+    let is_device = key.starts_with("net") || tuning::bus_of(key).is_some();
+    let Some((held, wanted)) = config.get(key).zip(wanted).filter(|_| is_device) else {
+        return Vec::new();
+    };
+    let [held, wanted] = [held, wanted].map(Props::parse);
+    let changed =
+        held.iter().chain(wanted.iter()).filter(|(name, _)| held.get(name) != wanted.get(name));
+    let other_volume = (held.head != wanted.head).then_some(None);
+    changed.map(|(name, _)| tuning::find(table, name)).chain(other_volume).collect()
+}
+
+/// Proxmox writes the change at once, and the running guest does not see it.
+pub(crate) fn goes_unseen(config: &Config, key: &str, wanted: Option<&str>) -> bool {
+    changed_options(config, key, wanted)
+        .into_iter()
+        .flatten()
+        .any(|it| it.takes == Takes::UnseenRestart)
 }
 
 /// The disks that are not known to be as large as wanted. One grown further by hand is fine: disks cannot shrink.
@@ -87,6 +114,12 @@ fn applies_live(config: &Config, key: &str, wanted: Option<&str>) -> bool {
     let can_plug = hotplug::can_plug(key, &config.hotplug());
     let comes_or_goes = config.get(key).is_none() || wanted.is_none();
     match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        _ if goes_unseen(config, key, wanted) => false,
+        "ide" | "sata" | "scsi" | "virtio" if !comes_or_goes => {
+            changed_options(config, key, wanted)
+                .iter()
+                .all(|it| it.is_some_and(|it| it.takes == Takes::Live))
+        }
         "net" => !replugs_nic(config, key, wanted) && (!comes_or_goes || can_plug),
         "scsi" | "virtio" => {
             comes_or_goes && can_plug && !wanted.is_some_and(|drive| drive.ends_with(":cloudinit"))

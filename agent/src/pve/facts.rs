@@ -44,8 +44,21 @@ pub fn describe(vmid: Vmid, config: &Config, storages: &[Storage]) -> pb::Guest 
         hotplug: config.hotplug().into_iter().map(str::to_owned).collect(),
         tags: config.tags().into_iter().map(str::to_owned).collect(),
         snapshots: config.snapshots().try_into().unwrap_or(u32::MAX),
+        config: start_settings(config),
         ..Default::default()
     }
+}
+
+/// What its next start would read. `args` and a key's options may hold a secret as well.
+fn start_settings(config: &Config) -> String {
+    const LEFT_OUT: [&str; 8] =
+        ["args", "cipassword", "sshkeys", "description", "name", "tags", "meta", "vmgenid"];
+    let next = config.sections.contains_key("PENDING").then(|| config.with_pending());
+    let values = next.as_ref().unwrap_or(config).values.iter();
+    values
+        .filter(|(key, _)| !LEFT_OUT.contains(&key.as_str()))
+        .flat_map(|(key, value)| [key, ": ", value, "\n"])
+        .collect()
 }
 
 fn disk(drive: &Drive, storages: &[Storage]) -> Option<pb::Disk> {
@@ -126,7 +139,7 @@ pub(crate) fn mobility(config: &Config, ha: bool) -> pb::Mobility {
         live_obstacles.push("it has a VNC clipboard".to_owned());
     }
     let host_cpu = matches!(config.props("cpu").main("cputype"), Some("host" | "max"));
-    pb::Mobility { pinned_by, live_obstacles, host_cpu, ha }
+    pb::Mobility { pinned_by, live_obstacles, host_cpu, ha, replicas: Vec::new() }
 }
 
 #[cfg(test)]

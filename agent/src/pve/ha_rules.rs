@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::{Vmid, pb};
+use drover_proto::{Vmid, pb, tuning};
 use sha2::{Digest, Sha256};
 
 use super::Call;
@@ -54,6 +54,17 @@ pub struct HaConfig {
     pub resources: BTreeMap<Vmid, Section>,
     pub rules: BTreeMap<String, Section>,
     pub groups: BTreeMap<String, Section>,
+}
+
+impl HaConfig {
+    /// Each of these options that a resource lacks: its name, the value it has, and the one it should.
+    pub fn unmet<'a>(&'a self, vmid: Vmid, options: &'a str) -> impl Iterator<Item = [&'a str; 3]> {
+        let resource = self.resources.get(&vmid);
+        tuning::read(tuning::HA, options).filter_map(move |(option, wanted)| {
+            let held = resource?.values.get(option.name).map(String::as_str);
+            (!option.is_met(held, wanted)).then(|| [option.name, held.unwrap_or_default(), wanted])
+        })
+    }
 }
 
 /// The rules that one VM should be in.

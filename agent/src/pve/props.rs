@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+pub use drover_proto::tuning::is_true;
+
 /// Equal whatever the order of their parts, since `qm` rewrites them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Props {
@@ -54,10 +56,6 @@ impl fmt::Display for Props {
 
 pub fn decode(text: &str) -> String {
     percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned()
-}
-
-pub fn is_true(value: &str) -> bool {
-    matches!(value.to_ascii_lowercase().as_str(), "1" | "on" | "yes" | "true")
 }
 
 #[cfg(test)]

@@ -78,6 +78,10 @@ impl Storage {
         self.content().contains(&content)
     }
 
+    pub(crate) fn zfs_pool(&self) -> Option<&str> {
+        self.get("pool").filter(|_| self.kind == "zfspool")
+    }
+
     /// Disks are files that may be qcow2. Btrfs has a path too, but keeps raw disks in subvolumes.
     pub fn is_file_based(&self) -> bool {
         self.kind == "dir" || self.is_one_of(MOUNTED)

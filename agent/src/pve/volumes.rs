@@ -131,7 +131,12 @@ fn disk_files(storage: &str, folder: &Path) -> io::Result<Option<Vec<pb::Volume>
         let is_disk = |name: &str| DISK_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
         names.retain(|name| is_disk(name) && !is_snapshot_file(name));
         let ids = names.iter().map(|name| format!("{storage}:{vmid}/{name}"));
-        volumes.extend(ids.map(|id| pb::Volume { id, vmid: vmid.get(), bytes: 0 }));
+        volumes.extend(ids.map(|id| pb::Volume {
+            id,
+            vmid: vmid.get(),
+            bytes: 0,
+            ..Default::default()
+        }));
     }
     Ok(Some(volumes))
 }
@@ -145,7 +150,7 @@ fn parse_list(text: &str) -> Option<Vec<pb::Volume>> {
             return None;
         };
         let (vmid, bytes) = (vmid.parse().ok()?, bytes.parse().unwrap_or_default());
-        Some(pb::Volume { id: id.to_owned(), vmid, bytes })
+        Some(pb::Volume { id: id.to_owned(), vmid, bytes, ..Default::default() })
     };
     let mut lines = text.lines();
     lines.find(|line| line.starts_with("Volid "))?;

@@ -137,11 +137,13 @@ impl Supervisor {
         let (mut assigned, orders) = (BTreeSet::new(), self.held.orders.clone());
         let present = orders.iter().filter(|order| order.goal() == pb::Goal::Present);
         let present: BTreeSet<&str> = present.map(|order| order.uid.as_str()).collect();
+        let sets =
+            self.held.address_sets.iter().map(|(key, set)| (key.clone(), checked(set))).collect();
         for wire in &orders {
             match Order::check(wire.clone(), &self.context.settings) {
                 Ok(order) => {
                     assigned.insert(order.uid.clone());
-                    self.deliver(order.with_preset_among(&present));
+                    self.deliver(order.with_preset_among(&present).with_peers_among(&sets));
                 }
                 Err(failure) => {
                     let (uid, revision, failure) = (wire.uid.clone(), wire.revision, Some(failure));
@@ -185,4 +187,10 @@ impl Supervisor {
         housekeeping::prune_images(context, &self.held);
         self.unassigned.report(context, |uid| self.orders.contains_key(uid));
     }
+}
+
+/// The addresses of a set, in order. Anything else would be a line of a firewall's file.
+fn checked(set: &pb::AddressSet) -> Arc<[String]> {
+    let addresses = set.addresses.iter().filter(|it| it.parse::<std::net::IpAddr>().is_ok());
+    BTreeSet::from_iter(addresses).into_iter().cloned().collect()
 }

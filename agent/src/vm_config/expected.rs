@@ -5,7 +5,9 @@ use std::io;
 use drover_proto::{Vmid, pb};
 
 use crate::pve::drift::{differences, differs};
+use crate::pve::firewall::Peers;
 use crate::pve::ha_rules::WantedRules;
+use crate::pve::replication::{self, Change};
 use crate::pve::{Config, Extras, Node, ProcessId, Slots, pool_of};
 
 #[derive(Clone)]
@@ -17,6 +19,7 @@ pub struct ExpectedConfig {
     pub stale_process: String,
     /// Set if Proxmox's HA is to know its placement rules.
     pub ha_rules: Option<WantedRules>,
+    pub peers: Peers,
 }
 
 /// A process as `Report.stale_process` stores it.
@@ -52,6 +55,32 @@ impl ExpectedConfig {
         {
             found.push(differs("ha.rules", "other rules", "its placement rules"));
         }
+        if !self.settings.ha_options.is_empty() {
+            let held = node.ha_config()?;
+            let unmet = held.unmet(self.vmid, &self.settings.ha_options);
+            found.extend(
+                unmet.map(|[name, held, wanted]| differs(&format!("ha.{name}"), held, wanted)),
+            );
+        }
+        if let Some(firewall) = &self.settings.firewall {
+            let differences = node.firewall(self.vmid)?.differences(firewall, config, &self.peers);
+            found.extend(differences.iter().map(|[key, held, wanted]| differs(key, held, wanted)));
+        }
+        if let Some(wanted) = &self.settings.replication {
+            let jobs = node.replication_jobs_of(self.vmid)?;
+            let changes = replication::changes(self.vmid, &node.name, &jobs, Some(wanted));
+            found.extend(changes.iter().map(job_difference));
+        }
         Ok(found)
+    }
+}
+
+fn job_difference(change: &Change) -> pb::Difference {
+    match change {
+        Change::Create { target, .. } => differs("replicate", "", &format!("to {target}")),
+        Change::Update(job, _) => {
+            differs("replicate", "other settings", &format!("the file's, to {}", job.target))
+        }
+        Change::Remove(job) => differs("replicate", &format!("to {}", job.target), ""),
     }
 }

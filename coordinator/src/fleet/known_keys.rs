@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use drover_proto::tuning::{self, Form, Tuning};
 use drover_proto::vm_settings::Shape::{
     self, Either, Flag, List, Map, MapOf, Number, Size, Text, Words,
 };
@@ -56,27 +57,40 @@ pub const IMAGE: &[MapKey] = &[
     ("checksum", "sha256:HEX, sha512:HEX or the URL of a checksum list", Text),
 ];
 
-pub const NETWORK: &[MapKey] = &[
+fn with_options(keys: &[MapKey], table: &[Tuning]) -> Vec<MapKey> {
+    let shape = |form| match form {
+        Form::Flag => Flag,
+        Form::Whole(least, most) => Number(least, most),
+        Form::Words(words) => Words(words),
+        Form::Vlans => List(&Text),
+        Form::Megabytes | Form::Name(_) | Form::HexId | Form::Wwn => Text,
+    };
+    keys.iter().copied().chain(table.iter().map(|it| (it.name, it.help, shape(it.form)))).collect()
+}
+
+pub static NETWORK: LazyLock<Vec<MapKey>> = LazyLock::new(|| with_options(OF_NETWORK, tuning::NIC));
+pub static DISK_OPTIONS: LazyLock<Vec<MapKey>> = LazyLock::new(|| with_options(&[], tuning::DRIVE));
+pub static PCI_OPTIONS: LazyLock<Vec<MapKey>> = LazyLock::new(|| with_options(&[], tuning::PCI));
+pub static HA: LazyLock<Vec<MapKey>> = LazyLock::new(|| {
+    with_options(&[("rules", "Tell Proxmox's HA the placement rules", Flag)], tuning::HA)
+});
+
+const OF_NETWORK: &[MapKey] = &[
     ("bridge", "A bridge or VNet", Text),
     ("vlan", "The VLAN tag", Number(1, 4094)),
     ("mtu", "The MTU; 1 takes the bridge's", Number(1, 65_520)),
     ("firewall", "Use Proxmox's firewall", Flag),
-    ("subnet", "As in 192.0.2.0/24; without one, DHCP", Text),
+    ("subnet", "As in 192.0.2.0/24, or dhcp or none; without one, DHCP", Text),
     ("gateway", "The router in subnet", Text),
     ("range", "Addresses to give out, as FIRST-LAST", Text),
-    ("subnet6", "An IPv6 subnet beside the IPv4 one", Text),
+    ("subnet6", "An IPv6 subnet beside the IPv4 one, or auto or dhcp", Text),
     ("gateway6", "The router for subnet6", Text),
     ("range6", "Addresses of subnet6 to give out", Text),
+    ("on_link", "Its gateways are reached directly, although outside the subnet", Flag),
+    ("default_route", "Whether its gateway is the one of a VM with several", Flag),
     ("exclude", "Addresses, ranges and subnets never to give out", List(&Text)),
     ("dns", "Name servers", List(&Text)),
     ("search", "Search domains", List(&Text)),
-];
-
-pub const DISK_OPTIONS: &[MapKey] = &[
-    ("discard", "Pass the guest's TRIM on to the storage", Flag),
-    ("ssd", "Show the disk as solid-state", Flag),
-    ("iothread", "Give the disk an I/O thread of its own", Flag),
-    ("backup", "Include the disk in backups", Flag),
 ];
 
 pub const DATA_DISK: &[MapKey] = &[
@@ -84,11 +98,14 @@ pub const DATA_DISK: &[MapKey] = &[
     ("size", "As in 100G; a bare number is GiB", Size),
     ("storage", "Where it lives; by default with the boot disk", Text),
     ("keep", "Erasing it needs --allow delete-data", Flag),
+    ("slot", "Where it is attached, as in scsi1", Text),
+    ("options", "What it has differently from disk_options", Map("disk_options")),
 ];
 
 pub const PCI: &[MapKey] = &[
     ("mapping", "A Proxmox resource mapping", Text),
     ("mdev", "The type of mediated device", Text),
+    ("options", "How the guest sees it", Map("pci_options")),
 ];
 
 pub const CLOUD_INIT: &[MapKey] = &[
@@ -117,7 +134,61 @@ pub const ROLLOUT: &[MapKey] = &[
     ("max_unavailable", "VMs restarted, replaced or moved at once", Number(1, limits::VMS)),
 ];
 
-pub const HA: &[MapKey] = &[("rules", "Tell Proxmox's HA the placement rules", Flag)];
+pub const TEMPLATE: &[MapKey] = &[("tags", "The one template that has all of these", List(&Text))];
+
+pub const SMBIOS: &[MapKey] = &[
+    ("manufacturer", "The maker", Text),
+    ("product", "The model", Text),
+    ("version", "The model's version", Text),
+    ("serial", "The serial number", Text),
+    ("sku", "The stock keeping unit", Text),
+    ("family", "The model's family", Text),
+];
+
+pub const REPLICATE: &[MapKey] = &[
+    ("to", "How many other nodes get a replica, or which", List(&Text)),
+    ("schedule", "When, as in */15", Text),
+    ("rate", "The most bytes a second, as in 100M", Text),
+];
+
+const POLICY: Shape = Words(&["accept", "drop", "reject"]);
+const DIRECTION: Shape = Words(&["in", "out"]);
+const PEERS: Shape = List(&Either(&Text, &Map("peer")));
+const LOG_LEVEL: Shape =
+    Words(&["nolog", "emerg", "alert", "crit", "err", "warning", "notice", "info", "debug"]);
+
+pub const FIREWALL: &[MapKey] = &[
+    ("policy_in", "For incoming traffic that no rule matches", POLICY),
+    ("policy_out", "For outgoing traffic that no rule matches", POLICY),
+    ("groups", "The cluster's security groups", List(&Text)),
+    ("rules", "The first that matches decides", List(&Map("rule"))),
+    ("dhcp", "Let DHCP pass", Flag),
+    ("ndp", "Let IPv6 neighbour discovery pass", Flag),
+    ("radv", "Let it send router advertisements", Flag),
+    ("macfilter", "Let it send only from its own MAC", Flag),
+    ("log_level_in", "How to log what policy_in stops", LOG_LEVEL),
+    ("log_level_out", "How to log what policy_out stops", LOG_LEVEL),
+];
+
+pub const RULE: &[MapKey] = &[
+    ("allow", "Let it pass, in or out", DIRECTION),
+    ("drop", "Stop it without an answer", DIRECTION),
+    ("reject", "Stop it, and tell the sender", DIRECTION),
+    ("proto", "A protocol such as tcp, or its number", Text),
+    ("port", "Destination ports, and ranges such as 8000-8099", List(&Text)),
+    ("source_port", "Source ports", List(&Text)),
+    ("from", "Addresses, ranges, subnets or {group: NAME}", PEERS),
+    ("to", "The same for the destination", PEERS),
+    ("network", "Only on the NIC of this network", Text),
+    ("log", "How to log what it matches", LOG_LEVEL),
+    ("comment", "Shown in Proxmox", Text),
+];
+
+pub const PEER: &[MapKey] = &[
+    ("group", "The addresses of that group's VMs", Text),
+    ("ipset", "An IP set of the datacenter", Text),
+    ("alias", "An alias of the datacenter", Text),
+];
 
 pub const REFERENCE: &[MapKey] = &[
     ("env", "An environment variable where drover runs", Text),

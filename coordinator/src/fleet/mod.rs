@@ -5,6 +5,7 @@
 //! layer, and the layers are merged into one `VmSpec` per VM. Every step notes its errors in the
 //! `Reader` and goes on.
 
+pub mod firewall;
 mod known_keys;
 pub mod limits;
 mod load;
@@ -43,15 +44,19 @@ mod read {
 
 /// The parts of a fleet file, and how they combine.
 mod sections {
+    mod availability;
     pub mod cloud_init;
     pub mod cross_checks;
+    mod firewall;
     pub mod group;
     mod hardware;
     pub mod images;
     pub mod layers;
     pub mod networks;
+    mod options;
     mod plain_settings;
     mod ssh_keys;
+    mod tuning;
     mod vm_spec;
 }
 

@@ -6,19 +6,26 @@ use serde_json::{Value, json};
 use super::known_keys::{self, MapKey};
 
 /// Each `Shape::Map`: its name, its keys, and which of them it requires.
-fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 12] {
+fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 19] {
     [
         ("group", &known_keys::GROUP, &[]),
         ("override", &known_keys::OVERRIDE, &[]),
         ("image", known_keys::IMAGE, &[]),
-        ("network", known_keys::NETWORK, &["bridge"]),
+        ("network", &known_keys::NETWORK, &["bridge"]),
         ("cloud_init", known_keys::CLOUD_INIT, &[]),
         ("ready", known_keys::READY, &[]),
-        ("disk_options", known_keys::DISK_OPTIONS, &[]),
+        ("disk_options", &known_keys::DISK_OPTIONS, &[]),
         ("data_disk", known_keys::DATA_DISK, &["name", "size"]),
         ("pci", known_keys::PCI, &["mapping"]),
         ("rollout", known_keys::ROLLOUT, &[]),
-        ("ha", known_keys::HA, &[]),
+        ("ha", &known_keys::HA, &[]),
+        ("pci_options", &known_keys::PCI_OPTIONS, &[]),
+        ("template", known_keys::TEMPLATE, &["tags"]),
+        ("smbios", known_keys::SMBIOS, &[]),
+        ("replicate", known_keys::REPLICATE, &[]),
+        ("firewall", known_keys::FIREWALL, &[]),
+        ("rule", known_keys::RULE, &[]),
+        ("peer", known_keys::PEER, &[]),
         ("reference", known_keys::REFERENCE, &[]),
     ]
 }
@@ -140,7 +147,11 @@ mod tests {
 
     #[test]
     fn the_manual_names_every_key() {
-        let manual = include_str!("../../../docs/fleet-file.md");
+        let manual = concat!(
+            include_str!("../../../docs/fleet-file.md"),
+            include_str!("../../../docs/hardware.md"),
+            include_str!("../../../docs/firewall.md")
+        );
         let maps = definitions().into_iter().filter(|(name, ..)| *name != "reference");
         for key in maps
             .flat_map(|(_, map, _)| known_keys::names(map))

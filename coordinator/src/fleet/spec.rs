@@ -15,6 +15,7 @@ use drover_proto::{
 use ipnet::IpNet;
 use strum::{Display, EnumString};
 
+use super::firewall::Firewall;
 use super::{Span, Spanned, placeholders};
 
 const GUEST_AGENT: &str = "qemu-guest-agent";
@@ -73,6 +74,8 @@ pub struct Vm {
     pub ips: Vec<Spanned<IpAddr>>,
     /// Of the first NIC, in upper case with colons.
     pub mac: Option<Spanned<String>>,
+    /// Of the NICs after the first. `macs` gives all.
+    pub more_macs: Vec<Spanned<String>>,
     pub spec: Arc<VmSpec>,
 }
 
@@ -93,6 +96,8 @@ pub struct VmSpec {
     pub disk: Option<Spanned<Size>>,
     pub storage: Option<Spanned<StorageId>>,
     pub disk_options: Option<Spanned<pb::DiskOptions>>,
+    /// The rest of the key `disk_options`.
+    pub boot_disk_options: Options,
     pub data_disks: Vec<Spanned<DataDisk>>,
     /// Each points at its mention in the list.
     pub networks: Option<Vec<Spanned<Arc<Network>>>>,
@@ -107,12 +112,18 @@ pub struct VmSpec {
     pub ha: Option<Spanned<bool>>,
     /// With `ha`: Proxmox's HA is told its placement rules.
     pub ha_rules: bool,
+    /// With `ha`.
+    pub ha_options: Options,
+    pub replicate: Option<Spanned<Replicate>>,
+    pub firewall: Option<Spanned<Arc<Firewall>>>,
+    /// By field.
+    pub smbios: BTreeMap<&'static str, Spanned<String>>,
     /// Unset leaves the choice to the planner, which knows the template.
     pub ready: Option<Spanned<Probe>>,
     pub ready_timeout: Duration,
     pub protect: bool,
     pub stop_timeout: Duration,
-    /// Each is `Plain` or `ReachesHost` by `drover_proto::options::classify`.
+    /// Each is `Plain` or `ReachesHost` by `drover_proto::options::classify_on_node`.
     pub options: BTreeMap<String, Spanned<String>>,
     pub replace_on: ReplaceOn,
     pub on_storage_change: OnStorageChange,
@@ -121,6 +132,43 @@ pub struct VmSpec {
     pub adopted: bool,
     /// Keys left out because of an error. The planner reports nothing that only their defaults would cause.
     pub broken: Vec<&'static str>,
+}
+
+/// Options from one table of `drover_proto::tuning`, each with its value as in a config.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options(pub BTreeMap<&'static str, Spanned<String>>);
+
+impl Options {
+    pub fn get(&self, name: &str) -> Option<&Spanned<String>> {
+        self.0.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Spanned<String>)> {
+        self.0.iter().map(|(name, value)| (*name, value))
+    }
+}
+
+/// As a property string.
+impl fmt::Display for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs = self.iter().map(|(name, value)| format!("{name}={}", value.value));
+        f.write_str(&Vec::from_iter(pairs).join(","))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Replicate {
+    pub to: Spanned<Replicas>,
+    pub schedule: String,
+    /// In MiB a second.
+    pub rate: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Replicas {
+    /// So many other nodes, of the planner's choice.
+    Count(u32),
+    Nodes(Vec<Spanned<NodeName>>),
 }
 
 /// What a changed `storage` does to a VM that exists.
@@ -213,6 +261,19 @@ pub enum TemplateRef {
     Name(String),
     #[strum(to_string = "{0}")]
     Vmid(Vmid),
+    /// In lower case and in order, joined by `;`.
+    #[strum(to_string = "tagged {0}")]
+    Tags(String),
+}
+
+impl TemplateRef {
+    /// The reverse of `Display`.
+    pub(crate) fn from_text(text: &str) -> Self {
+        match text.strip_prefix("tagged ") {
+            Some(tags) => Self::Tags(tags.into()),
+            None => text.parse().map_or_else(|_| Self::Name(text.into()), Self::Vmid),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
@@ -229,6 +290,9 @@ pub struct DataDisk {
     pub size: Size,
     pub storage: Option<Spanned<StorageId>>,
     pub keep: bool,
+    /// Its own, over those of `VmSpec::boot_disk_options` that every disk can have.
+    pub options: Options,
+    pub slot: Option<Spanned<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -238,8 +302,13 @@ pub struct Network {
     pub vlan: Option<u32>,
     pub mtu: Option<u32>,
     pub firewall: Option<bool>,
-    /// At most one per address family; none means DHCP.
+    pub options: Options,
+    /// At most one per address family.
     pub pools: Vec<AddressPool>,
+    /// As in `pb::Nic`.
+    pub mode4: Option<&'static str>,
+    pub mode6: Option<&'static str>,
+    pub default_route: Option<Spanned<bool>>,
     pub dns: Vec<IpAddr>,
     pub search: Vec<String>,
 }
@@ -314,6 +383,21 @@ impl CloudInit {
     }
 }
 
+impl Group {
+    /// Its own spec, and that of each VM that has another.
+    pub(crate) fn specs(&self) -> impl Iterator<Item = &VmSpec> {
+        let own = self.vms.iter().map(|vm| &vm.spec).filter(|spec| !Arc::ptr_eq(spec, &self.spec));
+        [&self.spec].into_iter().chain(own).map(Arc::as_ref)
+    }
+}
+
+impl Vm {
+    /// By NIC, from the first.
+    pub fn macs(&self) -> impl Iterator<Item = &Spanned<String>> {
+        self.mac.iter().flat_map(|first| [first].into_iter().chain(&self.more_macs))
+    }
+}
+
 impl Fleet {
     /// Every use of an image, by a group or by an override in it.
     pub fn images(&self) -> impl Iterator<Item = (&Group, &Arc<Image>)> {
@@ -348,6 +432,8 @@ impl VmSpec {
             data_disks: Vec::new(), networks: None, pci: Vec::new(), nodes: None, cloud_init: None,
             onboot: None, tags: Vec::new(), pool: None, description: None, ha: None, ha_rules: false, ready: None,
             protect: false, options: BTreeMap::new(), adopted: false, broken: Vec::new(),
+            boot_disk_options: Options::default(), ha_options: Options::default(), replicate: None,
+            firewall: None, smbios: BTreeMap::new(),
         }
     }
 

@@ -11,9 +11,12 @@ use super::allocate::IdAllocator;
 use super::cluster::{boot_storage, describe_guest};
 use super::context::Context;
 use super::diff::{Adoption, applied_config};
-use super::guest_spec::{PlannedSettings, reservation_of, seconds, vm_guest_spec, vm_role};
+use super::guest_spec::{
+    AllGateways, PlannedSettings, reservation_of, seconds, vm_guest_spec, vm_role,
+};
 use super::model::{action, new_record, supersede};
 use super::placement::{data_storage, fit_changes};
+use crate::fleet::{DataDisk, Spanned};
 use crate::store::{GuestRecord, Role};
 
 pub fn adopt_vms(cx: &mut Context, ids: &IdAllocator) {
@@ -28,9 +31,9 @@ pub fn adopt_vms(cx: &mut Context, ids: &IdAllocator) {
     }
 }
 
-pub fn adoption_record(
+pub fn adoption_record<'d>(
     cx: &mut Context,
-    adoption: &Adoption,
+    adoption: &Adoption<'d>,
     uid: Uid,
     ips: &[IpAddr],
 ) -> GuestRecord {
@@ -40,7 +43,10 @@ pub fn adoption_record(
     // Only what drover has to choose is checked; the rest describes a VM that works as it is.
     let mut fit =
         fit_changes(spec, node, Some(guest), storages, |field| field == Key::CloudInit.into());
-    let storage_of = |disk| Ok(data_storage(spec, node, disk, boot_storage(guest))?.id.as_str());
+    let storage_of = |disk: &'d Spanned<DataDisk>| match disk.storage.as_ref() {
+        Some(id) if guest.disks.iter().any(|held| held.storage == id.as_str()) => Ok(id.as_str()),
+        _ => Ok(data_storage(spec, node, disk, boot_storage(guest))?.id.as_str()),
+    };
     let data_storages: Result<_, _> = spec.data_disks.iter().map(storage_of).collect();
     let data_storages = data_storages.map_err(|it| fit.obstacles.push(it)).unwrap_or_default();
     for obstacle in &fit.obstacles {
@@ -48,8 +54,19 @@ pub fn adoption_record(
     }
 
     let snippets = cx.documents(group, vm, vmid, ips).zip(fit.snippet_storage);
-    let planned =
-        PlannedSettings { data_storages, snippets, ips, from_image: false, guest_agent: false };
+    // The next plan adds or takes away replicas if the file wants others.
+    let replicas =
+        guest.mobility.iter().flat_map(|it| &it.replicas).chain([&guest.node]).cloned().collect();
+    let gateways = AllGateways::of_guest(guest);
+    let planned = PlannedSettings {
+        data_storages,
+        snippets,
+        ips,
+        from_image: false,
+        guest_agent: false,
+        gateways,
+        replicas,
+    };
     let settings = cx.settings(vm, planned);
     let mut config = adoption.desired.clone();
     // Nothing says which version of the template it came from.

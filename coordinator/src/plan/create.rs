@@ -7,10 +7,13 @@ use drover_proto::{Vmid, pb};
 
 use super::context::{Context, Resources};
 use super::diff::{NewVm, applied_config};
-use super::guest_spec::{PlannedSettings, Readiness, is_from_image, may_be_renumbered};
+use super::guest_spec::{
+    AllGateways, PlannedSettings, Readiness, is_from_image, may_be_renumbered,
+};
 use super::guest_spec::{readiness, reserve_disks, vm_guest_spec, vm_role};
-use super::model::{Plan, Problems, action, new_record, supersede};
+use super::model::{Plan, Problems, action, new_record, settings_of, supersede};
 use super::placement::{Load, NodeFit, Placement};
+use super::replication::{self, ReplicaChooser};
 use super::sources::{CloneStrategy, Presets, mac_without_nic};
 use crate::fleet::cloud_init::Documents;
 use crate::store::{GuestRecord, Reservation, Role};
@@ -45,7 +48,12 @@ pub fn create_vms<'a>(
                 let strategy = &placement.fit().strategy;
                 loads.push((strategy.node.index, Load::reserved(&record)));
                 presets.add_vm(vms.guests.len(), &record, strategy);
+                let home = strategy.node.name();
                 record.placement = placement.why;
+                if let Some(replication) = &settings_of(&record.recipe).replication {
+                    record.placement +=
+                        &format!(" It is {}.", replication::describe(&replication.nodes, home));
+                }
                 vms.add(action(new.kind, &record, new.why.clone()), record);
             }
             Err(problem) => cx.problems.errors.add(problem),
@@ -75,7 +83,22 @@ fn vm_record<'a>(
     let Readiness { probe, guest_agent } = readiness(spec, strategy.template_guest());
     let data_storages = fit.data_storages.iter().map(|it| it.id.as_str()).collect();
     let (snippets, from_image) = (documents.zip(fit.snippet_storage), is_from_image(spec));
-    let planned = PlannedSettings { data_storages, snippets, ips, from_image, guest_agent };
+    let replicas = spec.replicate.as_ref().map(|wanted| {
+        let disks =
+            fit.disks.iter().map(|(storage, bytes)| (storage.id.as_str(), *bytes)).collect();
+        ReplicaChooser { spec, wanted, home: strategy.node, disks, earlier: &[] }
+            .choose(&mut resources.capacity)
+    });
+    let (gateways, replicas) = (AllGateways::default(), replicas.transpose()?.unwrap_or_default());
+    let planned = PlannedSettings {
+        data_storages,
+        snippets,
+        ips,
+        from_image,
+        guest_agent,
+        gateways,
+        replicas,
+    };
     let mut config = new.desired.clone();
     applied_config::set_template(&mut config, strategy.template_guest());
     let role = Role::Vm(vm_role(&input.fleet.name, group, vm, config));

@@ -22,6 +22,7 @@ mod context;
 mod create;
 mod diff;
 mod erasure;
+mod firewall;
 mod guest_spec;
 mod model;
 pub(crate) mod moves;
@@ -29,8 +30,10 @@ mod placement;
 mod planner;
 mod recover;
 mod replace;
+mod replication;
 pub(crate) mod rules;
 mod sources;
+mod startable;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -39,6 +42,7 @@ pub use allocate::another_vmid;
 pub use cluster::{Joined, UnreadGuests};
 pub use erasure::{Erasure, Refusal, Snapshots, check_old_agent_power, protected, protection_of};
 pub use erasure::{delete_action, delete_now, retry_erasure, retry_may_erase, volumes_of};
+pub(crate) use model::addresses_of;
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use model::{NodePolicy, Policy, Ratio};
 pub use moves::{MoveInput, MovePlan, drain};
@@ -47,6 +51,7 @@ pub use planner::{plan, plan_with, plan_within};
 pub use recover::{Recovered, Recovery, recover};
 pub use replace::{follow_vm, replace_now, replacement};
 pub use sources::users_of;
+pub(crate) use startable::options_to_try;
 
 // Former names, kept for users of the library.
 pub use {UnreadGuests as Unseen, reserved_memory as promised_memory};

@@ -57,17 +57,33 @@ pub async fn ask(coordinator: &Coordinator, node: &NodeId, body: query::Body) ->
 const MAX_FOLLOW_UPS: usize = 2;
 
 pub async fn inventories(coordinator: &Coordinator) -> Inventories {
+    inventories_trying(coordinator, &[]).await
+}
+
+/// Each also says which of `options` its node's `qm` refuses.
+pub async fn inventories_trying(
+    coordinator: &Coordinator,
+    options: &[pb::QmOption],
+) -> Inventories {
     let nodes: Vec<NodeId> = coordinator.read().links.keys().cloned().collect();
     let clusters = nodes.chunk_by(|a, b| a.cluster == b.cluster);
-    let answers = join_all(clusters.map(|nodes| of_cluster(coordinator, nodes))).await;
+    let answers = join_all(clusters.map(|nodes| of_cluster(coordinator, nodes, options))).await;
     answers.into_iter().flatten().collect()
 }
 
-async fn of_cluster(coordinator: &Coordinator, nodes: &[NodeId]) -> Inventories {
+async fn of_cluster(
+    coordinator: &Coordinator,
+    nodes: &[NodeId],
+    options: &[pb::QmOption],
+) -> Inventories {
     let answers = nodes.iter().enumerate().map(|(position, node)| async move {
         // The first node also describes the guests of nodes without an agent.
         let covered = nodes.iter().filter(|_| position == 0).map(|node| node.name.to_string());
-        let request = Survey { covered_nodes: covered.collect(), other_nodes: position == 0 };
+        let request = Survey {
+            covered_nodes: covered.collect(),
+            other_nodes: position == 0,
+            options: options.to_vec(),
+        };
         Some((node.clone(), of_node(coordinator, node, request).await?))
     });
     let mut inventories: Inventories = join_all(answers).await.into_iter().flatten().collect();
@@ -80,7 +96,8 @@ async fn of_cluster(coordinator: &Coordinator, nodes: &[NodeId]) -> Inventories 
         if Unseen::of(&witness.cluster, &inventories).describe(|_, _| true).is_none() {
             break;
         }
-        let request = Survey { covered_nodes: Vec::new(), other_nodes: true };
+        let request =
+            Survey { covered_nodes: Vec::new(), other_nodes: true, options: options.to_vec() };
         if let Some(whole) = of_node(coordinator, witness, request).await.filter(|it| it.quorate) {
             fill_in(&mut inventories, witness, whole);
         }

@@ -58,12 +58,45 @@ pub fn classify(key: &str, value: &str) -> Class {
                 Class::Managed("use `cloud_init`")
             }
             "nameserver" | "searchdomain" => Class::Managed("set `dns` or `search` on the network"),
-            "smbios1" | "vmgenid" | "lock" | "template" | "delete" | "revert" | "digest"
-            | "skiplock" | "force" => Class::Managed(
+            "smbios1" => Class::Managed("use `smbios`"),
+            "vmgenid" | "lock" | "template" | "delete" | "revert" | "digest" | "skiplock"
+            | "force" => Class::Managed(
                 "remove it; drover relies on it to tell which VM is which and what state it is in",
             ),
             _ => Class::Unknown,
         },
+    }
+}
+
+/// What `qm set` takes besides `PLAIN`, without numbers.
+#[rustfmt::skip]
+const OTHERS: &[&str] = &[
+    "args", "audio", "background_delay", "bios", "cdrom", "cicustom", "cipassword", "ciupgrade", "ciuser",
+    "cores", "cpu", "delete", "description", "digest", "efidisk", "force", "help", "hookscript", "hostpci",
+    "ide", "import-working-storage", "ipconfig", "ivshmem", "lock", "machine", "memory", "name",
+    "nameserver", "net", "node", "onboot", "parallel", "revert", "rng", "sata", "scsi", "searchdomain",
+    "serial", "skiplock", "smbios", "sockets", "sshkeys", "tags", "template", "tpmstate", "unused", "usb",
+    "virtio", "virtiofs", "vmgenid", "vmid",
+];
+
+/// Whether an unknown key could be an option of a later Proxmox. `qm` would take the beginning of a
+/// known name for that name, so none of those is.
+pub fn may_be_newer(key: &str) -> bool {
+    let stem = key.trim_end_matches(|c: char| c.is_ascii_digit());
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_-".contains(c);
+    key.len() <= 40
+        && key.starts_with(|c: char| c.is_ascii_lowercase())
+        && key.chars().all(is_plain)
+        && !PLAIN.iter().chain(OTHERS).any(|known| known.starts_with(stem))
+}
+
+/// As `classify`, for a node that has vouched for an option which drover does not know. Nothing
+/// says what such an option does with a name or a path, so only a number is harmless.
+pub fn classify_on_node(key: &str, value: &str) -> Class {
+    match classify(key, value) {
+        Class::Unknown if may_be_newer(key) && value.parse::<u64>().is_ok() => Class::Plain,
+        Class::Unknown if may_be_newer(key) => Class::ReachesHost,
+        known => known,
     }
 }
 
@@ -119,5 +152,10 @@ mod tests {
         for key in ["arg", "hook", "scsi31", "scsi01", "Args", "", "--args"] {
             assert_eq!(classify(key, "x"), Class::Unknown, "{key}");
         }
+        for key in ["arg", "skipl", "ssh", "vmid", "cdrom", "scsi31", "unused0", "Lock", "-x"] {
+            assert_eq!(classify_on_node(key, "1"), Class::Unknown, "{key}");
+        }
+        assert_eq!(classify_on_node("turbo", "1"), Class::Plain);
+        assert_eq!(classify_on_node("turbo", "/dev/sda"), Class::ReachesHost);
     }
 }

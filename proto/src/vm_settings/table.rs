@@ -72,12 +72,12 @@ table! {
         Name = row("name", Effect::None, Text, "A pattern of {fleet}, {group}, {n}, {index} and {n:02}");
         Vmid = row("vmid", Refused, Number(100, 999_999_999), "The first VMID; the others count up from it");
         Image = row("image", Replace, Text, "A key of images, or a URL, volume or path");
-        Template = row("template", Replace, Text, "A template's name or VMID");
+        Template = row("template", Replace, Either(&Text, &Map("template")), "A template's name, VMID or tags");
         Clone = row("clone", Replace, Words(&["auto", "linked", "full"]), "How disks are cloned");
         Memory = row("memory", Restart, Size, "As in 4G; a bare number is MiB");
         Disk = row("disk", Live, Size, "The boot disk's size, as in 20G; a bare number is GiB");
         Storage = row("storage", Replace, Text, "Where disks live");
-        DiskOptions = row("disk_options", Restart, Map("disk_options"), "Options of the boot disk");
+        DiskOptions = row("disk_options", Restart, Map("disk_options"), "Options of the boot disk and the data disks");
         DataDisks = row("data_disks", Restart, List(&Map("data_disk")), "Further disks");
         Networks = row("networks", Restart, List(&Text), "Keys of networks, one NIC each");
         Pci = row("pci", Restart, List(&Map("pci")), "Devices to pass through");
@@ -87,7 +87,10 @@ table! {
         Tags = row("tags", Live, List(&Text), "Proxmox tags");
         Pool = row("pool", Live, Text, "An existing Proxmox pool");
         Description = row("description", Live, Text, "The VM's notes");
-        Ha = row("ha", Live, Either(&Flag, &Map("ha")), "Make it an HA resource; needs shared storage");
+        Ha = row("ha", Live, Either(&Flag, &Map("ha")), "Make it an HA resource; needs shared or replicated storage");
+        Replicate = row("replicate", Live, Either(&Flag, &Map("replicate")), "Replicate its ZFS disks to other nodes");
+        Firewall = row("firewall", Live, Either(&Flag, &Map("firewall")), "Its rules in Proxmox's firewall");
+        Smbios = row("smbios", Restart, Map("smbios"), "What the guest reads as its maker, model and serial number");
         Ready = row("ready", Amend, Either(&Words(&["started", "agent", "cloud-init"]), &Map("ready")), "When it counts as ready");
         Protect = row("protect", Amend, Flag, "Refuse to restart, replace or destroy it");
         StopTimeout = row("stop_timeout", Amend, Text, "How long a shutdown may take, as in 3m");
@@ -106,7 +109,7 @@ table! {
 
         Node = row("node", Live, Text, "The node it runs on").only_in(Override);
         Ip = row("ip", Restart, List(&Text), "Its static addresses, without prefix length").only_in(Override);
-        Mac = row("mac", Restart, Text, "The MAC address of its first NIC").only_in(Override);
+        Mac = row("mac", Restart, List(&Text), "The MAC addresses of its NICs, from the first").only_in(Override);
     }
 }
 
@@ -124,6 +127,7 @@ impl Key {
         match config_key.trim_end_matches(|c: char| c.is_ascii_digit()) {
             "net" | "ipconfig" | "nameserver" | "searchdomain" => Some(Self::Networks),
             "hostpci" => Some(Self::Pci),
+            "smbios" => Some(Self::Smbios),
             _ => Self::named(config_key),
         }
     }

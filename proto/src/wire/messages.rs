@@ -46,6 +46,26 @@ impl pb::Storage {
     }
 }
 
+impl pb::Guest {
+    /// Each key of `config`, with its value.
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.config.lines().filter_map(|line| line.split_once(": "))
+    }
+
+    pub fn setting(&self, key: &str) -> Option<&str> {
+        self.settings().find(|(held, _)| *held == key).map(|(_, value)| value)
+    }
+
+    /// The values of `<stem>0`, `<stem>1` and so on, with their numbers, in that order.
+    pub fn numbered(&self, stem: &str) -> Vec<(u32, &str)> {
+        let numbered =
+            |(key, value): (&str, _)| Some((key.strip_prefix(stem)?.parse().ok()?, value));
+        let mut found = Vec::from_iter(self.settings().filter_map(numbered));
+        found.sort_unstable();
+        found
+    }
+}
+
 impl pb::Recipe {
     pub fn from_image(&self) -> Option<&pb::FromImage> {
         match self.origin.as_ref()? {

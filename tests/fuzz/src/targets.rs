@@ -33,7 +33,7 @@ fn everything() -> pb::Settings {
             list: vec![nic(Some("02:00:00:00:00:01")), nic(None)],
             implied: false,
         }),
-        pci: vec![pb::PciDevice { mapping: "gpu".into(), mdev: None }],
+        pci: vec![pb::PciDevice { mapping: "gpu".into(), ..Default::default() }],
         cloud_init: Some(pb::CloudInit { ssh_keys: vec!["a b".into()], ..Default::default() }),
         guest_agent: true,
         ..Default::default()

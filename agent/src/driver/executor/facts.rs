@@ -55,6 +55,8 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
             exec.unless_superseded(context.load_pve_version()).await?;
             A::WantedHaRules(wanted_ha_rules(exec))
         }
+        Q::ReplicationJobs => A::ReplicationJobs(node.replication_jobs_of(own)?),
+        Q::Members => A::Members(node.members()?.list()),
         Q::IsQuorate => A::IsQuorate(node.members()?.quorate()),
         Q::Bridges => A::Bridges(node.bridges()),
         Q::Storages => A::Storages(node.storages()?),
@@ -183,5 +185,12 @@ pub fn expected_config(exec: &Executor, config: &Config, is_new: bool) -> Result
     };
     let stale_process = guest.entry.report.stale_process.clone();
     let ha_rules = wanted_ha_rules(exec).filter(|_| settings.ha_rules);
-    Ok(ExpectedConfig { vmid: order.vmid, settings, extras, stale_process, ha_rules })
+    Ok(ExpectedConfig {
+        vmid: order.vmid,
+        settings,
+        extras,
+        stale_process,
+        ha_rules,
+        peers: order.peers.clone(),
+    })
 }

@@ -5,6 +5,7 @@ pub mod claim;
 pub mod command;
 pub mod erase_gate;
 pub mod facts;
+pub mod firewall;
 pub mod image;
 pub mod readiness;
 pub mod result;

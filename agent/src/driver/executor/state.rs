@@ -46,6 +46,7 @@ impl Executor {
         (order.start_after, order.preset) = (latest.start_after.clone(), latest.preset.clone());
         (order.consent, order.protection) = (latest.consent.clone(), latest.protection.clone());
         order.ha_rules.clone_from(&latest.ha_rules);
+        order.peers.clone_from(&latest.peers);
         self.guest.merge_protection();
         Ok(())
     }

@@ -4,7 +4,7 @@ use super::checks::{no_foreign_pending, no_other_user};
 use super::{Action, Decision, Need, Seen, erase_rules, record};
 use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid};
 use crate::pve::configure::changes;
-use crate::pve::drift::{is_read_at_boot, replugs_nic, too_small_in};
+use crate::pve::drift::{goes_unseen, is_read_at_boot, replugs_nic, too_small_in};
 use crate::pve::{Call, disk_swap};
 use crate::vm_config::{ExpectedConfig, process_key};
 
@@ -54,9 +54,11 @@ pub fn configure(guest: &mut Guest, seen: &Seen) -> Decision {
     if !guest.order.is_disposable() {
         record::add_ledger(guest, &mut changes, config, &disks);
     }
-    let changes_network =
-        |key: &String| is_read_at_boot(key) || replugs_nic(config, key, changes.value(key));
-    if let Some(process) = process.filter(|_| keys.iter().any(changes_network)) {
+    let is_unseen = |key: &String| {
+        let wanted = changes.value(key);
+        is_read_at_boot(key) || replugs_nic(config, key, wanted) || goes_unseen(config, key, wanted)
+    };
+    if let Some(process) = process.filter(|_| keys.iter().any(is_unseen)) {
         guest.entry.report.stale_process = process_key(&process);
     }
     let is_first = building && !seen.has_acted();

@@ -2,7 +2,7 @@
 
 use super::{
     Decision, Need, Seen, adopt, checks, configure, create, delete, discard, membership, moves,
-    power, record, replace, template,
+    power, record, replace, replicate, template,
 };
 use crate::driver::{Goal, Guest, Halt, Presence, Reason, Step, marker_lost, retry};
 use crate::pve::failures::no_quorum;
@@ -51,6 +51,7 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         Step::Pool => membership::join_pool(guest, seen),
         Step::Ha => membership::join_ha(guest, seen),
         Step::HaRules => membership::write_ha_rules(guest, seen),
+        Step::Replicate => replicate::replicate(guest, seen),
         Step::MoveDisk => moves::move_disk(guest, seen),
         Step::CloudInit => moves::remake_cloud_init(guest, seen),
         Step::MoveVm => moves::move_vm(guest, seen),
@@ -61,9 +62,13 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         Step::Unmark => adopt::unmark(guest, seen),
         Step::LeaveHa | Step::Stop | Step::Destroy => delete::delete(step, guest, seen),
         // The first two are done once the guest is ours, and the others run no command.
-        Step::Import | Step::Mark | Step::Fetch | Step::Snippets | Step::Ready | Step::Claim => {
-            Ok(Need::Done)
-        }
+        Step::Import
+        | Step::Mark
+        | Step::Fetch
+        | Step::Snippets
+        | Step::Ready
+        | Step::Claim
+        | Step::Firewall => Ok(Need::Done),
     }
 }
 

@@ -1,5 +1,7 @@
 //! `Pool`, `Ha` and `HaRules`: joining a resource pool, high availability, and its rules.
 
+use drover_proto::tuning;
+
 use super::{Action, Decision, Need, Seen};
 use crate::driver::{Guest, Reason, fail, retry};
 use crate::pve::Call;
@@ -18,11 +20,16 @@ pub fn join_pool(guest: &Guest, seen: &Seen) -> Decision {
 }
 
 pub fn join_ha(guest: &Guest, seen: &Seen) -> Decision {
-    if seen.is_ha_resource()? {
-        return Ok(Need::Done);
-    }
-    let call = Call::join_ha(guest.vmid(), seen.is_running()?);
-    Action::new(call, "enrolling it in HA", None).needed()
+    let (vmid, options) = (guest.vmid(), &guest.order.settings.ha_options);
+    let (call, detail) = match seen.is_ha_resource()? {
+        false => (Call::join_ha(vmid, seen.is_running()?), "enrolling it in HA"),
+        true if options.is_empty() || seen.ha_config()?.unmet(vmid, options).next().is_none() => {
+            return Ok(Need::Done);
+        }
+        true => (Call::ha_manager(&["set", &format!("vm:{vmid}")]), "changing its HA settings"),
+    };
+    let options = tuning::pairs(options).map(|(name, value)| (name, value.to_owned()));
+    Action::new(call.options(options), detail, None).needed()
 }
 
 /// Other VMs' drivers write the same rules at the same time, so one command may be needed again.

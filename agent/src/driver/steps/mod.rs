@@ -20,6 +20,7 @@ mod observed;
 mod power;
 mod record;
 mod replace;
+mod replicate;
 mod revert;
 mod sequence;
 mod template;

@@ -13,6 +13,7 @@ use super::{Action, Decision, Need, Seen};
 use crate::driver::{Condition, Guest, Halt, Reason, fail, invalid, retry};
 use crate::journal::{Footprint, Target};
 use crate::pve::drive::{Drive, storage_of, total_bytes};
+use crate::pve::props::is_true;
 use crate::pve::storage::{Storage, find};
 use crate::pve::{Call, Config, is_among};
 use crate::queue::Weight;
@@ -105,7 +106,18 @@ pub fn move_vm(guest: &mut Guest, seen: &Seen) -> Decision {
     if under_ha {
         return action.needed();
     }
-    let footprint = migration_footprint(guest, config, &seen.storages()?, &to.node, storage);
+    let mut footprint = migration_footprint(guest, config, &seen.storages()?, &to.node, storage);
+    if seen.replication_jobs()?.iter().any(|job| job.target == to.node) {
+        // The job turns round, and what it replicates stays here as the replica.
+        let drives = config.drives();
+        let is_skipped = |it: &&Drive| {
+            it.kind() == Some(Kind::CloudInit)
+                || it.props.get("replicate").is_some_and(|on| !is_true(on))
+        };
+        footprint
+            .erases
+            .retain(|volume| drives.iter().filter(is_skipped).any(|it| it.file() == volume));
+    }
     let drives = config.drives();
     let disk_bytes = total_bytes(drives.iter().filter(|it| is_among(&footprint.erases, it.file())));
     let memory = process.as_ref().map_or(0, |_| Size::from_mib(config.memory_mib()).0);
@@ -187,8 +199,12 @@ pub fn check_claim(
     }
     // A cloud-init drive is written anew.
     let cloud_init = config.drives().into_iter().filter(|it| it.kind() == Some(Kind::CloudInit));
-    let listed =
-        Vec::from_iter(cloud_init.map(|it| it.file().to_owned()).chain(to.lost_volumes.clone()));
+    let listed = Vec::from_iter(
+        cloud_init
+            .map(|it| it.file().to_owned())
+            .chain(to.lost_volumes.clone())
+            .chain(to.replicated_volumes.clone()),
+    );
     match config.volumes().into_iter().find(|it| !is_shared(storages, it) && !is_among(&listed, it))
     {
         None => Ok(()),

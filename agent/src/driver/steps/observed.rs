@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use drover_proto::Vmid;
+use drover_proto::{Vmid, pb};
 
 use crate::disks::Disks;
 use crate::driver::{Failure, Presence, State};
 use crate::pve::ha_rules::{HaConfig, WantedRules};
+use crate::pve::replication::Job;
 use crate::pve::{Config, ProcessId, Stamps, Storage};
 use crate::vm_config::ExpectedConfig;
 
@@ -58,6 +59,8 @@ facts! {
     Ha: ha_config() -> HaConfig;
     /// `None` while the version of Proxmox is not known.
     WantedHaRules: wanted_ha_rules() -> Option<WantedRules>;
+    ReplicationJobs: replication_jobs() -> Vec<Job>;
+    Members: members() -> Vec<pb::Member>;
     IsQuorate: is_quorate() -> bool;
     Bridges: bridges() -> Vec<String>;
     Storages: storages() -> Vec<Storage>;

@@ -19,6 +19,7 @@
 //! ```
 //!
 //! With `ha: {rules: true}`, `HaRules` follows `Ha`, and precedes `LeaveHa`, `Unmark` and a move.
+//! With `firewall`, that step precedes `Grow`. With `replicate`, that step precedes `Ha` and `Destroy`.
 
 use crate::driver::{OperationKind, Order, Step};
 
@@ -35,6 +36,8 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
     let (to, only_moves) = (order.destination(), order.is(OperationKind::Move));
     let (moves, recovers) = (to.is_some_and(|to| !to.lost), order.operation.recovering().is_some());
     let has_ha_rules = configures && (settings.ha_rules || order.removals.ha_rules);
+    let keeps_data = configures && !order.is_disposable();
+    let stops_replicating = order.removals.replication && settings.replication.is_none();
     let steps = [
         (Step::Mark, adopts),
         (Step::Claim, recovers),
@@ -43,6 +46,8 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         // HA would take it back to a node that its old rule names.
         (Step::HaRules, moves && has_ha_rules),
         (Step::Shutdown, to.is_some_and(|to| to.stop)),
+        // Proxmox gives a replicated VM no disk that it cannot replicate.
+        (Step::Replicate, keeps_data && stops_replicating),
         (Step::MoveDisk, moves),
         (Step::MoveVm, moves),
         (Step::Fetch, builds && imports),
@@ -58,6 +63,7 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Snippets, (configures || only_moves) && spec.snippets().next().is_some()),
         (Step::Configure, configures),
         (Step::Record, configures),
+        (Step::Firewall, keeps_data && (settings.firewall.is_some() || order.removals.firewall)),
         (Step::CloudInit, recovers),
         (Step::Grow, configures && has_sizes),
         (Step::Template, spec.template),
@@ -68,6 +74,7 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Discard, runs && !builds && !only_moves),
         (Step::Record, !builds),
         (Step::Pool, configures && settings.pool.is_some()),
+        (Step::Replicate, keeps_data && replicates(order) && !stops_replicating),
         (Step::HaRules, has_ha_rules && order.removals.ha),
         (Step::LeaveHa, configures && order.removals.ha),
         (Step::Ha, configures && settings.ha),
@@ -82,7 +89,9 @@ pub fn steps_to_delete(order: &Order) -> Vec<Step> {
     claim
         .into_iter()
         .chain(leaving_rules(order))
-        .chain([Step::LeaveHa, Step::Stop, Step::Destroy])
+        .chain([Step::LeaveHa, Step::Stop])
+        .chain(replicates(order).then_some(Step::Replicate))
+        .chain([Step::Destroy])
         .collect()
 }
 
@@ -93,4 +102,8 @@ pub fn steps_to_release(order: &Order) -> Vec<Step> {
 /// The order of a guest that is leaving names no rule, so this step takes it out of all.
 fn leaving_rules(order: &Order) -> Option<Step> {
     (order.settings.ha_rules || order.removals.ha_rules).then_some(Step::HaRules)
+}
+
+fn replicates(order: &Order) -> bool {
+    order.settings.replication.is_some() || order.removals.replication
 }

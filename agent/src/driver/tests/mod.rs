@@ -102,8 +102,13 @@ impl Case {
     /// Built as `VM`, and now given this operation.
     fn built(kind: OperationKind) -> Self {
         let mut case = Self::new();
-        let db =
-            pb::DataDisk { name: "db".into(), storage: "s".into(), bytes: 1 << 30, keep: false };
+        let db = pb::DataDisk {
+            name: "db".into(),
+            storage: "s".into(),
+            bytes: 1 << 30,
+            keep: false,
+            ..Default::default()
+        };
         case.guest.order.settings.data_disks = vec![db];
         case.guest.order.operation.set_kind(kind);
         case.set_config(VM);
@@ -161,6 +166,8 @@ impl Case {
             Q::HaIsOverdue => A::HaIsOverdue(node.ha_is_overdue),
             Q::Ha => A::Ha(HaConfig::default()),
             Q::WantedHaRules => A::WantedHaRules(None),
+            Q::ReplicationJobs => A::ReplicationJobs(Vec::new()),
+            Q::Members => A::Members(Vec::new()),
             Q::IsQuorate => A::IsQuorate(!node.no_quorum),
             Q::Bridges => A::Bridges(vec!["vmbr0".into()]),
             Q::Storages => A::Storages(storage::parse(STORAGES)),
@@ -184,6 +191,7 @@ impl Case {
             }
             Q::Expected => A::Expected(ExpectedConfig {
                 ha_rules: None,
+                peers: Default::default(),
                 vmid: Vmid::MIN,
                 settings: self.guest.order.settings.clone(),
                 extras: Extras { storages: storage::parse(STORAGES), ..Extras::default() },

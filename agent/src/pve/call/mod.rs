@@ -272,12 +272,29 @@ impl Call {
         Self::new("ha-manager", &[&"remove", &format!("vm:{vmid}")])
     }
 
+    fn of_words(program: &'static str, words: &[&str]) -> Self {
+        Self { program, args: words.iter().map(ToString::to_string).collect(), ..Self::default() }
+    }
+
     pub(crate) fn ha_manager(words: &[&str]) -> Self {
-        Self {
-            program: "ha-manager",
-            args: words.iter().map(ToString::to_string).collect(),
-            ..Self::default()
-        }
+        Self::of_words("ha-manager", words)
+    }
+
+    pub(crate) fn pvesr(words: &[&str]) -> Self {
+        Self::of_words("pvesr", words)
+    }
+
+    pub(crate) fn list_zfs_snapshots(pool: &str) -> Self {
+        Self::of_words("zfs", &["list", "-Hp", "-t", "snapshot", "-d", "2", "-o", "name", pool])
+    }
+
+    /// No VM has the id 0, so `qm` only says which of its arguments are wrong.
+    pub(crate) fn try_options() -> Self {
+        Self::of_words("qm", &["set", "0"])
+    }
+
+    pub(crate) fn qemu_version() -> Self {
+        Self::of_words("kvm", &["--version"])
     }
 
     pub fn version() -> Self {

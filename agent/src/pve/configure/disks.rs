@@ -1,16 +1,17 @@
 //! The part of the `qm set` that concerns disks. It detaches, and never erases.
 
-use drover_proto::{Size, pb};
+use drover_proto::{Size, pb, tuning};
 
-use super::Diff;
+use super::{Diff, tune};
 use crate::pve::drive::{DataSlot, Drive};
-use crate::pve::props::{Props, is_true};
+use crate::pve::props::Props;
 
 impl Diff<'_> {
     pub(super) fn disks(&mut self, settings: &pb::Settings) -> Result<(), String> {
         let (slots, options) = (&self.extras.slots, settings.disk_options.unwrap_or_default());
         let boot = slots.boot_disk(self.config);
-        boot.iter().for_each(|boot| self.set_options(boot.clone(), options));
+        let of_boot_disk = with_flags(&settings.boot_disk_options, options);
+        boot.iter().for_each(|boot| self.set_options(boot.clone(), &of_boot_disk));
         if settings.bios.as_deref() == Some("ovmf") && self.resulting("efidisk0").is_none() {
             let disk = self.new_disk(&self.boot_storage("an EFI disk")?, Size::GIB);
             // With keys enrolled, Secure Boot would turn away every image that is not signed.
@@ -25,10 +26,12 @@ impl Diff<'_> {
         // The guest surely has a driver for the bus it boots from.
         let bus = boot.as_ref().map_or("scsi", Drive::bus);
         let bus = if bus == "ide" { "sata" } else { bus };
-        settings.data_disks.iter().try_for_each(|disk| self.data_disk(disk, bus, options))
+        settings.data_disks.iter().try_for_each(|disk| {
+            self.data_disk(disk, bus, &with_flags(&disk.options, options), &settings.data_disks)
+        })
     }
 
-    fn set_options(&mut self, mut drive: Drive, options: pb::DiskOptions) {
+    fn set_options(&mut self, mut drive: Drive, options: &str) {
         let (bus, before) = (drive.bus().to_owned(), drive.props.clone());
         apply_disk_options(&mut drive.props, &bus, options);
         if drive.props != before && !self.extras.slots.holds(&drive.key) {
@@ -41,7 +44,8 @@ impl Diff<'_> {
         &mut self,
         disk: &pb::DataDisk,
         bus: &str,
-        options: pb::DiskOptions,
+        options: &str,
+        all: &[pb::DataDisk],
     ) -> Result<(), String> {
         let (slots, vacated) = (&self.extras.slots, &self.extras.vacated);
         let (mut props, was_at) = match slots.data.get(&disk.name) {
@@ -67,7 +71,17 @@ impl Diff<'_> {
             }
         };
         let key = was_at.filter(|key| self.resulting(key).is_none()).cloned();
-        let key = (key.or_else(|| self.free_slot(bus)))
+        let named = Some(disk.slot.clone()).filter(|slot| !slot.is_empty());
+        if let Some(slot) =
+            named.as_ref().filter(|slot| key.is_none() && self.resulting(slot).is_some())
+        {
+            return Err(format!(
+                "it has another drive at {slot}, the `slot` of disk {}",
+                disk.name
+            ));
+        }
+        let unnamed = || self.free_slots(bus).find(|key| all.iter().all(|it| it.slot != *key));
+        let key = (key.or(named).or_else(unnamed))
             .ok_or_else(|| format!("it has no free {bus} slot for disk {}", disk.name))?;
         props.set("serial", &disk.name);
         apply_disk_options(&mut props, key.trim_end_matches(|c: char| c.is_ascii_digit()), options);
@@ -89,19 +103,16 @@ impl Diff<'_> {
     }
 }
 
-fn apply_disk_options(props: &mut Props, bus: &str, options: pb::DiskOptions) {
-    if let Some(on) = options.discard.filter(|on| *on != props.get("discard").is_some_and(is_true))
-    {
-        props.set("discard", if on { "on" } else { "ignore" });
-    }
-    // Proxmox refuses these on buses that cannot have them.
-    let ssd = options.ssd.filter(|_| bus != "virtio");
-    let iothread = options.iothread.filter(|_| matches!(bus, "scsi" | "virtio"));
-    for (key, value, default) in
-        [("ssd", ssd, false), ("iothread", iothread, false), ("backup", options.backup, true)]
-    {
-        if let Some(on) = value.filter(|on| *on != props.get(key).map_or(default, is_true)) {
-            props.set(key, u8::from(on));
-        }
-    }
+/// A disk's own options, and those of the four flags that all disks share which it does not name.
+fn with_flags(own: &str, flags: pb::DiskOptions) -> String {
+    let pb::DiskOptions { discard, ssd, iothread, backup } = flags;
+    let flags = [("discard", discard), ("ssd", ssd), ("iothread", iothread), ("backup", backup)];
+    let shared = flags.into_iter().filter(|(name, _)| tuning::value_in(own, name).is_none());
+    let shared = shared.filter_map(|(name, on)| Some(format!("{name}={},", u8::from(on?))));
+    String::from_iter(shared) + own
+}
+
+/// Proxmox refuses an option on a bus that cannot have it.
+fn apply_disk_options(props: &mut Props, bus: &str, options: &str) {
+    tune(props, tuning::read(tuning::DRIVE, options).filter(|(it, _)| it.buses.contains(&bus)));
 }

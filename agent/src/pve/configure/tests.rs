@@ -78,8 +78,13 @@ fn a_cloud_init_drive_goes_where_the_guest_sees_it_and_never_twice() {
 
 #[test]
 fn uefi_gets_its_disk_and_data_disks_are_made_once() {
-    let disk =
-        pb::DataDisk { name: "data".into(), bytes: 1537 << 20, storage: "t".into(), keep: false };
+    let disk = pb::DataDisk {
+        name: "data".into(),
+        bytes: 1537 << 20,
+        storage: "t".into(),
+        keep: false,
+        ..Default::default()
+    };
     let settings =
         pb::Settings { bios: Some("ovmf".into()), data_disks: vec![disk], ..Default::default() };
     let expected = "--bios ovmf --efidisk0 s:1,efitype=4m,pre-enrolled-keys=0 --virtio1 t:1.5009765625,serial=data";

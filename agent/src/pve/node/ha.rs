@@ -1,4 +1,4 @@
-//! What Proxmox's HA is configured to do.
+//! What Proxmox's HA and replication are configured to do.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,6 +7,7 @@ use drover_proto::Vmid;
 
 use super::Node;
 use crate::pve::ha_rules::{HaConfig, Section, sections};
+use crate::pve::replication::{self, Job};
 
 impl Node {
     /// The VMs that are HA resources.
@@ -22,6 +23,19 @@ impl Node {
 
     fn ha_sections(&self, file: &str) -> io::Result<BTreeMap<String, Section>> {
         Ok(sections(&self.read(format!("/etc/pve/ha/{file}.cfg"))?.unwrap_or_default()))
+    }
+
+    /// By VM, as the file has them.
+    pub(crate) fn replication_jobs(&self) -> io::Result<BTreeMap<Vmid, Vec<Job>>> {
+        Ok(replication::parse(&self.read("/etc/pve/replication.cfg")?.unwrap_or_default()))
+    }
+
+    /// For a VM on this node.
+    pub(crate) fn replication_jobs_of(&self, vmid: Vmid) -> io::Result<Vec<Job>> {
+        Ok(replication::seen_from(
+            &self.name,
+            self.replication_jobs()?.remove(&vmid).unwrap_or_default(),
+        ))
     }
 
     pub fn is_ha_resource(&self, vmid: Vmid) -> io::Result<bool> {

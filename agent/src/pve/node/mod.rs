@@ -2,7 +2,9 @@
 
 pub mod cluster;
 mod config_files;
+mod firewall;
 mod ha;
+mod host;
 mod launcher;
 pub mod locks;
 mod plugin_cache;
@@ -179,12 +181,16 @@ impl Node {
         file_names(&dir).unwrap_or_default().into_iter().filter(is_bridge).collect()
     }
 
-    fn open_vswitch_bridges(&self) -> Vec<String> {
+    fn interface_files(&self) -> Vec<String> {
         let more = file_names(&self.path("/etc/network/interfaces.d")).unwrap_or_default();
         let files = more.iter().map(|name| format!("interfaces.d/{name}"));
         let read = |file| self.read(format!("/etc/network/{file}")).ok().flatten();
+        files.chain(["interfaces".to_owned()]).filter_map(read).collect()
+    }
+
+    fn open_vswitch_bridges(&self) -> Vec<String> {
         let (mut bridges, mut stanza) = (Vec::new(), None);
-        for text in files.chain(["interfaces".to_owned()]).filter_map(read) {
+        for text in self.interface_files() {
             for line in text.lines() {
                 match line.split_whitespace().collect::<Vec<_>>()[..] {
                     ["iface", name, ..] => stanza = Some(name.to_owned()),

@@ -6,15 +6,17 @@ use std::hash::Hash;
 
 use drover_proto::GroupName;
 
+use crate::fleet::firewall::Peer;
 use crate::fleet::read::Reader;
 use crate::fleet::text::suggest;
-use crate::fleet::{Fleet, Group, Span, Spanned};
+use crate::fleet::{Fleet, Group, Span, Spanned, Vm};
 
 pub fn check(r: &mut Reader, fleet: &mut Fleet) {
     unique_names(r, fleet);
     unique_vmids(r, &mut fleet.groups);
     unique_addresses(r, &mut fleet.groups);
     references(r, fleet);
+    firewall_peers(r, fleet);
     cycles(r, &mut fleet.groups);
 }
 
@@ -83,9 +85,12 @@ fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
                 }
                 holder.is_some()
             };
-            vm.mac.take_if(|Spanned { value, place }| {
+            let mut has_twin = |Spanned { value, place }: &Spanned<String>| {
                 is_taken(format!("MAC {value}"), place, macs.claim(value.clone(), name, place))
-            });
+            };
+            if vm.macs().filter(|mac| has_twin(mac)).count() > 0 {
+                vm.mac = None;
+            }
             vm.ips.retain(|Spanned { value: ip, place }| {
                 // Separate segments may use the same addresses.
                 let mut networks = vm.spec.networks.iter().flatten();
@@ -130,6 +135,60 @@ fn references(r: &mut Reader, fleet: &mut Fleet) {
             }
             !never_ready && exists(r, other)
         });
+    }
+}
+
+/// Each VM's firewall file lists the addresses of the groups it names, and Proxmox keeps all such files in memory.
+const MAX_PEER_ADDRESSES: usize = 250_000;
+
+fn firewall_peers(r: &mut Reader, fleet: &Fleet) {
+    let is_static = |vm: &Vm| {
+        vm.spec.is_broken(&["networks"])
+            || vm.spec.networks.iter().flatten().any(|it| !it.pools.is_empty())
+    };
+    let groups: BTreeMap<_, _> = (fleet.groups.iter())
+        .map(|it| (&it.name.value, (it.vms.len(), it.vms.iter().find(|vm| !is_static(vm)))))
+        .collect();
+    let mut addresses = 0;
+    for group in &fleet.groups {
+        for peer in
+            group.specs().filter_map(|spec| spec.firewall.as_ref()).flat_map(|it| it.peers())
+        {
+            let (Peer::Group(name), place) = (&peer.value, &peer.place) else { continue };
+            match groups.get(name) {
+                _ if r.errors.is_full() => return,
+                Some((_, Some(vm))) => {
+                    let message = format!(
+                        "{} is `{name}`, but {} has no static address",
+                        place.path, vm.name.value
+                    );
+                    r.error(
+                        place,
+                        message,
+                        "give that group a network with a `subnet`, or name a subnet here",
+                    );
+                }
+                None if !fleet.broken_groups.contains(name.as_str()) => {
+                    let hint = suggest(name, "groups", groups.keys().map(|it| it.as_str()));
+                    r.error(place, format!("{} is `{name}`, which is no group", place.path), hint);
+                }
+                _ => {}
+            }
+        }
+        for firewall in group.vms.iter().filter_map(|vm| vm.spec.firewall.as_ref()) {
+            addresses += firewall
+                .peer_groups()
+                .iter()
+                .filter_map(|it| groups.get(it))
+                .map(|it| it.0)
+                .sum::<usize>();
+            if addresses > MAX_PEER_ADDRESSES {
+                let message = format!(
+                    "the fleet's firewalls would list more than {MAX_PEER_ADDRESSES} VMs in all"
+                );
+                return r.error(&firewall.place, message, "name a subnet instead of a large group");
+            }
+        }
     }
 }
 

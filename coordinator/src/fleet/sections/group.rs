@@ -84,6 +84,7 @@ impl GroupDraft {
                 node: None,
                 ips: Vec::new(),
                 mac: None,
+                more_macs: Vec::new(),
                 spec: spec.clone(),
             };
             if let Some(entry) = entry {
@@ -231,12 +232,17 @@ impl GroupDraft {
             vm.vmid = entry.vmid.cloned();
         }
         vm.node = entry.node.cloned();
-        vm.mac = entry.mac.cloned();
-        if let Some(mac) = vm.mac.take_if(|_| vm.spec.networks.as_ref().is_some_and(Vec::is_empty))
-        {
-            let message = format!("{} is set, but the VM has no NIC", mac.place.path);
+        let mut macs = entry.mac.cloned().unwrap_or_default();
+        let nics =
+            vm.spec.networks.as_ref().map_or(if networks_known { 1 } else { macs.len() }, Vec::len);
+        if let Some(mac) = macs.get(nics) {
+            let which = if nics == 0 { "NIC".into() } else { format!("NIC {}", nics + 1) };
+            let message = format!("{} is set, but the VM has no {which}", mac.place.path);
             r.error(&mac.place, message, "give it `networks`");
         }
+        macs.truncate(nics);
+        let mut macs = macs.into_iter();
+        (vm.mac, vm.more_macs) = (macs.next(), macs.collect());
         if let Some(ips) = entry.ips.get().filter(|_| networks_known) {
             vm.ips = addresses(r, &vm.spec, ips);
         }

@@ -9,19 +9,21 @@ use std::time::Duration;
 use drover_proto::vm_settings::{Key, Level, Plain, Value};
 use drover_proto::{ClusterName, GroupName, NodeName, Size, StorageId, Vmid, pb};
 
+use super::availability::{HaLayer, ReplicateLayer};
 use super::cloud_init::CloudInitLayer;
-use super::hardware::{self, DiskOptions, Options};
+use super::firewall::FirewallLayer;
+use super::hardware::{self, DiskLayer, Smbios};
 use super::images::{self, Images};
 use super::networks::{self, Networks};
+use super::options::{self, QmOptions};
 use super::plain_settings;
+use super::tuning::{self, OptionsLayer};
 use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::quoted;
-use crate::fleet::{
-    CloneMode, CloudInit, DataDisk, Network, OnStorageChange, Probe, ReplaceOn, Source,
-};
-use crate::fleet::{Span, Spanned, Spread, known_keys, limits};
+use crate::fleet::{CloneMode, CloudInit, Network, OnStorageChange, Probe, ReplaceOn, Source};
+use crate::fleet::{Span, Spanned, Spread, TemplateRef, known_keys, limits};
 
 /// The sections that groups refer to; `None` for one that was refused as a whole.
 pub struct Definitions {
@@ -39,8 +41,8 @@ pub struct SpecLayer {
     pub memory: Layered<Spanned<Size>>,
     pub disk: Layered<Spanned<Size>>,
     pub storage: Layered<Spanned<StorageId>>,
-    pub disk_options: Layered<Spanned<DiskOptions>>,
-    pub data_disks: Layered<Vec<Spanned<DataDisk>>>,
+    pub disk_options: Layered<Spanned<OptionsLayer>>,
+    pub data_disks: Layered<Vec<DiskLayer>>,
     pub networks: Layered<Vec<Spanned<Arc<Network>>>>,
     pub pci: Layered<Vec<Spanned<pb::PciDevice>>>,
     pub nodes: Layered<Spanned<Vec<Spanned<NodeName>>>>,
@@ -49,22 +51,18 @@ pub struct SpecLayer {
     pub tags: Layered<Vec<String>>,
     pub pool: Layered<Spanned<String>>,
     pub description: Layered<String>,
-    pub ha: Layered<Spanned<Ha>>,
+    pub ha: Layered<Spanned<HaLayer>>,
+    pub replicate: Layered<Spanned<ReplicateLayer>>,
+    pub firewall: Layered<Spanned<FirewallLayer>>,
+    pub smbios: Layered<Smbios>,
     pub ready: Layered<Ready>,
     pub protect: Layered<bool>,
     pub stop_timeout: Layered<Duration>,
-    pub options: Layered<Options>,
+    pub options: Layered<QmOptions>,
     pub replace_on: Layered<ReplaceOn>,
     pub on_storage_change: Layered<OnStorageChange>,
     pub rollout: Layered<RolloutLayer>,
     pub adopted: Layered<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ha {
-    Off,
-    On,
-    WithRules,
 }
 
 /// What one layer says of `rollout`.
@@ -115,7 +113,7 @@ pub struct Override {
     pub vmid: Layered<Spanned<Vmid>>,
     pub node: Layered<Spanned<NodeName>>,
     pub ips: Layered<Vec<Spanned<IpAddr>>>,
-    pub mac: Layered<Spanned<String>>,
+    pub mac: Layered<Vec<Spanned<String>>>,
 }
 
 /// One of the key's words, as the variant of that name.
@@ -185,7 +183,7 @@ impl Override {
             vmid: f.read(Key::Vmid, |it| r.value(it, values::vmid)),
             node: f.read(Key::Node, |it| r.value(it, values::name)),
             ips: f.read(Key::Ip, |it| r.list(it, 64, |r, it| r.value(it, values::address))),
-            mac: f.read(Key::Mac, |it| r.value(it, values::mac)),
+            mac: f.read(Key::Mac, |it| r.list(it, 32, |r, it| r.value(it, values::mac))),
         })
     }
 
@@ -218,7 +216,7 @@ impl SpecLayer {
             memory: f.read(Key::Memory, |it| memory(r, it)),
             disk: f.read(Key::Disk, |it| r.value(it, values::disk)),
             storage: f.read(Key::Storage, |it| r.value(it, values::name)),
-            disk_options: f.read(Key::DiskOptions, |it| DiskOptions::read(r, it)),
+            disk_options: f.read(Key::DiskOptions, |it| hardware::disk_options(r, it)),
             data_disks: f.read(Key::DataDisks, |it| hardware::data_disks(r, it)),
             networks: f.read(Key::Networks, |it| networks::used(r, it, defined.networks.as_ref())),
             pci: f.read(Key::Pci, |it| hardware::pci(r, it)),
@@ -228,11 +226,14 @@ impl SpecLayer {
             tags: f.read(Key::Tags, |it| r.list(it, 256, |r, it| r.unspanned(it, values::tag))),
             pool: f.read(Key::Pool, |it| r.value(it, values::pool)),
             description: f.read(Key::Description, |it| r.unspanned(it, values::description)),
-            ha: f.read(Key::Ha, |it| ha(r, it)),
+            ha: f.read(Key::Ha, |it| HaLayer::read(r, it)),
+            replicate: f.read(Key::Replicate, |it| ReplicateLayer::read(r, it)),
+            firewall: f.read(Key::Firewall, |it| FirewallLayer::read(r, it)),
+            smbios: f.read(Key::Smbios, |it| hardware::smbios(r, it)),
             ready: f.read(Key::Ready, |it| ready(r, it)),
             protect: f.read(Key::Protect, |it| r.unspanned(it, boolean)),
             stop_timeout: f.read(Key::StopTimeout, |it| r.unspanned(it, values::duration)),
-            options: f.read(Key::Options, |it| hardware::options(r, it)),
+            options: f.read(Key::Options, |it| options::read(r, it)),
             replace_on: f.read(Key::ReplaceOn, |it| replace_on(r, it)),
             on_storage_change: f.read(Key::OnStorageChange, |it| Some(choice(r, it)?.value)),
             rollout: f.read(Key::Rollout, |it| rollout(r, it)),
@@ -252,10 +253,14 @@ impl SpecLayer {
         }
         replacing! {
             source clone memory disk storage data_disks networks pci nodes
-            start tags pool description ha protect stop_timeout replace_on on_storage_change adopted;
+            start tags pool description protect stop_timeout replace_on on_storage_change adopted;
             plain: lower.plain.clone().into_iter().chain(self.plain.clone()).collect(),
             rollout: self.rollout.merged(&lower.rollout, RolloutLayer::over),
-            disk_options: self.disk_options.merged(&lower.disk_options, |a, b| a.with(a.over(b))),
+            disk_options: self.disk_options.merged(&lower.disk_options, |a, b| a.with(tuning::over(a, b))),
+            smbios: self.smbios.merged(&lower.smbios, tuning::over),
+            ha: self.ha.merged(&lower.ha, |a, b| a.with(a.over(b))),
+            replicate: self.replicate.merged(&lower.replicate, |a, b| a.with(a.over(b))),
+            firewall: self.firewall.merged(&lower.firewall, |a, b| a.with(a.over(b))),
             cloud_init: self.cloud_init.merged(&lower.cloud_init, |a, b| a.with(a.over(b))),
             ready: self.ready.merged(&lower.ready, |upper, lower| Ready {
                 probe: upper.probe.over(&lower.probe),
@@ -271,7 +276,7 @@ impl SpecLayer {
 /// `image` and `template` are one setting, so that either replaces the other.
 fn source(r: &mut Reader, f: &Fields, defined: &Definitions) -> Layered<Spanned<Source>> {
     let image = f.read(Key::Image, |it| images::used(r, it, defined.images.as_ref()));
-    let template = f.read(Key::Template, |it| r.value(it, images::template));
+    let template = f.read(Key::Template, |it| template(r, it));
     if let [(_, first), (_, second)] = f.any_of(&["image", "template"]).as_slice() {
         let message = format!("both {} and {} are set", first.path, second.path);
         r.error(&r.key_span(second), message, "a VM comes from one or the other; remove one");
@@ -282,6 +287,21 @@ fn source(r: &mut Reader, f: &Fields, defined: &Definitions) -> Layered<Spanned<
         (Layered::Invalid, _) | (_, Layered::Invalid) => Layered::Invalid,
         (image, template) => image.over(&template),
     }
+}
+
+fn template(r: &mut Reader, field: &Field) -> Option<Spanned<Source>> {
+    if field.node.entries().is_empty() {
+        return r.value(field, images::template);
+    }
+    let f = r.map(field, known_keys::TEMPLATE)?;
+    let tags = r.required(field, &f, "tags", "[debian, stable]")?;
+    let mut list = r.list(tags, 16, |r, it| Some(r.unspanned(it, values::tag)?.to_lowercase()))?;
+    if list.is_empty() {
+        return r.refuse(tags, format!("{} names no tag", tags.path), "name at least one");
+    }
+    list.sort();
+    list.dedup();
+    Some(r.spanned(tags, Source::Template(TemplateRef::Tags(list.join(";")))))
 }
 
 fn memory(r: &mut Reader, field: &Field) -> Option<Spanned<Size>> {
@@ -301,15 +321,6 @@ fn nodes(r: &mut Reader, field: &Field) -> Option<Spanned<Vec<Spanned<NodeName>>
         return r.refuse(field, format!("{} allows no node", field.path), hint);
     }
     Some(r.spanned(field, nodes))
-}
-
-/// A map turns HA on, whatever it holds.
-fn ha(r: &mut Reader, field: &Field) -> Option<Spanned<Ha>> {
-    if field.node.text().is_some() {
-        return r.value(field, |text| Ok(if boolean(text)? { Ha::On } else { Ha::Off }));
-    }
-    let rules = r.map(field, known_keys::HA)?.read("rules", |it| r.unspanned(it, boolean));
-    Some(r.spanned(field, if rules.get() == Some(&true) { Ha::WithRules } else { Ha::On }))
 }
 
 fn ready(r: &mut Reader, field: &Field) -> Option<Ready> {

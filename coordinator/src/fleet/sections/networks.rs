@@ -8,10 +8,11 @@ use std::sync::Arc;
 use drover_proto::vm_settings::Shape;
 use ipnet::IpNet;
 
-use crate::fleet::read::values::{self, Checked, invalid};
+use super::tuning;
+use crate::fleet::read::values::{self, Checked, ValueError, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
 use crate::fleet::text::{excerpt, suggest};
-use crate::fleet::{AddressPool, Network, Spanned, known_keys};
+use crate::fleet::{AddressPool, Network, Spanned, VmSpec, known_keys};
 
 /// By key; `None` for one whose error has been reported.
 pub type Networks = BTreeMap<String, Option<Arc<Network>>>;
@@ -40,7 +41,7 @@ pub fn used(
 }
 
 fn network(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Network>> {
-    let fields = r.map(field, known_keys::NETWORK)?;
+    let fields = r.map(field, &known_keys::NETWORK)?;
     let bridge =
         r.required(field, &fields, "bridge", "vmbr0").and_then(|it| r.value(it, values::bridge));
     let vlan = fields.read("vlan", |it| Some(r.number(it)?.value)).into_option();
@@ -49,17 +50,69 @@ fn network(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Network>> {
     let dns = fields.read("dns", |it| r.list(it, 16, |r, it| r.unspanned(it, values::address)));
     let search =
         fields.read("search", |it| r.list(it, 16, |r, it| r.unspanned(it, values::domain)));
-    let pools = pools(r, &fields);
+    let default_route =
+        fields.read("default_route", |it| r.value(it, values::boolean)).into_option();
+    let options = tuning::finish(&tuning::read(r, &fields, drover_proto::tuning::NIC));
+    let pools = pools(r, &fields)?;
+    let (mode4, mode6) = (mode(&fields, "subnet"), mode(&fields, "subnet6"));
+    if let Some(second) =
+        fields.get("subnet6").filter(|_| mode6.is_some() && pools.iter().any(is_v6))
+    {
+        let hint = "write IPv4 as `subnet`, and IPv6 beside it as `subnet6`";
+        return r.refuse(
+            second,
+            format!("{} is a second way to an IPv6 address", second.path),
+            hint,
+        );
+    }
+    // Only what differs from the default is kept, so that saying the default changes nothing.
+    let mode4 = mode4.filter(|mode| (*mode == "dhcp") == pools.iter().any(is_v6));
     Some(Arc::new(Network {
         name: excerpt(name),
         bridge: bridge?,
         vlan,
         mtu,
         firewall,
-        pools: pools?,
+        options,
+        pools,
+        mode4,
+        mode6,
+        default_route,
         dns: dns.into_option().unwrap_or_default(),
         search: search.into_option().unwrap_or_default(),
     }))
+}
+
+/// The word that stands in place of a subnet, if one does.
+fn mode(fields: &Fields, key: &str) -> Option<&'static str> {
+    let (text, words) = (
+        fields.get(key)?.node.text()?,
+        if key == "subnet" { ["dhcp", "none"] } else { ["auto", "dhcp"] },
+    );
+    words.into_iter().find(|word| word.eq_ignore_ascii_case(text.trim()))
+}
+
+fn is_v6(pool: &AddressPool) -> bool {
+    pool.subnet.addr().is_ipv6()
+}
+
+/// At most one of a VM's networks may claim the default route of an address family.
+pub fn check_default_routes(r: &mut Reader, spec: &VmSpec) {
+    for v6 in [false, true] {
+        let claims = spec.networks.iter().flatten().filter(|network| {
+            network.default_route.as_deref() == Some(&true)
+                && network.pools.iter().any(|pool| is_v6(pool) == v6 && pool.gateway.is_some())
+        });
+        if let [first, second, ..] = Vec::from_iter(claims)[..]
+            && first.name != second.name
+        {
+            let message = format!(
+                "networks {} and {} both have `default_route: true`",
+                first.name, second.name
+            );
+            r.error(&second.place, message, "a VM has one; leave the key out of the other");
+        }
+    }
 }
 
 fn mtu(text: &str, shape: Shape) -> Checked<u32> {
@@ -75,7 +128,7 @@ fn pools(r: &mut Reader, fields: &Fields) -> Option<Vec<AddressPool>> {
     if first.is_invalid() || second.is_invalid() {
         return None;
     }
-    let is_v6 = |pool: &AddressPool| pool.subnet.addr().is_ipv6();
+
     if let Some(second) = second.get() {
         let Spanned { place, value } = &second.subnet;
         if !is_v6(second) || first.get().is_some_and(is_v6) {
@@ -106,15 +159,25 @@ fn pools(r: &mut Reader, fields: &Fields) -> Option<Vec<AddressPool>> {
 
 fn pool(r: &mut Reader, fields: &Fields, keys: [&str; 3]) -> Layered<AddressPool> {
     let [subnet_key, gateway_key, range_key] = keys;
-    let subnet = fields.read(subnet_key, |it| r.value(it, subnet));
+    let subnet = match mode(fields, subnet_key) {
+        Some(_) => Layered::Unset,
+        None => fields.read(subnet_key, |it| {
+            r.value(it, |text| subnet(text).map_err(|it| with_words(it, text, subnet_key)))
+        }),
+    };
     let net = subnet.get().map(|subnet| subnet.value);
-    let gateway = fields.read(gateway_key, |it| r.unspanned(it, |text| gateway(text, net)));
+    let on_link =
+        fields.read("on_link", |it| r.unspanned(it, values::boolean)).get() == Some(&true);
+    let gateway =
+        fields.read(gateway_key, |it| r.unspanned(it, |text| gateway(text, net, on_link)));
     let range = fields.read(range_key, |it| r.value(it, |text| range(text, net)));
     match subnet {
         Layered::Set(subnet) if !range.is_invalid() => Layered::Set(AddressPool {
-            subnet,
             gateway: gateway.into_option(),
-            range: range.into_option(),
+            range: range.into_option().or_else(|| {
+                is_one_address(&subnet).then(|| subnet.with(subnet.addr()..=subnet.addr()))
+            }),
+            subnet,
             exclude: Vec::new(),
         }),
         Layered::Set(_) | Layered::Invalid => Layered::Invalid,
@@ -126,6 +189,19 @@ fn pool(r: &mut Reader, fields: &Fields, keys: [&str; 3]) -> Layered<AddressPool
             Layered::Invalid
         }
     }
+}
+
+fn with_words(error: ValueError, text: &str, key: &str) -> ValueError {
+    let words = if key == "subnet" { "`dhcp` or `none`" } else { "`auto` for SLAAC, or `dhcp`" };
+    if text.contains(['.', ':']) {
+        error
+    } else {
+        invalid(error.why, format!("{}; or {words}", error.hint))
+    }
+}
+
+fn is_one_address(net: &IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
 }
 
 fn subnet(text: &str) -> Checked<IpNet> {
@@ -147,15 +223,21 @@ pub fn is_host_of(net: &IpNet, address: IpAddr) -> bool {
     net.contains(&address) && (point_to_point || !reserved)
 }
 
-fn gateway(text: &str, net: Option<IpNet>) -> Checked<IpAddr> {
+fn gateway(text: &str, net: Option<IpNet>, on_link: bool) -> Checked<IpAddr> {
     let address = values::address(text)?;
     let Some(net) = net else { return Ok(address) };
+    let is_outside = address.is_ipv4() == net.addr().is_ipv4() && !net.contains(&address);
     // IPv6 routers are commonly reached by their link-local address.
-    let on_link = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-    if is_host_of(&net, address) || on_link && net.addr().is_ipv6() {
+    let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    let may_be_outside = on_link || is_link_local || is_one_address(&net);
+    if (is_outside && may_be_outside) || (is_host_of(&net, address) && !is_one_address(&net)) {
         return Ok(address);
     }
-    Err(invalid(format!("is not a host of the subnet {net}"), "correct the gateway or the subnet"))
+    let otherwise = if is_outside { ", or add `on_link: true`" } else { "" };
+    Err(invalid(
+        format!("is not a host of the subnet {net}"),
+        format!("correct the gateway or the subnet{otherwise}"),
+    ))
 }
 
 fn range(text: &str, net: Option<IpNet>) -> Checked<RangeInclusive<IpAddr>> {
@@ -166,7 +248,7 @@ fn range(text: &str, net: Option<IpNet>) -> Checked<RangeInclusive<IpAddr>> {
 }
 
 /// One address, `FIRST-LAST`, or a subnet.
-fn address_range(text: &str) -> Checked<RangeInclusive<IpAddr>> {
+pub fn address_range(text: &str) -> Checked<RangeInclusive<IpAddr>> {
     if text.contains('/') && !text.contains('-') {
         return subnet(text).map(|net| net.network()..=net.broadcast());
     }

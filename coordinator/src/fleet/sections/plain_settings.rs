@@ -34,7 +34,10 @@ fn value(text: &str, shape: Shape) -> Checked<Value> {
         Shape::Words(_) => values::word(text, shape)?.to_owned().into(),
         Shape::Properties([(_, main), ..]) => {
             let (first, rest) = properties(text, shape)?;
-            format!("{}{rest}", value(first, *main)?).into()
+            match first {
+                "" if !rest.is_empty() => rest.trim_start_matches(',').to_owned().into(),
+                _ => format!("{}{rest}", value(first, *main)?).into(),
+            }
         }
         _ => text.to_owned().into(),
     })
@@ -47,7 +50,7 @@ fn properties(text: &str, shape: Shape) -> Checked<(&str, String)> {
     };
     let (mut parts, named) = (Vec::from_iter(text.split(',')), format!("{main}="));
     let main_at = parts.iter().position(|part| !part.contains('=') || part.starts_with(&named));
-    let (first, mut rest) = (parts.remove(main_at.unwrap_or(0)), String::new());
+    let (first, mut rest) = (main_at.map_or("", |at| parts.remove(at)), String::new());
     for part in parts {
         let (key, text) = part.split_once('=').unwrap_or((part, ""));
         let Some((_, shape)) = known.iter().find(|(name, _)| *name == key) else {

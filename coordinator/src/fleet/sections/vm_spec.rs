@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use drover_proto::vm_settings::{Key, Plain, Value};
 
-use super::layers::{Ha, RolloutLayer, SpecLayer};
+use super::availability::ReplicateLayer;
+use super::firewall::{self, FirewallLayer};
+use super::layers::{RolloutLayer, SpecLayer};
+use super::{hardware, networks, tuning};
 use crate::fleet::read::{Layered, Reader};
 use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
 
@@ -29,6 +32,9 @@ pub fn build(
     };
     let mut spec = with_defaults(layer, source, cloud_init, here);
     check_plain_options(r, &mut spec);
+    check_adopted_slots(r, &spec);
+    networks::check_default_routes(r, &spec);
+    firewall::check_networks(r, &spec);
     check_drive_format(r, &spec);
     r.charge(place, estimated_bytes(&spec))?;
     Some(Arc::new(spec))
@@ -55,6 +61,8 @@ fn with_defaults(
         (Key::Networks, layer.networks.is_invalid()),
         (Key::Adopted, layer.adopted.is_invalid()),
     ];
+    let (flags, boot_disk_options) =
+        layer.disk_options.get().map(|it| hardware::finish_disk_options(it)).unwrap_or_default();
     let mut plain = layer.plain.iter().filter_map(|(key, it)| Some((*key, it.cloned()?))).collect();
     VmSpec {
         source,
@@ -69,8 +77,18 @@ fn with_defaults(
         memory: layer.memory.cloned(),
         disk: layer.disk.cloned(),
         storage: layer.storage.cloned(),
-        disk_options: layer.disk_options.get().map(|options| options.with(options.finish())),
-        data_disks: layer.data_disks.cloned().unwrap_or_default(),
+        disk_options: layer.disk_options.get().map(|options| options.with(flags)),
+        data_disks: layer
+            .data_disks
+            .get()
+            .into_iter()
+            .flatten()
+            .map(|it| it.finish(flags, &boot_disk_options))
+            .collect(),
+        boot_disk_options,
+        smbios: layer.smbios.get().map(|fields| tuning::finish(fields).0).unwrap_or_default(),
+        firewall: layer.firewall.get().and_then(FirewallLayer::finish),
+        replicate: layer.replicate.get().and_then(ReplicateLayer::finish),
         networks: layer.networks.cloned(),
         pci: layer.pci.cloned().unwrap_or_default(),
         nodes: layer.nodes.cloned(),
@@ -79,8 +97,9 @@ fn with_defaults(
         tags: layer.tags.cloned().unwrap_or_default(),
         pool: layer.pool.cloned(),
         description: layer.description.cloned(),
-        ha: layer.ha.get().map(|ha| ha.with(ha.value != Ha::Off)),
-        ha_rules: layer.ha.get().is_some_and(|ha| ha.value == Ha::WithRules),
+        ha: layer.ha.get().map(|ha| ha.with(ha.on)),
+        ha_rules: layer.ha.get().is_some_and(|ha| ha.rules.get() == Some(&true)),
+        ha_options: layer.ha.get().map(|ha| tuning::finish(&ha.options)).unwrap_or_default(),
         ready: ready.probe.into_option(),
         ready_timeout: ready.timeout.into_option().unwrap_or(defaults.ready_timeout),
         protect: layer.protect.cloned().unwrap_or(false),
@@ -108,6 +127,18 @@ fn take<T: TryFrom<Value>>(
 ) -> Option<Spanned<T>> {
     let Spanned { value, place } = plain.remove(&key)?;
     Some(Spanned { value: value.try_into().ok()?, place })
+}
+
+/// A disk that is known only by its slot could not be told from its successor in a replace.
+fn check_adopted_slots(r: &mut Reader, spec: &VmSpec) {
+    let erasable = spec.data_disks.iter().filter(|disk| spec.adopted && !disk.keep);
+    for slot in erasable.filter_map(|disk| disk.slot.as_ref()) {
+        let message = format!(
+            "{} names a disk that drover did not make, so it needs `keep: true`",
+            slot.place.path
+        );
+        r.error(&slot.place, message, "add that; to erase the disk, take it out of `data_disks`");
+    }
 }
 
 /// A plain setting may also be written under `options`, but not both ways at once.
@@ -142,6 +173,9 @@ fn estimated_bytes(spec: &VmSpec) -> usize {
     let items = spec.data_disks.len()
         + spec.options.len()
         + spec.other_plain.len()
+        + spec.firewall.as_ref().map_or(0, |it| it.groups.len() + 4 * it.rules.len())
+        + spec.data_disks.iter().map(|disk| disk.options.0.len()).sum::<usize>()
+        + spec.smbios.values().map(|text| 1 + text.len() / ITEM).sum::<usize>()
         + spec.networks.as_ref().map_or(0, Vec::len)
         + spec.nodes.as_ref().map_or(0, |nodes| nodes.len());
     size_of::<VmSpec>() + items * ITEM + texts.map(|text| text.len() + 48).sum::<usize>()

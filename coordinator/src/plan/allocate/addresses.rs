@@ -241,9 +241,8 @@ impl<'a> AddressBook<'a> {
                 *slot = Some(ip.value);
             }
         }
-        if let Some(mac) = vm.mac.as_ref().filter(|mac| !claim.macs.contains(mac))
-            && let Some(holder) = self.macs.insert(mac.value.clone(), planned)
-        {
+        for mac in vm.macs().filter(|mac| !claim.macs.contains(mac)) {
+            let Some(holder) = self.macs.insert(mac.value.clone(), planned) else { continue };
             let message =
                 format!("{} is already the MAC address of {}", mac.value, holder.describe());
             refuse("mac", mac.place.problem(message).hint("choose another, or leave `mac` out"));

@@ -36,6 +36,9 @@ pub fn is_named(guest: &pb::Guest, named: &TemplateRef) -> bool {
     match named {
         TemplateRef::Name(name) => guest.name == *name,
         TemplateRef::Vmid(vmid) => guest.vmid == vmid.get(),
+        TemplateRef::Tags(tags) => {
+            tags.split(';').all(|tag| guest.tags.iter().any(|it| it.eq_ignore_ascii_case(tag)))
+        }
     }
 }
 

@@ -10,9 +10,10 @@ use drover_proto::vm_settings::{Effect, Key};
 
 use super::field::Field;
 use crate::fleet::{CloneMode, CloudInit, DataDisk, Group, ImageOrigin, Network, Probe, Secret};
-use crate::fleet::{Source, Spread, Vm, VmSpec};
+use crate::fleet::{Replicas, Replicate, Source, Spread, Vm, VmSpec};
 use crate::plan::cluster::Cluster;
-use crate::plan::model::{Input, join};
+use crate::plan::guest_spec::firewall;
+use crate::plan::model::{Input, count, join};
 use crate::store::UrlKey;
 
 pub type AppliedConfig = BTreeMap<String, String>;
@@ -57,6 +58,28 @@ pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -
             [("discard", discard), ("ssd", ssd), ("iothread", iothread), ("backup", backup)]
         {
             put(&Field::Part(Key::DiskOptions, part), on.map(|on| on.to_string()));
+        }
+    }
+    let options = [
+        (Key::DiskOptions, &spec.boot_disk_options.0),
+        (Key::Ha, &spec.ha_options.0),
+        (Key::Smbios, &spec.smbios),
+    ];
+    for (key, options) in options {
+        options
+            .iter()
+            .for_each(|(name, value)| put(&Field::Part(key, name), Some(value.value.clone())));
+    }
+    if let Some(pb::Firewall { options, rules, .. }) = firewall(spec) {
+        options
+            .into_iter()
+            .for_each(|(name, value)| put(&Field::Part(Key::Firewall, &name), Some(value)));
+        for (rule, number) in rules.iter().zip(1..) {
+            let line = rule.line(rule.nic.map(|nic| format!("net{nic}")).as_deref());
+            put(
+                &Field::Part(Key::Firewall, &format!("rule {number}")),
+                Some(line.trim_end_matches(" # drover").to_owned()),
+            );
         }
     }
     for (option, value) in &spec.options {
@@ -116,6 +139,8 @@ fn canonical_text(
         Key::Pool => spec.pool.as_ref()?.to_string(),
         Key::Description => spec.description.as_ref()?.trim_end().to_owned(),
         Key::Ha => spec.ha.as_deref().filter(|on| **on)?.to_string(),
+        Key::Replicate => replicate(spec.replicate.as_ref()?),
+        Key::Firewall => spec.firewall.as_ref().map(|_| true)?.to_string(),
         Key::Ready => probe(spec.ready.as_ref()?),
         Key::Protect => spec.protect.then_some(true)?.to_string(),
         Key::StopTimeout => format!("{}s", spec.stop_timeout.as_secs()),
@@ -124,7 +149,13 @@ fn canonical_text(
         Key::ApartFrom => set(group.apart_from.iter().map(|name| name.as_str())),
         Key::After => set(group.after.iter().map(|name| name.as_str())),
         // Recorded part by part in `of_spec`, or VM by VM in `of_vm`.
-        Key::DiskOptions | Key::Options | Key::Vmid | Key::Node | Key::Ip | Key::Mac => {
+        Key::DiskOptions
+        | Key::Options
+        | Key::Smbios
+        | Key::Vmid
+        | Key::Node
+        | Key::Ip
+        | Key::Mac => {
             return None;
         }
         // `Effect::None`.
@@ -145,7 +176,7 @@ pub fn of_vm(of_spec: &AppliedConfig, vm: &Vm) -> AppliedConfig {
         ("index", Some(vm.index.to_string())),
         (Key::Vmid.name(), vm.vmid.as_deref().map(ToString::to_string)),
         (Key::Node.name(), vm.node.as_deref().map(ToString::to_string)),
-        (Key::Mac.name(), vm.mac.as_deref().cloned()),
+        (Key::Mac.name(), vm.mac.as_ref().map(|_| join(vm.macs().map(|mac| &mac.value), ", "))),
         (Key::Ip.name(), (!vm.ips.is_empty()).then(|| set(vm.ips.iter().map(|ip| ip.value)))),
     ];
     let mut config = of_spec.clone();
@@ -160,11 +191,20 @@ fn set<T: Ord + Display>(items: impl Iterator<Item = T>) -> String {
 fn data_disk(disk: &DataDisk) -> String {
     let storage = disk.storage.as_deref().map(|id| format!(" on {id}")).unwrap_or_default();
     let keep = if disk.keep { " keep" } else { "" };
-    format!("{} {}{storage}{keep}", disk.name, disk.size.exact())
+    let slot = disk.slot.as_deref().map(|slot| format!(" at {slot}")).unwrap_or_default();
+    format!("{} {}{storage}{keep}{slot} {}", disk.name, disk.size.exact(), disk.options)
+        .trim_end()
+        .to_owned()
 }
 
 fn pci_device(device: &pb::PciDevice) -> String {
-    join([&device.mapping].into_iter().chain(&device.mdev), " ")
+    join(
+        [&device.mapping]
+            .into_iter()
+            .chain(&device.mdev)
+            .chain(Some(&device.options).filter(|it| !it.is_empty())),
+        " ",
+    )
 }
 
 /// Only what reaches the VM: a network's name, `range` and `exclude` may change freely.
@@ -173,6 +213,10 @@ fn network(network: &Network) -> String {
     words.extend(network.vlan.map(|vlan| format!("vlan {vlan}")));
     words.extend(network.mtu.map(|mtu| format!("mtu {mtu}")));
     words.extend(network.firewall.map(|on| format!("firewall {on}")));
+    words.extend(network.options.iter().map(|(name, value)| format!("{name}={}", value.value)));
+    words.extend(network.mode4.map(|mode| format!("ipv4 {mode}")));
+    words.extend(network.mode6.map(|mode| format!("ipv6 {mode}")));
+    words.extend(network.default_route.as_deref().map(|on| format!("default_route {on}")));
     let mut pools: Vec<_> = network.pools.iter().collect();
     pools.sort_by_key(|pool| pool.subnet.value);
     for pool in pools {
@@ -182,6 +226,17 @@ fn network(network: &Network) -> String {
     words.extend(network.dns.iter().map(|server| format!("dns {server}")));
     words.extend(network.search.iter().map(|domain| format!("search {domain}")));
     words.join(" ")
+}
+
+fn replicate(Replicate { to, schedule, rate }: &Replicate) -> String {
+    let to = match &**to {
+        Replicas::Count(nodes) => count(*nodes as usize, "node"),
+        Replicas::Nodes(named) => set(named.iter().map(|name| name.as_str())),
+    };
+    format!(
+        "to {to} at {schedule}{}",
+        rate.as_ref().map(|rate| format!(", up to {rate}M")).unwrap_or_default()
+    )
 }
 
 /// A keyed digest, since it covers secrets.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use drover_proto::vm_settings::Plain;
 use drover_proto::{FleetName, pb};
 
+use super::nics::{AllGateways, nics};
 use super::readiness::seconds;
 use crate::fleet::cloud_init::Documents;
 use crate::fleet::{Group, Network, Secret, Source, Vm, VmSpec};
@@ -40,6 +41,7 @@ pub fn vm_role(fleet: &FleetName, group: &Group, vm: &Vm, asked: AppliedConfig) 
 /// The network has settings that only cloud-init can bring into the guest.
 pub fn configures_guest(network: &Network) -> bool {
     !(network.pools.is_empty() && network.dns.is_empty() && network.search.is_empty())
+        || network.mode6.is_some()
 }
 
 /// What the planner has chosen for a VM, beyond what its spec says.
@@ -52,6 +54,9 @@ pub struct PlannedSettings<'a> {
     /// It begins as a bare disk, so it needs a NIC and a cloud-init drive.
     pub from_image: bool,
     pub guest_agent: bool,
+    pub gateways: AllGateways,
+    /// With `replicate`: the nodes that hold its disks.
+    pub replicas: Vec<String>,
 }
 
 /// `seal` swaps a secret for the digest that stands for it.
@@ -60,7 +65,15 @@ pub fn vm_settings(
     planned: PlannedSettings,
     seal: impl FnMut(Secret) -> String,
 ) -> pb::Settings {
-    let PlannedSettings { data_storages, snippets, ips, from_image, guest_agent } = planned;
+    let PlannedSettings {
+        data_storages,
+        snippets,
+        ips,
+        from_image,
+        guest_agent,
+        gateways,
+        replicas,
+    } = planned;
     let spec = &*vm.spec;
     let data_disks =
         spec.data_disks.iter().zip(data_storages).map(|(disk, storage)| pb::DataDisk {
@@ -68,6 +81,8 @@ pub fn vm_settings(
             bytes: disk.size.0,
             storage: storage.to_owned(),
             keep: disk.keep,
+            options: disk.options.to_string(),
+            slot: disk.slot.as_deref().cloned().unwrap_or_default(),
         });
     let options = spec.options.iter().map(|(key, value)| (key.clone(), value.value.clone()));
     let mut settings = pb::Settings {
@@ -75,7 +90,7 @@ pub fn vm_settings(
         disk_bytes: spec.disk.as_ref().map(|disk| disk.0),
         disk_options: spec.disk_options.as_deref().copied(),
         data_disks: data_disks.collect(),
-        nics: nics(vm, ips, from_image),
+        nics: nics(vm, ips, from_image, gateways),
         pci: spec.pci.iter().map(|device| device.value.clone()).collect(),
         cloud_init: cloud_init(spec, from_image, snippets, seal),
         tags: spec.tags.clone(),
@@ -83,6 +98,19 @@ pub fn vm_settings(
         description: spec.description.clone(),
         ha: spec.ha.as_deref() == Some(&true),
         ha_rules: spec.ha_rules,
+        ha_options: spec.ha_options.to_string(),
+        boot_disk_options: spec.boot_disk_options.to_string(),
+        smbios: spec
+            .smbios
+            .iter()
+            .map(|(field, text)| ((*field).into(), text.value.clone()))
+            .collect(),
+        firewall: firewall(spec),
+        replication: spec.replicate.as_ref().map(|it| pb::Replication {
+            nodes: replicas,
+            schedule: it.schedule.clone(),
+            rate: it.rate.clone().unwrap_or_default(),
+        }),
         guest_agent,
         options: options.collect(),
         ..Default::default()
@@ -93,6 +121,11 @@ pub fn vm_settings(
     settings
 }
 
+pub fn firewall(spec: &VmSpec) -> Option<pb::Firewall> {
+    let networks = spec.networks.iter().flatten().map(|network| network.name.as_str());
+    spec.firewall.as_ref().map(|firewall| firewall.for_agent(&Vec::from_iter(networks)))
+}
+
 /// Whether the VM can take another VMID when its own turns out to be taken.
 pub fn may_be_renumbered(vm: &Vm) -> bool {
     vm.vmid.is_none() && !vm.spec.cloud_init.as_ref().is_some_and(|init| init.uses_vmid())
@@ -100,46 +133,6 @@ pub fn may_be_renumbered(vm: &Vm) -> bool {
 
 pub fn is_from_image(spec: &VmSpec) -> bool {
     matches!(spec.source.value, Source::Image(_))
-}
-
-fn nics(vm: &Vm, ips: &[IpAddr], from_image: bool) -> Option<pb::Nics> {
-    let mut ips = ips.iter();
-    let mut list = match &vm.spec.networks {
-        Some(networks) => networks.iter().map(|network| nic(network, &mut ips)).collect(),
-        None if from_image => {
-            vec![pb::Nic { bridge: IMAGE_BRIDGE.to_owned(), ..Default::default() }]
-        }
-        None => return None,
-    };
-    if let Some(first) = list.first_mut() {
-        first.mac = vm.mac.as_deref().cloned();
-    }
-    Some(pb::Nics { list, implied: vm.spec.networks.is_none() })
-}
-
-fn nic<'a>(network: &Network, ips: impl Iterator<Item = &'a IpAddr>) -> pb::Nic {
-    let Network { bridge, vlan, mtu, firewall, .. } = network;
-    let mut nic = pb::Nic {
-        bridge: bridge.value.clone(),
-        vlan: *vlan,
-        mtu: *mtu,
-        firewall: *firewall,
-        ..Default::default()
-    };
-    for (pool, ip) in network.pools.iter().zip(ips) {
-        let address = Some(format!("{ip}/{}", pool.subnet.prefix_len()));
-        let gateway = pool.gateway.map(|gateway| gateway.to_string());
-        match ip {
-            IpAddr::V4(_) => (nic.ipv4, nic.gateway4) = (address, gateway),
-            IpAddr::V6(_) => (nic.ipv6, nic.gateway6) = (address, gateway),
-        }
-    }
-    nic
-}
-
-/// The part of a NIC that cloud-init brings into the guest.
-pub fn ip_config(nic: &pb::Nic) -> [Option<String>; 4] {
-    [&nic.ipv4, &nic.gateway4, &nic.ipv6, &nic.gateway6].map(Option::clone)
 }
 
 fn cloud_init(

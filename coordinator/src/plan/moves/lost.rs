@@ -1,7 +1,7 @@
 //! `node lost`: gives the VMs of a node that is gone for good to the others.
 //!
 //! A VM's config outlives its node, so the next one takes that over, and with it the VMID, the MACs and
-//! every disk on shared storage. A VM that had local disks is then given new ones, as in a replace.
+//! every disk on shared storage or in a replica. A VM that had other disks is then given new ones, as in a replace.
 
 use std::collections::BTreeMap;
 
@@ -16,13 +16,14 @@ use super::commands::{home_after_leaving, note_other_guests, open_nodes, vms_of}
 use super::mover::{Blocked, Mover, working_node};
 use super::output::{MoveInput, MovePlan};
 use super::relocate::{Candidate, relocate};
+use super::replica::Replicas;
 use super::route::Route;
 use super::volumes::storage_of;
 use crate::fleet::Rollout;
 use crate::plan::cluster::{Cluster, Node};
 use crate::plan::context::Resources;
 use crate::plan::erasure::{Consent, ObservedGuest, owner_of};
-use crate::plan::model::{Plan, action, count, settings_of, target_of};
+use crate::plan::model::{Plan, action, count, list, settings_of, target_of};
 use crate::plan::replace::{RecordedSource, resources_for_replace};
 use crate::store::GuestRecord;
 
@@ -107,6 +108,8 @@ struct Casualty<'a> {
     mover: Mover<'a>,
     /// Those that only the lost node can reach, the cloud-init drive aside.
     lost_volumes: Vec<String>,
+    /// Those that would be among them, but for their replicas.
+    replicas: Replicas<'a>,
     consent: Consent,
     /// Set if it needs new disks.
     source: Option<RecordedSource>,
@@ -185,12 +188,15 @@ fn assess<'a>(
     let lost_volumes =
         guest.volumes.iter().filter(|id| !is_shared(storage_of(id)) && !is_cloud_init(id));
     let mover = Mover { record, guest, mobility };
-    let mut casualty = Casualty {
-        mover,
-        lost_volumes: lost_volumes.cloned().collect(),
-        consent: Consent::default(),
-        source: None,
+    let mut lost_volumes = Vec::from_iter(lost_volumes.cloned());
+    let replicas = if record.goal == Goal::Absent {
+        Replicas::default()
+    } else {
+        Replicas::of(cluster, &mover, &lost_volumes)
     };
+    lost_volumes.retain(|id| !replicas.volumes.contains(id));
+    let mut casualty =
+        Casualty { mover, lost_volumes, replicas, consent: Consent::default(), source: None };
     if record.goal != Goal::Absent {
         mover.check_unpinned().map_err(|it| Blocked { hint: forget.clone(), ..it })?;
         casualty
@@ -233,7 +239,8 @@ impl<'a> Casualty<'a> {
             .iter()
             .any(|it| it.key == guest.boot_disk && self.lost_volumes.contains(&it.volume));
         let rebuilds = boot_is_lost
-            || lost.iter().any(needs_disks)
+            // The next apply gives a VM that runs from its replica the data disks that were left out of that.
+|| (self.replicas.volumes.is_empty() && lost.iter().any(needs_disks))
             || record.is_mid_swap()
             || (record.errand.kind() == OpKind::Replace
                 && !record.has_succeeded()
@@ -296,6 +303,7 @@ impl<'a> Casualty<'a> {
             node: node.to_owned(),
             lost: true,
             lost_volumes,
+            replicated_volumes: self.replicas.volumes.clone(),
             ..Default::default()
         }
     }
@@ -303,6 +311,11 @@ impl<'a> Casualty<'a> {
     fn route(&'a self, resources: &Resources<'a>, node: &'a Node<'a>) -> Result<Route, Blocked> {
         let (Resources { capacity, .. }, Mover { record, guest, .. }) = (resources, self.mover);
         working_node(capacity.cluster, node.name())?;
+        let replica = self.replicas.offer(node.name());
+        if replica.is_none() && !self.replicas.volumes.is_empty() {
+            let holders = list(self.replicas.holders.iter().map(|(name, _)| name));
+            return Blocked::err(format!("its latest replica is on {holders}"), "make room there");
+        }
         self.mover.check_host(node)?;
         let staying = guest
             .volumes
@@ -332,7 +345,7 @@ impl<'a> Casualty<'a> {
                 remade.filter_map(|disk| capacity.space(node.index, &disk.storage, disk.bytes)),
             );
             how.push("rebuilt from its source, under the same VMID, address and MAC".to_owned());
-        } else {
+        } else if replica.is_none() {
             how.push(format!(
                 "keeps its {} on shared storage",
                 count(
@@ -346,7 +359,7 @@ impl<'a> Casualty<'a> {
                 )
             ));
         }
-        how.extend(self.mover.snippet_note(node));
+        how.extend(replica.into_iter().chain(self.mover.snippet_note(node)));
         Ok(Route { to: self.destination(node.name()), needs, how })
     }
 

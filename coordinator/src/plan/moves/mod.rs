@@ -10,6 +10,7 @@ mod mover;
 mod output;
 mod rebalance;
 mod relocate;
+mod replica;
 mod route;
 mod volumes;
 

@@ -1,12 +1,16 @@
 //! A VM that is to move, and what keeps it from any node or from one.
 
+use std::sync::LazyLock;
+
 use drover_proto::pb::{Failure, Reason};
 use drover_proto::{Version, pb};
 
+use crate::fleet::{Source, VmSpec};
 use crate::plan::cluster::{Cluster, Node, vcpus_of};
 use crate::plan::erasure::protection_of;
-use crate::plan::model::{is_missing_or_gone, settings_of, target_of};
+use crate::plan::model::{is_missing_or_gone, list, settings_of, target_of};
 use crate::plan::placement::{Capacity, Load, Need};
+use crate::plan::startable::{NextConfig, on_node};
 use crate::store::GuestRecord;
 
 #[derive(Clone, Copy)]
@@ -130,6 +134,22 @@ impl<'a> Mover<'a> {
         )
     }
 
+    /// Proxmox moves a replicated VM live only to a node that has its replica. Gives why it must stop otherwise.
+    pub fn check_replica(&self, node: &Node) -> Result<Option<String>, Blocked> {
+        let (replicas, name) = (&self.mobility.replicas, node.name());
+        if replicas.is_empty() || replicas.iter().any(|it| it == name) {
+            return Ok(None);
+        }
+        let why = format!("it is replicated to {}, and not to {name}", list(replicas));
+        match settings_of(&self.record.recipe).replication {
+            Some(_) => Blocked::err(
+                why,
+                format!("move it to one of those, or first add {name} to `replicate.to`"),
+            ),
+            None => Ok(Some(why)),
+        }
+    }
+
     /// The memory, CPUs and devices that it takes on a node, memory first.
     pub fn needs_on(&self, capacity: &Capacity, node: &Node) -> Vec<Need> {
         let (load, wanted) = (self.load(), &settings_of(&self.record.recipe).pci);
@@ -167,6 +187,12 @@ impl<'a> Mover<'a> {
             self.guest.pci_mappings.iter().find(|id| !inventory.pci.iter().any(|it| it.id == **id))
         {
             return lacks(format!("PCI mapping `{id}`"));
+        }
+        static AS_IT_IS: LazyLock<VmSpec> = LazyLock::new(|| VmSpec::of_source(Source::None));
+        if let Some(it) =
+            on_node(&NextConfig::of_vm(&AS_IT_IS, self.guest), node, self.guest.running).pop()
+        {
+            return Blocked::err(format!("on {name}, {}", it.what), it.hint);
         }
         let mut storages =
             self.guest.snippets.values().filter_map(|volume| Some(volume.split_once(':')?.0));

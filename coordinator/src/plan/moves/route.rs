@@ -10,6 +10,7 @@ use super::volumes::{Volume, has_snapshots, volumes_of};
 use crate::plan::cluster::Node;
 use crate::plan::model::{join, list};
 use crate::plan::placement::{Capacity, Need};
+use crate::plan::replication::ZFS;
 
 /// The disks at `keys` of the VM's config are to end up on `storage`.
 #[derive(Default)]
@@ -39,6 +40,7 @@ impl Route {
         let mut why_stop = None;
         if source.index != target.index {
             mover.check_unpinned()?;
+            let unreplicated = mover.check_replica(target)?;
             working_node(capacity.cluster, target.name())?;
             mover.check_host(target)?;
             why_stop = mover
@@ -46,7 +48,8 @@ impl Route {
                 .live_obstacles
                 .first()
                 .cloned()
-                .or_else(|| unlike_cpus(mover, source, target));
+                .or_else(|| unlike_cpus(mover, source, target))
+                .or(unreplicated);
         }
         let trip =
             Trip { capacity, mover, source, target, change, volumes: volumes_of(mover, source)? };
@@ -123,6 +126,14 @@ impl<'a> Trip<'a, '_> {
         let mut plan = DiskPlan::default();
         let moving = || self.volumes.iter().filter(|it| self.changes_storage(it));
         let new = moving().next().map(|_| self.storage_on_target(&change.storage)).transpose()?;
+        if let Some(other) =
+            new.filter(|it| !mover.mobility.replicas.is_empty() && !it.shared && it.r#type != ZFS)
+        {
+            return Blocked::err(
+                format!("it is replicated, and `{}` is not on ZFS", other.id),
+                "end its replication first",
+            );
+        }
         plan.to.storage = new.map(|it| it.id.clone()).unwrap_or_default();
         if source.index == target.index {
             moving().try_for_each(|volume| self.move_disk(volume, source, &mut plan))?;
@@ -167,8 +178,16 @@ impl<'a> Trip<'a, '_> {
                     there.as_ref().map_or(volume.storage, |it| it),
                     live,
                 )?;
-                self.reserve(volume, target, &there?.id, &mut plan);
-                if mover.guest.snapshots > 0 && volume.kind() != Some(Kind::CloudInit) {
+                let there = there?;
+                let has_replica =
+                    there.volumes.iter().any(|it| it.id == volume.id && it.replicated_ms > 0);
+                if !has_replica {
+                    self.reserve(volume, target, &there.id, &mut plan);
+                }
+                if mover.guest.snapshots > 0
+                    && !has_replica
+                    && volume.kind() != Some(Kind::CloudInit)
+                {
                     plan.why_stop = Some("it has snapshots on local storage".to_owned());
                 }
             }

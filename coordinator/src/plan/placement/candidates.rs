@@ -113,6 +113,9 @@ pub struct Requirements<'a> {
     options: Vec<(&'a str, &'a str)>,
     /// An old agent may not know them.
     other_plain: Vec<Plain>,
+    /// All else that decides whether a node's agent knows it and its Proxmox starts it, as text.
+    devices: Vec<String>,
+    start: bool,
     broken: &'a [&'static str],
 }
 
@@ -138,11 +141,16 @@ impl<'a> Requirements<'a> {
             other_plain,
             broken,
             place: _,
-            cpu: _,
+            cpu,
             bios: _,
-            machine: _,
+            machine,
+            boot_disk_options,
+            ha_options,
+            replicate,
+            firewall,
+            smbios,
             disk_options: _,
-            start: _,
+            start,
             onboot: _,
             tags: _,
             pool: _,
@@ -157,6 +165,23 @@ impl<'a> Requirements<'a> {
             adopted: _,
         } = spec;
         let snippets = cloud_init.as_ref().filter(|init| init.needs_snippet());
+        let nics = networks
+            .iter()
+            .flatten()
+            .map(|it| format!("{:?}{}", (it.vlan, it.mtu, it.mode4, it.mode6), it.options));
+        let disks =
+            data_disks.iter().map(|disk| format!("{:?}{}", disk.slot.as_deref(), disk.options));
+        let vga = other_plain.get(&Plain::Vga).map(|it| &it.value);
+        let rest = (
+            cpu.as_deref(),
+            machine.as_deref(),
+            vga,
+            replicate.is_some(),
+            firewall.is_some(),
+            smbios.is_empty(),
+        );
+        let devices = (nics.chain(disks).chain(pci.iter().map(|it| it.options.clone())))
+            .chain([format!("{rest:?}{boot_disk_options};{ha_options}")]);
         Self {
             source: match &source.value {
                 Source::Image(image) => SourceKey::Image(&image.name, &image.origin.value),
@@ -179,6 +204,8 @@ impl<'a> Requirements<'a> {
             ha_rules: *ha_rules,
             options: options.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect(),
             other_plain: other_plain.keys().copied().collect(),
+            devices: devices.collect(),
+            start: *start,
             broken,
         }
     }

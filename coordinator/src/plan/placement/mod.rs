@@ -3,6 +3,8 @@
 //! `node_fit` checks a spec against a node, and `candidates` keeps the nodes that pass. `scheduler`
 //! turns those and the free `capacity` into numbers for `solver`, and `explain` words its result.
 
+mod agent_fit;
+mod availability;
 mod candidates;
 mod capacity;
 mod explain;
@@ -14,6 +16,7 @@ mod ranking;
 mod scheduler;
 mod solver;
 
+pub use candidates::allowed_nodes;
 pub use capacity::{Capacity, Need};
 pub use explain::{describe_shortage, no_room};
 pub use forecast::{Forecast, LoadChanges};

@@ -1,8 +1,7 @@
 //! What a spec would be on one node, or every obstacle that keeps it off that node.
 
-use drover_proto::options::Class;
-use drover_proto::vm_settings::{Key, Plain, Setting};
-use drover_proto::{Size, Version, options, pb};
+use drover_proto::vm_settings::{Key, Plain};
+use drover_proto::{Size, options, pb};
 
 use super::capacity::pci_devices;
 use crate::fleet::{DataDisk, Spanned, VmSpec};
@@ -10,9 +9,9 @@ use crate::plan::cluster::{Cluster, Node, Obstacle, OrObstacle, SizedDisk};
 use crate::plan::cluster::{allow_content_command, boot_storage, usable_storage};
 use crate::plan::diff::Field;
 use crate::plan::guest_spec::{IMAGE_BRIDGE, is_from_image};
-use crate::plan::model::list;
 use crate::plan::sources::default_storage;
 use crate::plan::sources::{CloneStrategy, CloneVia, ResolvedSource, StrategyChooser};
+use crate::plan::startable::{Finding, NextConfig, missing_media, on_node, refused_on};
 
 /// What the agent gives a base, and so a VM made from an image.
 const IMAGE_CORES: u32 = 2;
@@ -67,6 +66,9 @@ pub fn fit_on_node<'a>(
     };
     check.host_options(builder);
     check.agent_versions(builder);
+    if template.is_some() || is_from_image(spec) {
+        check.start(&NextConfig::of_source(spec, template, replaced), |_| true);
+    }
     let snippet_storage = check.snippet_storage();
     let data_storages = check.data_storages(strategy.as_ref());
     let extra_disks = check.disks_in_options(|_| true);
@@ -80,7 +82,9 @@ pub fn fit_on_node<'a>(
     }
     let data_sizes = spec.data_disks.iter().map(|disk| disk.size.0);
     disks.extend(data_storages.iter().copied().zip(data_sizes).chain(extra_disks));
-    check.high_availability(disks.iter().map(|(storage, _)| *storage).chain(snippet_storage));
+    let storages = Vec::from_iter(disks.iter().map(|(storage, _)| *storage));
+    check.high_availability(&storages, snippet_storage);
+    check.replication(&storages, !strategy.full);
     check.drop_follow_on_obstacles();
     if !check.obstacles.is_empty() {
         return Err(check.obstacles);
@@ -117,12 +121,18 @@ pub fn fit_changes<'a, 's>(
     if changed(Key::Pci) {
         check.pci(None);
     }
-    if changed(Key::Options) {
+    if changed(Key::Options) || changed(Key::Pci) {
         check.host_options(node);
     }
     check.agent_versions(node);
-    if changed(Key::Ha) || changed(Key::DataDisks) {
-        check.high_availability(storages.filter_map(|id| node.storage(id)));
+    if let Some(guest) = guest {
+        check.start(&NextConfig::of_vm(spec, guest), |it| it.follows_from(spec, &field_changed));
+    }
+    if [Key::Ha, Key::DataDisks, Key::Replicate].into_iter().any(changed) {
+        let storages = Vec::from_iter(storages.filter_map(|id| node.storage(id)));
+        let is_linked = |disk: &pb::Disk| disk.volume.contains(":base-");
+        check.high_availability(&storages, None);
+        check.replication(&storages, guest.is_some_and(|guest| guest.disks.iter().any(is_linked)));
     }
     let snippet_storage = changed(Key::CloudInit).then(|| check.snippet_storage()).flatten();
     let new_disks =
@@ -139,10 +149,10 @@ pub fn disk_of_option<'v>(key: &str, value: &'v str) -> Option<(&'v str, Size)> 
     (is_drive && options::is_new_disk(gib)).then_some((id, size))
 }
 
-struct FitCheck<'a> {
-    spec: &'a VmSpec,
-    node: &'a Node<'a>,
-    obstacles: Vec<Obstacle<'a>>,
+pub(super) struct FitCheck<'a> {
+    pub spec: &'a VmSpec,
+    pub node: &'a Node<'a>,
+    pub obstacles: Vec<Obstacle<'a>>,
 }
 
 impl<'a> FitCheck<'a> {
@@ -157,7 +167,7 @@ impl<'a> FitCheck<'a> {
             !spec.is_broken(match obstacle.cause {
                 "bridge" => &["networks"],
                 "cores" => &["cores", "sockets"],
-                "ha" | "linked clone" => &["storage"],
+                "ha" | "linked clone" | "replicate" => &["storage"],
                 _ => &[],
             })
         });
@@ -229,40 +239,14 @@ impl<'a> FitCheck<'a> {
         }
     }
 
-    fn agent_versions(&mut self, builder: &Node) {
-        let spec = self.spec;
-        let plain = spec.other_plain.iter().map(|(key, value)| {
-            let Setting { name, since, .. } = key.setting();
-            (*name, *since, &value.place, format!("write `{name}` under `options`"))
-        });
-        let rules = spec.ha.iter().filter(|_| spec.ha_rules);
-        let rules = rules
-            .map(|ha| ("ha.rules", Version::FIRST_TO_MOVE, &ha.place, "use `ha: true`".to_owned()));
-        for (name, since, place, otherwise) in plain.chain(rules) {
-            let is_old = |node: &&Node| !node.inventory.agent_is_at_least(since);
-            let Some(old) = [self.node, builder].into_iter().find(is_old).map(Node::name) else {
-                continue;
-            };
-            let what = format!("`{name}` needs drover-agent {since} or later, which is missing");
-            let hint = format!("upgrade the agent on {old}, or {otherwise}");
-            let obstacle = Obstacle::new("old agent", place, what).hint(hint);
-            self.obstacles.push(obstacle.because(pb::Reason::NotSupported));
-        }
-    }
-
-    /// `builder` is the node that clones the VM.
-    fn host_options(&mut self, builder: &Node) {
-        let strict = [self.node, builder].into_iter().find(|node| !node.inventory.host_options);
-        let Some(strict) = strict.map(Node::name) else { return };
-        for (key, value) in &self.spec.options {
-            if options::classify(key, value) == Class::ReachesHost {
-                let what = format!("option `{key}` reaches the host, which is not allowed");
-                let hint = format!(
-                    "set `allow_host_options = true` in /etc/drover/agent.toml on {strict}, or remove the option"
-                );
-                self.obstacles.push(Obstacle::new("host option", &value.place, what).hint(hint));
-            }
-        }
+    /// Of the findings that depend on the node, those that `counts`.
+    fn start(&mut self, config: &NextConfig<'a, '_>, counts: impl Fn(&Finding) -> bool) {
+        let found = [
+            on_node(config, self.node, self.spec.start),
+            missing_media(config, self.node),
+            refused_on(self.spec, self.node),
+        ];
+        self.obstacles.extend(found.into_iter().flatten().filter(counts).map(Finding::obstacle));
     }
 
     fn snippet_storage(&mut self) -> Option<&'a pb::Storage> {
@@ -298,19 +282,6 @@ impl<'a> FitCheck<'a> {
             Some((self.or_report(usable_storage(self.node, id, "images", &value.place))?, size.0))
         });
         disks.collect()
-    }
-
-    fn high_availability(&mut self, mut storages: impl Iterator<Item = &'a pb::Storage>) {
-        let Some(ha) = self.spec.ha.as_ref().filter(|ha| ha.value) else { return };
-        if let Some(local) = storages.find(|storage| !storage.shared) {
-            let shared = self.node.inventory.storages.iter().filter(|s| s.shared).map(|s| &s.id);
-            let what = format!("`ha` needs shared storage, but `{}` is local", local.id);
-            self.obstacles.push(
-                Obstacle::new("ha", &ha.place, what)
-                    .detail(format!("shares {}", list(shared)))
-                    .hint("put every disk and snippet on shared storage, or leave `ha` out"),
-            );
-        }
     }
 }
 

@@ -15,6 +15,7 @@ use crate::plan::diff::{Diff, NewVm};
 use crate::plan::model::{Input, Problems};
 use crate::plan::sources::{CloneVia, CopyKey, ResolvedSource, TemplateCopies};
 use crate::plan::sources::{check_node_names, check_spec, resolve_source};
+use crate::plan::startable::{self, NextConfig};
 
 /// Where one new VM goes.
 pub struct Placement<'a> {
@@ -97,6 +98,11 @@ impl<'a> Scheduler<'a, '_> {
         let source =
             resolve_source(self.input, cluster, spec).map_err(|e| problems.errors.add(e)).ok();
         check_spec(cluster, group, spec, source.as_ref(), problems);
+        for template in
+            source.iter().filter(|_| !group.flawed).flat_map(|it| it.templates_for(spec))
+        {
+            startable::check(&NextConfig::of_source(spec, template, None), |_| true, problems);
+        }
         let known = check_node_names(cluster, spec.nodes.iter().flat_map(|it| it.iter()), problems);
 
         let requirements = Requirements::of(spec);

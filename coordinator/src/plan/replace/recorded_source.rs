@@ -151,9 +151,7 @@ fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> 
             let origin = Spanned::nowhere(ImageOrigin::File(name.into()));
             Source::Image(Arc::new(Image { name: name.into(), origin, checksum: None }))
         }
-        (_, Some(name)) => Source::Template(
-            name.parse().map_or_else(|_| TemplateRef::Name(name.into()), TemplateRef::Vmid),
-        ),
+        (_, Some(name)) => Source::Template(TemplateRef::from_text(name)),
         (None, None) => {
             let message = format!("{target} was adopted, and has no source to be rebuilt from");
             let hint = "give its group an `image` or `template` and apply the file";

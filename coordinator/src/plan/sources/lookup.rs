@@ -2,6 +2,7 @@
 
 use drover_proto::{Size, pb};
 
+use super::checks::allows_node;
 use crate::fleet::{Source, Span, TemplateRef, VmSpec};
 use crate::plan::cluster::{Cluster, Node, is_named};
 use crate::plan::model::{ImageFacts, Input, list, no_quorum, problem_at, typo_or};
@@ -10,6 +11,15 @@ pub enum ResolvedSource<'a> {
     Image(ResolvedImage<'a>),
     /// Every reachable template that has the name.
     Templates(Vec<Template<'a>>),
+}
+
+impl<'a> ResolvedSource<'a> {
+    /// Each template that a VM of the spec may be cloned from. An image counts as one that is unset.
+    pub fn templates_for(&self, spec: &VmSpec) -> Vec<Option<&'a pb::Guest>> {
+        let Self::Templates(all) = self else { return vec![None] };
+        let used = all.iter().filter(|it| !it.is_ambiguous || allows_node(spec, it.home.name()));
+        used.map(|it| Some(it.guest)).collect()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -89,12 +99,21 @@ pub fn find_templates<'a>(
     place: &Span,
 ) -> Result<ResolvedSource<'a>, pb::Problem> {
     let usable = cluster.templates_named(named);
+    let by_tags = matches!(named, TemplateRef::Tags(_));
     let Some(first) = usable.first() else {
-        return Err(match cluster.guests.values().find(|guest| is_named(guest, named)) {
-            Some(other) => not_a_template(cluster, other, place),
-            None => not_found(cluster, named, place),
-        });
+        return Err(
+            match cluster.guests.values().find(|guest| !by_tags && is_named(guest, named)) {
+                Some(other) => not_a_template(cluster, other, place),
+                None => not_found(cluster, named, place),
+            },
+        );
     };
+    // Copies of one template on several nodes share its name.
+    if by_tags && usable.iter().any(|guest| guest.name != first.name) {
+        let labels = list(usable.iter().map(|guest| format!("{} ({})", guest.name, guest.vmid)));
+        let problem = place.problem(format!("more than one template is {named}: {labels}"));
+        return Err(problem.hint("add a tag that only one has, or take a tag off the others"));
+    }
     let reachable = usable.iter().filter_map(|guest| {
         let home = cluster.usable_node(&guest.node)?;
         Some(Template { guest, home, is_ambiguous: usable.len() > 1 })
@@ -136,6 +155,12 @@ fn not_found(cluster: &Cluster, named: &TemplateRef, place: &Span) -> pb::Proble
     let written = named.to_string();
     let known = || cluster.templates.iter();
     let labels = list(known().map(|guest| format!("{} ({})", guest.name, guest.vmid)));
+    if matches!(named, TemplateRef::Tags(_)) {
+        let tagged = known().map(|guest| format!("{} [{}]", guest.name, guest.tags.join(";")));
+        let message =
+            format!("no template on cluster {} is {named}; it has {}", cluster.name, list(tagged));
+        return place.problem(message).hint("one template must have all of the tags");
+    }
     let names = known().map(|guest| guest.name.as_str());
     let (shown, name) = (written.escape_debug(), cluster.name);
     let message = format!("no template `{shown}` on cluster {name}; it has {labels}");

@@ -23,6 +23,7 @@ fn crowded() -> Testbed {
         id: "thick:vm-103-disk-0".into(),
         vmid: 103,
         bytes: GIB,
+        ..Default::default()
     });
     bed.store(&format!("fleet: other\n{}", cloud("vmid: 104")));
     bed

@@ -124,6 +124,7 @@ impl Testbed {
             first_vmid: 100,
             last_vmid: 999_999,
             agent_version: drover_proto::Version::own().to_string(),
+            host: Some(pb::Host { kvm: true, ..Default::default() }),
             ..Default::default()
         };
         let record = NodeRecord {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use drover_proto::pb::action::Kind;
+use drover_proto::tuning::{self, DRIVE, NIC, PCI, Takes, Tuning};
 use drover_proto::vm_settings::{Effect, Key, Plain};
 use drover_proto::{Size, hotplug, pb};
 
@@ -70,7 +71,20 @@ impl ChangeClassifier<'_> {
                 changes.remove.tags.extend(old.tags.iter().filter(|tag| !stays(tag)).cloned());
                 Kind::Change
             }
-            (Key::Ha, wanted) if change.field != key.into() => {
+            (Key::Firewall, wanted) => {
+                if change.field == key.into() && wanted.is_none() {
+                    changes.remove.firewall = true;
+                    changes
+                        .notes
+                        .push("its firewall is turned off, unless others have rules in it".into());
+                }
+                Kind::Change
+            }
+            (Key::Replicate, wanted) => {
+                changes.remove.replication = wanted.is_none();
+                Kind::Change
+            }
+            (Key::Ha, wanted) if change.field == Field::Part(key, "rules") => {
                 changes.remove.ha_rules = wanted.is_none();
                 Kind::Change
             }
@@ -78,7 +92,7 @@ impl ChangeClassifier<'_> {
             (Key::Node | Key::Nodes | Key::Spread | Key::ApartFrom, _) if new.ha_rules => {
                 Kind::Change
             }
-            (Key::Ha, wanted) => {
+            (Key::Ha, wanted) if change.field == key.into() => {
                 changes.remove.ha = wanted.is_none();
                 Kind::Change
             }
@@ -106,9 +120,16 @@ impl ChangeClassifier<'_> {
                 let held = |ip: &str| record.recipe.addresses().any(|held| held == ip);
                 if ips.split(", ").all(held) { Kind::Amend } else { self.networks() }
             }
-            (Key::Mac, Some(mac)) => {
-                let first = |guest: &pb::Guest| guest.macs.first().cloned().unwrap_or_default();
-                self.live_if(self.has(|guest| first(guest).eq_ignore_ascii_case(mac)))
+            (Key::Mac, Some(macs)) => {
+                let has_all = |guest: &pb::Guest| {
+                    macs.split(", ")
+                        .enumerate()
+                        .all(|(nic, mac)| guest.macs.get(nic).is_some_and(|held| held == mac))
+                };
+                self.live_if(self.has(has_all))
+            }
+            (Key::DiskOptions, Some(_)) if let Field::Part(_, name) = change.field => {
+                self.live_if(tuning::find(DRIVE, name).is_some_and(|it| it.takes == Takes::Live))
             }
             (Key::Vmid, Some(vmid)) if vmid == record.vmid.to_string() => Kind::Amend,
             (Key::Node, _) => Kind::Amend,
@@ -167,10 +188,16 @@ impl ChangeClassifier<'_> {
     }
 
     fn pci(&self, changes: &mut ChangeSet) -> Kind {
-        let mut staying: Vec<_> = self.new.pci.iter().collect();
+        let (mut staying, mut retuned) = (Vec::from_iter(&self.new.pci), false);
         for device in &self.old.pci {
-            match staying.iter().position(|other| *other == device) {
-                Some(position) => drop(staying.remove(position)),
+            match staying
+                .iter()
+                .position(|other| (&other.mapping, &other.mdev) == (&device.mapping, &device.mdev))
+            {
+                Some(position) => {
+                    retuned |=
+                        retune(PCI, &device.options, &staying.remove(position).options).is_some()
+                }
                 None => changes.remove.pci_mappings.push(device.mapping.clone()),
             }
         }
@@ -184,7 +211,7 @@ impl ChangeClassifier<'_> {
             changes.refuse(Key::Pci, pb::Reason::NotSupported, message, hint);
         }
         let reordered = staying.is_empty() && changes.remove.pci_mappings.is_empty();
-        if reordered { Kind::Amend } else { self.live_if(false) }
+        if reordered && !retuned { Kind::Amend } else { self.live_if(false) }
     }
 
     fn refuse_shrink(&self, key: Key, what: &str, has: u64, to: u64, changes: &mut ChangeSet) {
@@ -220,6 +247,11 @@ impl ChangeClassifier<'_> {
         self.can_plug(boot_disk.filter(|key| !key.is_empty()).unwrap_or("scsi"))
     }
 
+    fn is_at_its_slot(&self, disk: &pb::DataDisk) -> bool {
+        let is_there = |it: &pb::OwnedVolume| it.name == disk.name && it.key == disk.slot;
+        self.has(|guest| guest.holdings.iter().flat_map(|it| &it.volumes).any(is_there))
+    }
+
     fn data_disks(&self, changes: &mut ChangeSet) {
         let describe = |disk: &pb::DataDisk| {
             let keep = if disk.keep { ", keep" } else { "" };
@@ -253,7 +285,24 @@ impl ChangeClassifier<'_> {
                 changes.risks_kept_data = true;
                 changes.notes.push(format!("data disk {} is no longer marked `keep`", disk.name));
             }
-            if old != disk {
+            if disk.slot != old.slot && !disk.slot.is_empty() && !self.is_at_its_slot(disk) {
+                let message = format!(
+                    "data disk {} of {} is not at {}, and cannot change its slot",
+                    disk.name, self.existing.record.name, disk.slot
+                );
+                changes.refuse(
+                    Key::DataDisks,
+                    pb::Reason::NotSupported,
+                    message,
+                    "restore the old value, or leave `slot` out",
+                );
+            }
+            if old.options != disk.options {
+                let takes = retune(DRIVE, &old.options, &disk.options)
+                    .map_or(Kind::Amend, |live| self.live_if(live));
+                changes.add(format!("{}.options", field(disk)), &old.options, &disk.options, takes);
+            }
+            if (old.bytes, &old.storage, old.keep) != (disk.bytes, &disk.storage, disk.keep) {
                 let takes = match old.bytes == disk.bytes {
                     _ if old.storage != disk.storage && self.disk_action == DiskAction::Keep => {
                         Kind::Move
@@ -293,15 +342,37 @@ impl ChangeClassifier<'_> {
                 same_resolver
                     && guest.addresses.iter().map(String::as_str).collect::<BTreeSet<_>>() == wanted
                     && (guest.bridges.len() == new.len() || self.can_plug("net"))
-                    && new.iter().all(|nic| nic.mtu.is_none())
+                    && new.iter().all(|nic| {
+                        nic.mtu.is_none()
+                            && nic.mode4.is_none()
+                            && nic.mode6.is_none()
+                            && retune(NIC, "", &nic.options) != Some(false)
+                    })
             }));
         };
 
+        let bare = |nic: &pb::Nic| pb::Nic { options: String::new(), ..nic.clone() };
+        let is_same = |(old, new): (&pb::Nic, &pb::Nic)| {
+            bare(old) == bare(new) && retune(NIC, &old.options, &new.options).is_none()
+        };
+        if same_resolver && old.len() == new.len() && old.iter().zip(new).all(is_same) {
+            return Kind::Amend;
+        }
         let rewired = old.iter().zip(new).all(|(old, new)| {
-            ip_config(old) == ip_config(new) && (new.mtu.is_none() || old.mtu == new.mtu)
+            ip_config(old) == ip_config(new)
+                && (new.mtu.is_none() || old.mtu == new.mtu)
+                && retune(NIC, &old.options, &new.options) != Some(false)
         });
         let added_by_dhcp = new.iter().skip(old.len()).flat_map(ip_config).all(|it| it.is_none());
         let plugged = old.len() == new.len() || (self.can_plug("net") && added_by_dhcp);
         self.live_if(same_resolver && rewired && plugged)
     }
+}
+
+/// Whether a running VM takes all the options that are new or have changed. Unset if there are none,
+/// as one that the file no longer names stays.
+fn retune(table: &'static [Tuning], old: &str, new: &str) -> Option<bool> {
+    let changed = tuning::read(table, new)
+        .filter(|(it, value)| tuning::value_in(old, it.name) != Some(value));
+    changed.map(|(option, _)| option.takes == Takes::Live).reduce(|all, live| all && live)
 }

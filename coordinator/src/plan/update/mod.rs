@@ -14,6 +14,7 @@ mod moves;
 mod next_version;
 mod operation;
 mod protection;
+mod replicas;
 mod rule_checks;
 mod source_changes;
 mod updater;

@@ -8,7 +8,9 @@ use super::vm_diff::VmDiff;
 use crate::fleet::VmSpec;
 use crate::plan::context::Context;
 use crate::plan::diff::ExistingVm;
-use crate::plan::guest_spec::{PlannedSettings, Readiness, add_disks, is_from_image};
+use crate::plan::guest_spec::{
+    AllGateways, PlannedSettings, Readiness, add_disks, is_from_image, set_macs,
+};
 use crate::plan::guest_spec::{readiness, reservation_of, seconds, vm_role, vm_settings};
 use crate::plan::model::{is_settled, settings_of};
 use crate::plan::placement::NodeFit;
@@ -23,6 +25,7 @@ pub fn next_version(
     data_storages: Vec<&str>,
     fit: Option<&NodeFit>,
     template: Option<&pb::Guest>,
+    replicas: Vec<String>,
 ) -> VmVersion {
     let VmDiff { existing, ips, ref built, .. } = *diff;
     let (ExistingVm { group, vm, record, .. }, spec) = (existing, &*existing.vm.spec);
@@ -33,7 +36,16 @@ pub fn next_version(
     let snippets =
         fit.and_then(|it| cx.documents(group, vm, record.vmid, ips).zip(it.snippet_storage));
     let from_image = fit.is_some() && is_from_image(spec);
-    let planned = PlannedSettings { data_storages, snippets, ips, from_image, guest_agent };
+    let gateways = AllGateways::of_nics(record.recipe.nics());
+    let planned = PlannedSettings {
+        data_storages,
+        snippets,
+        ips,
+        from_image,
+        guest_agent,
+        gateways,
+        replicas,
+    };
     let mut settings = match fit {
         Some(_) => cx.settings(vm, planned),
         // Its secrets stay those that it was built with.
@@ -68,16 +80,15 @@ fn carry_nics(diff: &VmDiff, new: &mut pb::Settings) {
         return;
     }
     new.nics.clone_from(&settings_of(&record.recipe).nics);
-    if let Some(first) = new.nics.as_mut().and_then(|nics| nics.list.first_mut()) {
-        first.mac = vm.mac.as_deref().cloned();
-    }
+    new.nics.iter_mut().for_each(|nics| set_macs(&mut nics.list, vm));
 }
 
 /// What cloud-init did at first boot stays as it was; only name servers follow the file.
 fn carry_cloud_init(built: Option<&pb::CloudInit>, spec: &VmSpec, new: &mut pb::Settings) {
     let fresh = new.cloud_init.take().unwrap_or_default();
     let mut nics = new.nics.iter().flat_map(|nics| &nics.list);
-    let has_address = nics.any(|nic| nic.ipv4.is_some() || nic.ipv6.is_some());
+    let has_address =
+        nics.any(|nic| nic.ipv4.is_some() || nic.ipv6.is_some() || nic.mode6.is_some());
     if built.is_none() && !has_address && fresh.nameservers.is_empty() && fresh.search.is_empty() {
         return;
     }

@@ -27,6 +27,8 @@ pub fn all_removals(VmDiff { existing, changes, .. }: &VmDiff) -> pb::Removals {
     all.pci_mappings.extend(outstanding.pci_mappings.iter().filter(|id| !has_device(id)).cloned());
     all.ha |= outstanding.ha && spec.ha.as_deref() != Some(&true);
     all.ha_rules |= outstanding.ha_rules && !spec.ha_rules;
+    all.firewall |= outstanding.firewall && spec.firewall.is_none();
+    all.replication |= outstanding.replication && spec.replicate.is_none();
     all
 }
 

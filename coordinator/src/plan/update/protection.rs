@@ -51,6 +51,7 @@ pub fn actual_settings<'a>(existing: &ExistingVm<'a>) -> Cow<'a, pb::Settings> {
                 bytes: volume.bytes,
                 storage: volume.volume.split(':').next().unwrap_or_default().to_owned(),
                 keep: held.keeps(&volume.name),
+                ..Default::default()
             });
         }
     }

@@ -3,11 +3,12 @@
 use drover_proto::vm_settings::Key;
 
 use super::moves::{wanted_node, wanted_storage};
-use crate::fleet::{Group, OnStorageChange, Span, Spread};
+use crate::fleet::{Group, OnStorageChange, Replicas, Replicate, Span, Spread};
 use crate::plan::cluster::Cluster;
 use crate::plan::context::Context;
 use crate::plan::diff::ExistingVm;
-use crate::plan::model::{Problems, is_missing_or_gone, target_of};
+use crate::plan::firewall::check_firewalls;
+use crate::plan::model::{Problems, is_missing_or_gone, list, target_of};
 use crate::plan::rules::{BrokenRule, Layout, PlacedVm, Rules};
 
 /// `apart_from` takes one HA rule for each pair of VMs.
@@ -49,8 +50,13 @@ pub fn check_rules<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>) {
     let groups = Vec::from_iter(
         cx.diff.groups.iter().filter(|(_, name)| *name == cluster.name).map(|(group, _)| *group),
     );
-    for group in groups.iter().filter(|group| group.spec.ha_rules) {
-        check_ha_rules(cluster, group, &groups, &mut cx.problems);
+    for group in &groups {
+        check_firewalls(cluster, group, &mut cx.problems);
+        if group.spec.ha_rules {
+            check_ha_rules(cluster, group, &groups, &mut cx.problems);
+        } else {
+            warn_of_untold_ha(cluster, group, &mut cx.problems);
+        }
     }
 }
 
@@ -86,6 +92,35 @@ fn place_of<'a>(ExistingVm { group, vm, .. }: &ExistingVm<'a>, key: Key) -> &'a 
         _ => group.apart_from.first().map(|it| &it.place),
     };
     place.unwrap_or(&group.name.place)
+}
+
+/// Left to itself, HA recovers a VM on any node.
+fn warn_of_untold_ha(cluster: &Cluster, group: &Group, problems: &mut Problems) {
+    let (spec, nodes) = (&group.spec, cluster.node_names().count());
+    let Some(ha) = spec.ha.as_ref().filter(|ha| ha.value && nodes > 1 && !group.flawed) else {
+        return;
+    };
+    let leaves_nodes_out = |it: &Replicate| match &*it.to {
+        Replicas::Count(count) => (*count as usize) + 1 < nodes,
+        Replicas::Nodes(named) => named.len() < nodes,
+    };
+    let rules = [
+        ("`nodes`", spec.nodes.as_ref().is_some_and(|named| named.len() < nodes)),
+        ("`node`", group.vms.iter().any(|vm| vm.node.is_some())),
+        ("`spread`", *group.spread == Spread::Node),
+        ("`apart_from`", !group.apart_from.is_empty()),
+        ("which nodes have a replica", spec.replicate.as_deref().is_some_and(leaves_nodes_out)),
+    ];
+    let untold =
+        Vec::from_iter(rules.into_iter().filter_map(|(rule, applies)| applies.then_some(rule)));
+    if !untold.is_empty() {
+        let message = format!(
+            "HA may recover a VM of group {} on any node, as it is not told {}",
+            group.name.value,
+            list(untold)
+        );
+        problems.warnings.add(ha.place.problem(message).hint("write `ha: {rules: true}`"));
+    }
 }
 
 /// Says which of a group's rules Proxmox's HA cannot be told.

@@ -12,9 +12,10 @@ use super::moves::{self, wanted_disks, wanted_node, wanted_storage};
 use super::next_version::{next_reservation, next_version};
 use super::operation::next_operation;
 use super::protection::{actual_settings, wanted_protection};
+use super::replicas;
 use super::source_changes::DiskAction;
 use super::vm_diff::{VmDiff, matches_queued_change};
-use super::warnings::warn_if_unreachable;
+use super::warnings::{warn_if_unreachable, warn_of_gateways};
 use crate::fleet::Source;
 use crate::plan::cluster::{Cluster, Node, Obstacle, boot_storage};
 use crate::plan::context::{Context, Resources};
@@ -29,6 +30,7 @@ use crate::plan::sources::CloneStrategy;
 use crate::plan::sources::{
     check_node_names, check_pool, check_spec, mac_without_nic, resolve_source,
 };
+use crate::plan::startable::{self, Finding, NextConfig};
 use crate::store::Reservation;
 
 /// Returns what the changes do to the nodes' loads.
@@ -46,7 +48,9 @@ pub fn update_vms<'a>(
             continue;
         }
 
-        let diff = VmDiff::new(existing, ips, &mut cx.problems);
+        warn_of_gateways(existing, &mut cx.problems);
+        let mut diff = VmDiff::new(existing, ips, &mut cx.problems);
+        replicas::add_change(cluster, &mut diff);
         if diff.is_empty() {
             cx.plan.unchanged += 1;
             continue;
@@ -89,7 +93,12 @@ impl<'a> Updater<'a, '_, '_> {
         let strategy = fit.as_ref().map(|fit| &fit.strategy);
         let data_storages = self.data_storages(strategy)?;
         let template = self.cluster.template_of(existing.record);
-        let mut version = next_version(self.cx, &self.diff, data_storages, fit.as_ref(), template);
+        self.check_start(strategy);
+        let replicas =
+            replicas::next_nodes(&mut self.diff, self.node, &mut self.resources.capacity);
+        let replicas = replicas.map_err(|problem| self.cx.problems.errors.add(problem)).ok()?;
+        let mut version =
+            next_version(self.cx, &self.diff, data_storages, fit.as_ref(), template, replicas);
 
         let (old, new) = (&*actual_settings(existing), settings_of(&version.recipe));
         let classifier = ChangeClassifier { existing, host, old, new, disk_action };
@@ -122,6 +131,22 @@ impl<'a> Updater<'a, '_, '_> {
             plan.guests.push(scratch);
         }
         Some(CheckedChange { operation, consent, version })
+    }
+
+    /// What a VM has lived with is not held against a change that leaves it alone.
+    fn check_start(&mut self, strategy: Option<&CloneStrategy>) {
+        let (ExistingVm { vm, guest, .. }, diff) = (self.diff.existing, &self.diff);
+        let config = match (strategy, guest) {
+            (Some(strategy), _) => {
+                NextConfig::of_source(&vm.spec, strategy.template_guest(), *guest)
+            }
+            (None, Some(guest)) => NextConfig::of_vm(&vm.spec, guest),
+            (None, None) => return,
+        };
+        let counts = |it: &Finding| {
+            strategy.is_some() || it.follows_from(&vm.spec, |field| diff.changed(field))
+        };
+        startable::check(&config, counts, &mut self.cx.problems);
     }
 
     /// What the VM would be if it were built on its node today.
@@ -306,7 +331,9 @@ impl<'a> Updater<'a, '_, '_> {
         }
         if diff.changed(Key::Pci) {
             let mut held = guest.map(|guest| guest.pci_mappings.clone()).unwrap_or_default();
-            for pb::PciDevice { mapping, mdev } in vm.spec.pci.iter().map(|device| &device.value) {
+            for pb::PciDevice { mapping, mdev, .. } in
+                vm.spec.pci.iter().map(|device| &device.value)
+            {
                 match held.iter().position(|it| it == mapping) {
                     Some(position) => drop(held.swap_remove(position)),
                     None => needs.extend(capacity.pci(node.index, mapping, mdev.is_some())),

@@ -5,6 +5,7 @@ use drover_proto::pb;
 use super::source_changes::SourceChange;
 use crate::fleet::Source;
 use crate::plan::diff::{ExistingVm, Field, VmStatus};
+use crate::plan::guest_spec::AllGateways;
 use crate::plan::model::Problems;
 
 pub fn warn_of_outdated(existing: &ExistingVm, change: &SourceChange, problems: &mut Problems) {
@@ -45,4 +46,29 @@ pub fn warn_if_unreachable(existing: &ExistingVm, problems: &mut Problems) {
         VmStatus::Absent(..) | VmStatus::Stuck(_) | VmStatus::Normal => return,
     };
     problems.warnings.of_vm(group, vm, cause, || problem);
+}
+
+/// Taking a gateway away would repeat the VM's first boot, so that waits for the file to say which.
+pub fn warn_of_gateways(existing: &ExistingVm, problems: &mut Problems) {
+    let ExistingVm { group, vm, record, .. } = existing;
+    let routed = vm
+        .spec
+        .networks
+        .iter()
+        .flatten()
+        .filter(|it| it.pools.iter().any(|pool| pool.gateway.is_some()));
+    let has_several = AllGateways::of_nics(record.recipe.nics()).unless_settled(&vm.spec)
+        != AllGateways::default();
+    if has_several && let [first, second, ..] = Vec::from_iter(routed)[..] {
+        problems.warnings.of_vm(group, vm, "gateways", || {
+            let message = format!(
+                "{} keeps a default route on both {} and {}; a new VM gets only the first",
+                record.name, first.name, second.name
+            );
+            second
+                .place
+                .problem(message)
+                .hint("give one network `default_route: true`; the plan then shows what that takes")
+        });
+    }
 }

@@ -1,7 +1,7 @@
 //! What the planner needs to know of nodes and images. It is gathered before the lock is taken.
 
 use crate::fleet::Fleet;
-use crate::plan::{Input, Plan};
+use crate::plan::{Input, Plan, options_to_try};
 use crate::server::agents;
 use crate::server::images::lookup::{self, FleetImages};
 use crate::server::prelude::*;
@@ -21,7 +21,7 @@ impl<'a> Facts<'a> {
         source: &'a pb::FleetSource,
         fleet: Fleet,
     ) -> Self {
-        let inventories = agents::inventories(coordinator).await;
+        let inventories = agents::inventories_trying(coordinator, &options_to_try(&fleet)).await;
         let images = lookup::images(coordinator, &fleet, source, &inventories).await;
         Self { coordinator, source, fleet, inventories, images }
     }

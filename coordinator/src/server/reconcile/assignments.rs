@@ -6,7 +6,7 @@ use drover_proto::NodeName;
 use drover_proto::pb::{Assignment, ImageSupply, Order, Snippet};
 
 use super::dependencies::UnreadyGroups;
-use super::ha_rules;
+use super::{address_sets, ha_rules};
 use crate::server::images::supply;
 use crate::server::prelude::*;
 
@@ -63,6 +63,7 @@ pub(super) struct Desired<'a> {
     /// By cluster: a VM may migrate to any of its nodes, and reads its snippets there at every start.
     snippets: BTreeMap<&'a ClusterName, BTreeSet<SnippetKey<'a>>>,
     evictions: HashMap<&'a NodeId, Vec<pb::Eviction>>,
+    address_sets: BTreeMap<String, pb::AddressSet>,
 }
 
 impl<'a> Desired<'a> {
@@ -70,6 +71,7 @@ impl<'a> Desired<'a> {
     pub fn of(records: &'a Records, supply: impl Fn(&GuestRecord) -> Option<ImageSupply>) -> Self {
         let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
         let mut ha_rules = ha_rules::by_vm(records);
+        desired.address_sets = address_sets::by_key(records);
         for record in records.guests.values() {
             for snippet in record.recipe.snippets() {
                 desired.snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
@@ -104,8 +106,14 @@ impl<'a> Desired<'a> {
         let orders = self.orders.get(&(&node.cluster, &node.name)).map_or(&[][..], Vec::as_slice);
         let snippets = || self.snippets.get(&node.cluster).into_iter().flatten().copied();
         let evictions = self.evictions.get(node).map_or(&[][..], Vec::as_slice);
+        let named = BTreeSet::from_iter(
+            orders.iter().flat_map(|order| address_sets::named_by(order.record)),
+        );
+        let sets = || named.iter().filter_map(|key| self.address_sets.get_key_value(key));
         let is_current = |sent: &Assignment| {
             sent.evictions == evictions
+                && sent.address_sets.len() == named.len()
+                && sets().all(|(key, set)| sent.address_sets.get(key) == Some(set))
                 && sent.orders.len() == orders.len()
                 && orders.iter().zip(&sent.orders).all(|(draft, order)| draft.matches(order))
                 && sent.snippets.len() == snippets().count()
@@ -116,6 +124,7 @@ impl<'a> Desired<'a> {
             orders: orders.iter().map(DraftOrder::to_order).collect(),
             snippets: snippets().map(snippet).collect(),
             evictions: evictions.to_vec(),
+            address_sets: sets().map(|(key, set)| (key.clone(), set.clone())).collect(),
             ..Default::default()
         })
     }

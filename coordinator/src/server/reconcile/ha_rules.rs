@@ -34,8 +34,16 @@ fn rules_of<'a>(vm: &PlacedVm<'a>, layout: &Layout<'a>) -> Vec<pb::HaRule> {
         nodes: Vec::new(),
         vmids,
     };
-    let (mut rules, nodes) =
+    let (mut rules, mut nodes) =
         (Vec::new(), Vec::from_iter(vm.rules.allowed_nodes().map(str::to_owned)));
+    // HA knows nothing of replicas, and a VM does not start where it has none.
+    if let Some(replication) =
+        record.recipe.settings.as_ref().and_then(|it| it.replication.as_ref())
+    {
+        let allowed =
+            Vec::from_iter(replication.nodes.iter().filter(|it| nodes.contains(it)).cloned());
+        nodes = if allowed.is_empty() { replication.nodes.clone() } else { allowed };
+    }
     if !nodes.is_empty() {
         rules.push(pb::HaRule {
             nodes,

@@ -3,6 +3,7 @@
 //! Only `control_loop`, `assignments::send` and `reports::take` touch the coordinator. All else is a
 //! pure function from records to changes.
 
+mod address_sets;
 mod assignments;
 pub mod control_loop;
 pub mod dependencies;

@@ -4,9 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::{Size, pb};
+use drover_proto::pb;
 
-use crate::cli::json;
+use super::networks::Networks;
+use super::settings::settings;
+use super::yaml::yaml;
 use crate::cli::render::text::{grouped, joined};
 
 /// Leaves room for a suffix within the limit on a group's name.
@@ -22,8 +24,7 @@ struct Group<'a> {
 
 /// The text of the fleet file. `vms` must have valid and distinct names.
 pub fn fleet_file(fleet: &str, cluster: &str, vms: &[&pb::Guest]) -> String {
-    let mut text =
-        format!("version: 1\nfleet: {}\ncluster: {}\n\ngroups:\n", yaml(fleet), yaml(cluster));
+    let (mut text, mut networks) = (String::new(), Networks::of(vms));
     // A group must not share its name with another group's VM, or a target would mean both.
     let mut taken = BTreeSet::from_iter(vms.iter().map(|vm| vm.name.clone()));
     for group in groups(vms) {
@@ -31,9 +32,14 @@ pub fn fleet_file(fleet: &str, cluster: &str, vms: &[&pb::Guest]) -> String {
         let others = (2_u32..).map(|number| format!("{stem}-g{number}"));
         let mut names = std::iter::once(stem.clone()).chain(others);
         let name = names.find(|name| *name == group.pattern || taken.insert(name.clone()));
-        text += &format!("  {}:\n{}", yaml(&name.unwrap_or_default()), keys(&group));
+        text += &format!("  {}:\n{}", yaml(&name.unwrap_or_default()), keys(&group, &mut networks));
     }
-    text
+    format!(
+        "version: 1\nfleet: {}\ncluster: {}\n\n{}groups:\n{text}",
+        yaml(fleet),
+        yaml(cluster),
+        networks.section()
+    )
 }
 
 /// VMs that are numbered in a row from 0 or 1 are one group, and any other is a group of its own.
@@ -62,13 +68,15 @@ fn groups<'a>(vms: &[&'a pb::Guest]) -> Vec<Group<'a>> {
 }
 
 /// The settings that all its VMs share are written once, and the rest under `overrides`.
-fn keys(group: &Group<'_>) -> String {
+fn keys(group: &Group<'_>, networks: &mut Networks) -> String {
     let mut text = "    adopted: true\n    protect: true\n".to_owned();
     if group.vms.len() > 1 {
         text += &format!("    count: {}\n", group.vms.len());
     }
     text += &format!("    name: {}\n", yaml(&group.pattern));
     let mut own = Vec::from_iter(group.vms.iter().map(|vm| settings(vm)));
+    let nics = Vec::from_iter(group.vms.iter().map(|vm| networks.add(vm)));
+    own.iter_mut().zip(&nics).for_each(|(own, nics)| own.extend(nics.networks.clone()));
     let vmids = Vec::from_iter(group.vms.iter().map(|vm| vm.vmid));
     match vmids.first() {
         Some(first) if vmids.is_sorted_by(|a, b| a.checked_add(1) == Some(*b)) => {
@@ -82,6 +90,7 @@ fn keys(group: &Group<'_>) -> String {
     // An enabled guest agent need not be installed, so nothing more is waited for.
     text += "    ready: started\n";
     own.iter_mut().for_each(|own| own.retain(|setting| !shared.contains(setting)));
+    own.iter_mut().zip(nics).for_each(|(own, nics)| own.extend(nics.own));
     if own.iter().any(|own| !own.is_empty()) {
         text += "    overrides:\n";
     }
@@ -89,39 +98,6 @@ fn keys(group: &Group<'_>) -> String {
         text += &format!("      {}: {{ {} }}\n", yaml(&vm.name), joined(own));
     }
     text
-}
-
-/// What a fleet file cannot express is left out, and so stays unmanaged.
-fn settings(vm: &pb::Guest) -> Vec<String> {
-    let boot = vm.disks.iter().find(|disk| disk.key == vm.boot_disk);
-    let disk = boot.map(|disk| disk.bytes).filter(|it| *it > 0 && it.is_multiple_of(Size::MIB.0));
-    let is_tag = |tag: &&String| {
-        tag.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && tag.chars().all(|c| c.is_ascii_alphanumeric() || "-_+.".contains(c))
-    };
-    let tags = BTreeSet::from_iter(vm.tags.iter().filter(is_tag));
-    // Managing a key at its present value would take back its owner's pending change.
-    let not_pending = |key: &str| vm.pending.iter().all(|pending| pending != key);
-    let settings = [
-        not_pending("cores").then(|| format!("cores: {}", vm.cores)),
-        not_pending("sockets").then(|| format!("sockets: {}", vm.sockets)),
-        not_pending("memory").then(|| format!("memory: {}", Size::from_mib(vm.memory_mib).exact())),
-        (disk.filter(|_| not_pending(&vm.boot_disk) && not_pending("boot")))
-            .map(|bytes| format!("disk: {}", Size(bytes).exact())),
-        (!tags.is_empty()).then(|| format!("tags: [{}]", joined(tags.iter().map(|it| yaml(it))))),
-        Some(format!("onboot: {}", vm.onboot)),
-        Some(format!("start: {}", vm.running)),
-    ];
-    settings.into_iter().flatten().collect()
-}
-
-/// Quotes `text` unless every YAML reader would take it for a string.
-fn yaml(text: &str) -> String {
-    const KEYWORDS: [&str; 9] = ["true", "false", "yes", "no", "y", "n", "on", "off", "null"];
-    let plain = text.starts_with(|c: char| c.is_ascii_alphabetic())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        && !KEYWORDS.iter().any(|word| word.eq_ignore_ascii_case(text));
-    if plain { text.to_owned() } else { json::text(&text.into(), true) }
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! `adopt`: selects existing VMs, generates the fleet file that describes them, and applies it.
 
 mod generate;
+mod networks;
 mod select;
+mod settings;
+mod yaml;
 
 use std::fs::{self, File};
 use std::io::Write;
