@@ -1,18 +1,12 @@
-//! The `lvs` and `zfs` stand-ins: the one listing of each that says which volume has a name now.
-//!
-//! A volume's identity comes from its file's inode and birth time. So it outlives a rename and a
-//! resize, and a later volume of the same name has another.
+//! The `lvs` and `zfs` stand-ins: the listings that say which volume has a name now, and which
+//! snapshots a ZFS volume has.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::UNIX_EPOCH;
-
-use anyhow::{Context, Result, bail};
-use sha1::{Digest, Sha1};
+use anyhow::{Result, bail};
 
 use crate::faults::{self, Health};
 use crate::node::Node;
 use crate::pve::cfs;
+use crate::pve::identity::Identity;
 use crate::pve::storage::{Family, Storage};
 
 #[rustfmt::skip]
@@ -21,34 +15,8 @@ const LVS_OPTIONS: &[&str] = &[
 ];
 const ZFS_OPTIONS: &[&str] =
     &["list", "-Hp", "-t", "volume", "-d", "1", "-o", "name,guid,creation"];
-
-struct Identity {
-    digest: [u8; 20],
-    /// Seconds since the epoch.
-    created: u64,
-}
-
-impl Identity {
-    /// `None` if the file is gone.
-    fn of(path: &Path) -> Result<Option<Self>> {
-        let Ok(meta) = path.metadata() else { return Ok(None) };
-        let born = meta.created().with_context(|| {
-            format!("{} has no birth time; put the sandbox on ext4, XFS or tmpfs", path.display())
-        })?;
-        let born = born.duration_since(UNIX_EPOCH)?;
-        let digest = Sha1::digest(format!("{} {}", meta.ino(), born.as_nanos())).into();
-        Ok(Some(Self { digest, created: born.as_secs() }))
-    }
-
-    fn lv_uuid(&self) -> String {
-        let digits = hex::encode(self.digest);
-        [0..6, 6..10, 10..14, 14..18, 18..22, 22..26, 26..32].map(|part| &digits[part]).join("-")
-    }
-
-    fn guid(&self) -> u64 {
-        self.digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte))
-    }
-}
+const ZFS_SNAPSHOT_OPTIONS: &[&str] =
+    &["list", "-Hp", "-t", "snapshot", "-d", "2", "-o", "name,guid,creation"];
 
 pub fn lvs(node: &Node, words: &[String]) -> Result<()> {
     let group = operand("lvs", LVS_OPTIONS, "VGNAME", words)?;
@@ -68,10 +36,26 @@ pub fn lvs(node: &Node, words: &[String]) -> Result<()> {
 }
 
 pub fn zfs(node: &Node, words: &[String]) -> Result<()> {
-    let pool = operand("zfs", ZFS_OPTIONS, "POOL", words)?;
+    let wants_snapshots = words.iter().any(|word| word == "snapshot");
+    let options = if wants_snapshots { ZFS_SNAPSHOT_OPTIONS } else { ZFS_OPTIONS };
+    let pool = operand("zfs", options, "POOL", words)?;
     let Some(storage) = reachable(node, &[Family::Zfs], pool)? else {
         bail!("cannot open '{pool}': dataset does not exist");
     };
+    if wants_snapshots {
+        for volume in storage.images(None) {
+            for snapshot in volume.snapshots() {
+                say!(
+                    "{pool}/{}@{}\t{}\t{}",
+                    volume.name,
+                    snapshot.name,
+                    snapshot.guid,
+                    snapshot.created
+                );
+            }
+        }
+        return Ok(());
+    }
     for (name, identity) in volumes(&storage)? {
         say!("{pool}/{name}\t{}\t{}", identity.guid(), identity.created);
     }

@@ -25,6 +25,7 @@ pub enum Switch<'a> {
     /// Powered on again, with its `onboot` VMs yet to start.
     Booting,
     HaStalled,
+    HaRecovers,
     CopyRate,
     Storage(&'a str),
     IgnoresShutdown(Vmid),
@@ -38,6 +39,7 @@ impl Switch<'_> {
             Self::Isolated => "isolated".to_owned(),
             Self::Booting => "booting".to_owned(),
             Self::HaStalled => "ha-stalled".to_owned(),
+            Self::HaRecovers => "ha-recovers".to_owned(),
             Self::CopyRate => "copy-rate".to_owned(),
             Self::Storage(id) => format!("storage-{id}"),
             Self::IgnoresShutdown(vmid) => format!("ignores-shutdown-{vmid}"),

@@ -25,6 +25,7 @@ mod node;
 mod process;
 mod pve;
 mod pvesm;
+mod pvesr;
 mod qm;
 mod sys;
 mod tools;
@@ -40,9 +41,10 @@ use crate::node::Node;
 type Program = fn(&Node, &[String]) -> Result<()>;
 
 /// The links on every node, and what each runs.
-const PROGRAMS: [(&str, Program); 9] = [
+const PROGRAMS: [(&str, Program); 10] = [
     ("usr/sbin/qm", qm::main),
     ("usr/sbin/pvesm", pvesm::main),
+    ("usr/sbin/pvesr", pvesr::main),
     ("usr/sbin/pvesh", tools::pvesh),
     ("usr/sbin/ha-manager", ha_manager::main),
     ("usr/sbin/pveversion", tools::pveversion),

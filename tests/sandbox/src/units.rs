@@ -66,3 +66,16 @@ pub fn duration_argument(text: &str) -> Result<Duration, String> {
             format!("`{text}` is not a duration of up to a day; write it like 300ms or 5s")
         })
 }
+
+/// Seconds since the epoch as a date and a time in UTC, with `separator` between them.
+pub fn render_time(seconds: u64, separator: char) -> String {
+    let time = time::OffsetDateTime::UNIX_EPOCH
+        .saturating_add(time::Duration::seconds(seconds.try_into().unwrap_or(i64::MAX)));
+    format!(
+        "{}{separator}{:02}:{:02}:{:02}",
+        time.date(),
+        time.hour(),
+        time.minute(),
+        time.second()
+    )
+}

@@ -39,20 +39,24 @@ nfs: nfs
 \tcontent images,iso,snippets
 ";
 
-const CLUSTER_FILES: [(&str, &str); 5] = [
+const CLUSTER_FILES: [(&str, &str); 6] = [
     ("storage.cfg", STORAGE_CFG),
     ("datacenter.cfg", "keyboard: en-us\n"),
     ("user.cfg", "user:root@pam:1:0::::::\n"),
     ("ha/resources.cfg", ""),
     ("mapping/pci.cfg", ""),
+    ("replication.cfg", ""),
 ];
 
 /// What each node's `/etc/pve` links to in the cluster's.
-const COMMON_ENTRIES: &str =
-    ".rrd .version .vmlist datacenter.cfg ha mapping nodes priv storage.cfg user.cfg";
+const COMMON_ENTRIES: &str = ".rrd .version .vmlist datacenter.cfg firewall ha mapping nodes priv \
+    replication.cfg sdn storage.cfg user.cfg virtual-guest";
+
+const COMMON_DIRS: &str = "firewall ha mapping priv/lock sdn virtual-guest";
 
 const NODE_DIRS: &str = "etc/drover etc/pve proc sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
-    var/lock/pve-manager var/lock/qemu-server var/run/qemu-server";
+    var/lib/pve-manager var/lock/pve-manager var/lock/qemu-server var/log/pve/replicate var/run/qemu-server \
+    sys/devices/system/node/node0 sys/kernel/mm/hugepages/hugepages-2048kB sys/kernel/mm/hugepages/hugepages-1048576kB";
 
 const PERL_MODULES: [(&str, &str); 4] = [
     ("CLI/qm.pm", include_str!("../../perl/PVE/CLI/qm.pm")),
@@ -98,9 +102,8 @@ pub fn open_or_create(dir: &Path, shape: &Shape) -> Result<Rc<Sandbox>> {
 
 fn make_node(node: &Node) -> Result<()> {
     let own = format!("nodes/{}", node.spec.name);
-    for folder in
-        ["ha", "mapping", "priv/lock", &format!("{own}/qemu-server"), &format!("{own}/lxc")]
-    {
+    let guests = ["qemu-server", "lxc"].map(|folder| format!("{own}/{folder}"));
+    for folder in COMMON_DIRS.split(' ').chain(guests.iter().map(String::as_str)) {
         make_dir(&node.common("pve").join(folder))?;
     }
     make_dir(&node.common("guest-agents"))?;
@@ -113,6 +116,11 @@ fn make_node(node: &Node) -> Result<()> {
     let task_logs = (0..16).map(|digit| format!("var/log/pve/tasks/{digit:X}"));
     for folder in NODE_DIRS.split(' ').map(str::to_owned).chain(bridges).chain(task_logs) {
         make_dir(&node.path(&folder))?;
+    }
+    for bridge in &node.spec.bridges {
+        for (name, value) in [("mtu", "1500\n"), ("bridge/vlan_filtering", "0\n")] {
+            fs::write(node.path(&format!("sys/class/net/{bridge}/{name}")), value)?;
+        }
     }
     let etc = node.path("etc/pve");
     for name in COMMON_ENTRIES.split(' ') {

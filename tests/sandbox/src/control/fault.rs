@@ -19,13 +19,13 @@ use crate::pve::lock::{self, Lock};
 use crate::pve::storage::Storage;
 use crate::pve::{cfs, rrd};
 use crate::units::{duration_argument, size_argument};
-use crate::{daemon, files, ha_manager, pvesm, qm, sys, tools};
+use crate::{daemon, files, ha_manager, pvesm, pvesr, qm, sys, tools};
 
 #[derive(Subcommand)]
 pub enum Fault {
     /// Take quorum away, or give it back
     Quorum { state: Quorum },
-    /// Keep a cluster's HA manager from acting, or let it go on
+    /// Keep a cluster's HA manager from acting, have it recover a dead node's VMs, or neither
     HaManager { state: Manager },
     /// Set a storage's health
     Storage { storage: String, state: Health },
@@ -91,6 +91,8 @@ pub enum Quorum {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Manager {
     Stalled,
+    /// Gives the resources of a node that is down to the others
+    Recovering,
     Ok,
 }
 
@@ -133,8 +135,9 @@ pub struct Message {
 }
 
 fn verb_argument(text: &str) -> Result<String, String> {
-    let verbs =
-        [qm::VERBS, pvesm::VERBS, tools::PVESH_VERBS, ha_manager::VERBS_9].into_iter().flatten();
+    let verbs = [qm::VERBS, pvesm::VERBS, pvesr::VERBS, tools::PVESH_VERBS, ha_manager::VERBS_9]
+        .into_iter()
+        .flatten();
     let known: std::collections::BTreeSet<&str> = verbs.map(|verb| verb.short_name()).collect();
     match known.contains(text) {
         true => Ok(text.to_owned()),
@@ -163,6 +166,7 @@ impl Fault {
             Self::HaManager { state } => {
                 for node in nodes.iter().flat_map(Node::members) {
                     Switch::HaStalled.set(&node, (state == Manager::Stalled).then_some("1"))?;
+                    Switch::HaRecovers.set(&node, (state == Manager::Recovering).then_some("1"))?;
                     rrd::request_refresh(&node);
                 }
             }

@@ -40,7 +40,9 @@ fn sibling(name: &str) -> PathBuf {
 pub fn on_node(node: &Node, program: impl AsRef<OsStr>) -> Result<Command> {
     let inherited = std::env::var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths(
-        [node.path("usr/sbin")].into_iter().chain(std::env::split_paths(&inherited)),
+        [node.path("usr/sbin"), node.path("usr/bin")]
+            .into_iter()
+            .chain(std::env::split_paths(&inherited)),
     )?;
     let mut command = Command::new(program);
     command.env("PATH", path).env("PERL5LIB", node.path("usr/share/perl5"));

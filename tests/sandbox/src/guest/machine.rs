@@ -22,6 +22,7 @@ use crate::process::Process;
 use crate::pve::config::Config;
 use crate::pve::formats::cidr;
 use crate::pve::props::{Nic, Props};
+use crate::pve::qemu;
 use crate::pve::volume::Volume;
 use crate::{files, sys};
 
@@ -95,8 +96,12 @@ fn interface(node: &Node, vmid: Vmid, config: &Config, index: u8) -> Option<Inte
     let wanted = Props::parse(config.get(&format!("ipconfig{index}")).unwrap_or_default(), &[]);
     let mut addresses: Vec<_> =
         ["ip", "ip6"].iter().filter_map(|key| cidr(wanted.get(key)?)).collect();
-    if wanted.get("ip").map_or(addresses.is_empty(), |ip| ip == "dhcp") {
+    if wanted.get("ip").map_or(wanted.get("ip6").is_none(), |ip| ip == "dhcp") {
         addresses.insert(0, (lease(node, vmid, index).into(), 10));
+    }
+    if matches!(wanted.get("ip6"), Some("auto" | "dhcp")) {
+        let own = link_local.to_bits() & u128::from(u64::MAX);
+        addresses.push((Ipv6Addr::from_bits(0xfd00 << 112 | own).into(), 64));
     }
     addresses.push((link_local.into(), 64));
     Some(Interface { name: format!("eth{index}"), mac, addresses })
@@ -117,7 +122,13 @@ fn lease(node: &Node, vmid: Vmid, index: u8) -> Ipv4Addr {
     )
 }
 
-pub fn main(node: &Node, _: &[String]) -> Result<()> {
+pub fn main(node: &Node, words: &[String]) -> Result<()> {
+    if matches!(words, [word] if word == "--version" || word == "-version") {
+        let version = qemu::version(node);
+        say!("QEMU emulator version {version} (pve-qemu-kvm_{version}-1)");
+        say!("Copyright (c) 2003-2025 Fabrice Bellard and the QEMU Project developers");
+        return Ok(());
+    }
     let machine: Machine = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
     let (vmid, pid_file) = (machine.vmid, run_file(node, machine.vmid, "pid"));
     let source = machine.source.as_ref().map(|id| Node::find(&node.sandbox, id)).transpose()?;

@@ -14,6 +14,9 @@ fn resource(node: &Node, args: &Args) -> Result<(Vmid, Entry)> {
     if args.get("group").is_some() && !ha::has_groups(node) {
         bail!("invalid parameter 'group': ha groups have been migrated to rules");
     }
+    if args.get("comment").is_some_and(|comment| comment.contains(['\n', '\r'])) {
+        bail!("property 'comment' contains a line feed");
+    }
     let mut entry = super::section("vm", "sid", args)?;
     entry.id = entry.id.trim_start_matches("vm:").to_owned();
     Ok((entry.id.parse()?, entry))

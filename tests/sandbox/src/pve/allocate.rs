@@ -372,6 +372,7 @@ impl<'a> Volume<'a> {
                 _ => bail!("lvremove '{name}' error:   Logical volume {name} in use."),
             }
         }
+        self.set_snapshots(&[])?;
         files::remove(&path)?;
         origin.map_or(Ok(()), |origin| files::remove(&storage.dir().join(origin)))?;
         if let (Family::Files, Some(_), Some(folder)) = (storage.family, self.owner, path.parent())

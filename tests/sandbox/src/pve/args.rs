@@ -85,35 +85,42 @@ impl Verb {
         self.names.first().and_then(|name| name.rsplit(' ').next()).unwrap_or_default()
     }
 
-    fn kind(&self, name: &str) -> Option<Kind> {
-        schema::lookup(&[self.options], name)
-            .or_else(|| options::kind(name).filter(|_| self.takes_vm_options))
+    fn kind(&self, node: &Node, name: &str) -> Option<Kind> {
+        let kind = schema::lookup(&[self.options], name)
+            .or_else(|| options::kind(name).filter(|_| self.takes_vm_options))?;
+        match kind {
+            Kind::Since9(kind) => node.is_pve9().then_some(*kind),
+            _ => Some(kind),
+        }
     }
 
-    fn resolve(&self, typed: &str) -> Result<(String, Kind)> {
-        if let Some(kind) = self.kind(typed) {
+    /// The option that was meant, or the complaint.
+    fn resolve(&self, node: &Node, typed: &str) -> Result<(String, Kind), String> {
+        if let Some(kind) = self.kind(node, typed) {
             return Ok((typed.to_owned(), kind));
         }
         let typed = typed.to_lowercase();
         let own = self.options.iter().map(|(name, _)| (*name).to_owned());
         let all = own.chain(options::names().filter(|_| self.takes_vm_options));
-        let mut matches: Vec<String> =
-            all.filter(|name| name.to_lowercase().starts_with(&typed)).collect();
-        matches.sort();
-        let exact = matches.iter().find(|name| name.to_lowercase() == typed);
-        let complaint = match (exact, &matches[..]) {
-            (Some(name), _) | (None, [name]) => {
-                return Ok((name.clone(), self.kind(name).context("unknown option")?));
+        let mut matches: Vec<(String, Kind)> = all
+            .filter(|name| name.to_lowercase().starts_with(&typed))
+            .filter_map(|name| self.kind(node, &name).map(|kind| (name, kind)))
+            .collect();
+        matches.sort_by(|a, b| a.0.cmp(&b.0));
+        let exact = matches.iter().find(|(name, _)| name.to_lowercase() == typed);
+        match (exact, &matches[..]) {
+            (Some(found), _) | (None, [found]) => Ok(found.clone()),
+            (None, []) => Err(format!("Unknown option: {typed}")),
+            (None, _) => {
+                let names = Vec::from_iter(matches.iter().map(|(name, _)| name.as_str()));
+                Err(format!("Option {typed} is ambiguous ({})", names.join(", ")))
             }
-            (None, []) => format!("Unknown option: {typed}"),
-            (None, _) => format!("Option {typed} is ambiguous ({})", matches.join(", ")),
-        };
-        Err(bad_usage(format!("{complaint}\n400 unable to parse option")))
+        }
     }
 
-    fn parse(&self, words: &[String]) -> Result<Args> {
+    fn parse(&self, node: &Node, words: &[String]) -> Result<Args> {
         let (mut values, mut loose) = (BTreeMap::<String, String>::new(), Vec::new());
-        let mut words = words.iter().peekable();
+        let (mut words, mut unreadable) = (words.iter().peekable(), Vec::new());
         let is_option = |word: &str| word.len() > 1 && word.starts_with('-');
         while let Some(word) = words.next() {
             if word == "--" {
@@ -122,7 +129,13 @@ impl Verb {
                 let word = word.strip_prefix("--").unwrap_or(&word[1..]);
                 let (typed, attached) =
                     word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
-                let (name, kind) = self.resolve(typed)?;
+                let (name, kind) = match self.resolve(node, typed) {
+                    Ok(found) => found,
+                    Err(complaint) => {
+                        unreadable.push(complaint);
+                        continue;
+                    }
+                };
                 let may_omit = matches!(kind, Kind::Bool | Kind::Password);
                 let given = attached.or_else(|| {
                     words.next_if(|next| !may_omit || !is_option(next)).map(String::as_str)
@@ -138,15 +151,17 @@ impl Verb {
                     }
                     (_, Some(text)) => text.to_owned(),
                     (_, None) => {
-                        return Err(bad_usage(format!(
-                            "Option {name} requires an argument\n400 unable to parse option"
-                        )));
+                        unreadable.push(format!("Option {name} requires an argument"));
+                        continue;
                     }
                 };
                 values.insert(name, decode_by_locale(value));
             } else {
                 loose.push(word);
             }
+        }
+        if !unreadable.is_empty() {
+            return Err(bad_usage(unreadable.join("\n") + "\n400 unable to parse option"));
         }
         if let Some(name) = self.trailing.filter(|_| loose.len() == self.positional.len() + 1) {
             values.extend(loose.pop().map(|word| (name.to_owned(), word.clone())));
@@ -166,8 +181,9 @@ impl Verb {
                 .map(|((name, _), word)| ((*name).to_owned(), word.clone())),
         );
         let complaint = |(name, value): (&String, &String)| {
-            let kind = schema::lookup(&[self.positional], name).or_else(|| self.kind(name))?;
-            Some(format!("{name}: {}", kind.check(name, value).err()?))
+            let kind =
+                schema::lookup(&[self.positional], name).or_else(|| self.kind(node, name))?;
+            Some(format!("{name}: {}", kind.check(node, name, value).err()?))
         };
         let complaints: Vec<String> = values.iter().filter_map(complaint).collect();
         if complaints.is_empty() { Ok(Args(values)) } else { Err(invalid_all(complaints)) }
@@ -213,7 +229,7 @@ pub fn dispatch(node: &Node, tool: &str, verbs: &[Verb], words: &[String]) -> Re
         );
     };
     let attempt = || {
-        let args = verb.parse(rest)?;
+        let args = verb.parse(node, rest)?;
         node.call.set((verb.short_name(), args.number("newid").or(args.number("vmid"))));
         if verb.is_task {
             return (verb.run)(node, &args);

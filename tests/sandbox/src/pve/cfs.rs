@@ -17,7 +17,7 @@ use crate::files;
 use crate::node::{Node, Vmid};
 
 /// The files that have a counter in `.version`.
-pub const VERSIONED: [&str; 7] = [
+pub const VERSIONED: [&str; 12] = [
     "storage.cfg",
     "user.cfg",
     "datacenter.cfg",
@@ -25,6 +25,11 @@ pub const VERSIONED: [&str; 7] = [
     "ha/groups.cfg",
     "ha/rules.cfg",
     "mapping/pci.cfg",
+    "mapping/usb.cfg",
+    "replication.cfg",
+    "firewall/cluster.fw",
+    "sdn/.running-config",
+    "virtual-guest/cpu-models.conf",
 ];
 
 /// Each kind of guest, and the folder of its configs.

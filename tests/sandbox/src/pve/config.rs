@@ -163,6 +163,16 @@ impl Config {
         boolean(&agent.head).unwrap_or(false)
     }
 
+    pub fn hot_plugs(&self, feature: &str) -> bool {
+        let features = self.get("hotplug").filter(|features| *features != "1");
+        split_list(features.unwrap_or("network,disk,usb")).any(|enabled| enabled == feature)
+    }
+
+    /// Whether the guest gets the USB controller that has 14 ports and takes a hot-plug.
+    pub fn has_modern_usb(&self) -> bool {
+        matches!(self.get("ostype"), Some("l26" | "win8" | "win10" | "win11"))
+    }
+
     pub fn memory_mib(&self) -> u64 {
         self.get("memory").and_then(memory_mib).unwrap_or(512)
     }

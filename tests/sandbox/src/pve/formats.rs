@@ -122,6 +122,39 @@ pub fn is_ranges(text: &str) -> bool {
     text.split([';', ',']).all(|range| range.splitn(2, '-').all(is_digits))
 }
 
+/// Numbers and ranges such as `1;4-7`.
+pub fn is_range_list(text: &str) -> bool {
+    !text.contains(',') && is_ranges(text)
+}
+
+pub fn is_hex_number(text: &str, digits: usize) -> bool {
+    text.strip_prefix("0x").is_some_and(|number| is_hex_groups(number, ' ', &[digits]))
+}
+
+pub fn is_base64(text: &str) -> bool {
+    let data = text.trim_end_matches('=');
+    !data.is_empty() && text.len() - data.len() <= 2 && made_of(data, "+/")
+}
+
+/// Devices such as `0000:01:00.0;02:00`.
+pub fn is_pci_addresses(text: &str) -> bool {
+    let is_address = |address: &str| {
+        let (device, function) = address.split_once('.').unwrap_or((address, "0"));
+        let domain = device.find(':').unwrap_or(0);
+        (is_hex_groups(device, ':', &[2, 2]) || is_hex_groups(device, ':', &[domain.max(4), 2, 2]))
+            && is_hex_groups(function, ' ', &[1])
+    };
+    text == text.to_lowercase() && text.split(';').all(is_address)
+}
+
+pub fn is_startup(text: &str) -> bool {
+    let is_part = |part: &str| {
+        let (key, number) = part.split_once('=').unwrap_or(("order", part));
+        matches!(key, "order" | "up" | "down") && is_digits(number)
+    };
+    !matches!(text, "" | "0") && text.split(',').filter(|part| !part.trim().is_empty()).all(is_part)
+}
+
 pub fn is_machine(text: &str) -> bool {
     let text = text.strip_suffix(".pxe").unwrap_or(text);
     let (text, revision) = text.split_once("+pve").unwrap_or((text, "0"));
@@ -131,27 +164,4 @@ pub fn is_machine(text: &str) -> bool {
     let versioned =
         version.is_some_and(|version| version.contains('.') && version.split('.').all(is_digits));
     is_digits(revision) && (versioned || matches!(text, "pc" | "q35" | "virt"))
-}
-
-/// A model of a family that QEMU knows, with any of the usual variants.
-pub fn is_cpu_model(text: &str) -> bool {
-    const FAMILIES: &str = "486 Broadwell Cascadelake-Server ClearwaterForest Conroe Cooperlake EPYC EPYC-Genoa \
-        EPYC-Milan EPYC-Rome EPYC-Turin GraniteRapids Haswell Icelake-Client Icelake-Server IvyBridge KnightsMill \
-        Nehalem Opteron_G1 Opteron_G2 Opteron_G3 Opteron_G4 Opteron_G5 Penryn SandyBridge SapphireRapids \
-        SierraForest Skylake-Client Skylake-Server Westmere athlon core2duo coreduo host kvm32 kvm64 max pentium \
-        pentium2 pentium3 phenom qemu32 qemu64";
-    let is_variant = |part: &&str| {
-        matches!(*part, "IBRS" | "IBPB" | "noTSX") || part.strip_prefix('v').is_some_and(is_digits)
-    };
-    let family: Vec<&str> = text.split('-').filter(|part| !is_variant(part)).collect();
-    matches!(text, "x86-64-v2" | "x86-64-v2-AES" | "x86-64-v3" | "x86-64-v4")
-        || text.starts_with("custom-")
-        || FAMILIES.split(' ').any(|known| known == family.join("-"))
-}
-
-pub fn is_cpu_flags(text: &str) -> bool {
-    const FLAGS: &str = "aes amd-no-ssb amd-ssbd hv-evmcs hv-tlbflush ibpb md-clear pcid pdpe1gb spec-ctrl ssbd virt-ssbd";
-    text.split(';').all(|flag| {
-        flag.strip_prefix(['+', '-']).is_some_and(|flag| FLAGS.split(' ').any(|f| f == flag))
-    })
 }

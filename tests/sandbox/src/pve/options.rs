@@ -1,17 +1,24 @@
 //! The options of a VM's config, as `qm create` and `qm set` take them.
 
+use super::cpu;
 use super::formats::{
     self as format, CONFIG_ID, DNS_NAME, SIZE, STORAGE, URL_ENCODED, VOLUME, made_of,
 };
 use super::schema::Kind::{
-    self, Bool, Format, Int, List, Number, OneOf, Password, Pattern, Props, Text,
+    self, Alias, Bool, Format, Int, Judged, List, Number, OneOf, Password, Pattern, Props, Since9,
+    Text,
 };
 use super::schema::{self, Field, Shape, TEXT, at_least};
 
 const POSITIVE: Kind = Number(0.0, f64::MAX);
+const INTEGER: Kind = at_least(i64::MIN);
+const NUMBER: Kind = Number(f64::MIN, f64::MAX);
 
-/// A property string with no required field.
+/// A property string, with no required field or with one.
 macro_rules! props {
+    ($head:literal needs $needed:literal, $fields:expr) => {
+        Props(&Shape { head: $head, fields: &[$fields], needs: &[("", $needed)] })
+    };
     ($head:literal, $($fields:expr),+) => {
         Props(&Shape { head: $head, fields: &[$($fields),+], needs: &[] })
     };
@@ -29,12 +36,14 @@ const SINGLE: &[Field] = &[
     ("acpi", Bool),
     ("affinity", Format(format::is_ranges, "unable to parse cpuset option")),
     ("agent", props!("enabled", &[("enabled", Bool), ("fstrim_cloned_disks", Bool),
-        ("freeze-fs-on-backup", Bool), ("type", OneOf("virtio isa"))])),
+        ("freeze-fs-on-backup", Bool), ("freeze-fs", Since9(&Bool)), ("guest-fsfreeze", Since9(&Bool)),
+        ("type", OneOf("virtio isa"))])),
+    ("allow-ksm", Since9(&Bool)),
     ("amd-sev", props!("type", &[("type", OneOf("std es snp")), ("no-debug", Bool),
         ("no-key-sharing", Bool), ("allow-smt", Bool), ("kernel-hashes", Bool)])),
     ("arch", OneOf("x86_64 aarch64")),
     ("args", TEXT),
-    ("audio0", props!("", &[("device", OneOf("ich9-intel-hda intel-hda AC97")),
+    ("audio0", props!("" needs "device", &[("device", OneOf("ich9-intel-hda intel-hda AC97")),
         ("driver", OneOf("spice none"))])),
     ("autostart", Bool),
     ("balloon", at_least(0)),
@@ -50,10 +59,12 @@ const SINGLE: &[Field] = &[
     ("ciupgrade", Bool),
     ("ciuser", TEXT),
     ("cores", at_least(1)),
-    ("cpu", props!("cputype", &[
-        ("cputype", Format(format::is_cpu_model, "Built-in cputype '{}' is not defined (missing 'custom-' prefix?)")),
-        ("flags", Pattern(format::is_cpu_flags)), ("hidden", Bool), ("hv-vendor-id", Text(12)),
-        ("phys-bits", TEXT), ("guest-phys-bits", Int(32, 64))])),
+    ("cpu", Judged(&Shape { head: "cputype", needs: &[], fields: &[&[("cputype", TEXT), ("reported-model", TEXT),
+        ("flags", Pattern(cpu::is_flags)), ("hidden", Bool), ("level", Since9(&Int(0, 0xffff_ffff))),
+        ("hv-vendor-id", Pattern(|text| text.len() <= 12 && made_of(text, ""))),
+        ("phys-bits", Format(|text| text == "host" || text.parse().is_ok_and(|bits: u8| (8..=64).contains(&bits)),
+            "value must be an integer between 8 and 64 or 'host'")),
+        ("guest-phys-bits", Int(32, 64))]] }, cpu::check)),
     ("cpulimit", Number(0.0, 128.0)),
     ("cpuunits", Int(1, 262_144)),
     ("description", Text(8192)),
@@ -62,14 +73,16 @@ const SINGLE: &[Field] = &[
     ("hotplug", List(|item| "0 1 network disk cpu memory usb cloudinit".split(' ').any(|known| known == item),
         "invalid hotplug feature '{}'")),
     ("hugepages", OneOf("any 2 1024")),
-    ("ivshmem", props!("", &[("size", at_least(1)), ("name", Pattern(|text| made_of(text, "-")))])),
+    ("intel-tdx", Since9(&props!("type", &[("type", OneOf("tdx")), ("attestation", Bool),
+        ("vsock-cid", at_least(2)), ("vsock-port", at_least(0))]))),
+    ("ivshmem", props!("" needs "size", &[("size", at_least(1)), ("name", Pattern(|text| made_of(text, "-")))])),
     ("keephugepages", Bool),
     ("keyboard", OneOf("de de-ch da en-gb en-us es fi fr fr-be fr-ca fr-ch hu is it ja lt mk nl no pl pt pt-br sv sl tr")),
     ("kvm", Bool),
     ("localtime", Bool),
     ("lock", OneOf("backup clone create migrate rollback snapshot snapshot-delete suspending suspended")),
     ("machine", props!("type", &[("type", Pattern(format::is_machine)), ("viommu", OneOf("intel virtio")),
-        ("enable-s3", Bool), ("enable-s4", Bool)])),
+        ("aw-bits", Since9(&Number(32.0, 64.0))), ("enable-s3", Bool), ("enable-s4", Bool)])),
     ("memory", props!("current", &[("current", at_least(16))])),
     ("migrate_downtime", POSITIVE),
     ("migrate_speed", at_least(0)),
@@ -81,7 +94,7 @@ const SINGLE: &[Field] = &[
     ("ostype", OneOf("other wxp w2k w2k3 w2k8 wvista win7 win8 win10 win11 l24 l26 solaris")),
     ("protection", Bool),
     ("reboot", Bool),
-    ("rng0", props!("source", &[("source", OneOf("/dev/urandom /dev/random /dev/hwrng")),
+    ("rng0", props!("source" needs "source", &[("source", OneOf("/dev/urandom /dev/random /dev/hwrng")),
         ("max_bytes", at_least(0)), ("period", at_least(0))])),
     ("scsihw", OneOf("lsi lsi53c810 virtio-scsi-pci virtio-scsi-single megasas pvscsi")),
     ("searchdomain", TEXT),
@@ -93,7 +106,7 @@ const SINGLE: &[Field] = &[
     ("spice_enhancements", props!("", &[("foldersharing", Bool), ("videostreaming", OneOf("off all filter"))])),
     ("sshkeys", TEXT),
     ("startdate", Pattern(|text| text == "now" || text.split(['-', 'T', ':']).all(crate::units::is_digits))),
-    ("startup", props!("order", &[("order", at_least(0)), ("up", at_least(0)), ("down", at_least(0))])),
+    ("startup", Format(format::is_startup, "unable to parse startup options")),
     ("tablet", Bool),
     ("tags", List(format::is_tag, "invalid characters in tag")),
     ("tdf", Bool),
@@ -112,10 +125,11 @@ const SINGLE: &[Field] = &[
 const NUMBERED: &[(&str, u32, Kind)] = &[
     ("efidisk", 1, drive!(&[FORMAT, ("efitype", OneOf("2m 4m")), ("pre-enrolled-keys", Bool),
         ("ms-cert", OneOf("2011 2023 2023w 2023k"))])),
-    ("hostpci", 16, props!("host", &[("host", Pattern(|text| made_of(text, ":.;"))), ("mapping", CONFIG_ID),
+    ("hostpci", 16, props!("host", &[("host", Pattern(format::is_pci_addresses)), ("mapping", CONFIG_ID),
         ("mdev", Pattern(|text| !text.contains(['/', '.', ':']))), ("pcie", Bool), ("rombar", Bool),
-        ("romfile", TEXT), ("x-vga", Bool), ("legacy-igd", Bool), ("vendor-id", TEXT), ("device-id", TEXT),
-        ("sub-vendor-id", TEXT), ("sub-device-id", TEXT)])),
+        ("romfile", Pattern(|text| !text.contains(';'))), ("x-vga", Bool), ("legacy-igd", Bool),
+        ("vendor-id", PCI_ID), ("device-id", PCI_ID), ("sub-vendor-id", PCI_ID), ("sub-device-id", PCI_ID),
+        ("driver", Since9(&OneOf("vfio keep")))])),
     ("ide", 4, IDE),
     ("ipconfig", 32, Props(&Shape { head: "", needs: &[("gw", "ip"), ("gw6", "ip6")], fields: &[&[
         ("ip", Format(format::is_ipv4_config, "value does not look like a valid ipv4 network configuration")),
@@ -125,15 +139,16 @@ const NUMBERED: &[(&str, u32, Kind)] = &[
     ("net", 32, Props(&Shape { head: "model", needs: &[("", "model")], fields: &[&[
         ("model", OneOf(format::NIC_MODELS)),
         ("macaddr", Format(format::is_unicast_mac, "value does not look like a valid unicast MAC address")),
-        ("bridge", Format(format::is_bridge, "invalid bridge id '{}'")), ("firewall", Bool), ("link_down", Bool),
+        ("bridge", Format(format::is_bridge, "invalid bridge ID '{}'")), ("firewall", Bool), ("link_down", Bool),
         ("mtu", Int(1, 65_520)), ("queues", Int(0, 64)), ("rate", POSITIVE), ("tag", Int(1, 4094)),
-        ("trunks", Pattern(format::is_ranges))]] })),
-    ("numa", 8, props!("", &[("cpus", Pattern(format::is_ranges)), ("hostnodes", Pattern(format::is_ranges)),
+        ("trunks", Pattern(format::is_range_list)), ("host-tunnel", Since9(&Bool))]] })),
+    ("numa", 8, props!("" needs "cpus", &[("cpus", Pattern(format::is_ranges)), ("hostnodes", Pattern(format::is_ranges)),
         ("memory", POSITIVE), ("policy", OneOf("preferred bind interleave"))])),
     ("parallel", 3, Pattern(|text| text.starts_with("/dev/parport") || text.starts_with("/dev/usb/lp"))),
     ("sata", 6, drive!(DISK, &[SSD, WWN])),
     ("scsi", 31, drive!(DISK, &[SSD, WWN, ("iothread", Bool), ("ro", Bool), ("queues", at_least(2)),
-        ("scsiblock", Bool), ("product", Text(16)), ("vendor", Text(8))])),
+        ("scsiblock", Bool), ("product", Pattern(|text| text.len() <= 16 && made_of(text, "-_ \t"))),
+        ("vendor", Pattern(|text| text.len() <= 8 && made_of(text, "-_ \t")))])),
     ("serial", 4, Pattern(|text| text == "socket" || text.starts_with("/dev/"))),
     ("tpmstate", 1, drive!(&[("version", OneOf("v1.2 v2.0"))])),
     ("unused", 256, props!("file", &[("file", VOLUME)])),
@@ -143,11 +158,12 @@ const NUMBERED: &[(&str, u32, Kind)] = &[
         ("direct-io", Bool), ("expose-acl", Bool), ("expose-xattr", Bool)])),
 ];
 
-const BASE64: Kind = Pattern(|text| made_of(text, "+/="));
+const BASE64: Kind = Pattern(format::is_base64);
+const PCI_ID: Kind = Pattern(|text| format::is_hex_number(text, 4));
 const IDE: Kind = drive!(DISK, &[SSD, WWN, ("model", URL_ENCODED)]);
 const FORMAT: Field = ("format", OneOf("raw cow qcow qed qcow2 vmdk cloop"));
 const SSD: Field = ("ssd", Bool);
-const WWN: Field = ("wwn", Pattern(|text| text.len() == 18 && text.starts_with("0x")));
+const WWN: Field = ("wwn", Pattern(|text| format::is_hex_number(text, 16)));
 
 #[rustfmt::skip]
 const SOURCE: &[Field] = &[
@@ -165,13 +181,15 @@ const DISK: &[Field] = &[
     ("rerror", OneOf("ignore report stop")), ("werror", OneOf("enospc ignore report stop")),
     ("serial", Format(|text| text.len() <= 60 && made_of(text, "-%_.!~*'()"), "invalid urlencoded string: {}")),
     ("shared", Bool), ("snapshot", Bool),
-    ("bps", at_least(0)), ("bps_rd", at_least(0)), ("bps_wr", at_least(0)),
+    ("bps_rd_length", Alias("bps_rd_max_length")), ("bps_wr_length", Alias("bps_wr_max_length")),
+    ("iops_rd_length", Alias("iops_rd_max_length")), ("iops_wr_length", Alias("iops_wr_max_length")),
+    ("bps", INTEGER), ("bps_rd", INTEGER), ("bps_wr", INTEGER),
     ("bps_max_length", at_least(1)), ("bps_rd_max_length", at_least(1)), ("bps_wr_max_length", at_least(1)),
-    ("iops", at_least(0)), ("iops_rd", at_least(0)), ("iops_wr", at_least(0)),
-    ("iops_max", at_least(0)), ("iops_rd_max", at_least(0)), ("iops_wr_max", at_least(0)),
+    ("iops", INTEGER), ("iops_rd", INTEGER), ("iops_wr", INTEGER),
+    ("iops_max", INTEGER), ("iops_rd_max", INTEGER), ("iops_wr_max", INTEGER),
     ("iops_max_length", at_least(1)), ("iops_rd_max_length", at_least(1)), ("iops_wr_max_length", at_least(1)),
-    ("mbps", POSITIVE), ("mbps_rd", POSITIVE), ("mbps_wr", POSITIVE),
-    ("mbps_max", POSITIVE), ("mbps_rd_max", POSITIVE), ("mbps_wr_max", POSITIVE),
+    ("mbps", NUMBER), ("mbps_rd", NUMBER), ("mbps_wr", NUMBER),
+    ("mbps_max", NUMBER), ("mbps_rd_max", NUMBER), ("mbps_wr_max", NUMBER),
 ];
 
 pub fn kind(key: &str) -> Option<Kind> {

@@ -108,8 +108,11 @@ pub struct Nic {
 
 impl Nic {
     pub fn parse(text: &str) -> Self {
-        let mut props =
-            Props::parse(text, &["model"]).with_plain_booleans(&["firewall", "link_down"]);
+        let mut props = Props::parse(text, &["model"]).with_plain_booleans(&[
+            "firewall",
+            "host-tunnel",
+            "link_down",
+        ]);
         let mut mac = props.rest.remove("macaddr");
         for model in NIC_MODELS.split(' ') {
             if let Some(address) = props.rest.remove(model) {

@@ -2,6 +2,7 @@
 
 use super::formats::{NIC_MODELS, boolean};
 use super::props::split_list;
+use crate::node::Node;
 use crate::units::is_digits;
 
 pub type Field = (&'static str, Kind);
@@ -23,6 +24,12 @@ pub enum Kind {
     /// As `Format`, for each item of a list.
     List(fn(&str) -> bool, &'static str),
     Props(&'static Shape),
+    /// A property string, and a test of the whole once its fields have passed.
+    Judged(&'static Shape, fn(&Node, &str) -> Result<(), String>),
+    /// Unknown before VE 9.
+    Since9(&'static Kind),
+    /// Another name of this field.
+    Alias(&'static str),
 }
 
 /// A property string's fields.
@@ -59,8 +66,12 @@ fn in_range<T: PartialOrd + std::fmt::Display>(
 }
 
 impl Kind {
+    pub fn is_known_to(self, node: &Node) -> bool {
+        node.is_pve9() || !matches!(self, Self::Since9(_))
+    }
+
     /// `path` is the option's name, which the complaint repeats for nested fields.
-    pub fn check(self, path: &str, value: &str) -> Result<(), String> {
+    pub fn check(self, node: &Node, path: &str, value: &str) -> Result<(), String> {
         let wrong_type = |name: &str| format!("type check ('{name}') failed - got '{value}'");
         let require =
             |ok: bool, complaint: &dyn Fn() -> String| if ok { Ok(()) } else { Err(complaint()) };
@@ -82,7 +93,8 @@ impl Kind {
             Self::Text(limit) => require(value.chars().count() <= limit, &|| {
                 format!("value may only be {limit} characters long")
             }),
-            Self::Password => Ok(()),
+            Self::Password | Self::Alias(_) => Ok(()),
+            Self::Since9(kind) => kind.check(node, path, value),
             Self::Pattern(test) => {
                 require(test(value), &|| "value does not match the regex pattern".into())
             }
@@ -90,16 +102,20 @@ impl Kind {
                 format!("invalid format - {}\n", complaint.replace("{}", value))
             }),
             Self::List(test, complaint) => split_list(value)
-                .try_for_each(|item| Self::Format(test, complaint).check(path, item)),
+                .try_for_each(|item| Self::Format(test, complaint).check(node, path, item)),
             Self::Props(shape) => {
-                shape.check(path, value).map_err(|error| format!("invalid format - {error}"))
+                shape.check(node, path, value).map_err(|error| format!("invalid format - {error}"))
+            }
+            Self::Judged(shape, test) => {
+                Self::Props(shape).check(node, path, value)?;
+                test(node, value).map_err(|error| format!("invalid format - {error}\n"))
             }
         }
     }
 }
 
 impl Shape {
-    fn check(&self, path: &str, text: &str) -> Result<(), String> {
+    fn check(&self, node: &Node, path: &str, text: &str) -> Result<(), String> {
         let mut given: Vec<(&str, &str)> = Vec::new();
         for part in text.split(',').filter(|part| !part.trim().is_empty()) {
             let pairs = match part.split_once('=') {
@@ -119,7 +135,10 @@ impl Shape {
                 {
                     vec![("model", model), ("macaddr", mac)]
                 }
-                Some(pair) => vec![pair],
+                Some((key, value)) => match lookup(self.fields, key) {
+                    Some(Kind::Alias(name)) => vec![(name, value)],
+                    _ => vec![(key, value)],
+                },
             };
             for (key, value) in pairs {
                 if given.iter().any(|(earlier, _)| *earlier == key) {
@@ -131,8 +150,8 @@ impl Shape {
         let has = |key: &str| key.is_empty() || given.iter().any(|(name, _)| *name == key);
         let mut errors = String::new();
         for (key, value) in &given {
-            let outcome = match lookup(self.fields, key) {
-                Some(kind) => kind.check(key, value),
+            let outcome = match lookup(self.fields, key).filter(|kind| kind.is_known_to(node)) {
+                Some(kind) => kind.check(node, key, value),
                 None => Err("property is not defined in schema and the schema does not allow additional properties".into()),
             };
             if let Err(complaint) = outcome {

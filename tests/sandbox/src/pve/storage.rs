@@ -85,6 +85,10 @@ impl<'a> Storage<'a> {
         self.entry.kind == "drbd"
     }
 
+    pub fn can_replicate(&self) -> bool {
+        self.entry.kind == "zfspool"
+    }
+
     pub fn supports(&self, format: &str) -> bool {
         let takes_any = self.family == Family::Files && !self.is_btrfs();
         format == "raw" || takes_any && matches!(format, "qcow2" | "vmdk")

@@ -11,7 +11,7 @@ use crate::pve::lock::{self, Mode};
 use crate::pve::props::{Nic, Props};
 use crate::pve::storage::Storage;
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, options, pools, task};
+use crate::pve::{cfs, firewall, options, pools, task};
 use crate::{files, guest};
 
 struct Request<'a> {
@@ -143,6 +143,7 @@ impl Request<'_> {
         }
         let config = self.inherit(&source, &drives)?;
         cfs::store_text(node, new, "# qmclone temporary file\nlock: clone\n")?;
+        firewall::copy(node, self.source, new)?;
         let has_agent = guest::has_agent(node, self.source)
             || source.flag("template") && source.enables_agent();
         guest::record_agent(node, new, has_agent)?;
@@ -152,6 +153,7 @@ impl Request<'_> {
         let Err(error) = self.fill(&source, config, &drives, &mut maker) else { return Ok(()) };
         std::thread::sleep(node.patience(1));
         maker.roll_back();
+        firewall::remove(node, new);
         if cfs::config_path(node, new).exists() {
             let _ = cfs::delete(node, new);
         }

@@ -10,7 +10,7 @@ use crate::pve::args::Args;
 use crate::pve::config::{self, Config, Section};
 use crate::pve::lock::{self, Mode};
 use crate::pve::props::Props;
-use crate::pve::{cfs, options, pools, schema, task};
+use crate::pve::{cfs, options, pools, qemu, replication, schema, task};
 use crate::{files, guest};
 
 pub fn run(node: &Node, args: &Args) -> Result<()> {
@@ -55,6 +55,7 @@ fn reserve(node: &Node, vmid: Vmid) -> Result<()> {
 fn build(node: &Node, vmid: Vmid, wanted: Section, pool: Option<&str>) -> Result<()> {
     let _lock = lock::vm_within(node, vmid, Mode::Exclusive, 1)?;
     faults::reach(node, Point::Begin)?;
+    replication::state::forget(node, vmid)?;
     let mut maker = Maker::new(node, vmid);
     fill(node, wanted, &mut maker)
         .and_then(|config| cfs::store(node, vmid, &config))
@@ -83,13 +84,11 @@ fn fill(node: &Node, wanted: Section, maker: &mut Maker) -> Result<Config> {
     if let Some(tags) = config.get("tags").filter(|_| node.is_pve9()) {
         config.set("tags", settings::sorted_tags(tags));
     }
+    config.get("machine").map_or(Ok(()), qemu::check_iommu)?;
     if let Some(machine) = settings::pinned_machine(node, &config) {
         config.set("machine", machine);
     }
-    config.set(
-        "meta",
-        format!("creation-qemu={}.0,ctime={}", settings::qemu_version(node), files::now()),
-    );
+    config.set("meta", format!("creation-qemu={}.0,ctime={}", qemu::release(node), files::now()));
     node.check_interrupt()?;
     Ok(config)
 }

@@ -11,7 +11,7 @@ use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
 use crate::pve::storage::Storage;
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, ha, lock, pools, task};
+use crate::pve::{cfs, firewall, ha, lock, pools, replication, task};
 
 pub fn run(node: &Node, args: &Args) -> Result<()> {
     let (vmid, purge) = (args.vmid()?, args.flag("purge"));
@@ -20,6 +20,12 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         config.check_protection(&format!("can't remove VM {vmid}"))?;
         if !purge && ha::find(node, vmid).is_some() {
             bail!("unable to remove VM {vmid} - used in HA resources and purge parameter not set.");
+        }
+        if let Some(job) = replication::jobs_of(node, vmid).first().filter(|_| !purge) {
+            let id = job.id();
+            bail!(
+                "There is a replication job '{id}' for guest '{vmid}' - Please remove that first."
+            );
         }
         if guest::pid(node, vmid).is_some() {
             bail!("VM {vmid} is running - destroy failed");
@@ -47,8 +53,10 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         cfs::store(node, vmid, &Config::locked("destroyed"))?;
         faults::reach(node, Point::Emptied)?;
         pools::remove_vm(node, vmid)?;
+        firewall::remove(node, vmid);
         if purge {
             say!("purging VM {vmid} from related configurations..");
+            replication::forget_jobs(node, vmid)?;
             if ha::find(node, vmid).is_some() {
                 ha::remove(node, vmid, true)?;
                 say!("NOTE: removed VM {vmid} from HA resource configuration.");

@@ -14,7 +14,7 @@ use crate::pve::config::{self, Config, Section};
 use crate::pve::props::Props;
 use crate::pve::storage::Storage;
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, image, lock, options, task};
+use crate::pve::{cfs, image, lock, options, replication, task};
 use crate::units::parse_size;
 
 /// Every check is inside the task, and the exit status ignores the task.
@@ -72,7 +72,8 @@ pub fn reassign(node: &Node, args: &Args) -> Result<()> {
         let (mut source, target, mut drive) =
             check_reassign(node, args, (from, key), (to, new_key))?;
         say!("moving disk '{key}' from VM '{from}' to '{to}'");
-        drive.head = Volume::parse(node, &drive.head)?.give_to(to)?.id();
+        let volume = Volume::parse(node, &drive.head)?.give_to(to)?;
+        drive.head = volume.id();
         faults::reach(node, Point::Stub)?;
 
         say!("removing disk '{key}' from VM '{from}' config");
@@ -89,11 +90,15 @@ pub fn reassign(node: &Node, args: &Args) -> Result<()> {
         if options::is_unused(new_key) {
             let mut target = target;
             target.set(new_key, drive.head);
-            return cfs::store(node, to, &target);
+            cfs::store(node, to, &target)?;
+        } else {
+            say!("update VM {to}: -{new_key} {drive}");
+            let wanted = Section::from([(new_key.to_owned(), drive.to_string())]);
+            Update { node, vmid: to, config: target, force: false }.apply(&wanted, &[], &[])?;
         }
-        say!("update VM {to}: -{new_key} {drive}");
-        let wanted = Section::from([(new_key.to_owned(), drive.to_string())]);
-        Update { node, vmid: to, config: target, force: false }.apply(&wanted, &[], &[])
+        replication::volumes::prune(&volume, replication::SNAPSHOT_PREFIX, None, &|line| {
+            warn!("{line}")
+        })
     })
 }
 
@@ -143,9 +148,14 @@ fn check_reassign(
         bail!("Cannot move disk to another VM while the source VM is running - detach first");
     }
     if let Some(kind) = options::kind(new_key).filter(|_| !options::is_unused(new_key))
-        && let Err(complaint) = kind.check(new_key, &drive.to_string())
+        && let Err(complaint) = kind.check(node, new_key, &drive.to_string())
     {
         bail!("Cannot move to target key - {complaint}");
+    }
+    if !replication::jobs_of(node, to).is_empty()
+        && !Volume::parse(node, &drive.head)?.storage.can_replicate()
+    {
+        bail!("Cannot move disk to a replicated VM. Storage does not support replication!");
     }
     Ok((source, target, drive))
 }

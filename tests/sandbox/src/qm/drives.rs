@@ -45,6 +45,12 @@ pub fn check(node: &Node, key: &str, drive: &Props) -> Result<()> {
             if !matches!(content, "images" | "iso") {
                 return Err(args::invalid(key, "content type needs to be 'images' or 'iso'"));
             }
+            if content == "iso" && !drive.is_cdrom() {
+                return Err(args::invalid(
+                    key,
+                    "explicit 'media=cdrom' is required for iso images",
+                ));
+            }
         }
         _ => {}
     }

@@ -27,7 +27,9 @@ pub fn start(node: &Node, args: &Args, source: &Node) -> Result<()> {
         if guest::pid(node, vmid).is_some() {
             bail!("VM {vmid} already running");
         }
-        let exported = allocate(node, source, vmid, &StorageMap::of(args)?, &mut config)?;
+        let replicas = input.lines().filter_map(|line| line.strip_prefix("replicated_volume: "));
+        let (replicas, map) = (Vec::from_iter(replicas), StorageMap::of(args)?);
+        let exported = allocate(node, source, vmid, &map, &replicas, &mut config)?;
         let sent = input.lines().filter_map(|line| line.strip_prefix("offline_volume: "));
         for (key, volid) in sent.filter_map(|line| line.split_once(": ")) {
             let drive = Props::drive(config.get(key).unwrap_or_default());
@@ -48,12 +50,14 @@ pub fn start(node: &Node, args: &Args, source: &Node) -> Result<()> {
     })
 }
 
-/// Makes a volume for each local disk under the first free name, so numbers can change or swap.
+/// Makes a volume for each local disk that has no replica here. It takes the first free name, so
+/// numbers can change or swap.
 fn allocate(
     node: &Node,
     source: &Node,
     vmid: Vmid,
     map: &StorageMap,
+    replicas: &[&str],
     config: &mut Config,
 ) -> Result<Vec<(String, Props)>> {
     let mut made = Vec::new();
@@ -64,6 +68,10 @@ fn allocate(
         }
         let old = Volume::parse(source, &drive.head)?;
         if old.storage.is_shared() {
+            continue;
+        }
+        if replicas.contains(&drive.head.as_str()) {
+            made.push((key, drive));
             continue;
         }
         let storage = map.target(node, &old.storage)?;

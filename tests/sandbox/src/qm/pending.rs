@@ -3,11 +3,12 @@
 use anyhow::{Result, bail};
 
 use super::drives::CLOUDINIT_BYTES;
+use super::hotplug;
 use crate::guest::held::{self, Held};
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
 use crate::pve::config::{self, Config};
-use crate::pve::props::{Nic, Props, split_list};
+use crate::pve::props::{Props, split_list};
 use crate::pve::volume::Volume;
 use crate::pve::{cfs, lock, options};
 use crate::units::MIB;
@@ -114,7 +115,7 @@ fn apply_one(
 }
 
 /// The drive that leaves the config when `key` is deleted or given `new`.
-fn replaced_drive(config: &Config, key: &str, new: Option<&str>) -> Option<Props> {
+pub fn replaced_drive(config: &Config, key: &str, new: Option<&str>) -> Option<Props> {
     let old = Props::drive(config.get(key).filter(|_| options::is_drive(key))?);
     new.is_none_or(|new| Props::drive(new).head != old.head).then_some(old)
 }
@@ -144,7 +145,7 @@ pub fn hot_plug(node: &Node, vmid: Vmid, config: &mut Config, touched: &[&str]) 
         if !touched.contains(&key) {
             return Ok(false);
         }
-        check_hot_plug(&before, key, value)
+        hotplug::check(node, &before, key, value)
     });
     if has_cloudinit_drive(config) {
         for key in touched.iter().filter(|key| options::is_cloudinit(key) || **key == "name") {
@@ -153,20 +154,6 @@ pub fn hot_plug(node: &Node, vmid: Vmid, config: &mut Config, touched: &[&str]) 
     }
     let worded = |(key, message)| (key, format!("hotplug problem - {message}"));
     failures.into_iter().map(worded).collect()
-}
-
-/// Whether a change takes effect at once. An error if Proxmox would try, and fail.
-fn check_hot_plug(config: &Config, key: &str, new: Option<&str>) -> Result<bool> {
-    let live = changes_live(config, key, new);
-    if key == "memory" && new.is_some() && !live && is_hot(config, "memory") {
-        bail!("NUMA needs to be enabled for memory hotplug");
-    }
-    let changes_medium = new.is_some_and(|new| Props::drive(new).is_cdrom());
-    let unplugs = live && !changes_medium && replaced_drive(config, key, new).is_some();
-    if unplugs && config.boot_order().iter().any(|device| device == key) {
-        bail!("can't unplug bootdisk '{key}'");
-    }
-    Ok(live)
 }
 
 /// Records in `[special:cloudinit]` what the running guest still sees of an option.
@@ -184,42 +171,6 @@ fn remember_unseen(config: &mut Config, key: &str, old: Option<&String>) {
             added.push(key);
             config.cloudinit.insert("added".to_owned(), added.join(","));
         }
-    }
-}
-
-fn is_hot(config: &Config, feature: &str) -> bool {
-    let features = config.get("hotplug").filter(|features| *features != "1");
-    split_list(features.unwrap_or("network,disk,usb")).any(|enabled| enabled == feature)
-}
-
-fn changes_live(config: &Config, key: &str, new: Option<&str>) -> bool {
-    let old = config.get(key);
-    match (key, options::family(key)) {
-        ("cpulimit" | "cpuunits", _) => true,
-        ("balloon", _) => (old == Some("0")) == (new == Some("0")),
-        ("hotplug", _) => {
-            !old.into_iter().chain(new).any(|it| it.contains("cpu") || it.contains("memory"))
-        }
-        ("memory", _) => is_hot(config, "memory") && config.flag("numa"),
-        ("vcpus", _) => is_hot(config, "cpu"),
-        ("tablet", _) | (_, "usb") => is_hot(config, "usb"),
-        (_, "net") => {
-            let identity = |value: &str| {
-                let Nic { mac, props } = Nic::parse(value);
-                (mac, ["mtu", "queues"].map(|key| props.rest.get(key).cloned()), props.head)
-            };
-            is_hot(config, "network") || old.map(identity) == new.map(identity)
-        }
-        (_, bus) if options::is_disk(key) => match (old.map(Props::drive), new.map(Props::drive)) {
-            (Some(old), Some(new)) if old.is_cdrom() && new.is_cdrom() => true,
-            (Some(old), Some(new)) if old.head == new.head => {
-                ["aio", "cache", "discard", "iothread", "queues", "ro", "ssd"]
-                    .iter()
-                    .all(|key| old.get(key) == new.get(key))
-            }
-            _ => is_hot(config, "disk") && matches!(bus, "scsi" | "virtio"),
-        },
-        _ => options::is_cloudinit(key),
     }
 }
 

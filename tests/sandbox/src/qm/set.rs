@@ -10,7 +10,7 @@ use crate::node::{Node, Vmid};
 use crate::pve::args::{self, Args};
 use crate::pve::config::{self, Config, Section};
 use crate::pve::props::{Props, split_list};
-use crate::pve::{cfs, lock, options};
+use crate::pve::{cfs, lock, options, qemu, replication};
 use crate::{files, guest};
 
 pub fn unlock(node: &Node, args: &Args) -> Result<()> {
@@ -55,6 +55,7 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
         bail!("no options specified");
     }
     let vmid = args.vmid()?;
+    replication::volumes::check_additions(node, vmid, &wanted)?;
     let _lock = lock::vm(node, vmid)?;
     let config = cfs::load(node, vmid)?;
     if args.get("digest").is_some_and(|digest| digest != config.digest) {
@@ -210,6 +211,7 @@ impl Update<'_> {
                 }
                 value.to_owned()
             }
+            "machine" => qemu::check_iommu(value).map(|()| value.to_owned())?,
             "ostype" if !wanted.contains_key("machine") => {
                 let mut after = self.config.clone();
                 after.set(key, value);

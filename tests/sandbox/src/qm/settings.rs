@@ -1,18 +1,20 @@
 //! What `qm create` and `qm set` both do to the options they are given.
 
+use std::os::unix::fs::MetadataExt;
+
 use anyhow::{Result, anyhow, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use super::drives;
+use super::{drive_options, drives};
 use crate::files;
 use crate::node::Node;
 use crate::pve::args::{self, Args};
 use crate::pve::config::{Config, Section};
-use crate::pve::options;
 use crate::pve::props::{Nic, Props, split_list};
 use crate::pve::volume::Volume;
+use crate::pve::{options, qemu};
 
 /// The arguments with `--sshkeys FILE` replaced by the file's URL-encoded content.
 pub fn read_key_file(args: &Args) -> Result<Args> {
@@ -58,24 +60,33 @@ pub fn from_args(node: &Node, args: &Args) -> Result<Section> {
         match (key.as_str(), options::family(key)) {
             (_, "net") => *value = Nic::parse(value).print()?,
             ("vmgenid", _) if value == "1" => *value = files::uuid()?,
-            ("hookscript", _) if !Volume::parse(node, value)?.path().exists() => {
-                return Err(args::invalid(key, format!("script '{value}' does not exist\n")));
+            ("hookscript", _) => check_hookscript(node, value)
+                .map_err(|error| args::invalid(key, format!("{error:#}\n")))?,
+            _ if options::is_drive(key) => {
+                let drive = drive_options::parse(key, value)?;
+                drives::check(node, key, &drive)?;
+                *value = drive.to_string();
             }
-            _ if options::is_drive(key) => drives::check(node, key, &Props::drive(value))?,
             _ => {}
         }
     }
     Ok(settings)
 }
 
+pub fn check_hookscript(node: &Node, volid: &str) -> Result<()> {
+    let script = Volume::parse(node, volid)?;
+    match script.path().metadata() {
+        _ if script.content != "snippets" => bail!("'{volid}' is not in the snippets directory"),
+        Err(_) => bail!("script '{volid}' does not exist"),
+        Ok(meta) if meta.mode() & 0o111 == 0 => bail!("script '{volid}' is not executable"),
+        Ok(_) => Ok(()),
+    }
+}
+
 pub fn sorted_tags(tags: &str) -> String {
     let tags: std::collections::BTreeSet<String> =
         split_list(tags).map(str::to_lowercase).collect();
     Vec::from_iter(tags).join(";")
-}
-
-pub fn qemu_version(node: &Node) -> &'static str {
-    if node.is_pve9() { "10.1" } else { "9.2" }
 }
 
 /// The versioned `machine` that a Windows guest gets in place of none or a bare family.
@@ -87,8 +98,11 @@ pub fn pinned_machine(node: &Node, config: &Config) -> Option<String> {
         "q35" => "pc-q35",
         _ => return None,
     };
-    machine.head =
-        format!("{family}-{}{}", qemu_version(node), if node.is_pve9() { "" } else { "+pve1" });
+    let release = qemu::release(node);
+    machine.head = match release.last_revision(node) {
+        0 => format!("{family}-{release}"),
+        revision => format!("{family}-{release}+pve{revision}"),
+    };
     say!("pinning machine type to '{}' for Windows guest OS", machine.head);
     Some(machine.to_string())
 }

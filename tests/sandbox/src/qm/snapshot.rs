@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::{power, settings};
+use super::power;
 use crate::faults::{self, Point};
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
@@ -13,7 +13,7 @@ use crate::pve::config::{self, Config, Section};
 use crate::pve::props::Props;
 use crate::pve::storage::{Family, Storage};
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, lock, options, task};
+use crate::pve::{cfs, lock, options, qemu, replication, task};
 use crate::units::MIB;
 use crate::{files, guest};
 
@@ -63,7 +63,9 @@ pub fn create(node: &Node, args: &Args) -> Result<()> {
         let taken = faults::reach(node, Point::Stub).and_then(|()| {
             disks(&snapshot).iter().try_for_each(|(key, drive)| {
                 say!("snapshotting 'drive-{key}' ({})", drive.head);
-                Volume::parse(node, &drive.head)?.existing_size().map(drop)
+                let volume = Volume::parse(node, &drive.head)?;
+                volume.existing_size()?;
+                volume.take_snapshot(name, files::now())
             })
         });
         if taken.is_err() {
@@ -107,8 +109,7 @@ fn prepare(node: &Node, vmid: Vmid, args: &Args, config: &mut Config) -> Result<
         snapshot.set("vmstate", storage.allocate(vmid, "raw", Some(&file), bytes)?.id());
         let is_q35 = config.get("machine").is_some_and(|machine| machine.contains("q35"));
         let family = if is_q35 { "q35" } else { "i440fx" };
-        snapshot
-            .set("runningmachine", format!("pc-{family}-{}+pve0", settings::qemu_version(node)));
+        snapshot.set("runningmachine", format!("pc-{family}-{}+pve0", qemu::release(node)));
         snapshot.set(
             "runningcpu",
             Props::parse(config.get("cpu").unwrap_or("kvm64"), &["cputype"]).head,
@@ -150,6 +151,9 @@ pub fn delete(node: &Node, args: &Args) -> Result<()> {
     task::run(node, "qmdelsnapshot", vmid, || {
         let snapshot = edit(node, vmid, |config| {
             activate_storages(node, config.snapshot(name)?)?;
+            if !args.flag("force") {
+                replication::volumes::check_not_a_base(node, vmid, config, name)?;
+            }
             config.check_lock()?;
             config.set("lock", "snapshot-delete");
             let snapshot = config.snapshot_mut(name)?;
@@ -162,8 +166,9 @@ pub fn delete(node: &Node, args: &Args) -> Result<()> {
         }
         let mut released = Vec::new();
         for (_, drive) in disks(&snapshot) {
-            match Volume::parse(node, &drive.head)?.existing_size() {
-                Ok(_) => released.push(drive.head),
+            let volume = Volume::parse(node, &drive.head)?;
+            match volume.existing_size().and_then(|_| volume.delete_snapshot(name)) {
+                Ok(()) => released.push(drive.head),
                 Err(error) => forgive(error)?,
             }
         }
@@ -195,6 +200,7 @@ pub fn roll_back(node: &Node, args: &Args) -> Result<()> {
     task::run(node, "qmrollback", vmid, || {
         let snapshot = edit(node, vmid, |config| {
             let snapshot = check_rollback(node, config, name)?;
+            replication::volumes::clear_for_rollback(node, vmid, config, name)?;
             // The stop applies what is pending. The config that it writes is then overwritten.
             if guest::pid(node, vmid).is_some() {
                 power::power_off(node, vmid, config.clone())?;

@@ -76,6 +76,28 @@ fn fails_back(node: &Node, resource: &Entry) -> bool {
     resource.get("failback") != Some("0") && !group.is_some_and(|group| group.flag("nofailback"))
 }
 
+/// Takes a resource's config from a node that is down. Storage and replication have no say in
+/// where it goes.
+fn recover(
+    cluster: &Node,
+    resource: &Entry,
+    online: &[String],
+    placement: &mut Placement,
+) -> Result<()> {
+    let sid = super::sid(resource);
+    let is_wanted = resource.kind == "vm" && super::wanted_state(resource) != "disabled";
+    let holder =
+        placement.nodes.get(&sid).filter(|_| is_wanted && Switch::HaRecovers.is_on(cluster));
+    let dead =
+        holder.and_then(|name| cluster.member(name).ok()).filter(|it| Switch::Down.is_on(it));
+    let Some(dead) = dead else { return Ok(()) };
+    let Some(name) = placement.correction(&sid, online, true) else { return Ok(()) };
+    let (heir, vmid) = (cluster.member(&name)?, resource.id.parse()?);
+    std::fs::rename(cfs::config_path(&dead, vmid), cfs::config_path(&heir, vmid))?;
+    placement.nodes.insert(sid, name);
+    cfs::rescan(&heir)
+}
+
 impl Manager {
     pub fn pass(&mut self, cluster: &Node) -> Result<()> {
         self.reap();
@@ -128,6 +150,7 @@ impl Manager {
         placement: &mut Placement,
     ) -> Result<()> {
         let (sid, wanted) = (super::sid(resource), super::wanted_state(resource));
+        recover(cluster, resource, online, placement)?;
         let holder = placement.nodes.get(&sid).filter(|name| online.contains(name));
         let (Some(holder), Ok(vmid)) = (holder, resource.id.parse()) else { return Ok(()) };
         if resource.kind != "vm" || self.commands.contains_key(&sid) {

@@ -3,13 +3,13 @@
 use anyhow::{Result, bail};
 
 use super::storage_map::StorageMap;
-use super::{Migration, log, ssh};
+use super::{Migration, log};
 use crate::node::Node;
 use crate::pve::config::{self, Config, Section};
 use crate::pve::props::Props;
 use crate::pve::storage::Storage;
 use crate::pve::volume::Volume;
-use crate::pve::{mapping, options};
+use crate::pve::{mapping, options, ssh};
 
 /// The checks before the task.
 pub fn storages(node: &Node, target: &Node, map: &StorageMap, config: &Config) -> Result<()> {
@@ -44,6 +44,7 @@ fn volumes_fit(node: &Node, target: &Node, map: &StorageMap, section: &Section) 
 impl Migration<'_> {
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         config.check_lock()?;
+        self.check_replication()?;
         if self.running && self.node.is_pve9() {
             log(
                 "conntrack state migration not supported or disabled, active connections might get dropped",

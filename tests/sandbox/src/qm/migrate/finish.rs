@@ -18,7 +18,9 @@ impl Migration<'_> {
         self.name_copies(&mut config);
         cfs::store(node, vmid, &config)?;
         self.reach(Point::Rewritten)?;
+        self.tolerate(self.transfer_replication_state());
         cfs::hand_over(node, vmid, target)?;
+        self.tolerate(self.turn_jobs());
 
         let moved = self.reach(Point::Moved);
         if self.running {
@@ -31,7 +33,7 @@ impl Migration<'_> {
         } else {
             self.tolerate(moved);
         }
-        for (volid, local) in std::mem::take(&mut self.locals) {
+        for (volid, local) in self.locals.iter().filter(|(_, local)| !local.replicated) {
             let failure = |error| anyhow!("removing local copy of '{volid}' failed - {error:#}");
             self.tolerate(local.volume.free().map_err(failure));
         }

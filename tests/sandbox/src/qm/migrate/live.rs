@@ -42,7 +42,9 @@ impl Migration<'_> {
         let sent = config::drives(&config.main).into_iter().filter_map(|(key, drive)| {
             Some(format!("offline_volume: {key}: {}\n", self.copies.get(&drive.head)?.id()))
         });
-        let output = self.target_qm(&line, &sent.collect::<String>())?;
+        let reused = self.locals.iter().filter(|(_, local)| local.mirrored && local.replicated);
+        let reused = reused.map(|(volid, _)| format!("replicated_volume: {volid}\n"));
+        let output = self.target_qm(&line, &sent.chain(reused).collect::<String>())?;
         self.node.check_interrupt().ok().context("remote command failed with exit code -1")?;
         for line in String::from_utf8_lossy(&output.stdout).lines() {
             let export = line.split_once(":exportname=drive-");

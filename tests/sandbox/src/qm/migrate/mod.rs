@@ -4,6 +4,7 @@ mod checks;
 mod finish;
 mod live;
 mod offline;
+mod replicas;
 mod scan;
 mod ssh;
 mod storage_map;
@@ -23,7 +24,7 @@ use crate::pve::config::Config;
 use crate::pve::mirror::Mirrors;
 use crate::pve::props::Props;
 use crate::pve::volume::Volume;
-use crate::pve::{cfs, ha, lock, task};
+use crate::pve::{cfs, ha, lock, replication, task};
 use crate::{guest, ha_manager};
 
 const INTERRUPTED: &str = "interrupted by signal";
@@ -61,7 +62,8 @@ pub fn run(node: &Node, args: &Args) -> Result<()> {
     match (guest::pid(node, vmid).is_some(), args.flag("online")) {
         (true, false) => bail!("can't migrate running VM without --online"),
         (false, true) => warn!("VM isn't running. Doing offline migration instead."),
-        _ => {}
+        (true, true) => replicas::check_target(node, vmid, name, args.flag("force"))?,
+        (false, false) => {}
     }
     let map = StorageMap::of(args)?;
     checks::storages(node, &target, &map, &config)?;
@@ -114,6 +116,9 @@ impl<'a> Migration<'a> {
     /// Fails only up to the end of phase 1. Later failures are problems, wherever the VM ends up.
     fn work(&mut self) -> Result<()> {
         let Self { node, target, vmid, .. } = *self;
+        let is_replicated = !replication::jobs_of(node, vmid).is_empty();
+        let _sync_lock =
+            is_replicated.then(|| replication::lock_guest(node, vmid, 10)).transpose()?;
         let _lock = lock::vm(node, vmid)?;
         node.interrupt_message.set(INTERRUPTED);
         let mut config = cfs::load(node, vmid)?;
@@ -153,6 +158,7 @@ impl<'a> Migration<'a> {
             .map_err(|error| anyhow!("Problem found while scanning volumes - {error:#}"))?;
         scan::update_sizes(config, &self.locals)?;
         cfs::store(self.node, self.vmid, config)?;
+        self.replicate()?;
         self.send_offline()
     }
 
@@ -178,7 +184,8 @@ impl<'a> Migration<'a> {
     }
 
     fn free_copies(&self) {
-        for copy in self.copies.values() {
+        let is_replica = |volid: &str| self.locals.get(volid).is_some_and(|local| local.replicated);
+        for (_, copy) in self.copies.iter().filter(|(volid, _)| !is_replica(volid)) {
             self.tolerate(self.on_target(&format!("pvesm free {}", copy.id()), || copy.free()));
         }
     }

@@ -14,7 +14,7 @@ fn transfer_failure(volume: &Volume, how: &str) -> String {
 
 impl<'a> Migration<'a> {
     pub(super) fn send_offline(&mut self) -> Result<()> {
-        let offline = self.locals.values().filter(|local| !local.mirrored);
+        let offline = self.locals.values().filter(|local| !local.mirrored && !local.replicated);
         let volumes: Vec<Volume> = offline.map(|local| local.volume.clone()).collect();
         if !volumes.is_empty() {
             log("copying local disk images");
@@ -75,6 +75,7 @@ impl<'a> Migration<'a> {
         // The receiving end is cut off with its SSH session, and so frees nothing.
         copy::run(self.node, Image::of(volume), &copy, limit, report)
             .map_err(|error| anyhow!(transfer_failure(volume, &format!("{error:#}"))))?;
+        copy.set_snapshots(&volume.snapshots())?;
         let copy = if volume.is_base() { copy.into_base()? } else { copy };
         log(format!("successfully imported '{}'", copy.id()));
         Ok(copy)

@@ -17,6 +17,8 @@ pub struct Local<'a> {
     pub volume: Volume<'a>,
     /// A running VM's disks are mirrored, which works between any two storages.
     pub mirrored: bool,
+    /// A job keeps a replica on the target, and after the migration the source's volume is one.
+    pub replicated: bool,
 }
 
 /// The local volumes by id.
@@ -32,7 +34,7 @@ impl<'a> Migration<'a> {
         let named = sections.into_iter().chain(snapshots).flat_map(|(section, role)| {
             config::volumes(section).into_iter().map(move |(key, drive)| (key, drive, role))
         });
-        let mut seen = BTreeSet::new();
+        let (mut seen, replicas) = (BTreeSet::new(), self.replicated_volumes(config));
         for (key, drive, role) in named.filter(|(_, drive, _)| seen.insert(drive.head.clone())) {
             let volid = &drive.head;
             if volid.starts_with('/') && drive.get("shared") != Some("1") {
@@ -46,17 +48,20 @@ impl<'a> Migration<'a> {
                 continue;
             }
             let generated = drive.is_cloudinit() || key == "tpmstate0";
+            let replicated = replicas.contains(volid);
+            let kind = if replicated { "local, replicated" } else { "local" };
             let line = match key {
                 _ if generated => format!("found generated disk '{volid}' (in current VM config)"),
-                _ if options::is_unused(&key) => format!("found local disk '{volid}' (unused)"),
-                _ => format!("found local disk '{volid}' ({role})"),
+                _ if options::is_unused(&key) => format!("found {kind} disk '{volid}' (unused)"),
+                _ => format!("found {kind} disk '{volid}' ({role})"),
             };
             found.insert(volid.clone(), line);
             let mirrored =
                 self.running && !generated && options::is_drive(&key) && role == "attached";
-            let refusal = self.refusal(config, &drive, &volume, mirrored);
+            let local = Local { volume, mirrored, replicated };
+            let refusal = self.refusal(config, &drive, &local);
             refusals.extend(refusal.map(|reason| (volid.clone(), reason)));
-            locals.insert(volid.clone(), Local { volume, mirrored });
+            locals.insert(volid.clone(), local);
         }
         found.values().for_each(log);
         for (volid, reason) in &refusals {
@@ -79,13 +84,8 @@ impl<'a> Migration<'a> {
         Ok(locals)
     }
 
-    fn refusal(
-        &self,
-        config: &Config,
-        drive: &Props,
-        volume: &Volume,
-        mirrored: bool,
-    ) -> Option<String> {
+    fn refusal(&self, config: &Config, drive: &Props, local: &Local) -> Option<String> {
+        let Local { ref volume, mirrored, replicated } = *local;
         let keeps_snapshots = volume.storage.family == Family::Zfs || volume.format == "qcow2";
         let in_snapshot = !drive.is_cloudinit()
             && config.snapshots().any(|(_, section)| config::attaches(section, &drive.head));
@@ -95,7 +95,7 @@ impl<'a> Migration<'a> {
             }
             _ if drive.is_removable() => "local cdrom image".to_owned(),
             Some(owner) if owner != self.vmid => format!("owned by other VM (owner = VM {owner})"),
-            _ if in_snapshot && self.running => {
+            _ if in_snapshot && self.running && !replicated => {
                 "online storage migration not possible if non-replicated snapshot exists".to_owned()
             }
             _ if in_snapshot && !keeps_snapshots => "non-migratable snapshot exists".to_owned(),
