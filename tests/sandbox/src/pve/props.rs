@@ -57,6 +57,10 @@ impl Props {
         self.rest.get(key).map(String::as_str)
     }
 
+    pub fn flag(&self, key: &str) -> bool {
+        self.get(key).and_then(boolean).unwrap_or(false)
+    }
+
     pub fn set(&mut self, key: &str, value: impl ToString) {
         self.rest.insert(key.to_owned(), value.to_string());
     }

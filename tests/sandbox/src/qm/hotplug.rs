@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::needs::network;
 use super::pending::replaced_drive;
 use crate::node::Node;
 use crate::pve::config::{self, Config};
@@ -14,7 +15,7 @@ const FIXED_DRIVE_OPTIONS: [&str; 9] =
     ["aio", "cache", "discard", "iothread", "product", "queues", "ro", "ssd", "vendor"];
 
 /// Whether a change takes effect at once. An error if Proxmox would try, and fail.
-pub fn check(_node: &Node, config: &Config, key: &str, new: Option<&str>) -> Result<bool> {
+pub fn check(node: &Node, config: &Config, key: &str, new: Option<&str>) -> Result<bool> {
     let old = config.get(key);
     Ok(match (key, options::family(key)) {
         ("cpulimit" | "cpuunits", _) => true,
@@ -37,7 +38,7 @@ pub fn check(_node: &Node, config: &Config, key: &str, new: Option<&str>) -> Res
         }
         ("tablet", _) => config.hot_plugs("usb"),
         (_, "usb") => config.hot_plugs("usb") && config.has_modern_usb(),
-        (_, "net") => config.hot_plugs("network") || stays_plugged(old, new),
+        (_, "net") => check_nic(node, config, key, new)?,
         _ if options::is_disk(key) => check_drive(config, key, new)?,
         _ => options::is_cloudinit(key),
     })
@@ -58,6 +59,27 @@ fn stays_plugged(old: Option<&str>, new: Option<&str>) -> bool {
         Some((mac, ["mtu", "queues"].map(|key| props.rest.get(key).cloned()), props.head))
     };
     identity(old).is_some() && identity(old) == identity(new)
+}
+
+fn check_nic(node: &Node, config: &Config, key: &str, new: Option<&str>) -> Result<bool> {
+    let (old, plugs) = (config.get(key), config.hot_plugs("network"));
+    let Some(value) = new else { return Ok(plugs) };
+    let nic = Nic::parse(value).props;
+    if stays_plugged(old, new) {
+        let old = Nic::parse(old.unwrap_or_default()).props;
+        if ["bridge", "firewall", "tag", "trunks"].iter().any(|key| old.get(key) != nic.get(key)) {
+            network::check_plug(node, &nic)?;
+        }
+        return Ok(true);
+    }
+    if plugs {
+        if network::check_plug(node, &nic).is_err() {
+            let script = "/usr/libexec/qemu-server/pve-bridge-hotplug";
+            bail!("netdev_add failed - {}", network::script_failure(node, &nic, script));
+        }
+        network::check_mtu(node, key, value)?;
+    }
+    Ok(plugs)
 }
 
 fn check_drive(config: &Config, key: &str, new: Option<&str>) -> Result<bool> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::migrate::StorageMap;
-use super::power;
+use super::needs;
 use crate::guest;
 use crate::guest::held::{self, Held};
 use crate::guest::state::{self, State};
@@ -35,7 +35,7 @@ pub fn start(node: &Node, args: &Args, source: &Node) -> Result<()> {
             let drive = Props::drive(config.get(key).unwrap_or_default());
             config.set(key, Props { head: volid.to_owned(), ..drive });
         }
-        power::check_needs(node, vmid, &config, "QEMU: ")?;
+        needs::check(node, vmid, &config, "QEMU: ")?;
         guest::spawn_incoming(node, vmid, source)?;
         let attached =
             config::drives(&config.main).into_iter().filter(|(key, _)| options::is_drive(key));

@@ -10,6 +10,7 @@ mod hotplug;
 pub mod incoming;
 mod migrate;
 mod move_disk;
+mod needs;
 mod pending;
 mod power;
 mod query;
@@ -80,6 +81,7 @@ pub const VERBS: &[Verb] = &[
     Verb::plain(&["unlock"], &[VM], &[], set::unlock),
     Verb::plain(&["cloudinit update"], &[VM], &[], pending::update_cloudinit),
     Verb::plain(&["config"], &[VM], &[("current", Bool)], query::config),
+    Verb::plain(&["showcmd"], &[VM], &[], needs::show_command),
     Verb::plain(&["pending"], &[VM], &[], query::pending),
     Verb::plain(&["list"], &[], &[("full", Bool)], query::list),
     Verb::plain(&["status"], &[VM], &[("verbose", Bool)], query::status),

@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::{incoming, pending};
+use super::{incoming, needs, pending};
 use crate::faults::Switch;
 use crate::guest;
 use crate::node::{Node, Vmid};
 use crate::pve::args::Args;
-use crate::pve::config::{self, Config};
-use crate::pve::props::{Nic, Props};
-use crate::pve::volume::Volume;
-use crate::pve::{cfs, ha, lock, mapping, options, task};
+use crate::pve::config::Config;
+use crate::pve::{cfs, ha, lock, task};
 
 fn ask_ha(node: &Node, vmid: Vmid, action: &str, state: &str) -> Result<()> {
     task::run(node, &format!("ha{action}"), vmid, || {
@@ -57,62 +55,8 @@ pub fn boot(node: &Node, vmid: Vmid, skiplock: bool) -> Result<()> {
         cfs::store(node, vmid, &config)?;
     }
     prepared?;
-    check_needs(node, vmid, &config, "")?;
+    needs::check(node, vmid, &config, "")?;
     guest::spawn(node, vmid, &config)
-}
-
-/// Checks what QEMU needs of the node. QEMU's own output is printed after `prefix`.
-pub fn check_needs(node: &Node, vmid: Vmid, config: &Config, prefix: &str) -> Result<()> {
-    if config.cpus() > node.spec.cores.into() {
-        bail!("MAX {} vcpus allowed per VM on this node", node.spec.cores);
-    }
-    if config.get("bios") == Some("ovmf") && config.get("efidisk0").is_none() {
-        task::log_warning("no efidisk configured! Using temporary efivars disk.");
-    }
-    for (key, drive) in
-        config::drives(&config.main).iter().filter(|(key, _)| options::is_drive(key))
-    {
-        if drive.is_volume() && !drive.is_cloudinit() {
-            Volume::parse(node, &drive.head)?.existing_size()?;
-        }
-        let has_own_controller =
-            options::family(key) == "virtio" || config.get("scsihw") == Some("virtio-scsi-single");
-        if drive.get("iothread") == Some("1") && !has_own_controller {
-            task::log_warning(
-                "iothread is only valid with virtio disk or virtio-scsi-single controller, ignoring",
-            );
-        }
-    }
-    for (key, value) in &config.main {
-        match options::family(key) {
-            "net" => check_bridge(node, vmid, key, &Nic::parse(value), prefix)?,
-            "hostpci" => check_mapping(node, &Props::parse(value, &["host"]))?,
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
-fn check_bridge(node: &Node, vmid: Vmid, key: &str, nic: &Nic, prefix: &str) -> Result<()> {
-    let missing = |bridge: &&str| !node.path(&format!("sys/class/net/{bridge}")).exists();
-    let Some(bridge) = nic.props.get("bridge").filter(missing) else { return Ok(()) };
-    if node.is_pve9() {
-        bail!("bridge '{bridge}' does not exist");
-    }
-    let (script, index) = ("/usr/libexec/qemu-server/pve-bridge", key.trim_start_matches("net"));
-    say!("{prefix}bridge '{bridge}' does not exist");
-    say!(
-        "{prefix}kvm: -netdev type=tap,id={key},ifname=tap{vmid}i{index},script={script},downscript={script}down: network script {script} failed with status 512"
-    );
-    bail!("start failed: QEMU exited with code 1")
-}
-
-fn check_mapping(node: &Node, device: &Props) -> Result<()> {
-    let Some(name) = device.get("mapping") else { return Ok(()) };
-    if !mapping::is_on(node, "pci", name) {
-        bail!("PCI device mapping not found for '{name}'");
-    }
-    Ok(())
 }
 
 pub fn stop(node: &Node, args: &Args) -> Result<()> {

@@ -17,4 +17,5 @@ mod pending;
 mod recordings;
 mod replication;
 mod snapshots;
+mod starts;
 mod storages;
