@@ -57,6 +57,10 @@ impl Props {
         self.rest.get(key).map(String::as_str)
     }
 
+    pub fn flag(&self, key: &str) -> bool {
+        self.get(key).and_then(boolean).unwrap_or(false)
+    }
+
     pub fn set(&mut self, key: &str, value: impl ToString) {
         self.rest.insert(key.to_owned(), value.to_string());
     }
@@ -108,8 +112,11 @@ pub struct Nic {
 
 impl Nic {
     pub fn parse(text: &str) -> Self {
-        let mut props =
-            Props::parse(text, &["model"]).with_plain_booleans(&["firewall", "link_down"]);
+        let mut props = Props::parse(text, &["model"]).with_plain_booleans(&[
+            "firewall",
+            "host-tunnel",
+            "link_down",
+        ]);
         let mut mac = props.rest.remove("macaddr");
         for model in NIC_MODELS.split(' ') {
             if let Some(address) = props.rest.remove(model) {
