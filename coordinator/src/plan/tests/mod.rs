@@ -10,6 +10,7 @@ mod moves;
 mod placement;
 mod placement_properties;
 mod recover;
+mod released_user_data;
 mod replace;
 mod sources;
 mod testbed;
