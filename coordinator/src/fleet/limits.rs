@@ -7,6 +7,8 @@ pub const FILE_BYTES: usize = 4 * MIB;
 pub const REFERENCED_FILE_BYTES: usize = MIB;
 /// All of them together, so that they fit in one message to the coordinator.
 pub const REFERENCED_BYTES: usize = 8 * MIB;
+/// Of a MIME message or an archive.
+pub const USER_DATA_PARTS: usize = 200;
 pub const DEPTH: usize = 64;
 /// Keys and values, an alias counting as all it stands for.
 pub const NODES: usize = 250_000;

@@ -17,20 +17,34 @@ mod text;
 
 /// The user data and vendor data that each VM gets.
 pub mod cloud_init {
+    mod archive;
+    mod config;
     mod conflicts;
     mod documents;
+    mod inspect;
+    mod jinja;
+    mod mime;
+    mod part;
+    mod render;
+    mod split;
     mod template;
     mod variables;
+    mod vendor;
+    mod windows;
     mod yaml;
 
     pub(super) use documents::check;
+    pub(crate) use documents::documents_for;
     pub use documents::{Documents, documents};
+    pub(super) use split::readable;
+    pub(crate) use split::{is_plain, needs_windows};
     pub use variables::Context;
     pub(super) use variables::Scope;
 }
 
 /// From YAML nodes to checked values.
 mod read {
+    pub mod gzip;
     mod layered;
     mod reader;
     pub mod references;

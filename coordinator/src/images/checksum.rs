@@ -97,7 +97,10 @@ pub async fn resolve_checksum(
             let fetched = tokio::time::timeout(TIMEOUT, fetch_list(http, &address)).await;
             let list = fetched.map_err(|_| address.timed_out(TIMEOUT))??;
             let hint = "use the list published beside the image, or write `sha256:HEX`";
-            find(&list, &path_of(image_url))
+            // Under an alias such as `-Current`, the list names the build that is behind it.
+            let is_own = checksum_list::is_for_one_file(address.url.path());
+            let build = is_own.then(|| checksum_list::only_path(&list)).flatten();
+            find(&list, &build.unwrap_or_else(|| path_of(image_url)))
                 .map_err(|why| invalid(format!("{} {why}", address.redacted), hint))
         }
     }

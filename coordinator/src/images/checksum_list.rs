@@ -71,6 +71,19 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// Whether a list's name says that it is for one file, as `IMAGE.sha256` does.
+pub fn is_for_one_file(list_path: &str) -> bool {
+    let suffix = list_path.rsplit_once('.').map(|(_, suffix)| suffix.to_ascii_lowercase());
+    matches!(suffix.as_deref(), Some("sha256" | "sha512" | "sha256sum" | "sha512sum"))
+}
+
+/// The name in a list that has only one.
+pub fn only_path(list: &[u8]) -> Option<String> {
+    let text = decode_text(list);
+    let mut paths = text.split(['\n', '\r']).filter_map(read_line).map(|line| line.path);
+    paths.next().filter(|first| paths.all(|path| path == *first)).map(str::to_owned)
+}
+
 /// The error completes a sentence that begins with the list's URL.
 pub fn find(list: &[u8], image_path: &str) -> Result<Checksum, String> {
     let text = decode_text(list);

@@ -11,7 +11,9 @@ use super::allocate::IdAllocator;
 use super::cluster::{boot_storage, describe_guest};
 use super::context::Context;
 use super::diff::{Adoption, applied_config};
-use super::guest_spec::{PlannedSettings, reservation_of, seconds, vm_guest_spec, vm_role};
+use super::guest_spec::{
+    PlannedSettings, check_delivery, reservation_of, seconds, vm_guest_spec, vm_role,
+};
 use super::model::{action, new_record, supersede};
 use super::placement::{data_storage, fit_changes};
 use crate::store::{GuestRecord, Role};
@@ -47,7 +49,8 @@ pub fn adoption_record(
         cx.problems.errors.of_vm(group, vm, obstacle.cause, || obstacle.problem(&[node.name()]));
     }
 
-    let snippets = cx.documents(group, vm, vmid, ips).zip(fit.snippet_storage);
+    check_delivery(group, spec, (Some(guest), &format!("VM {vmid}")), &mut cx.problems);
+    let snippets = cx.documents(group, vm, vmid, ips, Some(guest)).zip(fit.snippet_storage);
     let planned =
         PlannedSettings { data_storages, snippets, ips, from_image: false, guest_agent: false };
     let settings = cx.settings(vm, planned);

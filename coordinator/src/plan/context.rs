@@ -6,7 +6,7 @@ use drover_proto::{Vmid, pb};
 
 use super::allocate::{Addresses, IdAllocator};
 use super::diff::Diff;
-use super::guest_spec::{PlannedSettings, vm_settings};
+use super::guest_spec::{PlannedSettings, is_for_cloudbase, vm_settings};
 use super::model::{Input, Plan, Problems};
 use super::placement::Capacity;
 use super::sources::TemplateCopies;
@@ -24,19 +24,23 @@ pub struct Context<'a, 'b> {
 
 impl Context<'_, '_> {
     /// A VM's rendered cloud-init documents. Unset when it has no such settings, or after an error.
+    /// `source` is its template, or the guest that is taken over.
     pub fn documents(
         &mut self,
         group: &Group,
         vm: &Vm,
         vmid: Vmid,
         ips: &[IpAddr],
+        source: Option<&pb::Guest>,
     ) -> Option<Documents> {
         // Addresses that ran out, or that an error took away, would only be reported again as missing.
         let init = vm.spec.cloud_init.as_ref().filter(|_| self.addresses.complete)?;
         let (fleet, group_ips) = (self.input.fleet, &self.addresses.of_groups);
         let context = cloud_init::Context { fleet, vm, group, vmid, ips, group_ips };
         let report = |problem| self.problems.errors.of_vm(group, vm, "documents", || problem);
-        cloud_init::documents(init, &context).map_err(report).ok()
+        cloud_init::documents_for(is_for_cloudbase(&vm.spec, source), init, &context)
+            .map_err(report)
+            .ok()
     }
 
     /// A VM's settings. Its secrets go into the plan, and the settings hold their digests.

@@ -8,10 +8,13 @@ use drover_proto::{Vmid, pb};
 use super::context::{Context, Resources};
 use super::diff::{NewVm, applied_config};
 use super::guest_spec::{PlannedSettings, Readiness, is_from_image, may_be_renumbered};
-use super::guest_spec::{readiness, reserve_disks, vm_guest_spec, vm_role};
+use super::guest_spec::{
+    is_windows, readiness, reserve_disks, snippet_part, vm_guest_spec, vm_role,
+};
 use super::model::{Plan, Problems, action, new_record, supersede};
 use super::placement::{Load, NodeFit, Placement};
 use super::sources::{CloneStrategy, Presets, mac_without_nic};
+use super::windows_names::check_windows_names;
 use crate::fleet::cloud_init::Documents;
 use crate::store::{GuestRecord, Reservation, Role};
 
@@ -33,12 +36,15 @@ pub fn create_vms<'a>(
     let foreign = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
     let foreign: BTreeMap<_, _> = foreign.map(|guest| (guest.name.as_str(), *guest)).collect();
     let (mut vms, mut loads, mut presets) = (Plan::default(), Vec::new(), Presets::default());
+    let mut windows_vms = Vec::new();
     for draft in drafts {
         let Draft { new, vmid, ips, .. } = draft;
         let namesake = foreign.get(new.vm.name.as_str()).map(|guest| cluster.describe(guest));
         check_name_and_mac(new, namesake, &mut cx.problems);
         let Some(vmid) = vmid else { continue };
-        let documents = cx.documents(new.group, new.vm, vmid, ips);
+        let template = draft.placement.as_ref().and_then(|it| it.fit().strategy.template_guest());
+        windows_vms.extend(is_windows(&new.vm.spec, template).then_some(new));
+        let documents = cx.documents(new.group, new.vm, vmid, ips, template);
         let Some(placement) = draft.placement else { continue };
         match vm_record(cx, new, vmid, ips, placement.fit(), documents, resources) {
             Ok(mut record) => {
@@ -51,6 +57,7 @@ pub fn create_vms<'a>(
             Err(problem) => cx.problems.errors.add(problem),
         }
     }
+    check_windows_names(cluster, &windows_vms, &mut cx.problems);
     presets.provide(&mut resources.ids, &mut vms.guests, &mut cx.plan);
     // The VMs come after the bases, replicas and presets that they wait for.
     cx.plan.actions.extend(vms.actions);
@@ -120,8 +127,7 @@ fn check_inherited_snippets(new: &NewVm, strategy: &CloneStrategy, problems: &mu
     let Some(template) = strategy.template().filter(|it| it.home.index != node.index) else {
         return;
     };
-    let init = vm.spec.cloud_init.as_ref().filter(|init| init.needs_snippet());
-    let replaced = init.map(|init| if init.raw { "user" } else { "vendor" });
+    let replaced = snippet_part(&vm.spec, Some(template.guest));
     for (part, volume) in &template.guest.snippets {
         let storage = volume.split_once(':').and_then(|(id, _)| node.storage(id));
         if Some(part.as_str()) != replaced && !storage.is_some_and(|storage| storage.shared) {

@@ -34,6 +34,7 @@ mod sources;
 #[cfg(test)]
 mod tests;
 mod update;
+mod windows_names;
 
 pub use allocate::another_vmid;
 pub use cluster::{Joined, UnreadGuests};

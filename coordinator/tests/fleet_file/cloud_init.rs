@@ -1,7 +1,7 @@
 //! The documents that reach the guest.
 
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
 
 use drover::fleet::cloud_init::{Context, Documents, documents};
@@ -26,7 +26,7 @@ write_files:
 ";
 
 /// `user_data` is in a file, and `{{vars.x}}` is `x`.
-fn parsed_with(keys: &str, user_data: &str, x: &str) -> Parsed {
+pub fn parsed_with(keys: &str, user_data: &str, x: &str) -> Parsed {
     let keys = format!("cloud_init:\n  user_data: data\n{}", indented(keys, 2));
     let mut source = source(&format!("{HEAD}vars: {{x: {{env: X}}}}\n{}", group(&keys)));
     source.files.insert("data".into(), local(user_data));
@@ -34,7 +34,7 @@ fn parsed_with(keys: &str, user_data: &str, x: &str) -> Parsed {
     fleet::parse(&source)
 }
 
-fn for_first_vm(fleet: &Fleet, ips: &[IpAddr]) -> Result<Documents, pb::Problem> {
+pub fn for_first_vm(fleet: &Fleet, ips: &[IpAddr]) -> Result<Documents, pb::Problem> {
     let group = &fleet.groups[0];
     let group_ips = &[(group.name.value.clone(), vec![ips.first().copied()])].into();
     let context =
@@ -43,7 +43,7 @@ fn for_first_vm(fleet: &Fleet, ips: &[IpAddr]) -> Result<Documents, pb::Problem>
 }
 
 /// The one document there is, which `raw` decides the kind of.
-fn document(parsed: Parsed) -> String {
+pub fn document(parsed: Parsed) -> String {
     let fleet = accepted(parsed);
     let Documents { vendor, user } = for_first_vm(&fleet, &["192.0.2.7".parse().unwrap()]).unwrap();
     let raw = fleet.groups[0].spec.cloud_init.as_ref().unwrap().raw;
@@ -105,16 +105,14 @@ fn raw_data_is_untouched() {
 
 #[test]
 fn a_key_that_would_be_lost_is_reported() {
-    let keys = format!("ssh_keys: {}", public_key());
     for (ours, theirs, words) in [
         ("", "hostname: a", "`hostname`"),
-        ("", "users: [{name: a}]", "`users`"),
         ("", "manage_etc_hosts: false", "`manage_etc_hosts`"),
         ("", "chpasswd: {expire: true}", "`chpasswd.expire`"),
         ("", "package_upgrade: false", "`cloud_init.upgrade: false`"),
         ("upgrade: false", "package_upgrade: true", "keep one"),
         ("user: root", "disable_root: true", "`disable_root`"),
-        (&keys, "ssh_authorized_keys: [a]", "`cloud_init.ssh_keys`"),
+        ("password: a", "password: b", "`cloud_init.password`"),
         ("", "runcmd: [a]\nruncmd: [b]", "`runcmd` twice"),
         (AGENT, "runcmd: a", "not a list"),
         ("", "a: 1\n b: 2", "not valid YAML on its line 3"),
@@ -193,10 +191,17 @@ proptest! {
 }
 
 /// The copy that `packaging/test` unpacks, or else an installed one.
+fn real_cloud_init_root() -> PathBuf {
+    std::env::var_os("DROVER_TEST_CLOUD_INIT").unwrap_or("/".into()).into()
+}
+
+pub fn real_cloud_init_path() -> PathBuf {
+    real_cloud_init_root().join("usr/lib/python3/dist-packages")
+}
+
 fn real_cloud_init() -> Command {
-    let root = std::env::var_os("DROVER_TEST_CLOUD_INIT").unwrap_or("/".into());
-    let mut command = Command::new(Path::new(&root).join("usr/bin/cloud-init"));
-    command.env("PYTHONPATH", Path::new(&root).join("usr/lib/python3/dist-packages"));
+    let mut command = Command::new(real_cloud_init_root().join("usr/bin/cloud-init"));
+    command.env("PYTHONPATH", real_cloud_init_path());
     command
 }
 
@@ -215,6 +220,7 @@ fn real_cloud_init_accepts_the_documents() {
         parse(&group(&format!("cloud_init: {{{AGENT}}}"))),
         parsed_with(AGENT, CONFIG, "x"),
         parsed_with(AGENT, "#!/bin/sh\ntrue\n", "x"),
+        parsed_with("", "#cloud-config\nusers: [{name: a}]\n", "x"),
         parsed_with("render: true", &rendered, "\"'\nruncmd: 7 \u{85}\u{7F}é😀"),
         fleet::parse(&with_locals(EXAMPLES[1])),
     ] {

@@ -6,6 +6,7 @@ mod examples;
 mod refusals;
 mod saving;
 mod secrets;
+mod user_data_forms;
 mod values;
 
 use base64::Engine;

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 
 use drover::fleet::ChecksumSpec;
-use drover::images::{Checksum, Http, Probe, Settings, probe_url, resolve_checksum};
+use drover::images::{Checksum, Http, Probe, Settings, probe_url, resolve_checksum, verify_local};
 use drover_proto::Size;
 use drover_proto::pb::Reason::{ImageUnavailable, InvalidConfiguration};
 
@@ -176,6 +176,31 @@ async fn a_list_made_by_sha256sum_gives_the_checksum() {
     let server = serving(vec![b'a'; 5 << 20]);
     let found = resolve_checksum(&bench.http(), &ChecksumSpec::List(server.url()), "b").await;
     assert_fails(found, InvalidConfiguration, "too long for a checksum list");
+}
+
+#[tokio::test]
+async fn the_one_entry_of_an_image_s_own_list_counts_whatever_build_it_names() {
+    let bench = Bench::new();
+    let resolve = async |list: &str, name: &str| {
+        let server = serving(list.into());
+        let spec = ChecksumSpec::List(format!("{}/{name}", server.origin));
+        resolve_checksum(&bench.http(), &spec, &format!("{}/os-Current.img", server.origin)).await
+    };
+    let (sum, other) = (sha256(&image(1)), sha256(&image(2)));
+    let list = format!("{sum}  os-Build7.3.img\n");
+    let found = resolve(&list, "os-Current.img.sha256").await.unwrap();
+    assert_eq!(found, Checksum::Sha256(sum));
+    let replaced = drover_proto::pb::LocalImage { sha256: other.clone(), ..Default::default() };
+    assert_fails(verify_local(&replaced, &found, "os"), InvalidConfiguration, "fails its checksum");
+
+    let two = format!("{list}{other}  os-Build7.4.img\n");
+    for (list, name) in [(&two, "os-Current.img.sha256"), (&list, "SHA256SUMS")] {
+        assert_fails(
+            resolve(list, name).await,
+            InvalidConfiguration,
+            "no checksum for `os-Current",
+        );
+    }
 }
 
 #[tokio::test]

@@ -41,14 +41,24 @@ pub struct Template<'a> {
 
 impl<'a> Template<'a> {
     pub fn parse(source: &'a str) -> Checked<Self> {
+        Self::of_pieces(source, pieces(source))
+    }
+
+    pub fn of_pieces(
+        source: &'a str,
+        pieces: impl Iterator<Item = (Piece<'a>, usize)>,
+    ) -> Checked<Self> {
         let part = |(piece, line)| match piece {
             Piece::Text(text) => Ok(Part::Text(text)),
             Piece::Braces(inside) => variable(inside, line).map(Part::Variable),
         };
-        Ok(Self { source, parts: pieces(source).map(part).collect::<Checked<_>>()? })
+        Ok(Self { source, parts: pieces.map(part).collect::<Checked<_>>()? })
     }
 
-    pub fn errors(source: &str, scope: &Scope) -> Vec<ValueError> {
+    pub fn errors(
+        pieces: impl Iterator<Item = (Piece<'a>, usize)>,
+        scope: &Scope,
+    ) -> Vec<ValueError> {
         let error = |(piece, line)| {
             let Piece::Braces(inside) = piece else { return None };
             match variable(inside, line) {
@@ -56,7 +66,7 @@ impl<'a> Template<'a> {
                 Err(error) => Some(error),
             }
         };
-        pieces(source).filter_map(error).take(limits::PROBLEMS).collect()
+        pieces.filter_map(error).take(limits::PROBLEMS).collect()
     }
 
     /// The first `{{…}}` that names one of drover's variables.
@@ -78,12 +88,17 @@ impl<'a> Template<'a> {
             start.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
         let is_static = self.parts.iter().all(|part| matches!(part, Part::Text(_)));
         if is_static || NOT_YAML.iter().any(|prefix| start.starts_with(prefix)) {
-            self.join(|_, variable| lookup(&variable))
+            self.text(lookup)
         } else if is_json {
             self.json(lookup)
         } else {
             self.yaml(lookup)
         }
+    }
+
+    /// Inserts each value as it is.
+    pub fn text(&self, lookup: &Lookup<'_>) -> Checked<String> {
+        self.join(|_, variable| lookup(&variable))
     }
 
     /// `fill` is given the text since the last variable, and the next one.
@@ -105,7 +120,7 @@ impl<'a> Template<'a> {
         Ok(out)
     }
 
-    fn json(&self, lookup: &Lookup<'_>) -> Checked<String> {
+    pub fn json(&self, lookup: &Lookup<'_>) -> Checked<String> {
         let (mut in_string, mut escaped) = (false, false);
         let text = self.join(|before, variable| {
             for c in before.chars() {

@@ -1,5 +1,6 @@
 //! Values that may come from outside the fleet file: `{file: PATH}` and `{env: NAME}`.
 
+use super::gzip;
 use super::reader::{Field, Reader};
 use super::resolver::{PRIVATE_KEY, Purpose, USE_PUBLIC_KEY};
 use crate::fleet::known_keys;
@@ -58,7 +59,10 @@ pub fn content(
 
 fn file(r: &mut Reader, field: &Field, written: &str, purpose: Purpose) -> Option<Content> {
     r.charge(&r.span(field), 0)?;
-    let bytes = r.resolver.file(written, purpose);
+    let mut bytes = r.resolver.file(written, purpose);
+    if purpose == Purpose::UserData {
+        bytes = bytes.and_then(gzip::unpacked);
+    }
     let hint =
         "name a text file by a path that is absolute, relative to the fleet file, or under `~`";
     decoded(r, field, format!("file {}", quoted(written)), bytes, hint)

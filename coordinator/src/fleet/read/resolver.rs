@@ -14,6 +14,8 @@ pub trait Resolver {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     PublicKeys,
+    /// May be gzipped.
+    UserData,
     Other,
 }
 

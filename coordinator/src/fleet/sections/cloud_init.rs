@@ -48,14 +48,7 @@ impl CloudInitLayer {
                 Some(r.spanned(it, packages.into()))
             }),
             upgrade: f.read("upgrade", |it| r.value(it, boolean)),
-            user_data: f.read("user_data", |it| {
-                let content = references::content(r, it, Purpose::Other, is_user_data_path)?;
-                let unchanged = content.exact.as_ref() == Some(&content.text);
-                let normalized = Secret::new(content.text);
-                let exact = unchanged.then(|| normalized.clone());
-                let exact = exact.or_else(|| content.exact.map(Secret::new));
-                Some(r.spanned(it, UserData { normalized, exact }))
-            }),
+            user_data: f.read("user_data", |it| user_data(r, it)),
             storage: f.read("storage", |it| r.value(it, values::name)),
             raw: f.read("mode", |it| r.word(it).map(|mode| mode.with(mode.value == "raw"))),
             render: f.read("render", |it| r.unspanned(it, boolean)),
@@ -133,6 +126,19 @@ impl CloudInitLayer {
         }
         Some(data.with(data.exact.clone()?))
     }
+}
+
+fn user_data(r: &mut Reader, field: &Field) -> Option<Spanned<UserData>> {
+    r.charge(&r.span(field), 0)?;
+    let content = references::content(r, field, Purpose::UserData, is_user_data_path)?;
+    let readable = cloud_init::readable(&content.text);
+    let unpacked = readable.as_ref().map_or(0, |it| it.len().saturating_sub(content.text.len()));
+    r.charge(&r.span(field), unpacked)?;
+    let text = readable.unwrap_or(content.text);
+    let unchanged = content.exact.as_ref() == Some(&text);
+    let normalized = Secret::new(text);
+    let exact = unchanged.then(|| normalized.clone()).or_else(|| content.exact.map(Secret::new));
+    Some(r.spanned(field, UserData { normalized, exact }))
 }
 
 fn password(r: &mut Reader, field: &Field) -> Option<Spanned<Secret>> {

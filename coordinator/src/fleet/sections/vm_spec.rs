@@ -6,6 +6,7 @@ use std::sync::Arc;
 use drover_proto::vm_settings::{Key, Plain, Value};
 
 use super::layers::{Ha, RolloutLayer, SpecLayer};
+use crate::fleet::cloud_init::needs_windows;
 use crate::fleet::read::{Layered, Reader};
 use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
 
@@ -120,15 +121,23 @@ fn check_plain_options(r: &mut Reader, spec: &mut VmSpec) {
     }
 }
 
-/// Only the NoCloud format carries vendor data that cloud-init reads as YAML.
+/// Only the NoCloud format carries vendor data that cloud-init reads as YAML. Windows needs none.
 fn check_drive_format(r: &mut Reader, spec: &VmSpec) {
-    let uses_vendor_data = spec.cloud_init.as_ref().is_some_and(|it| it.needs_snippet() && !it.raw);
-    let format = spec.options.get("citype").filter(|format| format.value != "nocloud");
-    if let Some(format) = format.filter(|_| uses_vendor_data) {
-        let message =
-            format!("with {}, `packages` and `user_data` miss the guest", format.place.path);
-        r.error(&format.place, message, "use `nocloud`, or `mode: raw` in `cloud_init`");
-    }
+    let init = spec.cloud_init.as_ref().filter(|it| it.needs_snippet() && !it.raw);
+    let Some((init, format)) = init.zip(spec.options.get("citype")) else { return };
+    let needs_windows = needs_windows(init);
+    let is_windows = spec.options.get("ostype").is_some_and(|os| os.starts_with('w'));
+    let (lost, hint) = match format.as_str() {
+        "configdrive2" if needs_windows || is_windows => return,
+        _ if needs_windows => ("a Windows script misses", "use `configdrive2`"),
+        "nocloud" => return,
+        _ => (
+            "`packages` and `user_data` miss",
+            "use `nocloud`, or `mode: raw` in `cloud_init`; for Windows, use `configdrive2` and set \
+             `ostype` too",
+        ),
+    };
+    r.error(&format.place, format!("with {}, {lost} the guest", format.place.path), hint);
 }
 
 fn estimated_bytes(spec: &VmSpec) -> usize {

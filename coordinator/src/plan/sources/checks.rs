@@ -5,7 +5,8 @@ use drover_proto::{NodeName, Size, pb};
 use super::lookup::{ResolvedSource, Template};
 use crate::fleet::{CloneMode, Group, Spanned, VmSpec};
 use crate::plan::cluster::{Cluster, boot_disk};
-use crate::plan::guest_spec::{configures_guest, has_guest_agent, probes_unknown_address};
+use crate::plan::guest_spec::{check_delivery, configures_guest, has_guest_agent};
+use crate::plan::guest_spec::{probes_unknown_address, snippet_part};
 use crate::plan::model::{Problems, list, typo_or};
 
 pub fn allows_node(spec: &VmSpec, node: &str) -> bool {
@@ -50,6 +51,7 @@ pub fn check_spec(
             if let Some(size) = image.size {
                 check_disk_size(spec, &format!("image {}", image.name), size, problems);
             }
+            check_delivery(group, spec, (None, &format!("image {}", image.name)), problems);
             check_probe(spec, None, problems);
         }
         Some(ResolvedSource::Templates(templates)) => {
@@ -58,7 +60,7 @@ pub fn check_spec(
                 check_clonable(spec, template, problems);
                 check_boot_disk(spec, template, problems);
                 check_cicustom(spec, template, problems);
-                check_citype(spec, template, problems);
+                check_delivery(group, spec, (Some(template.guest), &template.label()), problems);
                 check_inherited_address(group, spec, template, problems);
                 check_probe(spec, Some(template.guest), problems);
             }
@@ -153,8 +155,8 @@ fn check_cicustom(spec: &VmSpec, template: &Template, problems: &mut Problems) {
         Some(format!("`cicustom {part}={}` of {label}", template.guest.snippets.get(part)?))
     };
     if let Some(init) = &spec.cloud_init {
-        let written = if init.raw { "user" } else { "vendor" };
-        if let Some(custom) = custom(written).filter(|_| init.needs_snippet()) {
+        let written = snippet_part(spec, Some(template.guest));
+        if let Some(custom) = written.and_then(custom) {
             let message = format!("{} replaces the {custom} in its clones", init.place.path);
             let hint = "copy what you need of that snippet into `user_data`";
             problems.warnings.add(init.place.problem(message).hint(hint));
@@ -166,7 +168,9 @@ fn check_cicustom(spec: &VmSpec, template: &Template, problems: &mut Problems) {
             ("`upgrade`", init.upgrade.is_some()),
         ];
         let ignored: Vec<_> = set.into_iter().filter_map(|(key, set)| set.then_some(key)).collect();
-        if let Some(custom) = custom("user").filter(|_| !init.raw && !ignored.is_empty()) {
+        if let Some(custom) =
+            custom("user").filter(|_| written != Some("user") && !ignored.is_empty())
+        {
             let keys = list(ignored);
             let message = format!("the guest would never see {keys}: the {custom} is used instead");
             let hint = "put them in that snippet, or change the template's `user=` to `vendor=`";
@@ -183,28 +187,6 @@ fn check_cicustom(spec: &VmSpec, template: &Template, problems: &mut Problems) {
         let hint = "remove `network=` from the template's `cicustom`, or use a network with no `subnet` and `dns`";
         problems.errors.add(network.place.problem(message).hint(hint));
     }
-}
-
-/// Only the NoCloud format carries vendor data, and Windows guests get another by default.
-fn check_citype(spec: &VmSpec, template: &Template, problems: &mut Problems) {
-    let init = spec.cloud_init.as_ref().filter(|init| init.needs_snippet() && !init.raw);
-    let Some(init) = init else { return };
-    let (what, hint) = match template.guest.citype.as_str() {
-        // The parser has already checked the file's own `citype`.
-        _ if spec.options.contains_key("citype") => return,
-        "" if template.guest.windows => (
-            "is a Windows template".to_owned(),
-            "set `mode: raw`, and write `user_data` for Cloudbase-Init",
-        ),
-        "" | "nocloud" => return,
-        other => (
-            format!("has `citype: {other}`"),
-            "set `options: {citype: nocloud}`, or `mode: raw` in `cloud_init`",
-        ),
-    };
-    let label = template.label();
-    let message = format!("`packages` and merged `user_data` would miss the guest: {label} {what}");
-    problems.errors.add(init.place.problem(message).hint(hint));
 }
 
 fn check_inherited_address(

@@ -306,7 +306,7 @@ fn vendor_data_is_refused_where_the_drive_cannot_carry_it() {
     let file =
         |keys: &str| web(&format!("template: gold, cloud_init: {{ packages: [git] }}, {keys}"));
     let windows = pb::Guest { windows: true, ..template("nfs") };
-    says(&Testbed::new(1).with("pve1", windows).error(&file("count: 1")).hint, "mode: raw");
+    says(&Testbed::new(1).with("pve1", windows).error(&file("count: 1")).hint, "in a script");
     let bed = Testbed::new(1)
         .with("pve1", pb::Guest { citype: "configdrive2".into(), ..template("nfs") });
     says(&bed.error(&file("count: 1")).message, "citype: configdrive2");

@@ -15,3 +15,4 @@ mod replace;
 mod sources;
 mod testbed;
 mod update;
+mod windows;

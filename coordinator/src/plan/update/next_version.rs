@@ -30,8 +30,10 @@ pub fn next_version(
         Some(fit) => readiness(spec, fit.strategy.template_guest()),
         None => carried_readiness(diff, template),
     };
-    let snippets =
-        fit.and_then(|it| cx.documents(group, vm, record.vmid, ips).zip(it.snippet_storage));
+    let snippets = fit.and_then(|it| {
+        cx.documents(group, vm, record.vmid, ips, it.strategy.template_guest())
+            .zip(it.snippet_storage)
+    });
     let from_image = fit.is_some() && is_from_image(spec);
     let planned = PlannedSettings { data_storages, snippets, ips, from_image, guest_agent };
     let mut settings = match fit {

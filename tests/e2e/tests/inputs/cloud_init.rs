@@ -30,6 +30,7 @@ fn keys_password_dns_and_both_families_reach_the_config() {
     template(&bed, 900, &[]);
     template(&bed, 901, &["ostype: win11"]);
     bed.write("keys.pub", format!("\u{feff}# ours\r\n\r\n   {KEY}  \r\n"));
+    bed.write("setup.ps1", "\u{feff}#ps1_sysnative\r\nEnable-PSRemoting\r\n");
     bed.write("password", "s3 'cret\"\n");
     let fleet = format!(
         "{HEAD}networks:
@@ -41,7 +42,8 @@ defaults:
   cloud_init: {{user: ops, ssh_keys: [./keys.pub], password: {{file: password}}}}
 groups:
   linux: {{template: 900, networks: [lan, side]}}
-  windows: {{template: 901}}"
+  windows: {{template: 901}}
+  scripted: {{template: 901, cloud_init: {{user_data: ./setup.ps1}}}}"
     );
     let ran = bed.apply(&fleet, &[]).ok();
     let vms = ran.vms();
@@ -57,6 +59,10 @@ groups:
     );
     assert_eq!(named(&vms, "linux-1").ips, ["192.0.2.9", "2001:db8::9"]);
     assert_eq!(bed.guest(named(&vms, "windows-1").vmid).get("cipassword"), Some("s3 'cret\""));
+    let scripted = named(&vms, "scripted-1");
+    assert_eq!(bed.guest(scripted.vmid).get("cipassword"), Some("s3 'cret\""));
+    let sent = String::from_utf8(snippet(&bed, scripted, "user")).unwrap();
+    assert!(sent.contains("\n#ps1_sysnative\nEnable-PSRemoting\n") && !sent.contains("cret"));
     assert!(!format!("{ran:?}{:?}", bed.calls("pve1")).contains("cret"));
     bed.plan(&fleet, &["--check"]).ok();
 
