@@ -12,7 +12,7 @@ use super::cluster::{boot_storage, describe_guest};
 use super::context::Context;
 use super::diff::{Adoption, applied_config};
 use super::guest_spec::{
-    AllGateways, PlannedSettings, reservation_of, seconds, vm_guest_spec, vm_role,
+AllGateways,     PlannedSettings, check_delivery, reservation_of, seconds, vm_guest_spec, vm_role,
 };
 use super::model::{action, new_record, supersede};
 use super::placement::{data_storage, fit_changes};
@@ -53,7 +53,8 @@ pub fn adoption_record<'d>(
         cx.problems.errors.of_vm(group, vm, obstacle.cause, || obstacle.problem(&[node.name()]));
     }
 
-    let snippets = cx.documents(group, vm, vmid, ips).zip(fit.snippet_storage);
+    check_delivery(group, spec, (Some(guest), &format!("VM {vmid}")), &mut cx.problems);
+    let snippets = cx.documents(group, vm, vmid, ips, Some(guest)).zip(fit.snippet_storage);
     // The next plan adds or takes away replicas if the file wants others.
     let replicas =
         guest.mobility.iter().flat_map(|it| &it.replicas).chain([&guest.node]).cloned().collect();

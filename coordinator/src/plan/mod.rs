@@ -37,6 +37,7 @@ mod startable;
 #[cfg(test)]
 mod tests;
 mod update;
+mod windows_names;
 
 pub use allocate::another_vmid;
 pub use cluster::{Joined, UnreadGuests};

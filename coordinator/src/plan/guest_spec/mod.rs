@@ -2,11 +2,13 @@
 //! and into its reservation. A guest spec holds only what differs from the VM's source.
 
 mod nics;
+mod delivery;
 mod readiness;
 mod reservation;
 mod settings;
 
 pub use nics::{AllGateways, ip_config, set_macs};
+pub use delivery::{check_delivery, is_for_cloudbase, is_windows, snippet_part};
 pub use readiness::{Readiness, has_guest_agent, probes_unknown_address, readiness, seconds};
 pub use reservation::{add_disks, reservation_of, reserve_disks};
 pub use settings::*;
