@@ -127,3 +127,24 @@ fn a_closed_pipe_ends_quietly() {
     let output = home.command("schema").stdout(writer).stderr(Stdio::piped()).output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), vec![]));
 }
+
+#[test]
+fn no_mistake_around_a_param_shows_its_value() {
+    let home = Home::new();
+    std::fs::write(
+        home.0.path().join("torn.yaml"),
+        "params:\n  a: 1\n  b: 2\n  c: 3\n  d: 'x' hunter2\n",
+    )
+    .unwrap();
+    for (line, words) in [
+        ("validate good.yaml --set hunter2", "is not NAME=VALUE"),
+        ("validate good.yaml --set pw=hunter2", "`pw`, which is no param"),
+        ("validate good.yaml torn.yaml", "torn.yaml:5"),
+    ] {
+        let Ran { code, stderr, .. } = home.run(line);
+        assert!(
+            code == Some(2) && stderr.contains(words) && !stderr.contains("hunter2"),
+            "{stderr}"
+        );
+    }
+}

@@ -203,6 +203,17 @@ async fn apply_exits_by_how_the_vms_end() {
 }
 
 #[tokio::test]
+async fn a_coordinator_that_skips_layers_and_set_is_given_no_order() {
+    let bed = Bed::new(Script { plan: plan(&[]), ..Script::default() });
+    std::fs::write(bed.folder.path().join("more.yaml"), "params: {n: 1}").unwrap();
+    for line in ["apply lab.yaml more.yaml --yes", "apply lab.yaml --set n=2 --yes"] {
+        let (code, document, _) = bed.run(line).await;
+        assert_eq!((code, &document["errors"][0]["reason"]), (1, &"VersionMismatch".into()));
+    }
+    assert_eq!(bed.orders(), []);
+}
+
+#[tokio::test]
 async fn nothing_is_ordered_without_consent() {
     for (needs, line) in [
         (&[][..], "apply lab.yaml"),

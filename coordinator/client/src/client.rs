@@ -11,6 +11,7 @@ use drover_proto::pb::upkeep_client::UpkeepClient;
 use drover_proto::{Certificate, Credentials, MAX_MESSAGE_BYTES, pb, renewal};
 use tonic::transport::Channel;
 
+use crate::plan::check_layers_were_read;
 use crate::renewal::Renewer;
 use crate::state::sort_key;
 use crate::{Error, RenewalNotice, Result, Versions, access, config};
@@ -162,7 +163,10 @@ impl Client {
     pub async fn recover(&self, request: pb::RecoverRequest) -> Result<(pb::PlanReply, Vec<u32>)> {
         let mut upkeep =
             UpkeepClient::new(self.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let reply = upkeep.recover(request).await?.into_inner();
+        let reply = upkeep.recover(request.clone()).await?.into_inner();
+        if let Some((source, plan)) = request.source.as_ref().zip(reply.plan.as_ref()) {
+            check_layers_were_read(source, plan)?;
+        }
         match (reply.outcome(), reply.plan.unwrap_or_default()) {
             (Outcome::Applied, plan) => Ok((plan, reply.left)),
             (Outcome::Refused, pb::PlanReply { errors, warnings, .. }) => {

@@ -34,10 +34,24 @@ pub enum ApplyEvent<'a> {
     Submitting,
 }
 
+/// An older coordinator skips the fields that it does not know, and answers for the rest.
+pub(crate) fn check_layers_were_read(
+    source: &pb::FleetSource,
+    reply: &pb::PlanReply,
+) -> Result<()> {
+    if reply.reads_layers || source.layers.is_empty() && source.set.is_empty() {
+        return Ok(());
+    }
+    let message =
+        "the coordinator's release takes one fleet file and no --set; nothing was changed";
+    Err(Error::VersionMismatch(message.into()))
+}
+
 impl Plan {
     /// Checks a fleet file against the clusters. Changes nothing.
     pub async fn new(client: &Client, source: pb::FleetSource) -> Result<Self> {
         let reply = client.operators().plan(source.clone()).await?.into_inner();
+        check_layers_were_read(&source, &reply)?;
         if !reply.errors.is_empty() {
             return Err(Error::FleetRefused { errors: reply.errors, warnings: reply.warnings });
         }

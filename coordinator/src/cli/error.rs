@@ -71,7 +71,7 @@ impl Error {
 
     /// A fleet file was refused.
     pub fn refused(source: &FleetSource, errors: &[Problem], warnings: &[Problem]) -> Self {
-        let json = json!({"errors": json::problems(errors), "warnings": json::problems(warnings)});
+        let json = json!({"errors": json::problems(source, errors), "warnings": json::problems(source, warnings)});
         let text = render::diagnostics::refusal(source, errors, warnings);
         Self { exit: Exit::Usage, message: String::new(), text, json: json.into() }
     }

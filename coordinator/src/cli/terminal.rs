@@ -1,7 +1,9 @@
 //! The only code that writes to stdout and stderr. It lets no control character through, and a
 //! closed pipe is no error.
 
-use std::io::{self, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::sync::OnceLock;
 
 use console::{Term, style};
 
@@ -40,14 +42,29 @@ pub fn stdout_is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
+/// The terminal itself, once stdin is a pipe that holds a fleet file.
+static KEYBOARD: OnceLock<File> = OnceLock::new();
+
+/// Leaves stdin to a fleet file. Answers then come from the command's terminal, if it has one.
+pub fn reserve_stdin() {
+    if io::stdin().is_terminal() {
+        stderr("Reading a fleet file from stdin; Ctrl-D ends it.");
+    } else if let Ok(keyboard) = File::open("/dev/tty") {
+        KEYBOARD.get_or_init(|| keyboard);
+    }
+}
+
 pub fn can_prompt() -> bool {
-    io::stdin().is_terminal() && io::stderr().is_terminal()
+    (io::stdin().is_terminal() || KEYBOARD.get().is_some()) && io::stderr().is_terminal()
 }
 
 /// Asks, and gives the answer in lower case; empty when input has ended.
 pub async fn prompt(question: &str) -> String {
     let _ = write!(io::stderr(), "{} ", printable(question));
-    let read = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
+    let read = tokio::task::spawn_blocking(|| match KEYBOARD.get() {
+        Some(keyboard) => BufReader::new(keyboard).lines().next()?.ok(),
+        None => io::stdin().lines().next()?.ok(),
+    });
     read.await.ok().flatten().unwrap_or_default().trim().to_lowercase()
 }
 

@@ -41,6 +41,7 @@ pub const TOP: &[MapKey] = &[
     ("cluster", "Needed only when several clusters have joined", Text),
     ("vmids", "The range that VMs take their VMIDs from, as in 700-799", Text),
     ("base_vmids", "The range for base templates and replicas", Text),
+    ("params", "Defaults for ${NAME}, which --set replaces", MapOf(&Text)),
     ("vars", "Values for {{vars.NAME}} in user data", MapOf(&SECRET)),
     ("images", "Disk images, by a name of your choice", MapOf(&Either(&Text, &Map("image")))),
     ("networks", "Networks, by a name of your choice", MapOf(&Map("network"))),

@@ -2,13 +2,18 @@
 
 const MIB: usize = 1 << 20;
 
+/// A fleet's files and the values of `--set`, together.
 pub const FILE_BYTES: usize = 4 * MIB;
+/// Files that are merged into one fleet.
+pub const FILES: usize = 32;
+pub const PARAMS: usize = 1_000;
+pub(super) const PARAM_NAME_BYTES: usize = 64;
 /// One key, secret or user-data file. Proxmox reads no larger snippet.
 pub const REFERENCED_FILE_BYTES: usize = MIB;
 /// All of them together, so that they fit in one message to the coordinator.
 pub const REFERENCED_BYTES: usize = 8 * MIB;
 pub const DEPTH: usize = 64;
-/// Keys and values, an alias counting as all it stands for.
+/// Keys and values, an alias or param counting as all it stands for.
 pub const NODES: usize = 250_000;
 /// Their text, counted likewise.
 pub const EXPANDED_BYTES: usize = 16 * MIB;

@@ -1,38 +1,157 @@
-//! Gathers a fleet file, and the files and variables it refers to, on the operator's machine.
+//! Gathers a fleet's files, and the files and variables they refer to, on the operator's machine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use drover_proto::pb;
 use drover_proto::pb::local_value::Outcome;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+use super::compose::documents;
 use super::read::resolver::{self, PRIVATE_KEY, Purpose, Resolver};
-use super::yaml::document;
 use super::{Span, limits, parse, text};
+
+const STDIN: &str = "-";
 
 /// Fails only when there is no text that may be sent. Every other error is left for `parse` to report.
 pub fn load(path: &Path, counts: BTreeMap<String, u32>) -> Result<pb::FleetSource, pb::Problem> {
-    let file_name = path.display().to_string();
-    let refuse = |why: String| Span::default().problem(format!("`{file_name}` {why}"));
-    let bytes = read(path, limits::FILE_BYTES, Pipes::Read)
-        .map_err(|why| refuse(why).hint("give the path of a fleet file"))?;
-    if bytes.len() > limits::FILE_BYTES {
-        return Err(document::too_large());
-    }
-    let text = text::decode(&bytes).map_err(|why| refuse(why).hint("save it as UTF-8 text"))?;
+    // Here `-` is a file's name.
+    let path = if path == Path::new(STDIN) { Path::new("./-") } else { path };
+    Definition { files: vec![path.to_owned()], counts, ..Default::default() }.load()
+}
 
-    let counts = counts.into_iter().collect();
-    let source = pb::FleetSource { file_name, text, counts, ..Default::default() };
-    let mut recorder = Recorder { fleet_file: path, found: pb::FleetSource::default(), bytes: 0 };
-    if let Some(problem) = parse::parse_with(&source, &mut recorder).private_key {
-        return Err(problem);
+/// All that the command line says a fleet is made from.
+#[derive(Clone, Default)]
+pub struct Definition {
+    /// Each is merged over those before it. `-` is stdin.
+    pub files: Vec<PathBuf>,
+    /// Values for `params`.
+    pub set: BTreeMap<String, String>,
+    pub counts: BTreeMap<String, u32>,
+    /// Where the relative paths in stdin and `set` begin. Empty for the current folder.
+    pub folder: PathBuf,
+}
+
+impl Definition {
+    /// As [`load`]. A problem's `input` counts through [`names`](Self::names).
+    pub fn load(&self) -> Result<pb::FleetSource, pb::Problem> {
+        documents::check_file_count(self.files.len())?;
+        self.refuse_repeats()?;
+        let mut source = pb::FleetSource { counts: self.counts.clone(), ..self.names() };
+        let mut room = limits::FILE_BYTES;
+        for (index, file) in self.files.iter().enumerate() {
+            let text = self.read_file(file, &mut room)?;
+            match source.layers.get_mut(index) {
+                Some(layer) => (layer.text, layer.folder) = (text, self.folder_from_first(file)?),
+                None => source.text = text,
+            }
+        }
+        if !self.set.is_empty() {
+            source.set_folder = self.folder_from_first(Path::new(STDIN))?;
+        }
+        let fleet_file = &self.first_file();
+        let mut recorder = Recorder { fleet_file, found: pb::FleetSource::default(), bytes: 0 };
+        if let Some(problem) = parse::parse_with(&source, &mut recorder).private_key {
+            return Err(problem);
+        }
+        Ok(pb::FleetSource { files: recorder.found.files, env: recorder.found.env, ..source })
     }
-    Ok(pb::FleetSource { files: recorder.found.files, env: recorder.found.env, ..source })
+
+    /// The source as far as it is known before any file is read.
+    pub fn names(&self) -> pb::FleetSource {
+        let mut source = pb::FleetSource { set: self.set.clone(), ..Default::default() };
+        let layer =
+            |file: &PathBuf| pb::FleetLayer { file_name: name_of(file), ..Default::default() };
+        match self.files.as_slice() {
+            [only] => source.file_name = name_of(only),
+            files => source.layers = files.iter().map(layer).collect(),
+        }
+        source
+    }
+
+    /// What [`local_path`] takes to find the fleet's local images, whichever input named them.
+    pub fn first_file(&self) -> PathBuf {
+        self.files.first().map(|file| self.place_of(file)).unwrap_or_default()
+    }
+
+    pub fn is_stdin(file: &Path) -> bool {
+        file.as_os_str() == STDIN
+    }
+
+    pub fn reads_stdin(&self) -> bool {
+        self.files.iter().any(|file| Self::is_stdin(file))
+    }
+
+    /// Stdin counts as a file in `folder`.
+    fn place_of(&self, file: &Path) -> PathBuf {
+        if Self::is_stdin(file) { self.folder.join(file) } else { file.to_owned() }
+    }
+
+    /// The same wherever the command runs and the files are moved together, as a saved plan needs.
+    fn folder_from_first(&self, file: &Path) -> Result<String, pb::Problem> {
+        let refuse = |why: String| {
+            let message = format!("the folder of `{}` {why}", name_of(file));
+            Span::default().problem(message).hint("run drover in another folder, or move the file")
+        };
+        let find = |file: PathBuf| {
+            folder_of(&file).map_err(|error| refuse(format!("cannot be found: {error}")))
+        };
+        let (first, own) = (find(self.first_file())?, find(self.place_of(file))?);
+        let way = if first == own { PathBuf::new() } else { path_between(&first, &own) };
+        way.into_os_string()
+            .into_string()
+            .map_err(|_| refuse("has a name that is not UTF-8".into()))
+    }
+
+    /// In `base.yaml *.yaml`, the second base would undo the files before it.
+    fn refuse_repeats(&self) -> Result<(), pb::Problem> {
+        let mut seen = BTreeSet::new();
+        for file in &self.files {
+            if !seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())) {
+                let problem =
+                    Span::default().problem(format!("`{}` is given twice", name_of(file)));
+                return Err(problem.hint("name each file once, with the one that wins last"));
+            }
+        }
+        Ok(())
+    }
+
+    /// `room` is what the files before it have left of the limit.
+    fn read_file(&self, file: &Path, room: &mut usize) -> Result<String, pb::Problem> {
+        let refuse = |why: String| Span::default().problem(format!("`{}` {why}", name_of(file)));
+        let bytes = if Self::is_stdin(file) {
+            read_past(io::stdin().lock(), *room).map_err(|error| format!("cannot be read: {error}"))
+        } else {
+            read(file, *room, Pipes::Read)
+        };
+        let bytes = bytes.map_err(|why| refuse(why).hint("give the path of a fleet file"))?;
+        *room =
+            room.checked_sub(bytes.len()).ok_or_else(|| documents::too_large(self.files.len()))?;
+        text::decode(&bytes).map_err(|why| refuse(why).hint("save it as UTF-8 text"))
+    }
+}
+
+fn name_of(file: &Path) -> String {
+    if Definition::is_stdin(file) { "<stdin>".into() } else { file.display().to_string() }
+}
+
+/// Absolute, and through no link.
+pub fn folder_of(file: &Path) -> io::Result<PathBuf> {
+    Path::new(".").join(file.parent().unwrap_or(Path::new(""))).canonicalize()
+}
+
+/// The path from one folder to another; absolute when they have only the root in common.
+pub fn path_between(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    if shared <= 1 {
+        return to.to_owned();
+    }
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    up.chain(to.components().skip(shared)).collect()
 }
 
 /// Where a path written in `fleet_file` leads.
@@ -69,8 +188,12 @@ fn read(path: &Path, limit: usize, pipes: Pipes) -> Result<Vec<u8>, String> {
     let file =
         options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).map_err(failed)?;
     fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).map_err(|errno| failed(errno.into()))?;
+    read_past(file, limit).map_err(failed)
+}
+
+fn read_past(input: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(failed)?;
+    input.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -1,15 +1,17 @@
 //! From a fleet file to a typed spec.
 //!
-//! `load` runs on the operator's machine and gathers the file and all it refers to. `parse` is pure:
-//! `yaml` turns the text into a tree, `sections` reads `defaults`, each group and each override as a
-//! layer, and the layers are merged into one `VmSpec` per VM. Every step notes its errors in the
-//! `Reader` and goes on.
+//! `load` runs on the operator's machine and gathers the files and all they refer to. `parse` is pure:
+//! `yaml` turns each text into a tree, `compose` makes one tree of them, `sections` reads `defaults`,
+//! each group and each override as a layer, and the layers are merged into one `VmSpec` per VM. Every
+//! step notes its errors in the `Reader` and goes on.
 
+mod input;
 mod known_keys;
 pub mod limits;
 mod load;
 mod parse;
 mod placeholders;
+mod redaction;
 mod schema;
 mod span;
 mod spec;
@@ -29,16 +31,26 @@ pub mod cloud_init {
     pub(super) use variables::Scope;
 }
 
+/// From several files and `--set` to one tree.
+mod compose {
+    pub mod documents;
+    pub mod expand;
+    pub mod merge;
+    pub mod params;
+}
+
 /// From YAML nodes to checked values.
 mod read {
     mod layered;
     mod reader;
     pub mod references;
     pub mod resolver;
+    mod source_map;
     pub mod values;
 
     pub use layered::Layered;
     pub use reader::{Field, Fields, Reader};
+    pub use source_map::SourceMap;
 }
 
 /// The parts of a fleet file, and how they combine.
@@ -62,8 +74,11 @@ mod yaml {
     pub mod tree;
 }
 
-pub use load::{load, local_path};
+pub use input::Input;
+pub use load::{Definition, load, local_path};
+pub(crate) use load::{folder_of, path_between};
 pub use parse::{Parsed, parse};
+pub use redaction::Redactions;
 pub use schema::schema;
 // `Place` and `At` are released names.
 pub use span::{Span, Span as Place, Spanned, Spanned as At};

@@ -1,20 +1,22 @@
 //! The top level of a fleet file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use drover_proto::vm_settings::Shape;
 use drover_proto::{FleetName, GroupName, pb};
 
 use super::cloud_init::Scope;
-use super::read::resolver::Resolver;
+use super::compose::expand::{self, Secrets};
+use super::compose::{documents, merge, params};
+use super::read::resolver::{PRIVATE_KEY, Resolver, USE_PUBLIC_KEY};
 use super::read::{Field, Fields, Layered, Reader, references, values};
 use super::sections::group::{self, FleetContext, GroupDraft};
 use super::sections::layers::{Definitions, GroupLayer};
 use super::sections::{cross_checks, images, networks};
 use super::text::{has_private_key, quoted, suggest};
-use super::yaml::document;
-use super::yaml::tree::Position;
-use super::{Fleet, Secret, Span, Spanned, known_keys, limits};
+use super::yaml::tree::{Node, Position};
+use super::{Fleet, Input, Redactions, Secret, Span, Spanned, known_keys, limits};
 
 #[derive(Debug, Default)]
 pub struct Parsed {
@@ -22,6 +24,10 @@ pub struct Parsed {
     pub fleet: Option<Fleet>,
     pub errors: Vec<pb::Problem>,
     pub warnings: Vec<pb::Problem>,
+    /// The params whose values must not be shown or saved.
+    pub secret_params: BTreeSet<String>,
+    /// For the problems that later checks find.
+    pub redactions: Redactions,
 }
 
 pub fn parse(source: &pb::FleetSource) -> Parsed {
@@ -35,21 +41,60 @@ pub(super) struct Outcome {
 }
 
 pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) -> Outcome {
-    let (root, secret_lines) = match document::read(&source.text) {
-        Ok(document) => document,
-        Err(errors) => {
-            let private_key = errors.first().filter(|_| has_private_key(&source.text)).cloned();
-            return Outcome { parsed: Parsed { errors, ..Default::default() }, private_key };
-        }
+    // With no fleet, nothing tells a private key in `ssh_keys` from one that user data needs.
+    let unread = |errors: Vec<pb::Problem>, warnings| {
+        let holds_key = Input::all(source).any(|input| has_private_key(input.text()));
+        let private_key = errors.first().filter(|_| holds_key).cloned();
+        Outcome { parsed: Parsed { errors, warnings, ..Default::default() }, private_key }
     };
-    let mut r = Reader::new(resolver, secret_lines);
+    let (roots, sources) = match documents::read(source) {
+        Ok(read) => read,
+        Err(errors) => return unread(errors, Vec::new()),
+    };
+    let mut r = Reader::new(resolver, sources);
+    let Some((root, secrets)) = compose(&mut r, &roots, source) else {
+        return unread(r.errors.in_file_order(), r.warnings.in_file_order());
+    };
     let start = Position { line: root.position.line, ..Position::default() };
     let key = root.entries().first().map_or(start, |(key, _)| key.position);
     let fleet =
         fleet(&mut r, &Field { node: &root, key, path: String::new(), shape: Shape::Text }, source);
-    let parsed =
-        Parsed { fleet, errors: r.errors.in_file_order(), warnings: r.warnings.in_file_order() };
+    let (mut errors, mut warnings) = (r.errors.in_file_order(), r.warnings.in_file_order());
+    let Secrets { params: secret_params, redactions } = secrets;
+    redactions.apply(errors.iter_mut().chain(&mut warnings));
+    let parsed = Parsed { fleet, errors, warnings, secret_params, redactions };
     Outcome { parsed, private_key: r.private_key }
+}
+
+/// One tree of all inputs, and the secret params. Files merge once their params are filled in, so
+/// that a map from a param merges like any other.
+fn compose(
+    r: &mut Reader,
+    roots: &[Rc<Node>],
+    source: &pb::FleetSource,
+) -> Option<(Rc<Node>, Secrets)> {
+    let params = params::read(r, roots, source)?;
+    let (roots, secrets) = expand::files(r, roots, &params)?;
+    if roots.len() > 1 {
+        roots.iter().for_each(|root| refuse_private_keys(r, root));
+    }
+    Some((merge::files(r, roots)?, secrets))
+}
+
+/// A file is sent whole, also the `ssh_keys` that a later one replaces.
+fn refuse_private_keys(r: &mut Reader, root: &Node) {
+    root.walk(&mut |node| {
+        let Some(keys) = node.get("cloud_init").and_then(|init| init.get("ssh_keys")) else {
+            return;
+        };
+        keys.walk(&mut |key| {
+            if key.text().is_some_and(has_private_key) {
+                let problem =
+                    r.sources.span("", key.position).problem(format!("ssh_keys {PRIVATE_KEY}"));
+                r.private_key.get_or_insert(problem.hint(USE_PUBLIC_KEY));
+            }
+        });
+    });
 }
 
 fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet> {

@@ -29,6 +29,7 @@ pub fn schema() -> Value {
     root["title"] = "drover fleet file".into();
     root["type"] = "object".into();
     root["patternProperties"] = json!({ "^x-": { "description": "Ignored; a place for anchors" } });
+    root["properties"]["params"]["additionalProperties"] = true.into();
     let maps = definitions().map(|(name, keys, required)| (name, object(keys, required)));
     root["definitions"] = Value::from_iter(maps);
     root
@@ -59,11 +60,11 @@ fn of_shape(shape: &Shape) -> Value {
             any_case(&["true", "false", "yes", "no", "on", "off", "y", "n", "1", "0"]),
         ]),
         Shape::Size => {
-            json!({ "type": ["string", "number"], "pattern": "^[0-9]+(\\.[0-9]+)? *([KMGTPkmgtp][Ii]?)?[Bb]?$" })
+            json!({ "type": ["string", "number"], "pattern": "^[0-9]+(\\.[0-9]+)? *([KMGTPkmgtp][Ii]?)?[Bb]?$|\\$\\{" })
         }
         Shape::Number(only, most) if only == most => json!({ "enum": [only, only.to_string()] }),
         Shape::Number(least, most) => {
-            json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": "^[0-9]+$" })
+            json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": "^[0-9]+$|\\$\\{" })
         }
         Shape::Words(words) => any([json!({ "enum": words }), any_case(words)]),
         Shape::List(item) => {
@@ -100,7 +101,7 @@ fn any_case(words: &[&str]) -> Value {
         _ => format!("[{c}{}]", c.to_ascii_uppercase()),
     };
     let words: Vec<String> = words.iter().map(|word| word.chars().map(letter).collect()).collect();
-    json!({ "type": "string", "pattern": format!("^({})$", words.join("|")) })
+    json!({ "type": "string", "pattern": format!("^({})$|\\$\\{{", words.join("|")) })
 }
 
 #[cfg(test)]

@@ -8,6 +8,8 @@ use drover_proto::pb;
 pub struct Span {
     /// Such as `groups.web.disk`, or `defaults.disk` when the group inherits it.
     pub path: String,
+    /// Which file or `--set`, as `Input::all` counts them.
+    pub input: u32,
     pub line: u32,
     /// Byte offsets into the file's text.
     pub start: u32,
@@ -19,6 +21,7 @@ impl Span {
     pub fn problem(&self, message: impl Into<String>) -> pb::Problem {
         pb::Problem {
             path: self.path.clone(),
+            input: self.input,
             line: self.line,
             start: self.start,
             end: self.end,

@@ -174,7 +174,7 @@ pub struct Image {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ImageOrigin {
     Url(WebUrl),
-    /// As written; a key of `FleetSource.images`.
+    /// As the first file would write it; a key of `FleetSource.images`.
     File(String),
     Volume(String),
 }

@@ -25,6 +25,7 @@ mod erasure;
 mod guest_spec;
 mod model;
 pub(crate) mod moves;
+mod namesakes;
 mod placement;
 mod planner;
 mod recover;

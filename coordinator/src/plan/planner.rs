@@ -11,6 +11,7 @@ use super::create::{Draft, create_vms};
 use super::diff::diff_fleet;
 use super::erasure::Snapshots;
 use super::model::{Input, Plan, Problems, list};
+use super::namesakes;
 use super::placement::{Capacity, Forecast, place_vms};
 use super::sources::TemplateCopies;
 use super::update::{check_rules, update_vms};
@@ -37,6 +38,9 @@ pub fn plan_within(
     let mut plan = Plan::default();
 
     let diff = diff_fleet(input, &clusters, &mut plan, &mut problems);
+    if let Some(warning) = namesakes::warning(input, scope) {
+        problems.warnings.add(warning);
+    }
     let addresses = assign_addresses(input, &clusters, &diff, &mut problems);
     let mut cx = Context { input, diff: &diff, addresses: &addresses, plan, problems };
     for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {

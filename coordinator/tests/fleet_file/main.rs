@@ -3,6 +3,8 @@
 
 mod cloud_init;
 mod examples;
+mod layers;
+mod params;
 mod refusals;
 mod saving;
 mod secrets;

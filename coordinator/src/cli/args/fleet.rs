@@ -1,5 +1,6 @@
 //! The options of the commands that work on fleets and VMs.
 
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -10,18 +11,29 @@ use drover_proto::{Allow, FleetName};
 use super::values::{allow, count, fingerprint, target, vmids};
 
 #[derive(Args)]
-pub struct FleetFile {
-    /// The fleet file
-    pub file: PathBuf,
+pub struct FleetFiles {
+    /// The fleet file, or several, each merged over those before it; - is stdin
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub values: FleetValues,
+}
+
+#[derive(Args)]
+pub struct FleetValues {
     /// Use this count instead of the file's
     #[arg(long = "count", value_name = "GROUP=N", value_parser = count)]
     pub counts: Vec<(String, u32)>,
+    /// Give one of the file's `params` this value; may be repeated
+    // Split later, since clap would quote a mistyped one, which may be a secret.
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub set: Vec<OsString>,
 }
 
 #[derive(Args)]
 pub struct PlanArgs {
     #[command(flatten)]
-    pub file: FleetFile,
+    pub fleet: FleetFiles,
     /// Exit 3 if anything would change
     #[arg(long)]
     pub check: bool,
@@ -35,15 +47,14 @@ pub struct PlanArgs {
 
 #[derive(Args)]
 pub struct ApplyArgs {
-    /// The fleet file
-    #[arg(required_unless_present = "plan")]
-    pub file: Option<PathBuf>,
-    /// Use this count instead of the file's
-    #[arg(long = "count", value_name = "GROUP=N", value_parser = count)]
-    pub counts: Vec<(String, u32)>,
+    /// The fleet file, or several, each merged over those before it; - is stdin
+    #[arg(value_name = "FILE", required_unless_present = "plan")]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub values: FleetValues,
     #[command(flatten)]
     pub run: RunOptions,
-    /// Apply exactly what `plan --out` saved, or nothing; FILE is then only for one that has moved
+    /// Apply exactly what `plan --out` saved, or nothing; FILE is then only for files that have moved, and --set for secrets
     #[arg(long, conflicts_with = "counts")]
     pub plan: Option<PathBuf>,
 }
@@ -124,7 +135,7 @@ pub enum InventoryFormat {
 #[derive(Args)]
 pub struct RecoverArgs {
     #[command(flatten)]
-    pub file: FleetFile,
+    pub fleet: FleetFiles,
     /// Also recover the VMs of the lost coordinator with this CA fingerprint; may be repeated
     #[arg(long, value_name = "CA", value_parser = fingerprint)]
     pub from: Vec<String>,

@@ -37,7 +37,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Check a fleet file without a coordinator
-    Validate(FleetFile),
+    Validate(FleetFiles),
     /// Check a fleet file against the clusters and show what would change
     Plan(PlanArgs),
     /// Bring the clusters to what a fleet file says, with live progress

@@ -1,5 +1,6 @@
 //! `validate`, `plan` and `apply`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use drover_client::{Allow, ApplyEvent, Client, Consent, Consents, Plan, Scope};
@@ -8,17 +9,19 @@ use serde_json::json;
 
 use super::saved_plan::SavedPlan;
 use super::{fleet_file, report};
-use crate::cli::args::{ApplyArgs, FleetFile, PlanArgs};
+use crate::cli::args::{ApplyArgs, FleetFiles, PlanArgs};
 use crate::cli::progress::{self, Activity, UploadDisplay};
-use crate::cli::render::text::{counted, shell_quoted};
+use crate::cli::render::text::counted;
 use crate::cli::{Error, Exit, Reply, Result, Session, consent, json, render, terminal};
-use crate::fleet;
+use crate::fleet::{self, Definition, Parsed};
 
-pub async fn validate(args: &FleetFile) -> Result<Reply> {
-    let (source, fleet, mut warnings) = fleet_file::read_valid(args).await?;
+pub async fn validate(args: &FleetFiles) -> Result<Reply> {
+    let definition = fleet_file::definition(&args.files, &args.values)?;
+    let (source, fleet, Parsed { mut warnings, secret_params, .. }) =
+        fleet_file::read_valid(&definition).await?;
     // Only a warning: a pipeline may check the file before it builds the image.
     for (written, origin) in fleet_file::local_images(&fleet) {
-        if let Err(error) = fleet::local_path(&args.file, written).metadata() {
+        if let Err(error) = fleet::local_path(&definition.first_file(), written).metadata() {
             let problem = origin.place.problem(format!("cannot read image {written}: {error}"));
             let problem = problem.hint("`plan` and `apply` need it");
             warnings.push(problem.because(pb::Reason::ImageUnavailable));
@@ -29,40 +32,46 @@ pub async fn validate(args: &FleetFile) -> Result<Reply> {
     let vms: usize = fleet.groups.iter().map(|group| group.vms.len()).sum();
     let text =
         format!("Fleet {name} is valid: {} in {}.", counted(vms, "VM"), counted(groups, "group"));
-    let warnings = json::problems(&warnings);
+    let warnings = json::problems(&source, &warnings);
     let json =
         json!({"fleet": name, "groups": groups, "count": vms, "errors": [], "warnings": warnings});
-    Ok(Reply::new(text, json).note(format!("Next: {}", fleet_file::command_line("plan", args))))
+    let next = fleet_file::command_line("plan", &definition, &secret_params);
+    Ok(Reply::new(text, json).note(format!("Next: {next}")))
 }
 
 pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
-    let plan = plan_file(session, &args.file, &args.allow).await?.reply;
-    let mut next = fleet_file::command_line("apply", &args.file);
+    let definition = fleet_file::definition(&args.fleet.files, &args.fleet.values)?;
+    let (Plan { source, reply: plan, .. }, secret) =
+        plan_files(session, &definition, &args.allow).await?;
+    let mut next = fleet_file::command_line("apply", &definition, &secret);
     if let Some(out) = &args.out {
-        SavedPlan::new(&args.file, &plan).save(out)?;
-        next = format!("drover apply --plan {}", shell_quoted(out));
+        let saved = SavedPlan::new(&definition, &secret, &plan);
+        next = saved.command_line(out);
+        saved.save(out)?;
     }
     let needs = Consent::needed_by(&plan.actions);
     if !needs.is_empty() {
         next += &format!(" --allow {}", Consent::names(&needs).join(","));
     }
     let has_changes = !plan.actions.is_empty() || !plan.skipped.is_empty();
-    Ok(Reply::new(render::plan::plan(&plan, session.all), json::plan(&plan))
+    Ok(Reply::new(render::plan::plan(&plan, session.all), json::plan(&source, &plan))
         .note(if plan.actions.is_empty() { String::new() } else { format!("Next: {next}") })
         .exit(if args.check && has_changes { Exit::Changes } else { Exit::Done }))
 }
 
 pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
-    let ApplyArgs { file, counts, run, plan: saved_path } = args;
+    let ApplyArgs { files, values, run, plan: saved_path } = args;
     let saved = saved_path.as_deref().map(SavedPlan::load).transpose()?;
-    let file = match saved.as_ref().zip(saved_path) {
-        Some((saved, path)) => saved.fleet_file(&path, file)?,
-        None => FleetFile { file: file.unwrap_or_default(), counts },
-    };
+    let mut definition = fleet_file::definition(&files, &values)?;
+    if let Some((saved, path)) = saved.as_ref().zip(saved_path) {
+        definition = saved.definition(&path, definition)?;
+    }
     let saved_needs = saved.as_ref().map(|saved| Vec::from_iter(Allow::granted(&saved.needs)));
-    let plan = plan_file(session, &file, saved_needs.as_ref().unwrap_or(&run.allow)).await?;
+    let needs = saved_needs.as_ref().unwrap_or(&run.allow);
+    let (plan, secret) = plan_files(session, &definition, needs).await?;
     if let Some(saved) = &saved {
-        saved.check_current(&plan.reply)?;
+        saved
+            .check_current(&plan.reply, &fleet_file::command_line("plan", &definition, &secret))?;
     }
     session.preview(&(render::plan::plan(&plan.reply, session.all) + "\n"));
     let mut allow = Consents::new();
@@ -72,7 +81,8 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file,
     // and to erasing what has just been printed.
     let scope = if run.yes && saved.is_none() { Scope::ThisFile } else { Scope::ThisPlan };
-    let (client, plan) = (&plan.client, submit(session, &plan, &allow, scope, &file.file).await?);
+    let (client, source) = (&plan.client, &plan.source);
+    let plan = submit(session, &plan, &allow, scope, &definition.first_file()).await?;
 
     let changed = !plan.actions.is_empty();
     let has_work = changed || plan.busy.is_some();
@@ -97,12 +107,17 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     }
     Ok(report::with_skipped(reply, &plan.skipped).with_fields(json!({
         "fleet": plan.fleet, "changed": changed,
-        "actions": json::actions(&plan.actions), "warnings": json::problems(&plan.warnings),
+        "actions": json::actions(&plan.actions), "warnings": json::problems(source, &plan.warnings),
     })))
 }
 
-async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Result<Plan> {
-    let (mut source, parsed) = fleet_file::read(args).await?;
+/// Also gives the names of the secret params.
+async fn plan_files(
+    session: &Session,
+    definition: &Definition,
+    allow: &[Allow],
+) -> Result<(Plan, BTreeSet<String>)> {
+    let (mut source, parsed) = fleet_file::read(definition).await?;
     let refused = || Error::refused(&source, &parsed.errors, &parsed.warnings);
     let fleet = parsed.fleet.as_ref().ok_or_else(refused)?;
     // A file with errors is still sent, so that those only the clusters can show come with them.
@@ -110,9 +125,9 @@ async fn plan_file(session: &Session, args: &FleetFile, allow: &[Allow]) -> Resu
         Err(_) if !parsed.errors.is_empty() => return Err(refused()),
         connected => connected?,
     };
-    source.images = fleet_file::probe_images(&args.file, fleet).await?;
+    source.images = fleet_file::probe_images(&definition.first_file(), fleet).await?;
     source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
-    plan_source(&client, &source).await
+    Ok((plan_source(&client, &source).await?, parsed.secret_params))
 }
 
 /// Plans, and prints the warnings.

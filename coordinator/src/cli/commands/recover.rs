@@ -11,9 +11,10 @@ use crate::cli::render::text::counted;
 use crate::cli::{Error, Exit, Reason, Reply, Result, Session, consent, json, render, terminal};
 
 pub async fn run(session: &Session, args: &RecoverArgs) -> Result<Reply> {
-    let (mut source, fleet, _) = fleet_file::read_valid(&args.file).await?;
+    let definition = fleet_file::definition(&args.fleet.files, &args.fleet.values)?;
+    let (mut source, fleet, parsed) = fleet_file::read_valid(&definition).await?;
     let client = session.connect().await?;
-    source.images = fleet_file::probe_images(&args.file.file, &fleet).await?;
+    source.images = fleet_file::probe_images(&definition.first_file(), &fleet).await?;
     let request = async |digest| {
         let request =
             pb::RecoverRequest { source: Some(source.clone()), from: args.from.clone(), digest };
@@ -40,8 +41,8 @@ pub async fn run(session: &Session, args: &RecoverArgs) -> Result<Reply> {
         let activity = Activity::Ordered("Recovering");
         let status = progress::follow(session, &client, activity, &plan.fleet).await?;
         let reply = report::of_status(session, &status);
-        let next = format!("Next: {}", fleet_file::command_line("plan", &args.file));
-        if reply.exit == Exit::Done { reply.note(next) } else { reply }
+        let next = fleet_file::command_line("plan", &definition, &parsed.secret_params);
+        if reply.exit == Exit::Done { reply.note(format!("Next: {next}")) } else { reply }
     };
     if !left.is_empty() {
         let left = counted(left.len(), "marked guest");
@@ -50,6 +51,6 @@ pub async fn run(session: &Session, args: &RecoverArgs) -> Result<Reply> {
     }
     Ok(reply.with_fields(json!({
         "fleet": plan.fleet, "changed": !args.dry_run && !plan.actions.is_empty(), "left": left,
-        "actions": json::actions(&plan.actions), "warnings": json::problems(&plan.warnings),
+        "actions": json::actions(&plan.actions), "warnings": json::problems(&source, &plan.warnings),
     })))
 }

@@ -1,18 +1,19 @@
 //! A saved plan. It holds what a person reviews and nothing of the fleet file's text, so no secret:
 //! `apply` reads the sources again, and the coordinator's digest tells whether they are the same.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use drover_proto::{now_ms, pb};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::cli::args::FleetFile;
+use super::fleet_file::set_from_variable;
 use crate::cli::render::text::{shell_quoted, timestamp};
 use crate::cli::{Error, Reason, Result, json};
+use crate::fleet::{Definition, folder_of, path_between};
 
 const FORMAT: &str = "drover-plan";
 const VERSION: u64 = 1;
@@ -26,6 +27,17 @@ pub struct SavedPlan {
     fleet: String,
     /// On disk it is relative to the plan, so that a checkout can move with both in it.
     file: PathBuf,
+    /// The files after the first, likewise. A release that skips them gets another digest, and refuses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    layers: Vec<PathBuf>,
+    /// Where the relative paths in stdin and `--set` begin, likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    folder: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    set: BTreeMap<String, String>,
+    /// Those of `--set` whose values are left out, for `apply` to be given again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    secret_params: BTreeSet<String>,
     counts: BTreeMap<String, u32>,
     pub needs: Vec<String>,
     unchanged: u32,
@@ -41,14 +53,22 @@ struct Header {
 }
 
 impl SavedPlan {
-    pub fn new(args: &FleetFile, plan: &pb::PlanReply) -> Self {
+    pub fn new(definition: &Definition, secret: &BTreeSet<String>, plan: &pb::PlanReply) -> Self {
+        let Definition { files, set, counts, folder } = definition;
+        let (withheld, saved): (BTreeMap<_, _>, _) =
+            set.clone().into_iter().partition(|(name, _)| secret.contains(name));
+        let folder = (definition.reads_stdin() || !set.is_empty()).then(|| folder.clone());
         Self {
             format: FORMAT.into(),
             version: VERSION,
             made: timestamp(now_ms()),
             fleet: plan.fleet.clone(),
-            file: args.file.clone(),
-            counts: args.counts.iter().cloned().collect(),
+            file: files.first().cloned().unwrap_or_default(),
+            layers: files.iter().skip(1).cloned().collect(),
+            folder,
+            set: saved,
+            secret_params: withheld.into_keys().collect(),
+            counts: counts.clone(),
             needs: json::needs(&plan.actions),
             unchanged: plan.unchanged,
             actions: json::actions(&plan.actions),
@@ -66,8 +86,15 @@ impl SavedPlan {
             return Err(refuse("that file exists and is no plan".into()));
         }
         let mut write = || -> io::Result<()> {
-            let name = self.file.file_name().unwrap_or_default();
-            self.file = relative(&folder(path)?, &folder(&self.file)?).join(name);
+            let home = folder_of(path)?;
+            let files = std::iter::once(&mut self.file).chain(&mut self.layers);
+            for file in files.filter(|file| !Definition::is_stdin(file)) {
+                let name = file.file_name().unwrap_or_default();
+                *file = path_between(&home, &folder_of(file)?).join(name);
+            }
+            if let Some(folder) = &mut self.folder {
+                *folder = path_between(&home, &Path::new(".").join(&*folder).canonicalize()?);
+            }
             fs::write(path, serde_json::to_string_pretty(&self)? + "\n")
         };
         write().map_err(|error| refuse(error.to_string()))
@@ -89,32 +116,84 @@ impl SavedPlan {
         }
     }
 
-    /// `path` is the plan's own. `moved` is the fleet file, if it is no longer where the plan says.
-    pub fn fleet_file(&self, path: &Path, moved: Option<PathBuf>) -> Result<FleetFile> {
-        let file = path.parent().unwrap_or(Path::new("")).join(&self.file);
-        if moved.is_none() && !file.exists() {
-            let (file, path) = (shell_quoted(&file), shell_quoted(path));
-            let message = format!("the plan was made from {file}, which is not there");
-            let hint = format!("name the fleet file: drover apply FILE --plan {path}");
-            return Err(Error::new(Reason::NOT_FOUND, message, hint));
+    /// The command that applies it from `path`.
+    pub fn command_line(&self, path: &Path) -> String {
+        // Naming stdin shows that the command needs it again.
+        let files = self.files().filter(|_| self.reads_stdin());
+        let files: String = files.map(|file| format!(" {}", shell_quoted(file))).collect();
+        format!("drover apply{files} --plan {}{}", shell_quoted(path), self.secret_flags())
+    }
+
+    fn secret_flags(&self) -> String {
+        self.secret_params.iter().map(|name| set_from_variable(name)).collect()
+    }
+
+    fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.file).chain(&self.layers)
+    }
+
+    fn reads_stdin(&self) -> bool {
+        self.files().any(|file| Definition::is_stdin(file))
+    }
+
+    /// `path` is the plan's own. `given` has the secret params, and the files if they have moved.
+    pub fn definition(&self, path: &Path, given: Definition) -> Result<Definition> {
+        let beside = |other: &PathBuf| match Definition::is_stdin(other) {
+            true => other.clone(),
+            false => path.parent().unwrap_or(Path::new("")).join(other),
+        };
+        let with = |files: &str| {
+            format!("drover apply{files} --plan {}{}", shell_quoted(path), self.secret_flags())
+        };
+        let mut files = given.files;
+        if files.is_empty() {
+            files.extend(self.files().map(beside));
+            if let Some(file) = files.iter().find(|it| !it.exists() && !Definition::is_stdin(it)) {
+                let message =
+                    format!("the plan was made from {}, which is not there", shell_quoted(file));
+                let what = if files.len() > 1 { "files, in order" } else { "file" };
+                let hint = format!("name the fleet {what}: {}", with(&" FILE".repeat(files.len())));
+                return Err(Error::new(Reason::NOT_FOUND, message, hint));
+            }
+        } else if files.len() != self.files().count() {
+            let saved = Vec::from_iter(self.files().map(|file| shell_quoted(&beside(file))));
+            let message =
+                format!("the plan was made from {}; nothing was changed", saved.join(", "));
+            return Err(Error::new(
+                Reason::STALE,
+                message,
+                "name as many files, in that order, or none",
+            ));
         }
-        let counts = self.counts.clone().into_iter().collect();
-        Ok(FleetFile { file: moved.unwrap_or(file), counts })
+        if let Some(name) = self.secret_params.iter().find(|it| !given.set.contains_key(*it)) {
+            let message =
+                format!("the plan does not hold the value of `{name}`, as that is secret");
+            return Err(Error::usage(message, format!("set it again: {}", with(""))));
+        }
+        Ok(Definition {
+            files,
+            set: self.set.clone().into_iter().chain(given.set).collect(),
+            counts: self.counts.clone(),
+            folder: self.folder.as_ref().map(beside).filter(|it| it.is_dir()).unwrap_or_default(),
+        })
     }
 
     /// Fails unless both the digest and the actions, which are what was reviewed, match `now`.
-    pub fn check_current(&self, now: &pb::PlanReply) -> Result<()> {
+    /// `replan` is the command that plans the same inputs.
+    pub fn check_current(&self, now: &pb::PlanReply, replan: &str) -> Result<()> {
         let why = if self.fleet != now.fleet
             || without_reasons(self.actions.clone()) != without_reasons(json::actions(&now.actions))
         {
             "its actions are not those that the fleet needs now"
-        } else if self.digest != now.digest {
+        } else if self.digest == now.digest {
+            return Ok(());
+        } else if self.layers.is_empty() && self.folder.is_none() {
             "the fleet file, a file, variable or image it names, or a VM has changed since"
         } else {
-            return Ok(());
+            "a fleet file or --set, a file, variable or image they name, or a VM has changed since"
         };
         let message = format!("the saved plan is stale: {why}; nothing was changed");
-        let hint = "make and review a new one with `drover plan FILE --out PLAN`";
+        let hint = format!("make and review a new one with `{replan} --out PLAN`");
         Err(Error::new(Reason::STALE, message, hint))
     }
 }
@@ -142,20 +221,6 @@ fn version(bytes: &[u8]) -> Option<u64> {
     (header.format == FORMAT).then_some(header.version)
 }
 
-fn folder(file: &Path) -> io::Result<PathBuf> {
-    Path::new(".").join(file.parent().unwrap_or(Path::new(""))).canonicalize()
-}
-
-/// The path from one folder to another; absolute when they have only the root in common.
-fn relative(from: &Path, to: &Path) -> PathBuf {
-    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
-    if shared <= 1 {
-        return to.to_owned();
-    }
-    let up = from.components().skip(shared).map(|_| Component::ParentDir);
-    up.chain(to.components().skip(shared)).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -167,7 +232,7 @@ mod tests {
             ("/ci/repo/out", "/ci/repo/fleets", "../fleets"),
             ("/tmp", "/ci/repo", "/ci/repo"),
         ] {
-            assert_eq!(relative(Path::new(from), Path::new(to)), Path::new(way));
+            assert_eq!(path_between(Path::new(from), Path::new(to)), Path::new(way));
         }
     }
 }

@@ -6,9 +6,10 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use drover_proto::pb;
 
 use super::text::{counted, printable};
+use crate::fleet::Input;
 
 /// A line with any of these in it may hold a secret, also under a misspelt key.
-const SECRET_WORDS: [&str; 11] = [
+const SECRET_WORDS: [&str; 13] = [
     "passw",
     "pasw",
     "passo",
@@ -20,10 +21,12 @@ const SECRET_WORDS: [&str; 11] = [
     "user_data",
     "vars:",
     "\"vars\"",
+    "params:",
+    "\"params\"",
 ];
 
 /// Every line nested under one of these keys may hold a secret.
-const SECRET_KEYS: [&str; 4] = ["password", "ssh_keys", "user_data", "vars"];
+const SECRET_KEYS: [&str; 5] = ["params", "password", "ssh_keys", "user_data", "vars"];
 
 pub fn refusal(
     source: &pb::FleetSource,
@@ -41,14 +44,20 @@ pub fn warnings(source: &pb::FleetSource, warnings: &[pb::Problem]) -> String {
 }
 
 fn diagnostic(source: &pb::FleetSource, level: Level<'_>, problem: &pb::Problem) -> String {
-    let file = printable(&source.file_name);
+    let (file, text) = match Input::of(source, problem) {
+        Some(Input::File { name, text, .. }) => (printable(name), text),
+        Some(Input::Set { name, .. }) => (format!("--set {}", printable(name)), ""),
+        None => (String::new(), ""),
+    };
     let line = problem.line as usize;
     let mut group = Group::with_title(level.primary_title(printable(&problem.message)));
-    if let Some((text, span)) = quotable(&source.text, problem) {
+    if let Some((text, span)) = quotable(text, problem) {
         let snippet = Snippet::source(text).path(&file).line_start(line);
         group = group.element(snippet.annotation(AnnotationKind::Primary.span(span)));
     } else if line > 0 {
         group = group.element(Origin::path(&file).line(line));
+    } else if !file.is_empty() {
+        group = group.element(Origin::path(&file));
     }
     if !problem.notes.is_empty() {
         let notes: Vec<String> = problem.notes.iter().map(|note| printable(note)).collect();

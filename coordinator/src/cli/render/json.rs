@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::drift;
 use super::text::{is_unsafe, timestamp};
+use crate::fleet::Input;
 
 pub fn text(value: &Value, one_line: bool) -> String {
     let text = if one_line { format!("{value}") } else { format!("{value:#}") };
@@ -45,14 +46,23 @@ fn nonzero(number: u32) -> Option<u32> {
 }
 
 pub fn error(reason: &str, message: &str, hint: &str) -> Value {
-    json!({"path": null, "line": null, "reason": reason, "message": message, "hint": non_empty(hint), "notes": []})
+    json!({
+        "path": null, "file": null, "line": null, "set": null,
+        "reason": reason, "message": message, "hint": non_empty(hint), "notes": [],
+    })
 }
 
-pub fn problems(problems: &[pb::Problem]) -> Value {
+pub fn problems(source: &pb::FleetSource, problems: &[pb::Problem]) -> Value {
     each(problems, |it| {
+        let (file, set) = match Input::of(source, it) {
+            Some(Input::File { name, .. }) => (non_empty(name), None),
+            Some(Input::Set { name, .. }) => (None, Some(name)),
+            None => (None, None),
+        };
         json!({
-            "path": non_empty(&it.path), "line": nonzero(it.line), "reason": it.reason().name(),
-            "message": it.message, "hint": non_empty(&it.hint), "notes": it.notes,
+            "path": non_empty(&it.path), "file": file, "line": nonzero(it.line), "set": set,
+            "reason": it.reason().name(), "message": it.message,
+            "hint": non_empty(&it.hint), "notes": it.notes,
         })
     })
 }
@@ -99,7 +109,7 @@ pub fn loads(loads: &[pb::NodeLoad]) -> Value {
     })
 }
 
-pub fn plan(plan: &pb::PlanReply) -> Value {
+pub fn plan(source: &pb::FleetSource, plan: &pb::PlanReply) -> Value {
     let busy = plan.busy.as_ref().map(|it| {
         json!({"operator": it.operator, "since": timestamp(it.since_ms), "unfinished": it.unfinished})
     });
@@ -108,7 +118,7 @@ pub fn plan(plan: &pb::PlanReply) -> Value {
         "needs": needs(&plan.actions), "loads": loads(&plan.loads), "busy": busy, "digest": plan.digest,
         "uploads": Vec::from_iter(plan.uploads.keys()), "errors": [],
         "removed_groups": plan.removed_groups, "refused": failures(&plan.skipped),
-        "warnings": problems(&plan.warnings),
+        "warnings": problems(source, &plan.warnings),
     })
 }
 
@@ -282,7 +292,10 @@ mod tests {
         let needs = vec!["replace".into(), "delete-data".into()];
         let action =
             pb::Action { kind: Kind::Replace.into(), changes, needs, ..Default::default() };
-        let plan = plan(&pb::PlanReply { actions: vec![action], ..Default::default() });
+        let plan = plan(
+            &Default::default(),
+            &pb::PlanReply { actions: vec![action], ..Default::default() },
+        );
         assert_eq!(plan["actions"][0]["kind"], "replace");
         assert_eq!(plan["actions"][0]["changes"][0]["takes"], "restart");
         assert_eq!(plan["actions"][0]["needs"], json!(["replace", "delete-data"]));

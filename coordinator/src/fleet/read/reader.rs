@@ -9,10 +9,10 @@ use drover_proto::vm_settings::{Key, Level, Shape};
 
 use super::layered::Layered;
 use super::resolver::Resolver;
+use super::source_map::SourceMap;
 use super::values::{self, Checked};
 use crate::fleet::known_keys::{self, MapKey};
 use crate::fleet::text::{excerpt, lookalike, nearest, quoted, suggest};
-use crate::fleet::yaml::secret_lines::SecretLines;
 use crate::fleet::yaml::tree::{Kind, Node, Position};
 use crate::fleet::{Span, Spanned, limits};
 
@@ -69,13 +69,13 @@ impl<'a> Fields<'a> {
 #[derive(Default)]
 pub struct Problems {
     list: Vec<pb::Problem>,
-    seen: HashSet<(String, u32, String)>,
+    seen: HashSet<(String, u32, u32, String)>,
     more: bool,
 }
 
 impl Problems {
     pub fn add(&mut self, problem: pb::Problem) {
-        let identity = (problem.path.clone(), problem.line, problem.message.clone());
+        let identity = (problem.path.clone(), problem.input, problem.line, problem.message.clone());
         if self.is_full() {
             self.more |= !self.seen.contains(&identity);
         } else if self.seen.insert(identity) {
@@ -93,7 +93,7 @@ impl Problems {
     }
 
     pub fn in_file_order(mut self) -> Vec<pb::Problem> {
-        self.list.sort_by_key(|problem| (problem.line, problem.start));
+        self.list.sort_by_key(|problem| (problem.input, problem.line, problem.start));
         if self.more {
             let message = format!("only the first {} problems are listed", limits::PROBLEMS);
             self.list.push(Span::default().problem(message).hint("fix these, then run again"));
@@ -108,26 +108,27 @@ pub struct Reader<'r> {
     pub resolver: &'r mut dyn Resolver,
     /// Set when the file itself holds a private key where a public one belongs.
     pub private_key: Option<pb::Problem>,
-    secret_lines: SecretLines,
+    pub sources: SourceMap<'r>,
     charged: usize,
 }
 
 impl<'r> Reader<'r> {
-    pub fn new(resolver: &'r mut dyn Resolver, secret_lines: SecretLines) -> Self {
+    pub fn new(resolver: &'r mut dyn Resolver, sources: SourceMap<'r>) -> Self {
         let (errors, warnings) = Default::default();
-        Self { errors, warnings, resolver, private_key: None, secret_lines, charged: 0 }
+        Self { errors, warnings, resolver, private_key: None, sources, charged: 0 }
     }
 
-    /// Where to point for a field: at a one-line value, or else at its key.
+    /// Where to point for a field: at a one-line value or one from another input, or else at its key.
     pub fn span(&self, field: &Field) -> Span {
         let Node { position, .. } = field.node;
         let short = field.node.text().is_some_and(|it| !it.is_empty())
             && position.line == position.last_line;
-        self.secret_lines.span(&field.path, if short { *position } else { field.key })
+        let at_value = short || position.input != field.key.input;
+        self.sources.span(&field.path, if at_value { *position } else { field.key })
     }
 
     pub fn key_span(&self, field: &Field) -> Span {
-        self.secret_lines.span(&field.path, field.key)
+        self.sources.span(&field.path, field.key)
     }
 
     pub fn spanned<T>(&self, field: &Field, value: T) -> Spanned<T> {
@@ -283,15 +284,18 @@ impl<'r> Reader<'r> {
             };
             let entry = Field { node, key: key.position, path, shape: Shape::Text };
             if let Some(first) = lines.get(name) {
-                let (path, second) = (&entry.path, key.position.line);
-                let message = format!("duplicate key {path}, on lines {first} and {second}");
-                self.error(&self.key_span(&entry), message, "keep one of them");
+                self.duplicate_key(&entry.path, *first, key.position);
             } else {
                 lines.insert(name, key.position.line);
                 entries.push((name, entry));
             }
         }
         Some(entries)
+    }
+
+    pub fn duplicate_key(&mut self, path: &str, first_line: u32, second: Position) {
+        let message = format!("duplicate key {path}, on lines {first_line} and {}", second.line);
+        self.error(&self.sources.span(path, second), message, "keep one of them");
     }
 
     /// A map that takes only the `known` keys.
@@ -304,7 +308,7 @@ impl<'r> Reader<'r> {
                 continue;
             } else if self.errors.is_full() {
                 self.errors.more = true;
-            } else if entry.node.is_blank() && self.secret_lines.contains(entry.key.line) {
+            } else if entry.node.is_blank() && self.sources.is_secret_line(entry.key) {
                 // In `{password: a,b}` the unknown key is the end of the password.
                 let place = Span { path: field.path.clone(), ..self.key_span(&entry) };
                 let message = format!("{} has an unknown key with no value", subject(&field.path));

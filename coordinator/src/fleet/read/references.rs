@@ -58,9 +58,13 @@ pub fn content(
 
 fn file(r: &mut Reader, field: &Field, written: &str, purpose: Purpose) -> Option<Content> {
     r.charge(&r.span(field), 0)?;
-    let bytes = r.resolver.file(written, purpose);
-    let hint =
-        "name a text file by a path that is absolute, relative to the fleet file, or under `~`";
+    let path = r.sources.rebase(field.node.position, written);
+    let bytes = r.resolver.file(&path, purpose);
+    let hint = if written.contains("${") && field.path.contains(".user_data") {
+        "`user_data` takes no params; name each environment's file in a fleet file of its own"
+    } else {
+        "name a text file by a path that is absolute, relative to the fleet file, or under `~`"
+    };
     decoded(r, field, format!("file {}", quoted(written)), bytes, hint)
 }
 

@@ -23,11 +23,11 @@ struct Claims<K>(HashMap<K, String>);
 
 impl<K: Hash + Eq> Claims<K> {
     /// The earlier holder, if there is one.
-    fn claim(&mut self, key: K, vm: &str, place: &Span) -> Option<&str> {
+    fn claim(&mut self, r: &Reader, key: K, vm: &str, place: &Span) -> Option<&str> {
         match self.0.entry(key) {
             Entry::Occupied(holder) => Some(holder.into_mut()),
             Entry::Vacant(free) => {
-                free.insert(format!("{vm} ({}, line {})", place.path, place.line));
+                free.insert(format!("{vm} ({}, {})", place.path, r.sources.describe(place)));
                 None
             }
         }
@@ -40,7 +40,7 @@ fn unique_names(r: &mut Reader, fleet: &mut Fleet) {
     fleet.groups.retain(|group| {
         let owner = format!("group {}", group.name.value);
         for Spanned { value: name, place } in group.vms.iter().map(|vm| &vm.name) {
-            if let Some(holder) = claims.claim(name.to_ascii_lowercase(), &owner, place) {
+            if let Some(holder) = claims.claim(r, name.to_ascii_lowercase(), &owner, place) {
                 let message = format!("{owner} names a VM `{name}`, and so does {holder}");
                 r.error(place, message, "names are unique in a fleet; put {group} in the pattern");
                 fleet.broken_groups.insert(group.name.to_string());
@@ -58,7 +58,7 @@ fn unique_vmids(r: &mut Reader, groups: &mut [Group]) {
         let mut reported = BTreeSet::new();
         for vm in &mut group.vms {
             let Some(Spanned { value: vmid, place }) = &vm.vmid else { continue };
-            let Some(holder) = claims.claim((cluster.clone(), *vmid), &vm.name, place) else {
+            let Some(holder) = claims.claim(r, (cluster.clone(), *vmid), &vm.name, place) else {
                 continue;
             };
             if reported.insert(place.path.clone()) {
@@ -76,7 +76,7 @@ fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
         let cluster = group.cluster.as_ref().map(|cluster| cluster.value.clone());
         for vm in &mut group.vms {
             let name = &vm.name.value;
-            let mut is_taken = |what: String, place: &Span, holder: Option<&str>| {
+            let is_taken = |r: &mut Reader, what: String, place: &Span, holder: Option<&str>| {
                 if let Some(holder) = holder {
                     let message = format!("{what} goes to both {name} and {holder}");
                     r.error(place, message, "change one");
@@ -84,7 +84,8 @@ fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
                 holder.is_some()
             };
             vm.mac.take_if(|Spanned { value, place }| {
-                is_taken(format!("MAC {value}"), place, macs.claim(value.clone(), name, place))
+                let holder = macs.claim(r, value.clone(), name, place);
+                is_taken(r, format!("MAC {value}"), place, holder)
             });
             vm.ips.retain(|Spanned { value: ip, place }| {
                 // Separate segments may use the same addresses.
@@ -92,7 +93,8 @@ fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
                 let network =
                     networks.find(|it| it.pools.iter().any(|pool| pool.subnet.contains(ip)));
                 let segment = network.map(|it| (cluster.clone(), it.bridge.value.clone(), it.vlan));
-                !is_taken(format!("address {ip}"), place, ips.claim((segment, *ip), name, place))
+                let holder = ips.claim(r, (segment, *ip), name, place);
+                !is_taken(r, format!("address {ip}"), place, holder)
             });
         }
     }

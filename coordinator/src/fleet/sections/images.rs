@@ -21,14 +21,18 @@ pub fn section(r: &mut Reader, field: &Field) -> Option<Images> {
 fn image(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Image>> {
     let name = excerpt(name);
     if field.node.text().is_some() {
-        return Some(Arc::new(Image { name, origin: r.value(field, origin)?, checksum: None }));
+        return Some(Arc::new(Image {
+            name,
+            origin: read_origin(r, field, origin)?,
+            checksum: None,
+        }));
     }
     let fields = r.map(field, known_keys::IMAGE)?;
     let checksum = fields.read("checksum", |it| r.value(it, checksum)).into_option();
     let kinds = ["url", "file", "volume"];
     let origin = match fields.any_of(&kinds).as_slice() {
         [("url", it)] => r.value(it, url),
-        [("file", it)] => r.value(it, file),
+        [("file", it)] => read_origin(r, it, file),
         [(_, it)] => r.value(it, volume),
         [] if kinds.iter().any(|kind| fields.is_misspelt(kind)) => None,
         found => {
@@ -37,6 +41,19 @@ fn image(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Image>> {
         }
     }?;
     Some(Arc::new(Image { name, origin, checksum }))
+}
+
+/// A local file's path is relative to the input that wrote it.
+fn read_origin(
+    r: &mut Reader,
+    field: &Field,
+    check: fn(&str) -> Checked<ImageOrigin>,
+) -> Option<Spanned<ImageOrigin>> {
+    let mut origin = r.value(field, check)?;
+    if let ImageOrigin::File(path) = &mut origin.value {
+        *path = r.sources.rebase(field.node.position, path);
+    }
+    Some(origin)
 }
 
 fn url(text: &str) -> Checked<ImageOrigin> {
@@ -123,7 +140,7 @@ pub fn used(r: &mut Reader, field: &Field, images: Option<&Images>) -> Option<Sp
         return r
             .value(field, |_| Err(invalid("is no key of `images`, URL, volume or path", hint)));
     }
-    let origin = r.value(field, origin)?;
+    let origin = read_origin(r, field, origin)?;
     let path = origin.to_string();
     let name =
         path.rsplit(['/', ':', '@']).find(|part| !part.is_empty()).unwrap_or(&path).to_owned();

@@ -5,28 +5,27 @@ use std::rc::Rc;
 use drover_proto::pb;
 
 use super::secret_lines::SecretLines;
-use super::tree::{self, Cause, Kind, Node};
+use super::tree::{self, Cause, ExpandedSize, Kind, Node};
 use crate::fleet::text::{has_private_key, lookalike, may_hold_secret};
 use crate::fleet::{Span, limits};
 
 const RETYPE: &str = "retype it with plain spaces, dashes and straight quotes; \
                       to keep it in a value, put the value in straight quotes";
 
-pub fn read(text: &str) -> Result<(Rc<Node>, SecretLines), Vec<pb::Problem>> {
-    if text.len() > limits::FILE_BYTES {
-        return Err(vec![too_large()]);
-    }
-    let documents = tree::parse(text).map_err(|error| vec![explain(text, &error)])?;
+/// No root for a text that is empty or only comments. `total` is the size of the fleet's files so far.
+pub fn read(
+    text: &str,
+    input: u32,
+    total: &mut ExpandedSize,
+) -> Result<(Option<Rc<Node>>, SecretLines), Vec<pb::Problem>> {
+    let documents = tree::parse_input(text, input, total)
+        .map_err(|error| vec![pb::Problem { input, ..explain(text, &error) }])?;
     let secret = SecretLines::of(text, &documents);
     match documents.as_slice() {
-        [] => Err(vec![
-            Span::default()
-                .problem("the fleet file is empty")
-                .hint("it needs `version: 1`, `fleet` and `groups`"),
-        ]),
+        [] => Ok((None, secret)),
         [root] => {
             let problems = misleading(root, &secret);
-            if problems.is_empty() { Ok((root.clone(), secret)) } else { Err(problems) }
+            if problems.is_empty() { Ok((Some(root.clone()), secret)) } else { Err(problems) }
         }
         [_, second, ..] => Err(vec![
             secret
@@ -35,12 +34,6 @@ pub fn read(text: &str) -> Result<(Rc<Node>, SecretLines), Vec<pb::Problem>> {
                 .hint("a file holds one fleet: remove the `---` above, or split the file"),
         ]),
     }
-}
-
-pub fn too_large() -> pb::Problem {
-    Span::default()
-        .problem(format!("the fleet file is larger than {}", limits::mib(limits::FILE_BYTES)))
-        .hint("check that this is the file you meant; split a fleet this large")
 }
 
 /// Finds text that is valid YAML but does not mean what its author sees: lookalike characters and tags.
@@ -124,8 +117,21 @@ fn cause_in(line: &str) -> Option<(&'static str, &'static str)> {
         Some(("a Markdown code fence", "remove it, and the one at the end"))
     } else {
         let code = content.split(" #").next().unwrap_or(content);
+        if has_bare_param_in_brackets(code) {
+            let hint = r#"there YAML needs it in quotes, as in `{ count: "${replicas}" }`"#;
+            return Some(("a `${…}` inside `{ }` or `[ ]`", hint));
+        }
         code.split(' ').find_map(structural_lookalike).map(|what| (what, RETYPE))
     }
+}
+
+fn has_bare_param_in_brackets(code: &str) -> bool {
+    let unquoted: String = code.split(['"', '\'']).step_by(2).collect();
+    let opens = |before: &str| {
+        before.starts_with(['{', '['])
+            || [": {", ": [", "- {", "- ["].iter().any(|it| before.contains(it))
+    };
+    unquoted.split_once("${").is_some_and(|(before, _)| opens(before))
 }
 
 struct Lines<'a>(&'a str);
@@ -156,6 +162,6 @@ impl<'a> Lines<'a> {
             _ => (0, 0),
         };
         let narrow = |offset| u32::try_from(offset).unwrap_or(0);
-        Span { path: String::new(), line, start: narrow(start), end: narrow(end) }
+        Span { line, start: narrow(start), end: narrow(end), ..Span::default() }
     }
 }

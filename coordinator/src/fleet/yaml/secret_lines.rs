@@ -37,6 +37,8 @@ impl SecretLines {
             vars.iter()
                 .filter(|(_, value)| !is_reference(value))
                 .for_each(|(_, value)| hide(value));
+            // Any param may feed a secret, if only in a file that is not given this time.
+            root.get("params").into_iter().for_each(&mut hide);
         }
         let long = text.lines().zip(1..).filter(|(line, _)| line.len() > limits::QUOTED_LINE_BYTES);
         marks.extend(long.map(|(_, number)| (number, number)));
@@ -51,11 +53,11 @@ impl SecretLines {
         let hidden =
             self.0.range(position.line..=position.last_line.max(position.line)).next().is_some();
         let (start, end) = if hidden { (0, 0) } else { (position.start, position.end) };
-        Span { path: path.to_owned(), line: position.line, start, end }
+        Span { path: path.to_owned(), input: position.input, line: position.line, start, end }
     }
 }
 
-fn is_reference(node: &Node) -> bool {
+pub fn is_reference(node: &Node) -> bool {
     matches!(node.entries(), [(key, _)] if key.text().is_some_and(|key| known_keys::has(known_keys::REFERENCE, key)))
 }
 

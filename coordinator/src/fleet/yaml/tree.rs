@@ -7,14 +7,17 @@ use serde_saphyr::granit_parser::{ErrorKind, Event, Parser, ScanError, Span as P
 
 use crate::fleet::limits;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Position {
+    /// As in `Span`.
+    pub input: u32,
     pub line: u32,
     pub last_line: u32,
     pub start: u32,
     pub end: u32,
 }
 
+#[derive(Clone)]
 pub struct Node {
     /// Of a list or map, only where it opens.
     pub position: Position,
@@ -22,6 +25,7 @@ pub struct Node {
     pub kind: Kind,
 }
 
+#[derive(Clone)]
 pub enum Kind {
     /// `plain` is without quotes.
     Scalar {
@@ -48,6 +52,11 @@ pub enum Cause {
 impl Node {
     pub fn new(kind: Kind) -> Rc<Self> {
         Rc::new(Self { position: Position::default(), tag: None, kind })
+    }
+
+    /// Another value at the same place.
+    pub fn with(&self, kind: Kind) -> Rc<Self> {
+        Rc::new(Self { position: self.position, tag: None, kind })
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -103,10 +112,20 @@ impl Node {
 
 /// The documents of `text` that are not empty.
 pub fn parse(text: &str) -> Result<Vec<Rc<Node>>, Error> {
-    let mut builder = Builder::default();
+    parse_input(text, 0, &mut ExpandedSize::default())
+}
+
+/// As `parse`, for one of several inputs, whose `total` the limits hold for.
+pub fn parse_input(
+    text: &str,
+    input: u32,
+    total: &mut ExpandedSize,
+) -> Result<Vec<Rc<Node>>, Error> {
+    let (open, anchors, documents) = Default::default();
+    let mut builder = Builder { open, anchors, total, documents };
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| scan_error(&error))?;
-        let position = position_of(&span);
+        let position = Position { input, ..position_of(&span) };
         builder.take(event, position).map_err(|cause| Error { position, cause })?;
     }
     builder.documents.retain(|root| !root.is_blank());
@@ -120,7 +139,7 @@ fn narrow(number: usize) -> u32 {
 fn position_of(span: &ParserSpan) -> Position {
     let bytes = span.byte_range().unwrap_or_default();
     let (line, last_line) = (narrow(span.start.line()), narrow(span.end.line()));
-    Position { line, last_line, start: narrow(bytes.start), end: narrow(bytes.end) }
+    Position { input: 0, line, last_line, start: narrow(bytes.start), end: narrow(bytes.end) }
 }
 
 fn scan_error(error: &ScanError) -> Error {
@@ -137,10 +156,16 @@ fn too_deep() -> Cause {
 
 /// What a value would come to with its aliases written out.
 #[derive(Clone, Copy, Default)]
-struct ExpandedSize {
+pub struct ExpandedSize {
     nodes: usize,
     bytes: usize,
     depth: usize,
+}
+
+impl ExpandedSize {
+    pub fn exceeds_limits(self) -> bool {
+        self.nodes > limits::NODES || self.bytes > limits::EXPANDED_BYTES
+    }
 }
 
 /// A list or map whose end has not come yet.
@@ -152,15 +177,14 @@ struct Open {
     size: ExpandedSize,
 }
 
-#[derive(Default)]
-struct Builder {
+struct Builder<'a> {
     open: Vec<Open>,
     anchors: HashMap<usize, (Rc<Node>, ExpandedSize)>,
-    total: ExpandedSize,
+    total: &'a mut ExpandedSize,
     documents: Vec<Rc<Node>>,
 }
 
-impl Builder {
+impl Builder<'_> {
     fn take(&mut self, event: Event<'_>, position: Position) -> Result<(), Cause> {
         let tag = event.tag().map(tag_name);
         match event {
@@ -201,7 +225,7 @@ impl Builder {
         if self.open.len() + size.depth > limits::DEPTH {
             return Err(too_deep());
         }
-        if self.total.nodes > limits::NODES || self.total.bytes > limits::EXPANDED_BYTES {
+        if self.total.exceeds_limits() {
             return Err(Cause::Limit(format!(
                 "comes to more than {} values or {} with its aliases written out",
                 limits::NODES,

@@ -62,7 +62,9 @@ impl ProblemList {
             }
             all.push(problem);
         }
-        all.sort_by(|a, b| (a.line, &a.path, &a.message).cmp(&(b.line, &b.path, &b.message)));
+        all.sort_by(|a, b| {
+            (a.input, a.line, &a.path, &a.message).cmp(&(b.input, b.line, &b.path, &b.message))
+        });
         // Groups that inherit one bad value from `defaults` each find it.
         all.dedup_by(|a, b| (&a.path, &a.message) == (&b.path, &b.message));
         all

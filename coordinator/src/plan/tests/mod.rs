@@ -7,6 +7,7 @@ mod errors;
 mod lost;
 mod many_groups;
 mod moves;
+mod namesakes;
 mod placement;
 mod placement_properties;
 mod recover;

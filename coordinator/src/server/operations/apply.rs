@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 
 use super::facts::Facts;
 use super::{consent, history};
-use crate::fleet::{self, Fleet};
+use crate::fleet::{self, Fleet, Redactions};
 use crate::plan::{self, Plan, Snapshots};
 use crate::server::auth::Caller;
 use crate::server::images::fetch;
@@ -23,7 +23,7 @@ pub async fn plan(
     source: &pb::FleetSource,
 ) -> Result<pb::PlanReply> {
     let (mut reply, facts) = prepare(coordinator, source).await;
-    let Some(facts) = facts else { return Ok(reply) };
+    let Some((facts, redactions)) = facts else { return Ok(reply) };
     // On a copy, so that a plan holds up nobody's work.
     block_in_place(|| {
         let records = {
@@ -31,7 +31,7 @@ pub async fn plan(
             reply.busy = running_command(&state, &facts.fleet.name);
             state.records.clone()
         };
-        decide(&facts, scope, &records, &mut reply).map(|_| reply)
+        decide(&facts, &redactions, scope, &records, &mut reply).map(|_| reply)
     })
 }
 
@@ -44,10 +44,10 @@ pub async fn apply(
     let answer =
         |outcome: Outcome, plan| pb::ApplyReply { outcome: outcome.into(), plan: Some(plan) };
     let (mut reply, facts) = prepare(coordinator, &source).await;
-    let Some(facts) = facts else { return Ok(answer(Outcome::Refused, reply)) };
+    let Some((facts, redactions)) = facts else { return Ok(answer(Outcome::Refused, reply)) };
     coordinator.write(|state| {
         reply.busy = running_command(state, &facts.fleet.name);
-        let plan = decide(&facts, &caller.scope, &state.records, &mut reply)?;
+        let plan = decide(&facts, &redactions, &caller.scope, &state.records, &mut reply)?;
         let erases = reply.actions.iter().flat_map(|action| &action.erases);
         let stale = consent::is_stale(&request.digest, &reply.digest)
             || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
@@ -67,14 +67,15 @@ pub async fn apply(
 async fn prepare<'a>(
     coordinator: &'a Coordinator,
     source: &'a pb::FleetSource,
-) -> (pb::PlanReply, Option<Facts<'a>>) {
-    let fleet::Parsed { fleet, errors, warnings, .. } = block_in_place(|| fleet::parse(source));
-    let mut reply = pb::PlanReply { errors, warnings, ..Default::default() };
+) -> (pb::PlanReply, Option<(Facts<'a>, Redactions)>) {
+    let fleet::Parsed { fleet, errors, warnings, redactions, .. } =
+        block_in_place(|| fleet::parse(source));
+    let mut reply = pb::PlanReply { errors, warnings, reads_layers: true, ..Default::default() };
     let Some(fleet) = fleet else { return (reply, None) };
     reply.fleet = fleet.name.to_string();
     let facts = Facts::gather(coordinator, source, fleet).await;
     reply.warnings.extend(missing_inventories(&coordinator.read(), &facts.inventories));
-    (reply, Some(facts))
+    (reply, Some((facts, redactions)))
 }
 
 /// The planner takes a node without an inventory for disconnected, so these warnings say what happened.
@@ -91,6 +92,7 @@ fn missing_inventories(state: &State, inventories: &Inventories) -> Vec<pb::Prob
 /// Runs the planner and completes `reply`. If there are errors, the reply tells only of problems.
 fn decide(
     facts: &Facts,
+    redactions: &Redactions,
     scope: &Scope,
     records: &Records,
     reply: &mut pb::PlanReply,
@@ -105,8 +107,9 @@ fn decide(
     lacking.retain(|key| facts.coordinator.images.get(key).is_none());
     let unobtainable = lacking.iter().filter_map(|it| facts.images.unobtainable(it, &facts.fleet));
     reply.errors.extend(unobtainable);
+    redactions.apply(&mut reply.errors);
     if !reply.errors.is_empty() {
-        reply.errors.sort_by_key(|error| (error.line, error.start));
+        reply.errors.sort_by_key(|error| (error.input, error.line, error.start));
         reply.busy = None;
         return Ok(Plan::default());
     }
@@ -115,6 +118,7 @@ fn decide(
             reply.uploads.insert(path.clone(), image.key.to_string());
         }
     }
+    redactions.apply(&mut plan.warnings);
     reply.warnings.append(&mut plan.warnings);
     reply.skipped.append(&mut plan.skipped);
     (reply.actions, reply.loads) = (plan.actions.clone(), plan.loads.clone());
@@ -141,10 +145,13 @@ fn removed_groups(fleet: &Fleet, actions: &[pb::Action]) -> Vec<String> {
     groups.into_iter().map(str::to_owned).collect()
 }
 
-/// Stands for the file, all it resolves to, and the very VMs that the plan touches.
+/// Stands for the files and `--set`, all they resolve to, and the very VMs that the plan touches.
 /// Keyed, because a plan's digest is passed around and must be no way to test guesses at a password.
 fn inputs_digest(facts: &Facts, records: &Records, plan: &Plan) -> String {
-    let content = pb::FleetSource { file_name: String::new(), ..facts.source.clone() };
+    // Where the files lie is no part of it, as they may move between a plan and its apply.
+    let (file_name, set_folder) = Default::default();
+    let mut content = pb::FleetSource { file_name, set_folder, ..facts.source.clone() };
+    content.layers.iter_mut().for_each(|it| (it.file_name, it.folder) = Default::default());
     let mut hash = Sha256::new_with_prefix(content.encode_length_delimited_to_vec());
     facts.images.lookups.values().flatten().for_each(|image| hash.update(image.key.as_str()));
     let existing = plan.guests.iter().filter(|record| records.guests.contains_key(&record.uid));

@@ -21,8 +21,9 @@ pub async fn recover(
         left,
     };
     let parse = || fleet::parse(&request.source.clone().unwrap_or_default());
-    let fleet::Parsed { fleet, errors, warnings, .. } = tokio::task::block_in_place(parse);
-    let mut reply = pb::PlanReply { errors, warnings, ..Default::default() };
+    let fleet::Parsed { fleet, errors, warnings, redactions, .. } =
+        tokio::task::block_in_place(parse);
+    let mut reply = pb::PlanReply { errors, warnings, reads_layers: true, ..Default::default() };
     let (Some(fleet), Some(source), []) = (fleet, &request.source, &reply.errors[..]) else {
         return Ok(answer(Outcome::Refused, reply, Vec::new()));
     };
@@ -36,10 +37,12 @@ pub async fn recover(
             Ok(recovered) => recovered,
             Err(errors) => {
                 reply.errors = errors;
+                redactions.apply(&mut reply.errors);
                 return Ok(answer(Outcome::Refused, reply, Vec::new()));
             }
         };
         let (plan, left) = (&mut recovered.plan, recovered.left.clone());
+        redactions.apply(&mut plan.warnings);
         reply.warnings.append(&mut plan.warnings);
         (reply.actions, reply.unchanged) = (plan.actions.clone(), plan.unchanged);
         let shown = plan.guests.iter().zip(&plan.actions);

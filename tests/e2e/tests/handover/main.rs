@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod adopt;
+mod environments;
 mod exports;
 mod round_trip;
 mod saved_plans;
