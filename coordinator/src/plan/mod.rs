@@ -26,6 +26,7 @@ mod firewall;
 mod guest_spec;
 mod model;
 pub(crate) mod moves;
+mod namesakes;
 mod placement;
 mod planner;
 mod recover;

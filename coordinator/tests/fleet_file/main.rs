@@ -2,7 +2,10 @@
 #![cfg(test)]
 
 mod cloud_init;
+mod devices;
 mod examples;
+mod layers;
+mod params;
 mod refusals;
 mod saving;
 mod secrets;

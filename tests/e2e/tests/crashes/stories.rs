@@ -39,6 +39,9 @@ const FULL: &str = "image: ./a.qcow2, storage: local-lvm, disk: 2G, pool: lab, c
 const FILES: &str = "image: ./a.qcow2, storage: local, data_disks: [{name: data, size: 1G, \
     storage: local-lvm, keep: true}]";
 
+const GUARDED: &str = "image: ./a.qcow2, storage: local-zfs, replicate: true, \
+     firewall: {rules: [{allow: in, proto: tcp, port: 22}]}";
+
 #[rustfmt::skip]
 const SWAP: &[&str] = &[
     "clone", "shutdown", "restore", "detach", "move", "fit", "configure", "set", "start", "ready",
@@ -171,6 +174,17 @@ pub fn all() -> Vec<Story> {
             ],
         },
         Story {
+name: "guarded",
+nodes: 2,
+prepare: |site| {
+    std::fs::write(site.on("pve1", "etc/pve/firewall/cluster.fw"), "[OPTIONS]\nenable: 1\n").unwrap();
+},
+acts: vec![
+    apply("build", GUARDED, &["firewall", "replicate", "create-local-job"]),
+    destroy(&["replicate", "delete", "run"]),
+],
+},
+Story {
             name: "lost",
             nodes: 3,
             prepare: |site| site.template(9000, "nfs", &[]),

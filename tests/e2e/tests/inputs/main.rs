@@ -2,6 +2,8 @@
 #![cfg(test)]
 
 mod cloud_init;
+mod firewall;
+mod hardware;
 mod images;
 mod mistakes;
 mod ready;

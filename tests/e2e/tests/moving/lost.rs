@@ -19,7 +19,7 @@ fn on_pve2(groups: &str) -> Bed {
     bed
 }
 
-fn lose(bed: &Bed, fault: &str, node: &str) {
+pub fn lose(bed: &Bed, fault: &str, node: &str) {
     bed.fault(&[fault, "--node", node]);
     let dry_run = format!("node lost {node} --dry-run");
     eventually("that node missed", || {

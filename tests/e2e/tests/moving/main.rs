@@ -5,6 +5,7 @@ mod drains;
 mod ha;
 mod lost;
 mod moves;
+mod replicas;
 
 use drover_e2e::{Bed, Ran, eventually};
 

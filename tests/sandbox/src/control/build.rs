@@ -54,7 +54,7 @@ const COMMON_ENTRIES: &str = ".rrd .version .vmlist datacenter.cfg firewall ha m
 
 const COMMON_DIRS: &str = "firewall ha mapping priv/lock sdn virtual-guest";
 
-const NODE_DIRS: &str = "etc/drover etc/pve proc sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
+const NODE_DIRS: &str = "dev etc/drover etc/pve proc sys/class/net/lo tmp usr/bin usr/libexec usr/sbin usr/share/perl5/PVE/CLI \
     var/lib/pve-manager var/lock/pve-manager var/lock/qemu-server var/log/pve/replicate var/run/qemu-server \
     sys/devices/system/node/node0 sys/kernel/mm/hugepages/hugepages-2048kB sys/kernel/mm/hugepages/hugepages-1048576kB";
 
@@ -117,6 +117,7 @@ fn make_node(node: &Node) -> Result<()> {
     for folder in NODE_DIRS.split(' ').map(str::to_owned).chain(bridges).chain(task_logs) {
         make_dir(&node.path(&folder))?;
     }
+    fs::write(node.path("dev/kvm"), "")?;
     for bridge in &node.spec.bridges {
         for (name, value) in [("mtu", "1500\n"), ("bridge/vlan_filtering", "0\n")] {
             fs::write(node.path(&format!("sys/class/net/{bridge}/{name}")), value)?;

@@ -1,0 +1,56 @@
+//! `replicate`, through a migration, the loss of a node, and the VM's end.
+
+use std::fs;
+
+use drover_e2e::{Bed, eventually};
+
+use crate::lost::lose;
+use crate::{assert_tidy, cluster, drover, fleet, found, label};
+
+const DB: &str = "db: {vmid: 200, storage: local-zfs, replicate: {to: 1, schedule: '*/5'}, data_disks: [{name: data, size: 8M, keep: true}]}";
+
+/// Runs Proxmox's scheduler on the VM's node, and gives the target of its one job.
+fn replicate(bed: &Bed) -> String {
+    bed.sandbox("run", &[&bed.guest(200).node, "pvesr", "run"]).ok();
+    let jobs = fs::read_to_string(bed.on("pve1", "etc/pve/replication.cfg")).unwrap();
+    let targets = Vec::from_iter(jobs.lines().filter_map(|line| line.strip_prefix("\ttarget ")));
+    assert_eq!(targets.len(), 1, "{jobs}");
+    targets[0].to_owned()
+}
+
+fn holders(bed: &Bed) -> Vec<String> {
+    let of_vm = bed.volumes().into_iter().filter(|(_, volume)| volume.ends_with("vm-200-disk-1"));
+    of_vm.map(|(node, _)| node).collect()
+}
+
+#[test]
+fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_it_goes() {
+    let bed = cluster(&["--nodes", "3"]);
+    bed.apply(&fleet(DB), &[]).ok();
+    let (home, target) = (bed.guest(200).node, replicate(&bed));
+    let third = bed.nodes().into_iter().find(|it| ![&home, &target].contains(&it)).unwrap();
+    drover(&bed, &format!("move lab --node {third} --yes")).exits(1).says(&format!("it is replicated to {target}"));
+    drover(&bed, &format!("node drain {home} --yes")).ok();
+    assert_eq!((bed.guest(200).node, bed.boots(200), holders(&bed).len()), (target, 1, 2));
+    assert_eq!(replicate(&bed), home);
+    drover(&bed, "plan fleet.yaml").ok().says("No changes");
+
+    bed.sandbox("run", &["pve1", "pvesr", "disable", "200-0"]).ok();
+    drover(&bed, "apply fleet.yaml --yes").ok().says("replicate");
+    drover(&bed, "plan fleet.yaml").ok().says("No changes");
+    drover(&bed, "destroy lab --yes --allow delete-data").ok();
+    assert_tidy(&bed);
+}
+
+#[test]
+fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
+    let bed = cluster(&["--nodes", "3"]);
+    bed.apply(&fleet(&DB.replace("vmid", "nodes: [pve2, pve3], protect: true, vmid")), &[]).ok();
+    label(&bed, 200, "scsi1", "replicated");
+    let (home, target) = (bed.guest(200).node, replicate(&bed));
+    label(&bed, 200, "scsi1", "written since");
+    lose(&bed, "node-down", &home);
+    drover(&bed, &format!("node lost {home} --powered-off --yes")).ok().says("runs from its replica of 20");
+    assert_eq!(found(&bed, 200, "scsi1"), format!("{target} local-zfs replicated"));
+    eventually("an empty plan", || drover(&bed, "plan fleet.yaml").stdout.contains("No changes").then_some(()));
+}
