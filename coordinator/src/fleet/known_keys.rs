@@ -115,7 +115,7 @@ pub const CLOUD_INIT: &[MapKey] = &[
     ("ssh_keys", "Public keys, or files of them", List(&SECRET)),
     ("packages", "Installed at first boot", List(&Text)),
     ("upgrade", "Upgrade all packages at first boot", Flag),
-    ("user_data", "A cloud-config or script, or a file with one", SECRET),
+    ("user_data", "User data in any form that cloud-init takes, or a file with it", SECRET),
     ("storage", "Where snippets go", Text),
     ("mode", "Add to Proxmox's user data, or replace it", Words(&["merge", "raw"])),
     ("render", "Fill in {{variables}} in user_data", Flag),

@@ -12,7 +12,7 @@ use super::cluster::{boot_storage, describe_guest};
 use super::context::Context;
 use super::diff::{Adoption, applied_config};
 use super::guest_spec::{
-AllGateways,     PlannedSettings, check_delivery, reservation_of, seconds, vm_guest_spec, vm_role,
+    AllGateways, PlannedSettings, check_delivery, reservation_of, seconds, vm_guest_spec, vm_role,
 };
 use super::model::{action, new_record, supersede};
 use super::placement::{data_storage, fit_changes};

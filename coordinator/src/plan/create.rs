@@ -7,7 +7,9 @@ use drover_proto::{Vmid, pb};
 
 use super::context::{Context, Resources};
 use super::diff::{NewVm, applied_config};
-use super::guest_spec::{AllGateways, PlannedSettings, Readiness, is_from_image, may_be_renumbered};
+use super::guest_spec::{
+    AllGateways, PlannedSettings, Readiness, is_from_image, may_be_renumbered,
+};
 use super::guest_spec::{
     is_windows, readiness, reserve_disks, snippet_part, vm_guest_spec, vm_role,
 };

@@ -8,11 +8,21 @@ fn network(keys: &str) -> drover::fleet::Parsed {
 
 #[test]
 fn a_gateway_may_lie_outside_a_single_address_or_where_the_file_says_so() {
-    for keys in ["subnet: 203.0.113.7/32, gateway: 203.0.113.1", "subnet: 203.0.113.8/29, gateway: 10.0.0.1, on_link: true"] {
-        assert!(accepted(network(keys)).groups[0].spec.networks.as_ref().unwrap()[0].pools[0].gateway.is_some());
+    for keys in [
+        "subnet: 203.0.113.7/32, gateway: 203.0.113.1",
+        "subnet: 203.0.113.8/29, gateway: 10.0.0.1, on_link: true",
+    ] {
+        assert!(
+            accepted(network(keys)).groups[0].spec.networks.as_ref().unwrap()[0].pools[0]
+                .gateway
+                .is_some()
+        );
     }
     only(&network("subnet: 203.0.113.8/29, gateway: 10.0.0.1").errors, "add `on_link: true`");
-    only(&network("subnet: 203.0.113.7/32, gateway: 203.0.113.7").errors, "not a host of the subnet");
+    only(
+        &network("subnet: 203.0.113.7/32, gateway: 203.0.113.7").errors,
+        "not a host of the subnet",
+    );
 }
 
 #[test]
@@ -31,8 +41,10 @@ fn addresses_may_come_from_slaac_or_dhcp_or_not_at_all() {
 
 #[test]
 fn rates_are_bytes_and_data_disks_share_the_options_that_they_do_not_name() {
-    let spec = spec("disk_options: {mbps: 1.5G, mbps_max: 512K, ssd: yes, wwn: 0x5000C500AABBCCDD}\n\
-                     data_disks: [{name: a, size: 1}, {name: b, size: 1, options: {mbps_max: null, ssd: null, ro: on}}]");
+    let spec = spec(
+        "disk_options: {mbps: 1.5G, mbps_max: 512K, ssd: yes, wwn: 0x5000C500AABBCCDD}\n\
+                     data_disks: [{name: a, size: 1}, {name: b, size: 1, options: {mbps_max: null, ssd: null, ro: on}}]",
+    );
     assert_eq!(spec.boot_disk_options.to_string(), "mbps=1536,mbps_max=0.5,wwn=0x5000c500aabbccdd");
     let options = Vec::from_iter(spec.data_disks.iter().map(|it| it.options.to_string()));
     assert_eq!(options, ["mbps=1536,mbps_max=0.5", "mbps=1536,ro=1,ssd=0"]);
@@ -53,7 +65,10 @@ fn what_would_reach_the_host_or_mean_something_else_is_refused() {
         ("options: {cpulimit: yes}", "the number 1"),
         ("options: {skipl: 1}", "unknown option"),
         ("replicate: {schedule: '*/15 * * * *'}", "not a schedule"),
-        ("adopted: true\nvmid: 100\ndata_disks: [{name: a, size: 1, slot: scsi1}]", "needs `keep: true`"),
+        (
+            "adopted: true\nvmid: 100\ndata_disks: [{name: a, size: 1, slot: scsi1}]",
+            "needs `keep: true`",
+        ),
         ("overrides: {web-1: {mac: ['BC:24:11:00:00:01', 'BC:24:11:00:00:02']}}", "no NIC 2"),
     ] {
         only(&parse(&group(keys)).errors, words);

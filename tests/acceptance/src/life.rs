@@ -147,9 +147,9 @@ impl Life<'_> {
         let (before, mut group) = (self.volumes()?, self.group.clone());
         group["cloud_init"]["user"] = json!("second");
         // Proxmox refuses this once the disks have been exchanged.
-        group["options"] = json!({"ostype": "none-such"});
+        group["options"] = json!({"boot": "order=scsi0;scsi29"});
         let failure = self.apply(&group, "replace,restart").err().context("it succeeded")?;
-        ensure!(failure.to_string().contains("none-such"), "it failed otherwise: {failure}");
+        ensure!(failure.to_string().contains("scsi29"), "it failed otherwise: {failure}");
         self.config()?.expect("unused0", &before[0])?;
         let actions = self.apply(&self.group.clone(), "replace,restart")?;
         ensure!(actions == ["revert"], "the old file did {actions:?}");
@@ -204,7 +204,7 @@ impl Life<'_> {
     fn ha_rule(&mut self) -> Result<()> {
         let (site, plain) = (self.site, self.group.clone());
         let (mut group, resource) = (plain.clone(), format!("vm:{}", self.vmid()));
-        group["ha"] = json!({"rules": true});
+        group["ha"] = json!({"rules": true, "max_restart": 3});
         // VE 8 has groups instead, which the apply reads back.
         let has_rules = site
             .members
@@ -212,7 +212,10 @@ impl Life<'_> {
             .all(|it| !it.version.as_ref().is_some_and(|it| it.starts_with("8.")));
         for (group, is_wanted) in [(group, true), (plain, false)] {
             self.apply(&group, "restart")?;
-            if has_rules {
+let resources = site.proxmox.run(&self.node, &["cat", "/etc/pve/ha/resources.cfg"])?;
+let own = resources.split("\n\n").find(|it| it.starts_with(&format!("vm: {}", self.vmid())));
+ensure!(own.is_some_and(|it| it.contains("max_restart 3")) == is_wanted, "HA has {own:?}");
+if has_rules {
                 let rules = site.proxmox.run(
                     &self.node,
                     &["ha-manager", "rules", "config", "--output-format", "json"],

@@ -2,11 +2,13 @@
 //! with Proxmox's own tools.
 
 mod clones;
+mod devices;
 mod erasing;
 mod image;
 mod life;
 mod preset;
 mod site;
+mod starts;
 mod teardown;
 
 use std::io::Write;
@@ -23,13 +25,15 @@ use teardown::Made;
 
 type Story = fn(&Site, &mut Tally, &mut Made);
 
-const STORIES: [(&str, Story); 5] = [
+const STORIES: [(&str, Story); 7] = [
     // First, while the node has most room.
     ("presets", preset::run),
     ("images", image::run),
     ("a VM's life", life::run),
     ("templates", clones::run),
     ("erasing", erasing::run),
+("devices", devices::run),
+("starts", starts::run),
 ];
 
 /// Runs drover's main job on a joined cluster, checks it with qm and pvesm, and cleans up
@@ -63,7 +67,10 @@ pub struct Args {
     /// Put one VM under HA for a moment, with a rule. It needs shared storage, and arms the nodes' watchdogs
     #[arg(long)]
     ha: bool,
-    /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
+    /// Also compare what a plan refuses with what `qm` does, on 30 configs of one VM that is never started
+#[arg(long)]
+starts: bool,
+/// What runs a command as root on {node}, without prompting [default: nothing for this machine,
     /// and SSH as Proxmox itself uses it for others]
     #[arg(long, value_name = "PREFIX")]
     run: Option<String>,

@@ -57,12 +57,20 @@ impl Picture {
                 .map(|it| format!("an HA group has {}", it.trim())),
         );
         for vmid in guests.keys() {
-    let firewall = fs::read_to_string(site.on("pve1", format!("etc/pve/firewall/{vmid}.fw")));
-    lines.extend(firewall.map(|text| format!("{:?} has the firewall {text:?}", name(*vmid))));
-}
-let jobs = fs::read_to_string(site.on("pve1", "etc/pve/replication.cfg")).unwrap_or_default();
-lines.extend(jobs.lines().filter(|it| it.starts_with('\t')).map(|it| format!("a replication job has {}", it.trim())));
-lines.extend(
+            let firewall =
+                fs::read_to_string(site.on("pve1", format!("etc/pve/firewall/{vmid}.fw")));
+            lines.extend(
+                firewall.map(|text| format!("{:?} has the firewall {text:?}", name(*vmid))),
+            );
+        }
+        let jobs =
+            fs::read_to_string(site.on("pve1", "etc/pve/replication.cfg")).unwrap_or_default();
+        lines.extend(
+            jobs.lines()
+                .filter(|it| it.starts_with('\t'))
+                .map(|it| format!("a replication job has {}", it.trim())),
+        );
+        lines.extend(
             site.strays().into_iter().map(|(node, vmid)| format!("VM {vmid} runs on {node} too")),
         );
         lines.sort();

@@ -115,7 +115,10 @@ fn a_new_model_keeps_the_mac_and_an_option_that_is_met_is_left_alone() {
     let config = "net0: virtio=BC:24:11:00:00:01,bridge=vmbr0,rate=1.50,trunks=5\n";
     let with = |options: &str| with_nics(vec![pb::Nic { options: options.into(), ..nic("vmbr0") }]);
     assert_eq!(arguments(config, &with("model=virtio,rate=1.5,queues=0")), "");
-    assert_eq!(arguments(config, &with("model=e1000,trunks=")), "--net0 bridge=vmbr0,e1000=BC:24:11:00:00:01,rate=1.50");
+    assert_eq!(
+        arguments(config, &with("model=e1000,trunks=")),
+        "--net0 bridge=vmbr0,e1000=BC:24:11:00:00:01,rate=1.50"
+    );
 }
 
 #[test]
@@ -126,7 +129,11 @@ fn a_firewall_turns_on_the_switch_of_inherited_nics() {
 
 #[test]
 fn smbios_keeps_its_uuid_and_encodes_the_fields_that_were_plain() {
-    let settings = pb::Settings { smbios: [("serial".into(), "a,b".into())].into(), ..Default::default() };
-    assert_eq!(arguments("smbios1: uuid=1-2,sku=abc\n", &settings), "--smbios1 base64=1,serial=YSxi,sku=YWJj,uuid=1-2");
+    let settings =
+        pb::Settings { smbios: [("serial".into(), "a,b".into())].into(), ..Default::default() };
+    assert_eq!(
+        arguments("smbios1: uuid=1-2,sku=abc\n", &settings),
+        "--smbios1 base64=1,serial=YSxi,sku=YWJj,uuid=1-2"
+    );
     assert_eq!(arguments("smbios1: uuid=1-2,serial=YSxi,base64=1\n", &settings), "");
 }

@@ -61,9 +61,9 @@ fn file(r: &mut Reader, field: &Field, written: &str, purpose: Purpose) -> Optio
     r.charge(&r.span(field), 0)?;
     let path = r.sources.rebase(field.node.position, written);
     let mut bytes = r.resolver.file(&path, purpose);
-if purpose == Purpose::UserData {
-bytes = bytes.and_then(gzip::unpacked);
-}
+    if purpose == Purpose::UserData {
+        bytes = bytes.and_then(gzip::unpacked);
+    }
     let hint = if written.contains("${") && field.path.contains(".user_data") {
         "`user_data` takes no params; name each environment's file in a fleet file of its own"
     } else {

@@ -87,7 +87,7 @@ fn unique_addresses(r: &mut Reader, groups: &mut [Group]) {
             };
             let mut has_twin = |Spanned { value, place }: &Spanned<String>| {
                 let holder = macs.claim(r, value.clone(), name, place);
-is_taken(r, format!("MAC {value}"), place, holder)
+                is_taken(r, format!("MAC {value}"), place, holder)
             };
             if vm.macs().filter(|mac| has_twin(mac)).count() > 0 {
                 vm.mac = None;

@@ -8,13 +8,18 @@ use super::testbed::*;
 fn filtering() -> Testbed {
     let mut bed = Testbed::new(1);
     let host = bed.node("pve1").host.as_mut().unwrap();
-    host.firewall = Some(pb::ClusterFirewall { enabled: true, groups: vec!["base".into()], ..Default::default() });
+    host.firewall = Some(pb::ClusterFirewall {
+        enabled: true,
+        groups: vec!["base".into()],
+        ..Default::default()
+    });
     host.addresses = vec!["192.0.2.2".into()];
     bed
 }
 
 fn file(keys: &str) -> String {
-    let lan = "networks: {lan: {bridge: vmbr0, subnet: 192.0.2.0/24, range: 192.0.2.50-192.0.2.99}}";
+    let lan =
+        "networks: {lan: {bridge: vmbr0, subnet: 192.0.2.0/24, range: 192.0.2.50-192.0.2.99}}";
     format!("{lan}\n{}", cloud(&format!("networks: [lan], {keys}")))
 }
 
@@ -22,7 +27,10 @@ fn file(keys: &str) -> String {
 fn a_name_that_the_datacenter_lacks_is_an_error_since_proxmox_would_skip_the_rule() {
     let bed = filtering();
     assert_eq!(bed.error(&file("firewall: {groups: [Base, bsae]}")).hint, "did you mean `base`?");
-    says(&bed.error(&file("firewall: {rules: [{drop: in, from: {ipset: foes}}]}")).message, "no IP set `foes`");
+    says(
+        &bed.error(&file("firewall: {rules: [{drop: in, from: {ipset: foes}}]}")).message,
+        "no IP set `foes`",
+    );
 }
 
 #[test]
@@ -37,8 +45,10 @@ fn a_probe_that_the_rules_block_gets_a_warning() {
         ("{rules: [{allow: in, from: [198.51.100.0/24, {group: web}]}]}", true),
         ("{policy_in: accept, rules: [{reject: in, proto: tcp, port: 22}, {allow: in}]}", true),
     ] {
-        let warnings = filtering().plan(&file(&format!("ready: {{tcp: 22}}, firewall: {firewall}"))).warnings;
-        let blocks = warnings.iter().any(|it| it.message.contains("blocks the probe of port 22 from pve1"));
+        let warnings =
+            filtering().plan(&file(&format!("ready: {{tcp: 22}}, firewall: {firewall}"))).warnings;
+        let blocks =
+            warnings.iter().any(|it| it.message.contains("blocks the probe of port 22 from pve1"));
         assert_eq!(blocks, is_blocked, "{firewall}");
     }
 }

@@ -16,7 +16,8 @@ fn two(of_a: &str, of_b: &str) -> String {
 
 fn gateways(settings: &pb::Settings) -> String {
     let nics = &settings.nics.as_ref().unwrap().list;
-    Vec::from_iter(nics.iter().flat_map(|it| [&it.gateway4, &it.gateway6]).flatten().cloned()).join(" ")
+    Vec::from_iter(nics.iter().flat_map(|it| [&it.gateway4, &it.gateway6]).flatten().cloned())
+        .join(" ")
 }
 
 #[test]
@@ -40,18 +41,28 @@ fn a_vm_that_has_two_default_routes_keeps_them_until_the_file_chooses() {
     says(&unchanged.warning().message, "keeps a default route on both a and b");
 
     let retagged = bed.plan(&two("vlan: 5", ""));
-    assert_eq!((retagged.kinds(), gateways(retagged.settings())), (vec![Kind::Change], "192.0.2.1 198.51.100.1 fe80::1".into()));
+    assert_eq!(
+        (retagged.kinds(), gateways(retagged.settings())),
+        (vec![Kind::Change], "192.0.2.1 198.51.100.1 fe80::1".into())
+    );
     let chosen = bed.plan(&two("default_route: true", ""));
     assert_eq!(chosen.kinds(), [Kind::Restart]);
-    assert_eq!(gateways(chosen.queued().version.recipe.settings.as_ref().unwrap()), "192.0.2.1 fe80::1");
+    assert_eq!(
+        gateways(chosen.queued().version.recipe.settings.as_ref().unwrap()),
+        "192.0.2.1 fe80::1"
+    );
 }
 
 #[test]
 fn each_option_is_live_or_takes_a_restart_as_in_proxmox() {
     let file = |network: &str, keys: &str| {
-        format!("networks: {{n: {{bridge: vmbr0, {network}}}}}\n{}", cloud(&format!("networks: [n], {keys}")))
+        format!(
+            "networks: {{n: {{bridge: vmbr0, {network}}}}}\n{}",
+            cloud(&format!("networks: [n], {keys}"))
+        )
     };
-    let disk = |options: &str| format!("data_disks: [{{name: d, size: 1, options: {{{options}}}}}]");
+    let disk =
+        |options: &str| format!("data_disks: [{{name: d, size: 1, options: {{{options}}}}}]");
     for (before, after, kind) in [
         (file("", ""), file("rate: 10M, trunks: [5, 7-9], link_down: true", ""), Kind::Change),
         (file("", ""), file("queues: 4", ""), Kind::Restart),
@@ -63,7 +74,11 @@ fn each_option_is_live_or_takes_a_restart_as_in_proxmox() {
         (file("", &disk("")), file("", &disk("iops: 5")), Kind::Change),
         (file("", &disk("")), file("", &disk("rerror: stop")), Kind::Restart),
         (file("", ""), file("", "smbios: {serial: x}"), Kind::Restart),
-        (file("", "pci: [{mapping: gpu}]"), file("", "pci: [{mapping: gpu, options: {rombar: false}}]"), Kind::Restart),
+        (
+            file("", "pci: [{mapping: gpu}]"),
+            file("", "pci: [{mapping: gpu, options: {rombar: false}}]"),
+            Kind::Restart,
+        ),
     ] {
         let mut bed = Testbed::new(1);
         bed.node("pve1").pci.push(pb::PciMapping { id: "gpu".into(), devices: 1, mdev: false });
@@ -84,9 +99,19 @@ fn an_agent_that_would_skip_an_option_is_not_given_it() {
 
 #[test]
 fn a_template_is_chosen_by_its_tags_only_if_no_other_has_them() {
-    let tagged = |vmid, name: &str, tags: &str| pb::Guest { vmid, name: name.into(), tags: tags.split(';').map(Into::into).collect(), ..template("nfs") };
-    let bed = Testbed::new(1).with("pve1", tagged(9000, "old", "debian")).with("pve1", tagged(9001, "new", "Debian;stable"));
+    let tagged = |vmid, name: &str, tags: &str| pb::Guest {
+        vmid,
+        name: name.into(),
+        tags: tags.split(';').map(Into::into).collect(),
+        ..template("nfs")
+    };
+    let bed = Testbed::new(1)
+        .with("pve1", tagged(9000, "old", "debian"))
+        .with("pve1", tagged(9001, "new", "Debian;stable"));
     assert_eq!(bed.plan(&web("template: {tags: [stable, debian]}")).origin().vmid, 9001);
-    says(&bed.error(&web("template: {tags: debian}")).message, "more than one template is tagged debian: old (9000), new (9001)");
+    says(
+        &bed.error(&web("template: {tags: debian}")).message,
+        "more than one template is tagged debian: old (9000), new (9001)",
+    );
     says(&bed.error(&web("template: {tags: arch}")).message, "new [Debian;stable]");
 }

@@ -7,12 +7,16 @@ use super::testbed::*;
 
 /// One node, whose template has these lines beside its disk and NIC.
 fn with_template(lines: &str) -> Testbed {
-    let config = format!("cores: 4\nsata0: nfs:base-9000-disk-0\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n{lines}\n");
+    let config = format!(
+        "cores: 4\nsata0: nfs:base-9000-disk-0\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n{lines}\n"
+    );
     let mut bed = Testbed::new(1).with("pve1", pb::Guest { config, cores: 4, ..template("nfs") });
-    let bridge = |name: &str, vnet| pb::Bridge { name: name.into(), mtu: 1500, vnet, ..Default::default() };
+    let bridge =
+        |name: &str, vnet| pb::Bridge { name: name.into(), mtu: 1500, vnet, ..Default::default() };
     bed.node("pve1").cpu_flags = "sse4_2 aes".into();
     let host = bed.node("pve1").host.as_mut().unwrap();
-    (host.qemu_version, host.bridges) = ("9.2.0".into(), vec![bridge("vmbr0", false), bridge("vmbr1", true)]);
+    (host.qemu_version, host.bridges) =
+        ("9.2.0".into(), vec![bridge("vmbr0", false), bridge("vmbr1", true)]);
     bed
 }
 
@@ -30,21 +34,56 @@ fn each_cause_is_named_with_its_key_and_where_an_inherited_value_comes_from() {
         ("", "networks: [vnet]", "networks.vnet.bridge", "VNet vmbr1 is not VLAN-aware"),
         ("", "networks: [trunk]", "networks.trunk.bridge", "`trunks` cannot be used"),
         ("", "networks: [jumbo]", "networks.jumbo.bridge", "`mtu` of 9000"),
-        ("net1: virtio=BC:24:11:00:00:02,bridge=vmbr0,mtu=9000", "", "groups.web.template", "`mtu` of 9000"),
+        (
+            "net1: virtio=BC:24:11:00:00:02,bridge=vmbr0,mtu=9000",
+            "",
+            "groups.web.template",
+            "`mtu` of 9000",
+        ),
         ("hotplug: memory,cpu\nnuma: 1", "memory: 1300M", "groups.web.memory", "1300 MiB"),
-        ("memory: 2048", "options: {hotplug: memory}", "groups.web.options.hotplug", "without NUMA"),
+        (
+            "memory: 2048",
+            "options: {hotplug: memory}",
+            "groups.web.options.hotplug",
+            "without NUMA",
+        ),
         ("numa: 1\nnuma0: cpus=0-3,memory=512", "memory: 1G", "groups.web.memory", "adds up"),
-        ("", "memory: 1G, options: {balloon: 2048}", "groups.web.options.balloon", "above the memory"),
+        (
+            "",
+            "memory: 1G, options: {balloon: 2048}",
+            "groups.web.options.balloon",
+            "above the memory",
+        ),
         ("hostpci0: 01:00,pcie=1", "machine: pc", "groups.web.machine", "not q35"),
         ("bios: ovmf", "cpu: kvm32", "groups.web.cpu", "32-bit"),
         ("cpu: custom-gone", "", "groups.web.template", "no CPU model `custom-gone`"),
         ("", "cpu: x86-64-v3", "groups.web.cpu", "`avx2`"),
         ("", "machine: pc-q35-10.0", "groups.web.machine", "QEMU is too old"),
-        ("", "disk_options: {aio: native, cache: writeback}", "groups.web.disk_options.aio", "`aio: native`"),
-        ("", "disk_options: {mbps: 5, mbps_wr: 2}", "groups.web.disk_options.mbps_wr", "both `mbps` and `mbps_wr`"),
+        (
+            "",
+            "disk_options: {aio: native, cache: writeback}",
+            "groups.web.disk_options.aio",
+            "`aio: native`",
+        ),
+        (
+            "",
+            "disk_options: {mbps: 5, mbps_wr: 2}",
+            "groups.web.disk_options.mbps_wr",
+            "both `mbps` and `mbps_wr`",
+        ),
         ("", "disk_options: {queues: 4}", "groups.web.disk_options.queues", "sata bus"),
-        ("", "data_disks: [{name: d, size: 1, slot: sata0}]", "groups.web.data_disks[0].slot", "another drive"),
-        ("ide2: local:iso/gone.iso,media=cdrom", "", "groups.web.template", "the CD local:iso/gone.iso"),
+        (
+            "",
+            "data_disks: [{name: d, size: 1, slot: sata0}]",
+            "groups.web.data_disks[0].slot",
+            "another drive",
+        ),
+        (
+            "ide2: local:iso/gone.iso,media=cdrom",
+            "",
+            "groups.web.template",
+            "the CD local:iso/gone.iso",
+        ),
         ("", "options: {usb0: mapping=key}", "groups.web.options.usb0", "no USB mapping `key`"),
         ("", "options: {boot: order=scsi0}", "groups.web.options.boot", "boot from scsi0"),
     ] {

@@ -174,17 +174,21 @@ pub fn all() -> Vec<Story> {
             ],
         },
         Story {
-name: "guarded",
-nodes: 2,
-prepare: |site| {
-    std::fs::write(site.on("pve1", "etc/pve/firewall/cluster.fw"), "[OPTIONS]\nenable: 1\n").unwrap();
-},
-acts: vec![
-    apply("build", GUARDED, &["firewall", "replicate", "create-local-job"]),
-    destroy(&["replicate", "delete", "run"]),
-],
-},
-Story {
+            name: "guarded",
+            nodes: 2,
+            prepare: |site| {
+                std::fs::write(
+                    site.on("pve1", "etc/pve/firewall/cluster.fw"),
+                    "[OPTIONS]\nenable: 1\n",
+                )
+                .unwrap();
+            },
+            acts: vec![
+                apply("build", GUARDED, &["firewall", "replicate", "create-local-job"]),
+                destroy(&["replicate", "delete", "run"]),
+            ],
+        },
+        Story {
             name: "lost",
             nodes: 3,
             prepare: |site| site.template(9000, "nfs", &[]),

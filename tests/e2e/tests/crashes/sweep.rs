@@ -12,7 +12,8 @@ use crate::stories::{self, Story};
 /// Calls that only look. The tests make them too.
 const READERS: [&str; 6] = ["", "list", "path", "status", "config", "pveversion"];
 /// Calls that have no worker.
-const DIRECT: [&str; 8] = ["set", "free", "add", "remove", "unlock", "create-local-job", "delete", "run"];
+const DIRECT: [&str; 8] =
+    ["set", "free", "add", "remove", "unlock", "create-local-job", "delete", "run"];
 
 /// An act as it goes with no crash.
 pub struct Rehearsal {

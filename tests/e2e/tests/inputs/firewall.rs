@@ -55,7 +55,9 @@ fn only_an_environment_s_own_web_vms_reach_its_database_as_they_come_and_go() {
         let web = bed.status().into_iter().filter(|vm| vm.fleet == fleet && vm.group == "web");
         let mut ips = Vec::from_iter(web.flat_map(|vm| vm.ips).filter(|ip| ip.contains('.')));
         ips.sort();
-        eventually("the addresses of web", || (web_set(vmid) == ips.join("|") + "|").then_some(ips.len()))
+        eventually("the addresses of web", || {
+            (web_set(vmid) == ips.join("|") + "|").then_some(ips.len())
+        })
     };
     assert_eq!([has_web(staging, "shop-staging"), has_web(db, "shop-prod")], [2, 6]);
     assert!(bed.guest(db).get("net0").unwrap().contains("firewall=1"));
@@ -71,7 +73,11 @@ fn only_an_environment_s_own_web_vms_reach_its_database_as_they_come_and_go() {
     assert_eq!(has_web(db, "shop-prod"), 6);
 
     let text = fs::read_to_string(path(&bed, db)).unwrap();
-    fs::write(path(&bed, db), text.replace("-dport 5432 # drover", "# drover\nOUT DROP -dest 203.0.113.9")).unwrap();
+    fs::write(
+        path(&bed, db),
+        text.replace("-dport 5432 # drover", "# drover\nOUT DROP -dest 203.0.113.9"),
+    )
+    .unwrap();
     drover(&bed, &format!("apply {PROD} --yes")).ok().says("firewall.rules");
     let rules = "IN ACCEPT -p icmp # from the template|IN ACCEPT -source +guest/drover-web -p tcp -dport 5432 # drover|OUT DROP -dest 203.0.113.9|";
     assert!(firewall(&bed, db).contains(rules), "{}", firewall(&bed, db));

@@ -24,7 +24,10 @@ groups:
 
 fn kinds(bed: &Bed, fleet: &str) -> String {
     let plan = bed.plan(fleet, &[]).json();
-    Vec::from_iter(plan["actions"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap())).join(" ")
+    Vec::from_iter(
+        plan["actions"].as_array().unwrap().iter().map(|it| it["kind"].as_str().unwrap()),
+    )
+    .join(" ")
 }
 
 #[test]
@@ -77,7 +80,13 @@ fn adopt_writes_nics_disks_and_cpu_and_knows_a_disk_without_a_serial_after_a_mov
     let before = bed.guest(300);
     bed.drover(&["adopt", "--fleet", "old", "--vmid", "300", "--out", "old.yaml", "--yes"]).ok();
     let file = fs::read_to_string(bed.path("old.yaml")).unwrap();
-    for part in ["cpu: \"x86-64-v3,flags=+aes\"", "networks: [vmbr0-vlan7, vmbr0, vmbr0-2]", "slot: scsi1", "iops: 500", "cache: writeback"] {
+    for part in [
+        "cpu: \"x86-64-v3,flags=+aes\"",
+        "networks: [vmbr0-vlan7, vmbr0, vmbr0-2]",
+        "slot: scsi1",
+        "iops: 500",
+        "cache: writeback",
+    ] {
         assert!(file.contains(part), "no {part} in\n{file}");
     }
     assert_eq!((kinds(&bed, &file), bed.guest(300).values()), (String::new(), before.values()));
@@ -86,7 +95,11 @@ fn adopt_writes_nics_disks_and_cpu_and_knows_a_disk_without_a_serial_after_a_mov
     assert_eq!(kinds(&bed, &file), "");
     let larger = file.replace("size: 2G", "size: 3G").replace("protect: true", "protect: false");
     bed.apply(&larger, &[]).ok();
-    assert!(bed.guest(300).get("scsi1").is_some_and(|it| it.contains("size=3G") && !it.contains("serial")));
+    assert!(
+        bed.guest(300)
+            .get("scsi1")
+            .is_some_and(|it| it.contains("size=3G") && !it.contains("serial"))
+    );
     let refused = bed.drover(&["destroy", "old", "--yes"]).says("--allow delete-data");
     assert_ne!(refused.code, Some(0));
 }
@@ -95,11 +108,19 @@ fn adopt_writes_nics_disks_and_cpu_and_knows_a_disk_without_a_serial_after_a_mov
 fn the_node_s_own_qm_judges_options() {
     let bed = one_node();
     bed.image("a.qcow2", 64);
-    let with = |options: &str| format!("{HEAD}groups:\n  a:\n    image: ./a.qcow2\n    options:\n      {options}\n");
-    let refused = bed.plan(&with("ostype: bogus\n      turbo-boost: 1\n      tablet: false"), &[]).exits(2).json();
+    let with = |options: &str| {
+        format!("{HEAD}groups:\n  a:\n    image: ./a.qcow2\n    options:\n      {options}\n")
+    };
+    let refused = bed
+        .plan(&with("ostype: bogus\n      turbo-boost: 1\n      tablet: false"), &[])
+        .exits(2)
+        .json();
     let errors = refused["errors"].as_array().unwrap();
     let said = Vec::from_iter(errors.iter().map(|it| format!("{} {}", it["line"], it["hint"])));
-    assert!(matches!(&said[..], [a, b] if a.starts_with('7') && a.contains("l26") && b.starts_with('8') && b.contains("no such option")), "{said:?}");
+    assert!(
+        matches!(&said[..], [a, b] if a.starts_with('7') && a.contains("l26") && b.starts_with('8') && b.contains("no such option")),
+        "{said:?}"
+    );
     assert_eq!(kinds(&bed, &with("ostype: l24")), "import create");
     assert!(bed.guests().is_empty());
 }

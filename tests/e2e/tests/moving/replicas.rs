@@ -29,7 +29,9 @@ fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_
     bed.apply(&fleet(DB), &[]).ok();
     let (home, target) = (bed.guest(200).node, replicate(&bed));
     let third = bed.nodes().into_iter().find(|it| ![&home, &target].contains(&it)).unwrap();
-    drover(&bed, &format!("move lab --node {third} --yes")).exits(1).says(&format!("it is replicated to {target}"));
+    drover(&bed, &format!("move lab --node {third} --yes"))
+        .exits(1)
+        .says(&format!("it is replicated to {target}"));
     drover(&bed, &format!("node drain {home} --yes")).ok();
     assert_eq!((bed.guest(200).node, bed.boots(200), holders(&bed).len()), (target, 1, 2));
     assert_eq!(replicate(&bed), home);
@@ -50,7 +52,11 @@ fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
     let (home, target) = (bed.guest(200).node, replicate(&bed));
     label(&bed, 200, "scsi1", "written since");
     lose(&bed, "node-down", &home);
-    drover(&bed, &format!("node lost {home} --powered-off --yes")).ok().says("runs from its replica of 20");
+    drover(&bed, &format!("node lost {home} --powered-off --yes"))
+        .ok()
+        .says("runs from its replica of 20");
     assert_eq!(found(&bed, 200, "scsi1"), format!("{target} local-zfs replicated"));
-    eventually("an empty plan", || drover(&bed, "plan fleet.yaml").stdout.contains("No changes").then_some(()));
+    eventually("an empty plan", || {
+        drover(&bed, "plan fleet.yaml").stdout.contains("No changes").then_some(())
+    });
 }
