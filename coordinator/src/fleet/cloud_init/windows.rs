@@ -3,8 +3,8 @@
 //! Proxmox sends a Windows guest's password and keys in the metadata, so its user data can be
 //! replaced. Of that, Cloudbase-Init uses only the hostname, which is added here.
 
-use super::mime;
 use super::part::{Body, CONFIG, HANDLER, Part, SCRIPT, WindowsScript};
+use super::{config, mime};
 use crate::fleet::CloudInit;
 use crate::fleet::read::values::{Checked, invalid};
 use crate::fleet::text::quoted;
@@ -24,9 +24,15 @@ pub fn message(init: &CloudInit, parts: Vec<Part>, hostname: &str) -> Checked<St
             "use scripts and cloud-configs, with `render: true` for variables",
         ));
     }
-    let mut parts: Vec<_> = parts.into_iter().zip(1..).map(as_file).collect();
-    // Last, since renaming reboots the guest, and the parts after that are never run.
-    parts.push(Part::new(CONFIG, format!("#cloud-config\nhostname: \"{hostname}\"\n")));
+    let configs = parts.iter().filter(|part| part.content_type == CONFIG).filter_map(Part::text);
+    if configs.filter_map(|it| config::parse(it).ok()).any(|it| it.get("set_hostname").is_some()) {
+        let why = "sets `set_hostname`, so the guest would reboot between two names for ever";
+        return Err(invalid(why, "remove it: the guest takes the VM's `name`"));
+    }
+    // First: a rename reboots the guest and starts the parts over, so any before it would run twice.
+    let rename = Part::new(CONFIG, format!("#cloud-config\nhostname: \"{hostname}\"\n"));
+    let parts: Vec<_> =
+        [rename].into_iter().chain(parts.into_iter().zip(1..).map(as_file)).collect();
     Ok(mime::write(&parts))
 }
 

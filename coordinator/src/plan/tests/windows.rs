@@ -46,11 +46,11 @@ fn a_script_arrives_beside_the_password_and_the_hostname() {
     ] {
         let plan = windows_template(|_| ()).plan(&file("template: gold", data));
         let hostname = ("text/cloud-config".into(), "#cloud-config\nhostname: \"web-1\"\n".into());
-        assert_eq!(sent(&plan), [(name.into(), text.into()), hostname]);
+        assert_eq!(sent(&plan), [hostname, (name.into(), text.into())]);
         assert_eq!(plan.warnings, []);
     }
     let image = format!("{IMAGE}, options: {{ ostype: win11 }}");
-    assert_eq!(sent(&Testbed::new(1).plan(&file(&image, SCRIPT)))[0].1, SCRIPT);
+    assert_eq!(sent(&Testbed::new(1).plan(&file(&image, SCRIPT)))[1].1, SCRIPT);
 
     let mut bed = windows_template(|_| ());
     bed.apply(&file("template: gold", SCRIPT));
@@ -69,6 +69,7 @@ fn what_would_miss_windows_is_reported() {
         (windows_template(|it| it.citype = "nocloud".into()), gold, SCRIPT, "`citype: nocloud`"),
         (windows_template(|it| it.snippets.extend([meta])), gold, SCRIPT, "in the metadata"),
         (windows_template(|_| ()), gold, "#include\nfile:///a\n", "would skip"),
+        (windows_template(|_| ()), gold, "#cloud-config\nset_hostname: a", "two names"),
     ] {
         says(&bed.error(&file(source, data)).message, words);
     }
