@@ -49,7 +49,7 @@ enum Action {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
-    /// Run a program with a node's PATH: pvesm, pvesh, ha-manager, pveversion or any other
+    /// Run a program with a node's PATH: pvesm, pvesh, pvesr, ha-manager, pveversion or any other
     Run {
         dir: PathBuf,
         node: String,

@@ -1,4 +1,4 @@
-//! The node's QEMU, and the machine types that it can run.
+//! The node's QEMU, and the machines that it can run.
 
 use std::fmt;
 
@@ -64,4 +64,14 @@ pub fn check_iommu(machine: &str) -> Result<()> {
         (None, Some(_)) => bail!("cannot set aw-bits if no vIOMMU is configured"),
         _ => Ok(()),
     }
+}
+
+/// Checks the clipboard of a `vga` value against its type.
+pub fn check_clipboard(vga: &str) -> Result<()> {
+    let display = Props::parse(vga, &["type"]);
+    let kind = &display.head;
+    if display.get("clipboard").is_some() && (kind == "none" || kind.starts_with("serial")) {
+        bail!("vga type {kind} is not compatible with VNC clipboard");
+    }
+    Ok(())
 }

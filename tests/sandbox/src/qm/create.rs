@@ -84,6 +84,7 @@ fn fill(node: &Node, wanted: Section, maker: &mut Maker) -> Result<Config> {
     if let Some(tags) = config.get("tags").filter(|_| node.is_pve9()) {
         config.set("tags", settings::sorted_tags(tags));
     }
+    config.get("vga").map_or(Ok(()), qemu::check_clipboard)?;
     config.get("machine").map_or(Ok(()), qemu::check_iommu)?;
     if let Some(machine) = settings::pinned_machine(node, &config) {
         config.set("machine", machine);

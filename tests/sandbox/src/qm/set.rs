@@ -211,6 +211,7 @@ impl Update<'_> {
                 }
                 value.to_owned()
             }
+            "vga" => qemu::check_clipboard(value).map(|()| value.to_owned())?,
             "machine" => qemu::check_iommu(value).map(|()| value.to_owned())?,
             "ostype" if !wanted.contains_key("machine") => {
                 let mut after = self.config.clone();

@@ -41,7 +41,7 @@ fn an_invalid_vmid_lists_every_bad_value_and_changes_nothing() {
 }
 
 #[test]
-fn a_drives_limits_have_to_fit_together() {
+fn the_fields_of_an_option_have_to_fit_together() {
     let bed = Bed::up("--nodes 1");
     bed.ok("qm create 100 --scsi0 local-lvm:1,iops_rd_max=9,iops_rd_length=2,bps_wr=5000000");
     bed.assert_config(&["iops_rd_max=9,iops_rd_max_length=2,mbps_wr=0.000,size=1G\n"], &[]);
@@ -49,6 +49,7 @@ fn a_drives_limits_have_to_fit_together() {
     bed.run("qm set 100 --scsi1 local-lvm:1,iops=3,iops_wr=1")
         .fails_with("scsi1: unable to parse drive options");
     bed.run("qm set 100 --machine pc,viommu=intel").fails_with("set the machine type to q35");
+    bed.run("qm create 101 --vga none,clipboard=vnc").fails_with("not compatible with VNC");
     assert_eq!(bed.volumes("pve1", "local-lvm").len(), 1);
 }
 

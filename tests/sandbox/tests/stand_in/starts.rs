@@ -28,7 +28,6 @@ const REFUSED_BY_PROXMOX: &[(&str, &str)] = &[
     ("--usb0 mapping=key", "USB device mapping not found for 'key'"),
     ("--usb5 spice", "using usb5 is only possible with"),
     ("--serial0 /dev/ttyUSB9", "no such serial device"),
-    ("--vga none,clipboard=vnc", "vga type none is not compatible with VNC clipboard"),
     ("--net0 virtio,bridge=vmbr0,mtu=9000", "MTU '9000' is bigger than the bridge MTU '1500'"),
     ("--net0 virtio,bridge=vmbr0,mtu=500", "is smaller than the IP minimum MTU"),
     ("--net0 virtio,bridge=vmbr7", "bridge 'vmbr7' does not exist"),

@@ -8,7 +8,7 @@ use crate::files;
 use crate::node::Node;
 use crate::pve::config::Config;
 use crate::pve::props::Props;
-use crate::pve::{mapping, options, schema, task};
+use crate::pve::{mapping, options, qemu, schema, task};
 
 /// The ports of the older USB controller.
 const OLD_USB_PORTS: u32 = 5;
@@ -74,10 +74,7 @@ pub fn check_display(node: &Node, config: &Config) -> Result<()> {
             "no DRM render node detected (/dev/dri/renderD*), no GPU? - needed for '{kind}' display"
         );
     }
-    if display.get("clipboard").is_some() && (kind == "none" || kind.starts_with("serial")) {
-        bail!("vga type {kind} is not compatible with VNC clipboard");
-    }
-    Ok(())
+    config.get("vga").map_or(Ok(()), qemu::check_clipboard)
 }
 
 pub fn warn_of_ignored_threads(config: &Config) {
