@@ -18,38 +18,63 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
         "smbios": {"serial": "ds=nocloud,h=a"},
     });
     let mut apply = |group: &Value| apply(site, made, group);
-    if tally.check("each option of a device reaches its config", apply(&group).and_then(has_options)).is_none() {
+    if tally
+        .check("each option of a device reaches its config", apply(&group).and_then(has_options))
+        .is_none()
+    {
         return;
     }
     let read = |path: &str| site.proxmox.run(&site.home, &["cat", path]);
     let vmid = site.vmids.single;
 
     let claim = "Proxmox reads its firewall rule without an error";
-    if read("/etc/pve/firewall/cluster.fw").is_ok_and(|text| text.lines().any(|it| it.trim() == "enable: 1")) {
+    if read("/etc/pve/firewall/cluster.fw")
+        .is_ok_and(|text| text.lines().any(|it| it.trim() == "enable: 1"))
+    {
         group["firewall"] = json!({"rules": [{"allow": "in", "proto": "tcp", "port": "20-22", "from": "192.0.2.0/24"}]});
-        tally.check(claim, apply(&group).and_then(|config| {
-            config.expect_part("net0", "firewall=1")?;
-            let path = format!("/nodes/{}/qemu/{vmid}/firewall/rules", site.home);
-            let rules = site.proxmox.run(&site.home, &["pvesh", "get", &path, "--output-format", "json"])?;
-            let rules: Value = serde_json::from_str(&rules)?;
-            ensure!(rules[0]["dport"] == "20:22" && rules[0]["errors"].is_null(), "it has {rules}");
-            Ok(())
-        }));
+        tally.check(
+            claim,
+            apply(&group).and_then(|config| {
+                config.expect_part("net0", "firewall=1")?;
+                let path = format!("/nodes/{}/qemu/{vmid}/firewall/rules", site.home);
+                let rules = site
+                    .proxmox
+                    .run(&site.home, &["pvesh", "get", &path, "--output-format", "json"])?;
+                let rules: Value = serde_json::from_str(&rules)?;
+                ensure!(
+                    rules[0]["dport"] == "20:22" && rules[0]["errors"].is_null(),
+                    "it has {rules}"
+                );
+                Ok(())
+            }),
+        );
     } else {
         tally.skip(claim, "the datacenter's firewall is off");
     }
 
     let claim = "its disks are replicated to another node";
-    match site.nodes.iter().find(|node| **node != site.home).filter(|_| site.storage.r#type == "zfspool") {
+    match site
+        .nodes
+        .iter()
+        .find(|node| **node != site.home)
+        .filter(|_| site.storage.r#type == "zfspool")
+    {
         None => tally.skip(claim, "that takes ZFS on two nodes"),
         Some(target) => {
             group["replicate"] = json!({"to": [target], "schedule": "sun 3:00", "rate": "50M"});
-            tally.check(claim, apply(&group).and_then(|_| {
-                site.proxmox.run(&site.home, &["pvesr", "run", "--id", &format!("{vmid}-0")])?;
-                let held = site.proxmox.volumes(target, &site.args.storage)?;
-                ensure!(held.iter().filter(|(owner, _)| *owner == vmid).count() == 2, "{target} has {held:?}");
-                Ok(())
-            }));
+            tally.check(
+                claim,
+                apply(&group).and_then(|_| {
+                    site.proxmox
+                        .run(&site.home, &["pvesr", "run", "--id", &format!("{vmid}-0")])?;
+                    let held = site.proxmox.volumes(target, &site.args.storage)?;
+                    ensure!(
+                        held.iter().filter(|(owner, _)| *owner == vmid).count() == 2,
+                        "{target} has {held:?}"
+                    );
+                    Ok(())
+                }),
+            );
         }
     }
 }
@@ -61,7 +86,9 @@ fn apply(site: &Site, made: &mut Made, group: &Value) -> Result<Config> {
     let vmids = site.vmids.single..=site.vmids.single;
     let file = site.write_fleet(made, "devices", &vmids, body)?;
     site.apply(made, &file, 1, &vmids)?;
-    site.drover.call(&["plan", "--check", &file.to_string_lossy()]).context("the next plan is not empty")?;
+    site.drover
+        .call(&["plan", "--check", &file.to_string_lossy()])
+        .context("the next plan is not empty")?;
     site.proxmox.config(&site.home, site.vmids.single)
 }
 
@@ -73,5 +100,7 @@ fn has_options(config: Config) -> Result<()> {
         ("scsi7", "serial=data backup=0 mbps_wr=200"),
         ("smbios1", "base64=1 serial=ZHM9bm9jbG91ZCxoPWE="),
     ];
-    wanted.into_iter().try_for_each(|(key, parts)| parts.split(' ').try_for_each(|part| config.expect_part(key, part)))
+    wanted.into_iter().try_for_each(|(key, parts)| {
+        parts.split(' ').try_for_each(|part| config.expect_part(key, part))
+    })
 }

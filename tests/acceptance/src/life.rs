@@ -212,10 +212,14 @@ impl Life<'_> {
             .all(|it| !it.version.as_ref().is_some_and(|it| it.starts_with("8.")));
         for (group, is_wanted) in [(group, true), (plain, false)] {
             self.apply(&group, "restart")?;
-let resources = site.proxmox.run(&self.node, &["cat", "/etc/pve/ha/resources.cfg"])?;
-let own = resources.split("\n\n").find(|it| it.starts_with(&format!("vm: {}", self.vmid())));
-ensure!(own.is_some_and(|it| it.contains("max_restart 3")) == is_wanted, "HA has {own:?}");
-if has_rules {
+            let resources = site.proxmox.run(&self.node, &["cat", "/etc/pve/ha/resources.cfg"])?;
+            let own =
+                resources.split("\n\n").find(|it| it.starts_with(&format!("vm: {}", self.vmid())));
+            ensure!(
+                own.is_some_and(|it| it.contains("max_restart 3")) == is_wanted,
+                "HA has {own:?}"
+            );
+            if has_rules {
                 let rules = site.proxmox.run(
                     &self.node,
                     &["ha-manager", "rules", "config", "--output-format", "json"],

@@ -32,8 +32,8 @@ const STORIES: [(&str, Story); 7] = [
     ("a VM's life", life::run),
     ("templates", clones::run),
     ("erasing", erasing::run),
-("devices", devices::run),
-("starts", starts::run),
+    ("devices", devices::run),
+    ("starts", starts::run),
 ];
 
 /// Runs drover's main job on a joined cluster, checks it with qm and pvesm, and cleans up
@@ -68,9 +68,9 @@ pub struct Args {
     #[arg(long)]
     ha: bool,
     /// Also compare what a plan refuses with what `qm` does, on 30 configs of one VM that is never started
-#[arg(long)]
-starts: bool,
-/// What runs a command as root on {node}, without prompting [default: nothing for this machine,
+    #[arg(long)]
+    starts: bool,
+    /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
     /// and SSH as Proxmox itself uses it for others]
     #[arg(long, value_name = "PREFIX")]
     run: Option<String>,

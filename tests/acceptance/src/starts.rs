@@ -52,15 +52,22 @@ pub fn run(site: &Site, tally: &mut Tally, made: &mut Made) {
     }
     for config in CONFIGS.into_iter().take_while(|_| !interrupted()) {
         let keys = Vec::from_iter(config.split(' ').filter_map(|it| it.split_once(':')));
-        let verdicts = by_drover(site, made, &keys).and_then(|it| Ok((it, by_proxmox(site, made, &keys)?)));
+        let verdicts =
+            by_drover(site, made, &keys).and_then(|it| Ok((it, by_proxmox(site, made, &keys)?)));
         let verdict = match &verdicts {
             Ok((_, Some(_))) => "refuses",
             _ => "passes",
         };
-        tally.check(&format!("like Proxmox, a plan {verdict} {config}"), verdicts.and_then(|(drover, proxmox)| {
-            ensure!(drover.is_some() == proxmox.is_some(), "drover says {drover:?}, and Proxmox {proxmox:?}");
-            Ok(())
-        }));
+        tally.check(
+            &format!("like Proxmox, a plan {verdict} {config}"),
+            verdicts.and_then(|(drover, proxmox)| {
+                ensure!(
+                    drover.is_some() == proxmox.is_some(),
+                    "drover says {drover:?}, and Proxmox {proxmox:?}"
+                );
+                Ok(())
+            }),
+        );
     }
 }
 
@@ -93,8 +100,16 @@ fn by_proxmox(site: &Site, made: &mut Made, keys: &[(&str, &str)]) -> Result<Opt
         "mtu" => format!(" {nic},mtu={value}"),
         _ => format!(" --{key} {value}"),
     };
-    made.by_hand.push(ByHand { role: "VM that is never started", node: node.clone(), vmid, name: name.clone(), config: None });
-    qm(format!("qm create {vmid} --name {name} --memory 128 --cpu qemu64 --kvm 0 --ostype l26 {nic}"))?;
+    made.by_hand.push(ByHand {
+        role: "VM that is never started",
+        node: node.clone(),
+        vmid,
+        name: name.clone(),
+        config: None,
+    });
+    qm(format!(
+        "qm create {vmid} --name {name} --memory 128 --cpu qemu64 --kvm 0 --ostype l26 {nic}"
+    ))?;
     let set = qm(format!("qm set {vmid}{}", String::from_iter(keys.iter().map(option))));
     let refusal = set.and_then(|_| qm(format!("qm showcmd {vmid}"))).err().map(|it| it.to_string());
     made.by_hand.last().map_or(Ok(()), |vm| teardown::remove(site, vm))?;

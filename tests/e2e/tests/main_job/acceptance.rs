@@ -12,7 +12,11 @@ fn suite(bed: &Bed, storage: &str, vmids: &str) -> Ran {
         format!("'{}' run '{}' {{node}}", binary("drover-sandbox").display(), bed.dir().display());
     let mut suite = Command::new(binary("drover-acceptance"));
     suite.args(["--storage", storage, "--vmids", vmids, "--run", &run]);
-    suite.args(if storage == "nfs" { &["--ha", "--starts", "--other-storage", "local-lvm"][..] } else { &[] });
+    suite.args(if storage == "nfs" {
+        &["--ha", "--starts", "--other-storage", "local-lvm"][..]
+    } else {
+        &[]
+    });
     Ran::of(suite.env("DROVER_CONFIG", bed.dir().join("drover.toml")))
 }
 
