@@ -107,11 +107,11 @@ pub fn changes(
     changes
 }
 
-/// The time of the newest replication snapshot of each dataset, from the names that `zfs list` prints.
+/// The time of the newest replication snapshot of each dataset, from the lines that `zfs list` prints.
 pub fn last_syncs(listing: &str) -> BTreeMap<&str, i64> {
     let mut newest: BTreeMap<&str, i64> = BTreeMap::new();
     for (dataset, snapshot) in
-        listing.lines().filter_map(|line| line.trim().split_once("@__replicate_"))
+        listing.lines().filter_map(|line| line.split_whitespace().next()?.split_once("@__replicate_"))
     {
         let seconds =
             snapshot.trim_end_matches('_').rsplit('_').next().and_then(|it| it.parse::<i64>().ok());
@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn a_replica_is_as_old_as_its_newest_replication_snapshot() {
-        let listing = "rpool/data/vm-100-disk-0@__replicate_100-0_1700000900__\n\
+        let listing = "rpool/data/vm-100-disk-0@__replicate_100-0_1700000900__\t7\t1700000901\n\
                        rpool/data/vm-100-disk-0@__replicate_100-1_1700000000__\nrpool/data/vm-101-disk-0@daily\n";
         assert_eq!(last_syncs(listing), [("vm-100-disk-0", 1_700_000_900_000)].into());
     }

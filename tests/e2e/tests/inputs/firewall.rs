@@ -63,7 +63,7 @@ fn only_an_environment_s_own_web_vms_reach_its_database_as_they_come_and_go() {
     assert!(bed.guest(db).get("net0").unwrap().contains("firewall=1"));
     let ha = fs::read_to_string(bed.on("pve1", "etc/pve/ha/resources.cfg")).unwrap();
     assert!(ha.contains(&format!("vm: {db}")) && ha.contains("max_restart 2"), "{ha}");
-    drover(&bed, &format!("plan {PROD}")).ok().says("No changes");
+    drover(&bed, &format!("plan {PROD}")).ok().says("nothing to change");
 
     // The database's own settings do not change, so it has no action.
     let grown = drover(&bed, &format!("apply {PROD} --set web_count=4 --yes --json")).ok();

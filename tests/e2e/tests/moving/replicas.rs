@@ -35,11 +35,11 @@ fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_
     drover(&bed, &format!("node drain {home} --yes")).ok();
     assert_eq!((bed.guest(200).node, bed.boots(200), holders(&bed).len()), (target, 1, 2));
     assert_eq!(replicate(&bed), home);
-    drover(&bed, "plan fleet.yaml").ok().says("No changes");
+    drover(&bed, "plan fleet.yaml").ok().says("nothing to change");
 
     bed.sandbox("run", &["pve1", "pvesr", "disable", "200-0"]).ok();
     drover(&bed, "apply fleet.yaml --yes").ok().says("replicate");
-    drover(&bed, "plan fleet.yaml").ok().says("No changes");
+    drover(&bed, "plan fleet.yaml").ok().says("nothing to change");
     drover(&bed, "destroy lab --yes --allow delete-data").ok();
     assert_tidy(&bed);
 }
@@ -57,6 +57,6 @@ fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
         .says("runs from its replica of 20");
     assert_eq!(found(&bed, 200, "scsi1"), format!("{target} local-zfs replicated"));
     eventually("an empty plan", || {
-        drover(&bed, "plan fleet.yaml").stdout.contains("No changes").then_some(())
+        drover(&bed, "plan fleet.yaml").stdout.contains("nothing to change").then_some(())
     });
 }
