@@ -15,10 +15,11 @@ pub fn warning(input: &Input, scope: &Scope) -> Option<pb::Problem> {
         return None;
     }
     let vms = input.fleet.groups.iter().flat_map(|group| &group.vms);
-    let names: BTreeSet<_> = vms.map(|vm| &vm.name.value).collect();
+    // Host names ignore case.
+    let names: BTreeSet<_> = vms.map(|vm| vm.name.to_ascii_lowercase()).collect();
     let mut shared: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for (record, vm) in input.records.vms() {
-        if names.contains(&record.name) && scope.covers(&vm.fleet) {
+        if names.contains(&record.name.to_ascii_lowercase()) && scope.covers(&vm.fleet) {
             shared.entry(&vm.fleet).or_default().insert(&record.name);
         }
     }

@@ -94,6 +94,7 @@ fn a_fault_of_a_later_file_is_refused_at_its_line() {
         ("", 1, "`1.yaml` is empty"),
         ("# nothing yet\n", 1, "only comments"),
         ("\n- a\n", 2, "is no map"),
+        ("// by hand\n{\"fleet\": \"a\"}", 1, "begins with `//`"),
         ("groups:\n", 1, "groups has no value"),
         ("groups:\n  web:\n", 2, "groups.web has no value"),
         ("groups:\n  web:\n    memory:", 3, "groups.web.memory has no value"),

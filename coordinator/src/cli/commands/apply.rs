@@ -70,8 +70,7 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     let needs = saved_needs.as_ref().unwrap_or(&run.allow);
     let (plan, secret) = plan_files(session, &definition, needs).await?;
     if let Some(saved) = &saved {
-        saved
-            .check_current(&plan.reply, &fleet_file::command_line("plan", &definition, &secret))?;
+        saved.check_current(&plan.reply, &definition, &secret)?;
     }
     session.preview(&(render::plan::plan(&plan.reply, session.all) + "\n"));
     let mut allow = Consents::new();

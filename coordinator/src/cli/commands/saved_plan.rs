@@ -10,7 +10,7 @@ use drover_proto::{now_ms, pb};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::fleet_file::set_from_variable;
+use super::fleet_file::{self, set_from_variable};
 use crate::cli::render::text::{shell_quoted, timestamp};
 use crate::cli::{Error, Reason, Result, json};
 use crate::fleet::{Definition, folder_of, path_between};
@@ -120,12 +120,12 @@ impl SavedPlan {
     pub fn command_line(&self, path: &Path) -> String {
         // Naming stdin shows that the command needs it again.
         let files = self.files().filter(|_| self.reads_stdin());
-        let files: String = files.map(|file| format!(" {}", shell_quoted(file))).collect();
-        format!("drover apply{files} --plan {}{}", shell_quoted(path), self.secret_flags())
+        self.apply_line(&String::from_iter(files.map(|it| format!(" {}", shell_quoted(it)))), path)
     }
 
-    fn secret_flags(&self) -> String {
-        self.secret_params.iter().map(|name| set_from_variable(name)).collect()
+    fn apply_line(&self, files: &str, path: &Path) -> String {
+        let secrets: String = self.secret_params.iter().map(|it| set_from_variable(it)).collect();
+        format!("drover apply{files} --plan {}{secrets}", shell_quoted(path))
     }
 
     fn files(&self) -> impl Iterator<Item = &PathBuf> {
@@ -142,9 +142,7 @@ impl SavedPlan {
             true => other.clone(),
             false => path.parent().unwrap_or(Path::new("")).join(other),
         };
-        let with = |files: &str| {
-            format!("drover apply{files} --plan {}{}", shell_quoted(path), self.secret_flags())
-        };
+        let with = |files: &str| self.apply_line(files, path);
         let mut files = given.files;
         if files.is_empty() {
             files.extend(self.files().map(beside));
@@ -179,8 +177,12 @@ impl SavedPlan {
     }
 
     /// Fails unless both the digest and the actions, which are what was reviewed, match `now`.
-    /// `replan` is the command that plans the same inputs.
-    pub fn check_current(&self, now: &pb::PlanReply, replan: &str) -> Result<()> {
+    pub fn check_current(
+        &self,
+        now: &pb::PlanReply,
+        definition: &Definition,
+        secret: &BTreeSet<String>,
+    ) -> Result<()> {
         let why = if self.fleet != now.fleet
             || without_reasons(self.actions.clone()) != without_reasons(json::actions(&now.actions))
         {
@@ -193,6 +195,8 @@ impl SavedPlan {
             "a fleet file or --set, a file, variable or image they name, or a VM has changed since"
         };
         let message = format!("the saved plan is stale: {why}; nothing was changed");
+        // What was secret stays so, whatever the files say now.
+        let replan = fleet_file::command_line("plan", definition, &(secret | &self.secret_params));
         let hint = format!("make and review a new one with `{replan} --out PLAN`");
         Err(Error::new(Reason::STALE, message, hint))
     }

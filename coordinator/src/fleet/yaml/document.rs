@@ -113,6 +113,8 @@ fn cause_in(line: &str) -> Option<(&'static str, &'static str)> {
         Some(("a tab in its indentation", "YAML is indented with spaces only"))
     } else if content.starts_with("<<<<<<<") || content.starts_with(">>>>>>>") {
         Some(("a merge conflict marker", "resolve the conflict"))
+    } else if content.starts_with("//") {
+        Some(("a comment that begins with `//`", "begin it with `#`, or remove it"))
     } else if line.starts_with("```") {
         Some(("a Markdown code fence", "remove it, and the one at the end"))
     } else {

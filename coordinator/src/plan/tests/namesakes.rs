@@ -17,6 +17,7 @@ fn a_typo_in_the_fleets_name_is_warned_of() {
     let warning = plan.warning();
     says(&warning.message, "fleet `prod` has VMs of the same names: web-1, web-2");
     assert_eq!((warning.path.as_str(), warning.line), ("fleet", 2));
+    says(&bed.plan(&fleet("PROD", 1).replace("web:", "WEB:")).warning().message, "web-1");
     assert_eq!(bed.plan(&fleet("prdo", 3).replace("web:", "db:")).warnings, []);
 }
 

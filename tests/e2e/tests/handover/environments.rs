@@ -55,7 +55,7 @@ fn a_saved_plan_covers_every_input_and_holds_no_secret() {
     };
     apply("piped", "").exits(2).says("--set pw=");
     apply("piped", " --set pw=another").exits(5).says("stale");
-    apply("piped", " --set pw=SECRET --set store=local").exits(2);
+    apply("piped", " --set pw=SECRET --set replicas=02").exits(5).says("stale");
     apply("other", " --set pw=SECRET").exits(5).says("stale");
     bed.write("prod/prod.yaml", format!("{PROD}    protect: true\n"));
     apply("piped", " --set pw=SECRET").exits(5).says("stale");
