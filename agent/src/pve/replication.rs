@@ -110,8 +110,9 @@ pub fn changes(
 /// The time of the newest replication snapshot of each dataset, from the lines that `zfs list` prints.
 pub fn last_syncs(listing: &str) -> BTreeMap<&str, i64> {
     let mut newest: BTreeMap<&str, i64> = BTreeMap::new();
-    for (dataset, snapshot) in
-        listing.lines().filter_map(|line| line.split_whitespace().next()?.split_once("@__replicate_"))
+    for (dataset, snapshot) in listing
+        .lines()
+        .filter_map(|line| line.split_whitespace().next()?.split_once("@__replicate_"))
     {
         let seconds =
             snapshot.trim_end_matches('_').rsplit('_').next().and_then(|it| it.parse::<i64>().ok());

@@ -212,9 +212,8 @@ impl Life<'_> {
             .all(|it| !it.version.as_ref().is_some_and(|it| it.starts_with("8.")));
         for (group, is_wanted) in [(group, true), (plain, false)] {
             self.apply(&group, "restart")?;
-            let resources = site.proxmox.run(&self.node, &["cat", "/etc/pve/ha/resources.cfg"])?;
-            let own =
-                resources.split("\n\n").find(|it| it.starts_with(&format!("vm: {}", self.vmid())));
+            let resources = site.proxmox.run(&self.node, &["ha-manager", "config"])?;
+            let own = resources.split("\n\n").find(|it| it.starts_with(&resource));
             ensure!(
                 own.is_some_and(|it| it.contains("max_restart 3")) == is_wanted,
                 "HA has {own:?}"

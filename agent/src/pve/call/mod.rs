@@ -285,7 +285,10 @@ impl Call {
     }
 
     pub(crate) fn list_zfs_snapshots(pool: &str) -> Self {
-        Self::of_words("zfs", &["list", "-Hp", "-t", "snapshot", "-d", "2", "-o", "name,guid,creation", pool])
+        Self::of_words(
+            "zfs",
+            &["list", "-Hp", "-t", "snapshot", "-d", "2", "-o", "name,guid,creation", pool],
+        )
     }
 
     /// No VM has the id 0, so `qm` only says which of its arguments are wrong.

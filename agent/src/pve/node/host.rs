@@ -65,8 +65,8 @@ impl Node {
                 .flatten();
             let is_guest_s =
                 |port: &String| GUEST_PORTS.iter().any(|start| port.starts_with(start));
-            Some(pb::Bridge {
-                vlan_aware: number("bridge/vlan_filtering")? == 1,
+            folder.join("bridge").exists().then(|| pb::Bridge {
+                vlan_aware: number("bridge/vlan_filtering") == Some(1),
                 mtu: number("mtu").unwrap_or_default(),
                 vnet: vnets.contains_key(&name),
                 isolated: ports.is_some_and(|ports| ports.iter().all(is_guest_s)),

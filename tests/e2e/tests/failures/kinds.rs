@@ -114,9 +114,10 @@ fn a_full_storage_fails_at_once() {
 #[test]
 fn a_value_that_proxmox_refuses_fails_at_once() {
     let bed = one_node(&[]);
-    let apply = bed.apply(&fleet("options: { ostype: plan9 }"), &[]).exits(1);
-    assert_failed(&apply.vms()[0], "InvalidConfiguration", "plan9");
-    assert_eq!(calls(&bed, "set").len(), 1);
+    // No plan knows every slot that the VM will have.
+    let apply = bed.apply(&fleet("options: { boot: order=scsi0;scsi29 }"), &[]).exits(1);
+    assert_failed(&apply.vms()[0], "InvalidConfiguration", "scsi29");
+    assert_eq!(calls(&bed, "set").len(), 2, "one asks about the value, and one sets it");
 }
 
 #[test]

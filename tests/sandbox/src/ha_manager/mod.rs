@@ -57,6 +57,7 @@ const MIGRATE: Verb = Verb::plain(
     &[],
     resources::migrate,
 );
+const CONFIG: Verb = Verb::plain(&["config"], &[], &[], resources::list);
 const GROUP_ADD: Verb =
     Verb::plain(&["groupadd"], &[GROUP], GROUP_OPTIONS.split_at(1).1, groups::add);
 const GROUP_SET: Verb = Verb::plain(&["groupset"], &[GROUP], GROUP_OPTIONS, groups::set);
@@ -67,7 +68,7 @@ const VERBS_8: &[Verb] = &[
     Verb::plain(&["add"], &[SERVICE], RESOURCE_OPTIONS_8.split_at(1).1, resources::add),
     Verb::plain(&["set"], &[SERVICE], RESOURCE_OPTIONS_8, resources::set),
     Verb::plain(&["remove"], &[SERVICE], &[], resources::remove),
-    MIGRATE, GROUP_ADD, GROUP_SET, GROUP_REMOVE,
+    CONFIG, MIGRATE, GROUP_ADD, GROUP_SET, GROUP_REMOVE,
 ];
 
 #[rustfmt::skip]
@@ -75,7 +76,7 @@ pub const VERBS_9: &[Verb] = &[
     Verb::plain(&["add"], &[SERVICE], RESOURCE_OPTIONS.split_at(1).1, resources::add),
     Verb::plain(&["set"], &[SERVICE], RESOURCE_OPTIONS, resources::set),
     Verb::plain(&["remove"], &[SERVICE], &[("purge", Bool)], resources::remove),
-    MIGRATE, GROUP_ADD, GROUP_SET, GROUP_REMOVE,
+    CONFIG, MIGRATE, GROUP_ADD, GROUP_SET, GROUP_REMOVE,
     Verb::plain(&["rules add"], &[TYPE, RULE], RULE_OPTIONS.split_at(2).1, rules::add),
     Verb::plain(&["rules set"], &[TYPE, RULE], RULE_OPTIONS, rules::set),
     Verb::plain(&["rules remove"], &[RULE], &[], rules::remove),

@@ -1,4 +1,4 @@
-//! `ha-manager add`, `set`, `remove` and `migrate`.
+//! `ha-manager config`, `add`, `set`, `remove` and `migrate`.
 
 use anyhow::{Context, Result, bail};
 
@@ -20,6 +20,15 @@ fn resource(node: &Node, args: &Args) -> Result<(Vmid, Entry)> {
     let mut entry = super::section("vm", "sid", args)?;
     entry.id = entry.id.trim_start_matches("vm:").to_owned();
     Ok((entry.id.parse()?, entry))
+}
+
+pub fn list(node: &Node, _: &Args) -> Result<()> {
+    for Entry { kind, id, values } in ha::resources(node) {
+        let lines =
+            String::from_iter(values.iter().map(|(key, value)| format!("\t{key} {value}\n")));
+        say!("{kind}:{id}\n{lines}");
+    }
+    Ok(())
 }
 
 pub fn add(node: &Node, args: &Args) -> Result<()> {
