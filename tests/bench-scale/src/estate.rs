@@ -38,8 +38,24 @@ pub fn inventory(index: u32) -> pb::Inventory {
         first_vmid: 100,
         last_vmid: 999_999,
         agent_version: Version::own().to_string(),
+        host: Some(pb::Host {
+            qemu_version: "9.2.0".into(),
+            kvm: true,
+            bridges: vec![pb::Bridge { name: "vmbr0".into(), mtu: 1500, ..Default::default() }],
+            ..Default::default()
+        }),
         ..Default::default()
     }
+}
+
+/// What an agent sends of a VM's config.
+pub fn config(vmid: u32) -> String {
+    format!(
+        "boot: order=scsi0\nciuser: ops\ncores: 2\ncpu: x86-64-v2-AES\nipconfig0: gw=10.0.0.1,ip=10.0.0.2/16\nmemory: 2048\n\
+         net0: virtio=BC:24:11:00:00:01,bridge=vmbr0\nostype: l26\nscsi0: {STORAGE}:vm-{vmid}-disk-0,discard=on,iothread=1,size=20G\n\
+         scsi1: {STORAGE}:vm-{vmid}-cloudinit,media=cdrom\nscsihw: virtio-scsi-single\nserial0: socket\n\
+         smbios1: uuid=00000000-0000-4000-8000-000000000000\n"
+    )
 }
 
 /// A VM of the fleet below, as its node describes it.
@@ -69,6 +85,7 @@ pub fn running_guest(record: &GuestRecord) -> pb::Guest {
         disks: vec![disk],
         bridges: vec!["vmbr0".into()],
         mobility: Some(pb::Mobility::default()),
+        config: config(vmid),
         ..Default::default()
     }
 }

@@ -119,6 +119,7 @@ impl Guest {
             cores: settings.cores(),
             sockets: 1,
             digest: uid.clone(),
+            config: estate::config(vmid),
             mark: Some(pb::Mark { uid, fleet, name, ..Default::default() }),
             smbios_uuid: self.report.smbios_uuid.clone(),
             volumes: vec![disk.volume.clone()],

@@ -159,6 +159,8 @@ fn spec_of(config: &AppliedConfig, target: &str) -> Result<VmSpec, pb::Failure> 
         }
     };
     let mut spec = VmSpec::of_source(source);
+    // No check of whether it starts can go by the keys that are left out here.
+    spec.broken.push(Key::Options.name());
     spec.storage =
         value_of(config, Key::Storage).and_then(|id| id.parse().ok()).map(Spanned::nowhere);
     spec.clone.value =

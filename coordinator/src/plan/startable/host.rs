@@ -274,5 +274,8 @@ pub fn missing_media<'a>(config: &NextConfig<'a, '_>, node: &Node) -> Vec<Findin
             format!("{hint}, or set `options: {{{key}: \"none,media=cdrom\"}}`"),
         ))
     };
-    held.chain(written).filter(|_| node.inventory.host.is_some()).filter_map(finding).collect()
+    held.chain(written)
+        .filter(|_| node.inventory.host.is_some() && config.is_known())
+        .filter_map(finding)
+        .collect()
 }

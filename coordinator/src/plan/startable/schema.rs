@@ -52,7 +52,8 @@ pub fn refused_on<'a>(spec: &'a VmSpec, node: &Node) -> Vec<Finding<'a>> {
     let finding = |(name, value, key, place): (&str, String, Key, &'a Span)| {
         let is_it = |it: &pb::QmOption| it.key == name && it.value == value;
         let why = &host.refused.iter().find(|it| it.option.as_ref().is_some_and(is_it))?.why;
-        let what = format!("Proxmox refuses {}", place.path);
+        let what =
+            format!("Proxmox refuses `{name}: {}`", String::from_iter(value.chars().take(100)));
         Some(Finding {
             fields: vec![Field::Key(key)],
             place,

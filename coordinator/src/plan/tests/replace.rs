@@ -161,3 +161,12 @@ fn a_replace_on_command_follows_a_vm_that_has_moved() {
     assert!(matches!(records[0].role, Role::Replica { .. }));
     assert_eq!(records.iter().map(GuestRecord::node).collect::<Vec<_>>(), ["pve2"; 3]);
 }
+
+#[test]
+fn a_replace_on_command_is_not_judged_by_defaults_that_the_vm_does_not_have() {
+    let mut bed = Testbed::new(1);
+    bed.node("pve1").cpu_flags = "sse2".into();
+    bed.apply(&cloud("cpu: kvm64"));
+    bed.vm("web-1").config = "cpu: kvm64\n".into();
+    assert_eq!(now(&mut bed, "web-1").unwrap().len(), 2);
+}
