@@ -12,6 +12,10 @@ use super::Config;
 const OPTIONS: &str = "options";
 const RULES: &str = "rules";
 
+/// An empty IP set, which says that the VM's switch was off until drover turned it on. Proxmox keeps
+/// no comment of its own line when it writes the file anew.
+const SWITCHED_ON: &str = "ipset drover_switched_on";
+
 /// Addresses by the name of their group.
 pub type Peers = BTreeMap<String, std::sync::Arc<[String]>>;
 
@@ -92,11 +96,15 @@ impl FirewallFile {
         }
     }
 
+    pub fn unset_option(&mut self, key: &str) {
+        for section in self.sections_mut(OPTIONS) {
+            section.lines.retain(|line| option_in(line).is_none_or(|(it, _)| it != key));
+        }
+    }
+
     fn set_option(&mut self, key: &str, value: &str) {
         if self.option(key) != Some(value) {
-            for section in self.sections_mut(OPTIONS) {
-                section.lines.retain(|line| option_in(line).is_none_or(|(it, _)| it != key));
-            }
+            self.unset_option(key);
             self.append(OPTIONS, vec![format!("{key}: {value}")]);
         }
     }
@@ -152,17 +160,21 @@ impl FirewallFile {
     }
 
     pub fn apply(&mut self, firewall: &pb::Firewall, config: &Config, peers: &Peers) {
+        let was_off = self.option("enable") != Some("1");
         wanted_options(firewall).for_each(|(key, value)| self.set_option(key, value));
+        if was_off && self.sections_mut(SWITCHED_ON).next().is_none() {
+            self.0.push(Section { header: "[IPSET drover_switched_on]".into(), lines: Vec::new() });
+        }
         self.set_rules(wanted_rules(firewall, config));
         self.set_peers(peers);
     }
 
-    /// The switch stays on for others' rules. Without any, its policy alone would cut the VM off.
+    /// The switch goes back to what it was. Left on, its policy alone would cut the VM off.
     pub fn withdraw(&mut self) {
         self.set_rules(Vec::new());
         self.set_peers(&Peers::new());
-        if self.option("enable") == Some("1") && self.lines(RULES).all(|rule| rule.starts_with('|'))
-        {
+        if self.sections_mut(SWITCHED_ON).next().is_some() {
+            self.0.retain(|it| it.title() != SWITCHED_ON);
             self.set_option("enable", "0");
         }
     }
@@ -284,14 +296,17 @@ mod tests {
             lines(&applied(THEIRS, "22")),
             "# by hand|[OPTIONS]|ipfilter: 1|enable: 1|policy_in: DROP|[IPSET office] # ours|192.0.2.9|\
              [IPSET drover-web]|192.0.2.1|[RULES]|IN DROP -source +office # drover's neighbour|\
-             IN ACCEPT -i net3 -source +guest/drover-web -p tcp -dport 22 # drover|"
+             IN ACCEPT -i net3 -source +guest/drover-web -p tcp -dport 22 # drover|[IPSET drover_switched_on]|"
         );
     }
 
     #[test]
     fn changed_rules_keep_their_place_among_others() {
-        let changed = applied(&(applied(THEIRS, "22").text() + "OUT REJECT\n"), "80");
-        assert!(lines(&changed).ends_with("-dport 80 # drover|OUT REJECT|"), "{changed:?}");
+        let changed = applied(
+            &applied(THEIRS, "22").text().replace("# drover\n", "# drover\nOUT REJECT\n"),
+            "80",
+        );
+        assert!(lines(&changed).contains("-dport 80 # drover|OUT REJECT|"), "{changed:?}");
         assert_eq!(applied(&changed.text(), "80"), changed);
     }
 
@@ -306,7 +321,7 @@ mod tests {
             );
             Vec::from_iter(found.into_iter().map(|[key, ..]| key)).join(" ")
         };
-        assert_eq!(keys(&(text.clone() + "OUT REJECT\n")), "");
+        assert_eq!(keys(&text.replace("[RULES]", "[RULES]\nOUT REJECT")), "");
         assert_eq!(keys(&text.replace("enable: 1", "enable: 0")), "firewall.enable");
         assert_eq!(keys(&text.replace("IN ACCEPT", "|IN ACCEPT")), "firewall.rules");
         assert_eq!(keys(&text.replace("IN ACCEPT", "# IN ACCEPT")), "firewall.rules");
@@ -317,18 +332,18 @@ mod tests {
     }
 
     #[test]
-    fn withdrawing_turns_the_switch_off_unless_others_have_rules() {
+    fn withdrawing_puts_the_switch_back_as_it_was() {
         let withdrawn = |text| {
             let mut file = applied(text, "22");
             file.withdraw();
             lines(&file)
         };
-        assert_eq!(withdrawn(""), "[OPTIONS]|policy_in: DROP|enable: 0|[RULES]|");
-        let shared = withdrawn(THEIRS);
+        let [was_off, was_on] = [withdrawn(THEIRS), withdrawn("[OPTIONS]\nenable: 1\n")];
         assert!(
-            shared.contains("enable: 1")
-                && shared.contains("IN DROP")
-                && !shared.contains("drover-web")
+            was_off.contains("enable: 0")
+                && was_off.contains("IN DROP")
+                && !was_off.contains("IPSET drover")
         );
+        assert!(was_on.contains("enable: 1") && !was_on.contains("drover"), "{was_on}");
     }
 }

@@ -20,9 +20,12 @@ pub async fn write(exec: &mut Executor) -> Result {
             return Err(Halt::Retryable(no_quorum()));
         }
         let order = &exec.guest.order;
-        let written = context.node.edit_firewall(vmid, |file| match &order.settings.firewall {
-            Some(firewall) => file.apply(firewall, &config, &order.peers),
-            None => file.withdraw(),
+        let written = context.node.edit_firewall(vmid, |file| {
+            order.removals.firewall_options.iter().for_each(|key| file.unset_option(key));
+            match &order.settings.firewall {
+                Some(firewall) => file.apply(firewall, &config, &order.peers),
+                None => file.withdraw(),
+            }
         })?;
         if written {
             return Ok(());

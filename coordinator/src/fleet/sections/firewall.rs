@@ -24,6 +24,14 @@ const WITH_PORTS: [&str; 5] = ["tcp", "udp", "sctp", "dccp", "udplite"];
 const WITHOUT_PORTS: [&str; 9] =
     ["icmp", "ipv6-icmp", "igmp", "gre", "esp", "ah", "ospf", "ipip", "vrrp"];
 
+/// Those in Debian's /etc/protocols, by which Proxmox goes.
+#[rustfmt::skip]
+const NUMBERS: &[u8] = &[
+    1, 2, 3, 4, 5, 6, 8, 9, 12, 17, 20, 22, 27, 29, 33, 36, 37, 38, 41, 43, 44, 45, 46, 47, 50, 51, 57, 58,
+    59, 60, 73, 81, 88, 89, 93, 94, 97, 98, 103, 108, 112, 115, 124, 132, 133, 135, 136, 137, 138, 139, 140,
+    141, 142, 143,
+];
+
 #[derive(Clone, Default)]
 pub struct FirewallLayer {
     off: bool,
@@ -232,7 +240,11 @@ fn protocol(text: &str) -> Checked<String> {
     let name = text.to_ascii_lowercase().replace("icmpv6", "ipv6-icmp");
     let known = || WITH_PORTS.into_iter().chain(WITHOUT_PORTS);
     match name.parse::<u8>() {
-        Ok(number @ 1..) => Ok(number.to_string()),
+        Ok(number) if NUMBERS.contains(&number) => Ok(number.to_string()),
+        Ok(_) => Err(invalid(
+            "is not a protocol that Proxmox knows",
+            "it takes only those in /etc/protocols",
+        )),
         _ if known().any(|it| it == name) => Ok(name),
         _ => Err(invalid(
             "is not a protocol that drover knows",

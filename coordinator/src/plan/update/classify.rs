@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use drover_proto::pb::action::Kind;
 use drover_proto::tuning::{self, DRIVE, NIC, PCI, Takes, Tuning};
 use drover_proto::vm_settings::{Effect, Key, Plain};
-use drover_proto::{Size, hotplug, pb};
+use drover_proto::{Size, firewall, hotplug, pb};
 
 use super::change_set::ChangeSet;
 use super::source_changes::DiskAction;
@@ -74,9 +74,14 @@ impl ChangeClassifier<'_> {
             (Key::Firewall, wanted) => {
                 if change.field == key.into() && wanted.is_none() {
                     changes.remove.firewall = true;
-                    changes
-                        .notes
-                        .push("its firewall is turned off, unless others have rules in it".into());
+                    let note =
+                        "its firewall is turned off, unless it was on before drover wrote to it";
+                    changes.notes.push(note.into());
+                }
+                if let (Field::Part(_, name), None) = (change.field, wanted)
+                    && firewall::OPTIONS.contains(&name)
+                {
+                    changes.remove.firewall_options.push(name.to_owned());
                 }
                 Kind::Change
             }

@@ -28,6 +28,10 @@ pub fn all_removals(VmDiff { existing, changes, .. }: &VmDiff) -> pb::Removals {
     all.ha |= outstanding.ha && spec.ha.as_deref() != Some(&true);
     all.ha_rules |= outstanding.ha_rules && !spec.ha_rules;
     all.firewall |= outstanding.firewall && spec.firewall.is_none();
+    let has_option =
+        |name: &str| spec.firewall.as_ref().is_some_and(|it| it.options.contains_key(name));
+    all.firewall_options
+        .extend(outstanding.firewall_options.iter().filter(|name| !has_option(name)).cloned());
     all.replication |= outstanding.replication && spec.replicate.is_none();
     all
 }

@@ -86,4 +86,6 @@ fn only_an_environment_s_own_web_vms_reach_its_database_as_they_come_and_go() {
     bed.write("open.yaml", "groups: {db: {firewall: false}}");
     drover(&bed, &format!("apply {PROD} open.yaml --yes")).ok();
     assert!(!firewall(&bed, db).contains("drover") && firewall(&bed, db).contains("OUT DROP"));
+    assert!(firewall(&bed, db).contains("enable: 0"));
+    assert!(!firewall(&bed, db).contains("policy_in"));
 }
