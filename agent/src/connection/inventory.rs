@@ -32,8 +32,8 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
     let (described, pve_version, (qemu_version, refused)) =
         tokio::join!(described, context.load_pve_version(), asked);
     let (mut storages, enabled) = described?;
-    let mut jobs = node.replication_jobs()?;
-    if jobs.values().flatten().any(|job| job.target == *node.name) {
+    let (mut all_jobs, states) = (node.replication_jobs()?, node.replication_states());
+    if all_jobs.values().flatten().any(|job| job.target == *node.name) {
         date_replicas(context, &enabled, &mut storages).await;
     }
 
@@ -66,6 +66,9 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         };
         let lock_holder = config.lock().filter(|_| here).and_then(|_| node.lock_holder(vmid));
         let cloned_from = Marker::inherited(&config.description, &context.ca, vmid);
+        let mut jobs = replication::seen_from(at, all_jobs.remove(&vmid).unwrap_or_default());
+        jobs.retain(|job| !job.is_leaving);
+        let jobs = replication::with_last_runs(jobs, vmid, &states);
         guests.push(pb::Guest {
             drift: ours.drift,
             holdings: ours.holdings,
@@ -80,11 +83,16 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
             other_ca: other_ca.unwrap_or_default(),
             cloned_from: cloned_from.unwrap_or_default(),
             mobility: (!container && !config.is_template()).then(|| pb::Mobility {
-                replicas: (replication::seen_from(at, jobs.remove(&vmid).unwrap_or_default())
-                    .into_iter())
-                .filter(|job| !job.is_leaving)
-                .map(|job| job.target)
-                .collect(),
+                replication_failures: (jobs.iter().filter(|_| here))
+                    .filter_map(|job| {
+                        Some(format!(
+                            "to {} fails: {}",
+                            job.target,
+                            job.last_run.error.as_ref()?.lines().next()?
+                        ))
+                    })
+                    .collect(),
+                replicas: jobs.into_iter().map(|job| job.target).collect(),
                 ..facts::mobility(&config, ha.get(&vmid).is_some_and(Section::is_managed))
             }),
             ..facts::describe(vmid, &config, &enabled)

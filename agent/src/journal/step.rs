@@ -54,7 +54,8 @@ impl Step {
 
     /// It may take long, and Proxmox undoes it when interrupted.
     pub(crate) fn can_be_cancelled(self) -> bool {
-        self.creates_guest() || matches!(self, Self::Migrate | Self::MoveVm | Self::MoveDisk)
+        self.creates_guest()
+            || matches!(self, Self::Migrate | Self::MoveVm | Self::MoveDisk | Self::Replicate)
     }
 }
 

@@ -139,7 +139,7 @@ pub(crate) fn mobility(config: &Config, ha: bool) -> pb::Mobility {
         live_obstacles.push("it has a VNC clipboard".to_owned());
     }
     let host_cpu = matches!(config.props("cpu").main("cputype"), Some("host" | "max"));
-    pb::Mobility { pinned_by, live_obstacles, host_cpu, ha, replicas: Vec::new() }
+    pb::Mobility { pinned_by, live_obstacles, host_cpu, ha, ..Default::default() }
 }
 
 #[cfg(test)]

@@ -23,6 +23,28 @@ pub struct Job {
     schedule: String,
     rate: String,
     source: String,
+    /// Known only on the VM's own node.
+    pub last_run: LastRun,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(default)]
+pub struct LastRun {
+    /// When it last succeeded; zero if never.
+    pub last_sync: i64,
+    pub error: Option<String>,
+}
+
+/// The file in which a node keeps how its jobs fared: by VMID, and then by `local/TARGET`.
+pub type States = BTreeMap<String, BTreeMap<String, LastRun>>;
+
+pub fn with_last_runs(mut jobs: Vec<Job>, vmid: Vmid, states: &States) -> Vec<Job> {
+    for job in &mut jobs {
+        let state =
+            states.get(&vmid.to_string()).and_then(|it| it.get(&format!("local/{}", job.target)));
+        job.last_run = state.cloned().unwrap_or_default();
+    }
+    jobs
 }
 
 /// The jobs in replication.cfg, by VM.
@@ -43,6 +65,7 @@ pub fn parse(text: &str) -> BTreeMap<Vmid, Vec<Job>> {
             schedule,
             rate,
             source,
+            last_run: LastRun::default(),
         });
     }
     jobs
@@ -103,7 +126,13 @@ pub fn changes(
     }
     let spare =
         jobs.iter().filter(|job| job.is_ours && !job.is_leaving && !targets.contains(&&job.target));
-    changes.extend(spare.cloned().map(Change::Remove));
+    // An old replica goes only when the new ones are there.
+    let has_arrived = |target: &&String| {
+        jobs.iter().any(|job| job.target == **target && job.last_run.last_sync > 0)
+    };
+    if targets.iter().all(has_arrived) {
+        changes.extend(spare.cloned().map(Change::Remove));
+    }
     changes
 }
 
@@ -128,6 +157,10 @@ mod tests {
 
     fn planned(config: &str, node: &str, nodes: &[&str]) -> Vec<Change> {
         let jobs = seen_from(node, parse(config).remove(&Vmid::MIN).unwrap_or_default());
+        let states =
+            serde_json::from_str(r#"{"100": {"local/b": {"last_sync": 5, "fail_count": 0}}}"#)
+                .unwrap();
+        let jobs = with_last_runs(jobs, Vmid::MIN, &states);
         let nodes = nodes.iter().map(|it| (*it).to_owned()).collect();
         let wanted = pb::Replication { nodes, schedule: "*/15".into(), rate: String::new() };
         changes(Vmid::MIN, node, &jobs, Some(&wanted))
@@ -137,11 +170,13 @@ mod tests {
     fn only_drover_s_jobs_are_changed_and_another_s_serves() {
         let config = "local: 100-0\n\ttarget b\n\tschedule 2:00\n\nlocal: 100-1\n\ttarget c\n\n\
                       local: 100-3\n\tcomment drover\n\ttarget d\n";
-        let found = planned(config, "a", &["a", "b", "e"]);
-        let [Change::Create { id, target }, Change::Remove(job)] = &found[..] else {
-            panic!("{found:?}")
-        };
-        assert_eq!([id, target, &job.id], ["100-2", "e", "100-3"]);
+        assert_eq!(
+            planned(config, "a", &["a", "b", "e"]),
+            [Change::Create { id: "100-2".into(), target: "e".into() }]
+        );
+        assert_eq!(planned(config, "a", &["a", "c"]), [], "c has no replica yet");
+        let found = planned(config, "a", &["a", "b"]);
+        assert!(matches!(&found[..], [Change::Remove(job)] if job.id == "100-3"), "{found:?}");
     }
 
     #[test]

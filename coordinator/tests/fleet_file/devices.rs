@@ -59,6 +59,7 @@ fn what_would_reach_the_host_or_mean_something_else_is_refused() {
         ("disk_options: {vendor: 'a,file=x'}", "not a name"),
         ("pci: [{mapping: gpu, options: {host: '01:00'}}]", "name a resource mapping"),
         ("pci: [{mapping: gpu, options: {romfile: ../x}}]", "not a name"),
+        ("disk_options: {snapshot: true}", "drop every write"),
         ("smbios: {uuid: x}", "tells a VM from its copies"),
         ("options: {balloon: true}", "shrink to 1 MiB"),
         ("options: {balloon: 1}", "shrink to 1 MiB"),
@@ -100,6 +101,7 @@ fn a_rule_that_would_match_more_or_less_than_it_says_is_refused() {
     for (rule, words) in [
         ("allow: in, port: 22", "needs a protocol"),
         ("allow: in, proto: tcp, port: []", "names no port"),
+        ("drop: in, proto: 99", "/etc/protocols"),
         ("allow: in, from: []", "names nobody"),
         ("allow: in, from: null", "has no value"),
         ("allow: in, form: 192.0.2.1", "did you mean `from`"),

@@ -102,7 +102,6 @@ pub const DRIVE: &[Tuning] = &[
     unseen("model", Name(40), "The model that the guest sees").on(&["ide"]),
     unseen("wwn", Wwn, "Its worldwide name").on(&["ide", "sata", "scsi"]),
     unseen("detect_zeroes", Flag, "Store runs of zeroes as holes").or("1"),
-    unseen("snapshot", Flag, "Drop all writes when the VM stops").or("0"),
     unseen("rerror", Words(&["ignore", "report", "stop"]), "What a read error does"),
     unseen("werror", Words(&["enospc", "ignore", "report", "stop"]), "What a write error does"),
     limit("mbps", Megabytes, "The most MiB a second"),

@@ -11,6 +11,7 @@ use rustix::process::Signal;
 use super::result::{CommandResult, Observed};
 use super::{Executor, find_task};
 use crate::driver::{Order, Wait};
+use crate::journal::Step;
 use crate::pve::process::{self, ProcessId};
 use crate::pve::{Output, Running, Upid, Verdict};
 
@@ -34,8 +35,11 @@ pub async fn follow(
     let seen = Observed { record, task, ..Observed::default() };
     let mut command = Follower { seen, output, log_file: None, log_bytes: 0, total_bytes };
     let (mut orders, entry) = (exec.orders.clone(), &exec.guest.entry);
-    let cancellable =
-        entry.open.as_ref().is_some_and(|it| it.step.can_be_cancelled() && it.undo.is_none());
+    // A deletion's own calls for its replicas are not what that deletion cancels.
+    let serves_deletion = |step| step == Step::Replicate && exec.guest.order.goal == Goal::Absent;
+    let cancellable = entry.open.as_ref().is_some_and(|it| {
+        it.step.can_be_cancelled() && it.undo.is_none() && !serves_deletion(it.step)
+    });
     let (revision, detail) = (entry.report.revision, entry.report.detail.clone());
     // An agent that was down when the order to stop came finds it already current.
     let is_cancelled = move |order: &Option<Order>| {

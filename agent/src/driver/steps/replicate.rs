@@ -4,6 +4,7 @@ use super::{Action, Decision, Need, Seen, erase_rules};
 use crate::driver::{Goal, Guest};
 use crate::pve::Call;
 use crate::pve::replication::{COMMENT, Change, changes};
+use crate::queue::Weight;
 
 pub fn replicate(guest: &mut Guest, seen: &Seen) -> Decision {
     let (jobs, members) = (seen.replication_jobs()?, seen.members()?);
@@ -41,29 +42,27 @@ pub fn replicate(guest: &mut Guest, seen: &Seen) -> Decision {
         }
         .needed();
     }
+    // Proxmox gives a new disk the name of an erased one, whose replica would then fail every run.
+    let has_erased = guest.order.swaps_disks() || !guest.order.removals.disks.is_empty();
     for job in jobs.iter().filter(|job| job.is_ours) {
-        let next = match job.is_leaving {
+        let detail = match job.is_leaving {
             // `qm destroy` would drop the job, and leave its replicas for ever.
-            true => action(
-                Call::pvesr(&["run"]).option("id", &job.id),
-                format!("erasing its replica on {}", job.target),
-            ),
-            // Until the job has run, the replica is one of the old system disks.
-            false if guest.order.swaps_disks() => action(
-                Call::pvesr(&["schedule-now", &job.id]),
-                format!("sending its new disks to {}", job.target),
-            ),
+            true => format!("erasing its replica on {}", job.target),
+            false if has_erased && job.last_run.last_sync > 0 => {
+                format!("bringing its replica on {} up to date", job.target)
+            }
             false => continue,
         };
-        if member(&job.target).is_some_and(|it| it.online) && !seen.parts_run.contains(&next.part) {
+        let is_online = member(&job.target).is_some_and(|it| it.online);
+        if is_online && !seen.parts_run.contains(&detail) {
+            // The progress that it prints shows that it has not stalled.
+            let run =
+                action(Call::pvesr(&["run"]).option("id", &job.id).option("verbose", 1), detail);
             // Proxmox's own scheduler may be running the job, or have ended it.
-            return Action { harmless_error: Some(""), ..next }.needed();
+            return Action { harmless_error: Some(""), weight: Weight::Waiting, ..run }.needed();
         }
-        if job.is_leaving && is_deleted {
-            guest.warn(format!(
-                "its replica on {} could not be erased; `drover doctor` lists it",
-                job.target
-            ));
+        if job.is_leaving || !is_online || job.last_run.error.is_some() {
+            guest.warn(format!("{detail} did not succeed; see `pvesr status` and `drover doctor`"));
         }
     }
     Ok(Need::Done)

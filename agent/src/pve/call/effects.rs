@@ -74,9 +74,7 @@ impl Call {
                 ["add" | "remove" | "set" | "rules" | "groupadd" | "groupset" | "groupremove", ..],
             ) => Vec::new(),
             // Only replicas go, and never a volume on this node.
-            ("pvesr", ["create-local-job" | "update" | "delete" | "run" | "schedule-now", ..]) => {
-                Vec::new()
-            }
+            ("pvesr", ["create-local-job" | "update" | "delete" | "run", ..]) => Vec::new(),
             ("pvesh", ["set", path, ..]) if path.starts_with("/pools") => Vec::new(),
             _ => return Err(format!("the agent cannot tell what `{self}` would erase")),
         };

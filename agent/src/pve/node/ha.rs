@@ -30,11 +30,19 @@ impl Node {
         Ok(replication::parse(&self.read("/etc/pve/replication.cfg")?.unwrap_or_default()))
     }
 
+    /// A file that cannot be read says that no job has run.
+    pub(crate) fn replication_states(&self) -> replication::States {
+        let text = self.read("/var/lib/pve-manager/pve-replication-state.json").ok().flatten();
+        serde_json::from_str(&text.unwrap_or_default()).unwrap_or_default()
+    }
+
     /// For a VM on this node.
     pub(crate) fn replication_jobs_of(&self, vmid: Vmid) -> io::Result<Vec<Job>> {
-        Ok(replication::seen_from(
-            &self.name,
-            self.replication_jobs()?.remove(&vmid).unwrap_or_default(),
+        let Some(jobs) = self.replication_jobs()?.remove(&vmid) else { return Ok(Vec::new()) };
+        Ok(replication::with_last_runs(
+            replication::seen_from(&self.name, jobs),
+            vmid,
+            &self.replication_states(),
         ))
     }
 

@@ -15,11 +15,12 @@ use crate::fleet::{DataDisk, Options, Spanned};
 const FLAGS: [&str; 4] = ["discard", "ssd", "iothread", "backup"];
 
 /// Proxmox's options that a fleet file may not set, with what to do instead.
-const REFUSED: [(&[&str], &str); 6] = [
+const REFUSED: [(&[&str], &str); 7] = [
     (
         &["file", "volume", "import-from", "media", "format"],
         "drover chooses a disk's volume; `image`, `template` and `storage` guide it",
     ),
+    (&["snapshot"], "it would drop every write, unasked, whenever the VM stops; remove it"),
     (&["size"], "use `disk`, or the `size` of a data disk"),
     (&["serial"], "a data disk's `name` is its serial"),
     (

@@ -311,7 +311,7 @@ impl<'a> Casualty<'a> {
     fn route(&'a self, resources: &Resources<'a>, node: &'a Node<'a>) -> Result<Route, Blocked> {
         let (Resources { capacity, .. }, Mover { record, guest, .. }) = (resources, self.mover);
         working_node(capacity.cluster, node.name())?;
-        let replica = self.replicas.offer(node.name());
+        let replica = self.replicas.offer(node.name(), self.source.is_some());
         if replica.is_none() && !self.replicas.volumes.is_empty() {
             let holders = list(self.replicas.holders.iter().map(|(name, _)| name));
             return Blocked::err(format!("its latest replica is on {holders}"), "make room there");

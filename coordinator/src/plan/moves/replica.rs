@@ -1,7 +1,5 @@
 //! The replicas from which a lost node's VM can run.
 
-use drover_proto::pb;
-
 use super::mover::Mover;
 use super::volumes::storage_of;
 use crate::plan::cluster::{Cluster, Node};
@@ -17,7 +15,7 @@ pub struct Replicas<'a> {
 }
 
 impl<'a> Replicas<'a> {
-    /// Of the volumes that are `lost` with the VM's node. A replica without the boot disk is of no use.
+    /// Of the volumes that are `lost` with the VM's node.
     pub fn of(cluster: &'a Cluster<'a>, mover: &Mover, lost: &[String]) -> Self {
         let synced = |node: &Node, id: &String| {
             let volume =
@@ -31,17 +29,6 @@ impl<'a> Replicas<'a> {
             Vec::from_iter(lost.iter().filter(|id| synced(node, id).is_some()).cloned())
         };
         let volumes = nodes.iter().map(held_by).max_by_key(Vec::len).unwrap_or_default();
-        let is_boot_disk =
-            |disk: &&pb::Disk| disk.key == mover.guest.boot_disk && lost.contains(&disk.volume);
-        if mover
-            .guest
-            .disks
-            .iter()
-            .find(is_boot_disk)
-            .is_some_and(|disk| !volumes.contains(&disk.volume))
-        {
-            return Self::default();
-        }
         // `None` is the least, so a node that lacks a volume drops out.
         let oldest = |node: &&'a Node<'a>| {
             Some((node.name(), volumes.iter().map(|id| synced(node, id)).min()??))
@@ -53,9 +40,10 @@ impl<'a> Replicas<'a> {
     }
 
     /// For a plan. Unset if the node is no holder.
-    pub fn offer(&self, node: &str) -> Option<String> {
+    pub fn offer(&self, node: &str, is_rebuilt: bool) -> Option<String> {
         let (_, at) = self.holders.iter().find(|(name, _)| *name == node)?;
         let time = jiff::Timestamp::from_millisecond(*at).ok()?;
-        Some(format!("runs from its replica of {time}, without what it has written since"))
+        let what = if is_rebuilt { "has its `keep` disks" } else { "runs" };
+        Some(format!("{what} from its replica of {time}, without what it has written since"))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use drover_proto::pb::owned_volume::Attachment;
 use drover_proto::tuning::{self, DRIVE, bus_of, is_true, value_in};
 use drover_proto::vm_settings::Key;
 
@@ -108,8 +109,17 @@ fn drives<'a>(config: &NextConfig<'a, '_>) -> Vec<Finding<'a>> {
         };
         found.extend(off_bus(config, Key::DataDisks, bus, disk.options.iter().filter(is_own)));
         let is_taken = |slot: &str| {
+            let mut known =
+                config.basis().into_iter().flat_map(|it| &it.holdings).flat_map(|it| &it.volumes);
+            // An adopted VM's disk may be given a name, but not a second one.
+            let may_claim = spec.adopted
+                && known.any(|it| {
+                    it.key == slot
+                        && it.attachment() == Attachment::Drive
+                        && (it.name.is_empty() || it.name == disk.name)
+                });
             let has_another =
-                |line: &str| value_in(line, "serial") != Some(&disk.name) && !spec.adopted;
+                |line: &str| value_in(line, "serial") != Some(&disk.name) && !may_claim;
             slot == boot
                 || spec.options.contains_key(slot)
                 || config.inherited(slot).is_some_and(has_another)
@@ -121,7 +131,7 @@ fn drives<'a>(config: &NextConfig<'a, '_>) -> Vec<Finding<'a>> {
             );
             found.push(
                 config
-                    .finding(&[], what, "choose another `slot`, or leave it out")
+                    .finding(&[], what, "choose another `slot`, or leave it out; a disk that is there cannot be renamed")
                     .at(Key::DataDisks, &slot.place),
             );
         }
@@ -138,10 +148,20 @@ fn drives<'a>(config: &NextConfig<'a, '_>) -> Vec<Finding<'a>> {
     }
     let order =
         spec.options.get("boot").and_then(|boot| value_in(boot, "order")).unwrap_or_default();
-    // The slots of data disks and of the cloud-init drive are chosen on the node.
-    let first =
-        order.split(';').next().filter(|slot| bus_of(slot).is_some() && spec.data_disks.is_empty());
-    if let Some(slot) = first.filter(|slot| config.get(slot).is_none()) {
+    // The slots of data disks and of the cloud-init drive are chosen on the node, from the first free one on.
+    let first_free = |bus| {
+        (0..31).map(|number| format!("{bus}{number}")).find(|slot| config.get(slot).is_none())
+    };
+    let may_be_filled = |slot: &str| {
+        bus_of(slot).is_none_or(|bus| {
+            slot == "ide2"
+                || !spec.data_disks.is_empty()
+                || (bus != "virtio" && first_free(bus).as_deref() == Some(slot))
+        })
+    };
+    if let Some(slot) =
+        order.split(';').next().filter(|slot| config.get(slot).is_none() && !may_be_filled(slot))
+    {
         let what = format!("the VM would boot from {slot}, which it does not have");
         found.push(config.finding(&["boot"], what, format!("its disk is at {boot}")));
     }

@@ -33,7 +33,7 @@ impl Testbed {
         self.guest(vmid)
     }
 
-    fn migrate_by_hand(&mut self, name: &str, node: &str) {
+    pub fn migrate_by_hand(&mut self, name: &str, node: &str) {
         let vmid = self.vm(name).vmid;
         let guest = self.remove(vmid);
         self.add(node, guest);

@@ -80,3 +80,14 @@ fn ha_takes_replicated_zfs_and_warns_of_what_it_is_not_told() {
         "data disk tmp",
     );
 }
+
+#[test]
+fn a_new_schedule_keeps_the_holders_of_a_vm_that_has_moved_to_its_replica() {
+    let mut bed = Testbed::new(3);
+    bed.apply(&on_zfs("replicate: {to: pve2}"));
+    bed.migrate_by_hand("web-1", "pve2");
+    assert_eq!(
+        holders(&bed.plan(&on_zfs("replicate: {to: pve2, schedule: daily}"))),
+        ["pve1+pve2"]
+    );
+}

@@ -85,7 +85,7 @@ fn each_cause_is_named_with_its_key_and_where_an_inherited_value_comes_from() {
             "the CD local:iso/gone.iso",
         ),
         ("", "options: {usb0: mapping=key}", "groups.web.options.usb0", "no USB mapping `key`"),
-        ("", "options: {boot: order=scsi0}", "groups.web.options.boot", "boot from scsi0"),
+        ("", "options: {boot: order=virtio0}", "groups.web.options.boot", "boot from virtio0"),
     ] {
         let error = with_template(template).error(&file(keys));
         assert_eq!(error.path, path, "{error:?}");
@@ -101,6 +101,7 @@ fn what_proxmox_does_start_passes() {
         ("balloon: 4096", "memory: 1G"),
         ("", "networks: [tagged], machine: pc-q35-9.2+pve1"),
         ("ide2: local:iso/gone.iso,media=cdrom", "options: {ide2: 'none,media=cdrom'}"),
+        ("", "cloud_init: {user: ops}, options: {boot: order=ide2;sata0}"),
         ("", "vga: memory=32"),
     ] {
         assert_eq!(with_template(template).plan(&file(keys)).warnings, [], "{keys}");

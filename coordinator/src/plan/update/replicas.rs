@@ -6,7 +6,7 @@ use drover_proto::vm_settings::Key;
 use super::vm_diff::VmDiff;
 use crate::plan::cluster::{Cluster, Node};
 use crate::plan::diff::{ConfigChange, ExistingVm, value_of};
-use crate::plan::model::{is_settled, list, settings_of};
+use crate::plan::model::{Problems, is_settled, list, settings_of};
 use crate::plan::placement::Capacity;
 use crate::plan::replication::{ReplicaChooser, describe, suffice};
 
@@ -46,9 +46,16 @@ pub fn next_nodes<'a>(
         return Ok(before.to_vec());
     };
     let mut nodes = Vec::new();
+    let targets =
+        |config| value_of(config, Key::Replicate).and_then(|text| text.split(" at ").next());
+    let has_same_targets = targets(&existing.role.asked) == targets(&existing.desired);
     if let Some(wanted) = &spec.replicate {
+        // After a migration the VM's former node holds a replica, whether or not `to` names it.
+        if has_same_targets && suffice(capacity.cluster, wanted, before, home.name()) {
+            return Ok(before.to_vec());
+        }
         let held = existing.guest.iter().flat_map(|it| &it.mobility).flat_map(|it| &it.replicas);
-        let earlier = &Vec::from_iter(held.chain(before).cloned());
+        let earlier = &Vec::from_iter(before.iter().chain(held).cloned());
         let disks =
             existing.record.promise.disks.iter().map(|(id, size)| (id.as_str(), size.0)).collect();
         nodes = ReplicaChooser { spec, wanted, home, disks, earlier }.choose(capacity)?;
@@ -57,7 +64,24 @@ pub fn next_nodes<'a>(
     let dropped =
         Vec::from_iter(before.iter().filter(|name| !nodes.contains(name) && *name != home.name()));
     if !dropped.is_empty() {
-        diff.changes.notes.push(format!("Proxmox erases its replica on {}", list(dropped)));
+        let when = if nodes.iter().all(|name| before.contains(name)) {
+            ""
+        } else {
+            " at the first apply after the new ones have been sent"
+        };
+        diff.changes.notes.push(format!("Proxmox erases its replica on {}{when}", list(dropped)));
     }
     Ok(nodes)
+}
+
+pub fn warn_of_failing_jobs(existing: &ExistingVm, problems: &mut Problems) {
+    let ExistingVm { group, vm, guest, .. } = existing;
+    let (Some(wanted), Some(guest)) = (&vm.spec.replicate, guest) else { return };
+    for failure in guest.mobility.iter().flat_map(|it| &it.replication_failures) {
+        problems.warnings.of_vm(group, vm, failure, || {
+            let problem =
+                wanted.place.problem(format!("the replication of {} {failure}", *vm.name));
+            problem.hint(format!("see `pvesr status` on {}", guest.node))
+        });
+    }
 }

@@ -49,6 +49,7 @@ pub fn update_vms<'a>(
         }
 
         warn_of_gateways(existing, &mut cx.problems);
+        replicas::warn_of_failing_jobs(existing, &mut cx.problems);
         let mut diff = VmDiff::new(existing, ips, &mut cx.problems);
         replicas::add_change(cluster, &mut diff);
         if diff.is_empty() {

@@ -100,6 +100,7 @@ fn adopt_writes_nics_disks_and_cpu_and_knows_a_disk_without_a_serial_after_a_mov
             .get("scsi1")
             .is_some_and(|it| it.contains("size=3G") && !it.contains("serial"))
     );
+    bed.plan(&larger.replace("name: scsi1", "name: data"), &[]).exits(2).says("cannot be renamed");
     let refused = bed.drover(&["destroy", "old", "--yes"]).says("--allow delete-data");
     assert_ne!(refused.code, Some(0));
 }

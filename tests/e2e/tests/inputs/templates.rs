@@ -211,11 +211,14 @@ fn shared_data_configs_are_cloned_whole_or_refused() {
         let lines = groups.iter().map(|(name, vmid)| format!("  {name}: {{template: {vmid}}}\n"));
         format!("{HEAD}defaults: {{start: false}}\ngroups:\n{}", lines.collect::<String>())
     };
+    let mut unexplained = Vec::new();
     for (path, message) in errors(bed.plan(&fleet(&groups), &[])) {
-        let reasons = ["it is locked", "passed through", "cannot copy as a disk"];
-        assert!(reasons.iter().any(|reason| message.contains(reason)), "{path}: {message}");
+        let reasons =
+            ["it is locked", "passed through", "cannot copy as a disk", "QEMU is too old"];
+        unexplained.extend((!reasons.iter().any(|it| message.contains(it))).then_some(message));
         groups.remove(path.split('.').nth(1).unwrap());
     }
+    assert!(unexplained.is_empty(), "{unexplained:#?}");
     let before = bed.guests();
     let vms = bed.apply(&fleet(&groups), &[]).ok().vms();
     assert!(vms.len() == groups.len() && vms.len() > 20);

@@ -40,6 +40,16 @@ fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_
     bed.sandbox("run", &["pve1", "pvesr", "disable", "200-0"]).ok();
     drover(&bed, "apply fleet.yaml --yes").ok().says("replicate");
     drover(&bed, "plan fleet.yaml").ok().says("nothing to change");
+    // The new disk gets the name of the one that has just gone.
+    bed.apply(
+        &fleet(&DB.replace("{name: data, size: 8M, keep: true}", "")),
+        &["--allow", "delete,delete-data"],
+    )
+    .ok();
+    bed.apply(&fleet(&DB.replace("name: data", "name: logs")), &[]).ok();
+    replicate(&bed);
+    assert!(!drover(&bed, "plan fleet.yaml").ok().stderr.contains("fails"));
+    assert_eq!(holders(&bed).len(), 2);
     drover(&bed, "destroy lab --yes --allow delete-data").ok();
     assert_tidy(&bed);
 }
@@ -59,4 +69,30 @@ fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
     eventually("an empty plan", || {
         drover(&bed, "plan fleet.yaml").stdout.contains("nothing to change").then_some(())
     });
+}
+
+#[test]
+fn a_kept_disk_comes_from_its_replica_when_the_system_disk_has_none_and_a_failing_job_is_a_warning()
+{
+    let bed = cluster(&["--nodes", "3"]);
+    bed.apply(&fleet(&DB.replace("vmid", "nodes: [pve2, pve3], vmid")), &[]).ok();
+    label(&bed, 200, "scsi1", "accounts");
+    let (home, target) = (bed.guest(200).node, replicate(&bed));
+    let system = bed.guest(200).volume("scsi0").to_owned();
+    for words in [
+        &["pvesm", "free", &system][..],
+        &["pvesm", "alloc", "local-zfs", "200", "vm-200-disk-0", "8M"],
+    ] {
+        bed.sandbox("run", &[&[&*target], words].concat()).ok();
+    }
+    replicate(&bed);
+    drover(&bed, "plan fleet.yaml")
+        .says(&format!("the replication of db-1 to {target} fails: No common base"));
+    bed.sandbox("run", &[&target, "pvesm", "free", &system]).ok();
+
+    lose(&bed, "node-down", &home);
+    drover(&bed, &format!("node lost {home} --powered-off --yes --allow replace"))
+        .ok()
+        .says("has its `keep` disks from its replica");
+    assert_eq!(found(&bed, 200, "scsi1"), format!("{target} local-zfs accounts"));
 }

@@ -103,10 +103,14 @@ impl NodeChecks<'_> {
         // On another node, a name on local storage is another volume. Only ZFS holds replicas under the same.
         let evictions = self.records.nodes.get(self.node).map_or(&[][..], |node| &node.evictions);
         let was_recovered = |vmid: u32| evictions.iter().any(|it| it.vmid == vmid);
+        let is_replicated_here = |guest: &pb::Guest| {
+            guest.mobility.iter().flat_map(|it| &it.replicas).any(|it| *it == *self.node.name)
+        };
         let may_use = |guest: &&pb::Guest| {
             storage.shared
                 || guest.node == *self.node.name
-                || (storage.r#type == "zfspool" && !was_recovered(guest.vmid))
+                || (storage.r#type == "zfspool"
+                    && (!was_recovered(guest.vmid) || is_replicated_here(guest)))
         };
         let unused = unused(storage, &Vec::from_iter(guests.iter().copied().filter(may_use)));
 
