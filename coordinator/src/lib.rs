@@ -4,6 +4,8 @@ pub mod cli;
 pub mod fleet;
 pub mod images;
 mod pattern;
+mod period;
 pub mod plan;
 pub mod server;
 pub mod store;
+mod vm_document;

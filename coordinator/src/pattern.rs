@@ -4,6 +4,10 @@ use std::collections::BTreeSet;
 
 /// `*` and `?` as in a shell, in time proportional to both lengths.
 pub fn matches(pattern: &str, name: &str) -> bool {
+    // Most names are ruled out by what comes before the first wildcard.
+    if !name.starts_with(pattern.split(['*', '?']).next().unwrap_or_default()) {
+        return false;
+    }
     let name = Vec::from_iter(name.chars());
     let mut ends = BTreeSet::from([0]);
     for part in pattern.chars() {

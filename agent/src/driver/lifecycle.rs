@@ -150,7 +150,8 @@ async fn cancel(exec: &mut Executor) -> Result<&'static str> {
     if !guest.entry.resume || !is_here || exec.is_running() {
         return Ok("cancelled");
     }
-    let restarts = (guest.order.is(OperationKind::Update) || guest.order.is(OperationKind::Move))
+    let restarts = [OperationKind::Update, OperationKind::Move, OperationKind::Restart]
+        .contains(&guest.order.operation.kind())
         && steps::should_start(guest);
     if !restarts || guest.open_swap().is_some() {
         return Ok("cancelled, after it was shut down; it is still off");

@@ -37,8 +37,8 @@ impl Presence {
         } else if same_machine {
             Self::MarkerLost
         } else {
-            let name = config.get("name").map_or("an unnamed VM".into(), |it| format!("VM {it}"));
-            Self::Foreign(format!("{name} on {}", node.as_ref().unwrap_or(&guest.node)))
+            // Without its name, which an operator who is limited to some fleets may not learn.
+            Self::Foreign(format!("another VM on {}", node.as_ref().unwrap_or(&guest.node)))
         }
     }
 }

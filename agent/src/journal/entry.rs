@@ -19,6 +19,9 @@ pub struct Entry {
     pub may_build: bool,
     /// It was running when drover shut it down for a change, and is to be started again.
     pub resume: bool,
+    /// The last revision in which it was seen shut down, so that a restart that is resumed is not made twice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopped_in: Option<u64>,
     pub open: Option<OpenStep>,
     /// The last step, if its command was killed before its worker could be seen, which may have gone on for a while.
     pub cut_short: Option<OpenStep>,

@@ -1,4 +1,4 @@
-//! Sets the size of one group of a fleet, as an autoscaler would, and waits for the VMs.
+//! Applies a fleet file with another count for one group, and waits for the VMs.
 //!
 //! ```sh
 //! cargo run --example scale -- FILE GROUP COUNT [CONSENT...]

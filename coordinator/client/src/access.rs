@@ -23,8 +23,15 @@ pub async fn issue(
     request: pb::AddOperatorRequest,
 ) -> Result<(Credentials, pb::OperatorEntry)> {
     let NewKey { key_pem: key, csr_pem } = NewKey::generate().map_err(Error::other)?;
-    let request = pb::AddOperatorRequest { csr_pem, ..request };
+    let (has_quota, request) = (
+        request.quota.as_ref().is_some_and(|it| *it != pb::Quota::default()),
+        pb::AddOperatorRequest { csr_pem, ..request },
+    );
     let reply = AccessClient::new(channel).add_operator(request).await?.into_inner();
+    // An older coordinator skips the quota. The key goes no further, so that operator is of no use to anyone.
+    if has_quota && reply.operator.as_ref().is_none_or(|it| it.quota.is_none()) {
+        return Err(Error::VersionMismatch("the coordinator's release has no quotas".into()));
+    }
     let addresses =
         if reply.addresses.is_empty() { own.addresses.clone() } else { reply.addresses };
     let issued =

@@ -18,7 +18,7 @@ use crate::{Error, RenewalNotice, Result, Versions, access, config};
 
 /// A connection to the leading coordinator. Clones share it.
 ///
-/// A `target` is `FLEET`, `FLEET/GROUP` or `FLEET/VM`, or empty for everything.
+/// A `target` is `FLEET`, `FLEET/GROUP` or `FLEET/VM`, or empty for everything. `*` and `?` are wildcards.
 #[derive(Clone)]
 pub struct Client {
     channel: Channel,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use drover_proto::pb;
+use drover_proto::pb::apply_reply::Outcome;
 use tonic::{Code, Status};
 
 use crate::{Consent, Consents};
@@ -87,6 +88,20 @@ pub enum Error {
 }
 
 impl Error {
+    /// For a command without a fleet file.
+    pub(crate) fn not_applied(
+        outcome: Outcome,
+        actions: &[pb::Action],
+        refusals: Vec<pb::Failure>,
+    ) -> Self {
+        match outcome {
+            Outcome::Stale => Self::Stale,
+            Outcome::Refused => Self::OperationRefused(refusals),
+            Outcome::NeedsConsent => Self::ConsentMissing(Consent::needed_by(actions)),
+            _ => Self::UnknownReply,
+        }
+    }
+
     /// Whether connecting again may help.
     pub fn is_unreachable(&self) -> bool {
         use Error::{Connect, Disconnected, ReconnectTimeout, Unavailable};

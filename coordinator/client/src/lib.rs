@@ -1,7 +1,8 @@
 //! A client for drover's coordinator. It never prints, prompts or exits.
 //!
 //! [`Client`] connects and makes the simple calls. A change is planned first and then carried out:
-//! [`Plan`] for a fleet file, [`Operation`] for a verb such as `stop`, [`Moves`] for a drain and its like.
+//! [`Plan`] for a fleet file, [`Operation`] for a verb such as `stop`, [`Moves`] for a drain and its like,
+//! [`Scale`] for the size of a group.
 //! [`Watch`] follows the work.
 //!
 //! ```no_run
@@ -27,6 +28,7 @@ mod moves;
 mod operation;
 mod plan;
 mod renewal;
+mod scale;
 mod state;
 mod upload;
 mod version;
@@ -42,6 +44,7 @@ pub use moves::Moves;
 pub use operation::Operation;
 pub use plan::{ApplyEvent, Plan, Scope};
 pub use renewal::{RenewalNotice, RenewalOutcome};
+pub use scale::Scale;
 pub use state::{Changes, Health, RateMeter, TrackedVm, Update, WatchState};
 pub use upload::upload;
 pub use version::Versions;

@@ -45,11 +45,8 @@ impl Moves {
 async fn send(client: &Client, request: pb::MoveRequest) -> Result<pb::MoveReply> {
     let mut moves = MovesClient::new(client.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let reply = moves.r#move(request).await?.into_inner();
-    Err(match reply.outcome() {
-        Outcome::Applied => return Ok(reply),
-        Outcome::Stale => Error::Stale,
-        Outcome::Refused => Error::OperationRefused(reply.refusals),
-        Outcome::NeedsConsent => Error::ConsentMissing(Consent::needed_by(&reply.actions)),
-        Outcome::Busy | Outcome::NeedsUpload | Outcome::Unspecified => Error::UnknownReply,
-    })
+    match reply.outcome() {
+        Outcome::Applied => Ok(reply),
+        other => Err(Error::not_applied(other, &reply.actions, reply.refusals)),
+    }
 }

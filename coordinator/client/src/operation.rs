@@ -16,13 +16,31 @@ pub struct Operation {
 impl Operation {
     /// Makes the dry run. Of `allow`, only `delete-snapshots` changes its result.
     pub async fn plan(client: &Client, verb: Verb, target: &str, allow: &[Allow]) -> Result<Self> {
+        let allow = Allow::names(allow.iter().copied());
+        Self::dry_run(
+            client,
+            target,
+            pb::ActRequest { verb: verb.into(), allow, ..Default::default() },
+        )
+        .await
+    }
+
+    /// Makes the dry run of postponing the expiry of the target's VMs.
+    pub async fn extend(client: &Client, target: &str, seconds: u32) -> Result<Self> {
+        Self::dry_run(
+            client,
+            target,
+            pb::ActRequest { verb: Verb::Extend.into(), seconds, ..Default::default() },
+        )
+        .await
+    }
+
+    async fn dry_run(client: &Client, target: &str, request: pb::ActRequest) -> Result<Self> {
         let request = pb::ActRequest {
-            verb: verb.into(),
             target: Some(to_target(target)),
             dry_run: true,
-            allow: Allow::names(allow.iter().copied()),
-            digest: String::new(),
             takes_skipped: true,
+            ..request
         };
         let reply = client.operators().act(request.clone()).await?.into_inner();
         if reply.outcome() == Outcome::Refused {
@@ -39,11 +57,8 @@ impl Operation {
         let reply = self.client.operators().act(request).await?.into_inner();
         Err(match reply.outcome() {
             Outcome::Applied => return Ok(reply),
-            Outcome::Stale => Error::Stale,
-            Outcome::Refused => Error::OperationRefused(reply.refusals),
-            Outcome::NeedsConsent => Error::ConsentMissing(Consent::needed_by(&reply.actions)),
             Outcome::Busy => Error::Busy(target, None),
-            Outcome::NeedsUpload | Outcome::Unspecified => Error::UnknownReply,
+            other => Error::not_applied(other, &reply.actions, reply.refusals),
         })
     }
 }

@@ -39,11 +39,12 @@ pub(crate) fn check_layers_were_read(
     source: &pb::FleetSource,
     reply: &pb::PlanReply,
 ) -> Result<()> {
-    if reply.reads_layers || source.layers.is_empty() && source.set.is_empty() {
+    if reply.reads_layers
+        || source.layers.is_empty() && source.set.is_empty() && source.targets.is_empty()
+    {
         return Ok(());
     }
-    let message =
-        "the coordinator's release takes one fleet file and no --set; nothing was changed";
+    let message = "the coordinator's release takes one fleet file, and no --set or --target; nothing was changed";
     Err(Error::VersionMismatch(message.into()))
 }
 
@@ -60,7 +61,7 @@ impl Plan {
 
     /// Uploads the images that the coordinator lacks, then has it take on the work, and gives the
     /// plan that it took. `image_path` finds an image from its path as written in the fleet file.
-    /// A plan without actions only clears a halted rollout.
+    /// A plan without actions only clears a halted rollout, and stores settings such as `rollout`.
     pub async fn apply(
         &self,
         allow: &Consents,
@@ -70,18 +71,15 @@ impl Plan {
     ) -> Result<pb::PlanReply> {
         let mut plan = self.reply.clone();
         let (source, digest) = (Some(self.source.clone()), plan.digest.clone());
-        if plan.actions.is_empty() {
-            if plan.halted {
-                // The digest is that of an empty plan, so all this can do is end the halt.
-                let request = pb::ApplyRequest { source, digest, ..Default::default() };
-                self.client.operators().apply(request).await?;
-            }
+        let is_empty = plan.actions.is_empty();
+        if is_empty && !plan.halted && !plan.has_settings {
             return Ok(plan);
         }
         let erases = plan.actions.iter().flat_map(|action| action.erases.clone()).collect();
         let request = pb::ApplyRequest {
             source,
-            digest: if scope == Scope::ThisPlan { digest } else { String::new() },
+            // Nobody was asked about an empty plan, so it must not turn into another.
+            digest: if scope == Scope::ThisPlan || is_empty { digest } else { String::new() },
             allow: Consent::names(allow),
             shown: Some(pb::Shown { erases }),
         };
@@ -94,6 +92,10 @@ impl Plan {
             on_event(ApplyEvent::Submitting);
             let reply = self.client.operators().apply(request.clone()).await?.into_inner();
             let outcome = reply.outcome();
+            // Whatever command has come in between has ended the halt too.
+            if is_empty && !plan.has_settings {
+                return Ok(plan);
+            }
             plan = reply.plan.unwrap_or(plan);
             return Err(match outcome {
                 Outcome::Applied => return Ok(plan),

@@ -37,6 +37,9 @@ pub async fn obtain(
     implied: Option<Allow>,
     run: &RunOptions,
 ) -> Result<Consents> {
+    if run.allow.contains(&Allow::SkipHooks) {
+        terminal::stderr("note: no hook runs for this command, as `--allow skip-hooks` says");
+    }
     let implied = implied.filter(|_| run.yes || !terminal::can_prompt());
     let allowed: Consents = run.allow.iter().copied().chain(implied).map(Consent::Known).collect();
     ask(needs - &allowed, run.yes).await?;

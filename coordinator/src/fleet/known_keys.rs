@@ -25,6 +25,7 @@ pub fn has(keys: &[MapKey], name: &str) -> bool {
 /// Top-level keys that begin so are skipped; they hold anchors.
 pub const EXTENSION: &str = "x-";
 
+pub const VM_COUNT: Shape = Number(0, limits::VMS);
 const SECRET: Shape = Either(&Text, &Map("reference"));
 
 pub static GROUP: LazyLock<Vec<MapKey>> = LazyLock::new(|| settings(Level::Group));
@@ -133,6 +134,19 @@ pub const READY: &[MapKey] = &[
 pub const ROLLOUT: &[MapKey] = &[
     ("canary", "VMs restarted, replaced or moved first", Number(0, limits::VMS)),
     ("max_unavailable", "VMs restarted, replaced or moved at once", Number(1, limits::VMS)),
+    ("pause", "How long one must have been ready before the next goes down, as in 30s", Text),
+];
+
+pub const COUNT: &[MapKey] = &[
+    ("min", "The fewest VMs, and how many it begins with", VM_COUNT),
+    ("max", "The most VMs", VM_COUNT),
+];
+
+pub const HOOKS: &[MapKey] = &[
+    ("after_create", "Once a new VM is built", List(&Text)),
+    ("after_ready", "Whenever drover has brought it up", List(&Text)),
+    ("before_stop", "Before drover stops it, for whatever reason", List(&Text)),
+    ("before_delete", "Before drover deletes it", List(&Text)),
 ];
 
 pub const TEMPLATE: &[MapKey] = &[("tags", "The one template that has all of these", List(&Text))];

@@ -32,6 +32,8 @@ pub struct Definition {
     /// Values for `params`.
     pub set: BTreeMap<String, String>,
     pub counts: BTreeMap<String, u32>,
+    /// The groups and VMs that a plan is limited to. Empty for all.
+    pub targets: Vec<String>,
     /// Where the relative paths in stdin and `set` begin. Empty for the current folder.
     pub folder: PathBuf,
 }
@@ -41,7 +43,11 @@ impl Definition {
     pub fn load(&self) -> Result<pb::FleetSource, pb::Problem> {
         documents::check_file_count(self.files.len())?;
         self.refuse_repeats()?;
-        let mut source = pb::FleetSource { counts: self.counts.clone(), ..self.names() };
+        let mut source = pb::FleetSource {
+            counts: self.counts.clone(),
+            targets: self.targets.clone(),
+            ..self.names()
+        };
         let mut room = limits::FILE_BYTES;
         for (index, file) in self.files.iter().enumerate() {
             let text = self.read_file(file, &mut room)?;
@@ -53,12 +59,7 @@ impl Definition {
         if !self.set.is_empty() {
             source.set_folder = self.folder_from_first(Path::new(STDIN))?;
         }
-        let fleet_file = &self.first_file();
-        let mut recorder = Recorder { fleet_file, found: pb::FleetSource::default(), bytes: 0 };
-        if let Some(problem) = parse::parse_with(&source, &mut recorder).private_key {
-            return Err(problem);
-        }
-        Ok(pb::FleetSource { files: recorder.found.files, env: recorder.found.env, ..source })
+        with_references(source, &self.first_file())
     }
 
     /// The source as far as it is known before any file is read.
@@ -133,6 +134,26 @@ impl Definition {
             room.checked_sub(bytes.len()).ok_or_else(|| documents::too_large(self.files.len()))?;
         text::decode(&bytes).map_err(|why| refuse(why).hint("save it as UTF-8 text"))
     }
+}
+
+/// For a fleet file that a command has written, whose paths begin in the current folder.
+pub fn load_text(name: &str, text: String) -> Result<pb::FleetSource, pb::Problem> {
+    with_references(
+        pb::FleetSource { file_name: name.into(), text, ..Default::default() },
+        Path::new(""),
+    )
+}
+
+/// Adds the files and variables that the source refers to.
+fn with_references(
+    source: pb::FleetSource,
+    fleet_file: &Path,
+) -> Result<pb::FleetSource, pb::Problem> {
+    let mut recorder = Recorder { fleet_file, found: pb::FleetSource::default(), bytes: 0 };
+    if let Some(problem) = parse::parse_with(&source, &mut recorder, &|_, _| 0).private_key {
+        return Err(problem);
+    }
+    Ok(pb::FleetSource { files: recorder.found.files, env: recorder.found.env, ..source })
 }
 
 fn name_of(file: &Path) -> String {

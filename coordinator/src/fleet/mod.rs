@@ -79,6 +79,7 @@ mod sections {
     pub mod images;
     pub mod layers;
     pub mod networks;
+    pub mod operating;
     mod options;
     mod plain_settings;
     mod ssh_keys;
@@ -95,7 +96,8 @@ mod yaml {
 
 pub use input::Input;
 pub use load::{Definition, load, local_path};
-pub(crate) use load::{folder_of, path_between};
+pub(crate) use load::{folder_of, load_text, path_between};
+pub(crate) use parse::parse_reaching;
 pub use parse::{Parsed, parse};
 pub use redaction::Redactions;
 pub use schema::schema;

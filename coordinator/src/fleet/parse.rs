@@ -13,10 +13,11 @@ use super::read::resolver::{PRIVATE_KEY, Resolver, USE_PUBLIC_KEY};
 use super::read::{Field, Fields, Layered, Reader, references, values};
 use super::sections::group::{self, FleetContext, GroupDraft};
 use super::sections::layers::{Definitions, GroupLayer};
+use super::sections::operating::Count;
 use super::sections::{cross_checks, images, networks};
 use super::text::{has_private_key, quoted, suggest};
 use super::yaml::tree::{Node, Position};
-use super::{Fleet, Input, Redactions, Secret, Span, Spanned, known_keys, limits};
+use super::{Bounds, Fleet, Input, Redactions, Secret, Span, Spanned, known_keys, limits};
 
 #[derive(Debug, Default)]
 pub struct Parsed {
@@ -31,7 +32,15 @@ pub struct Parsed {
 }
 
 pub fn parse(source: &pb::FleetSource) -> Parsed {
-    parse_with(source, &mut &*source).parsed
+    parse_reaching(source, &|_, _| 0)
+}
+
+/// For a fleet and a group: one more than the highest index that a VM of it has.
+pub(crate) type Reach<'a> = &'a dyn Fn(&str, &str) -> u32;
+
+/// A group with bounds also gets the spare VMs within `reach`, which a lowered `max` would leave out.
+pub(crate) fn parse_reaching(source: &pb::FleetSource, reach: Reach) -> Parsed {
+    parse_with(source, &mut &*source, reach).parsed
 }
 
 pub(super) struct Outcome {
@@ -40,7 +49,11 @@ pub(super) struct Outcome {
     pub private_key: Option<pb::Problem>,
 }
 
-pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) -> Outcome {
+pub(super) fn parse_with(
+    source: &pb::FleetSource,
+    resolver: &mut dyn Resolver,
+    reach: Reach,
+) -> Outcome {
     // With no fleet, nothing tells a private key in `ssh_keys` from one that user data needs.
     let unread = |errors: Vec<pb::Problem>, warnings| {
         let holds_key = Input::all(source).any(|input| has_private_key(input.text()));
@@ -57,8 +70,12 @@ pub(super) fn parse_with(source: &pb::FleetSource, resolver: &mut dyn Resolver) 
     };
     let start = Position { line: root.position.line, ..Position::default() };
     let key = root.entries().first().map_or(start, |(key, _)| key.position);
-    let fleet =
-        fleet(&mut r, &Field { node: &root, key, path: String::new(), shape: Shape::Text }, source);
+    let fleet = fleet(
+        &mut r,
+        &Field { node: &root, key, path: String::new(), shape: Shape::Text },
+        source,
+        reach,
+    );
     let (mut errors, mut warnings) = (r.errors.in_file_order(), r.warnings.in_file_order());
     let Secrets { params: secret_params, redactions } = secrets;
     redactions.apply(errors.iter_mut().chain(&mut warnings));
@@ -97,7 +114,7 @@ fn refuse_private_keys(r: &mut Reader, root: &Node) {
     });
 }
 
-fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet> {
+fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource, reach: Reach) -> Option<Fleet> {
     let f = r.map(root, known_keys::TOP)?;
     version(r, root, &f);
     let name =
@@ -114,10 +131,18 @@ fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet
     let defaults = defaults.unwrap_or_else(GroupLayer::unreadable);
 
     let groups = r.required(root, &f, "groups", "{web: {image: ./disk.qcow2}}")?;
-    let (drafts, mut broken_groups) = drafts(r, groups, &definitions, &defaults, source)?;
-    let counts = drafts
-        .iter()
-        .map(|it| (it.name.to_string(), Some(*it.count).filter(|_| !it.count_is_guessed)));
+    let (mut drafts, mut broken_groups) = drafts(r, groups, &definitions, &defaults, source)?;
+    for (draft, fleet) in
+        drafts.iter_mut().filter(|it| it.bounds.is_some()).zip(name.iter().cycle())
+    {
+        draft.count.value = reach(fleet, &draft.name).max(*draft.count);
+    }
+    let counts = drafts.iter().map(|it| {
+        (
+            it.name.to_string(),
+            Some(*it.count).filter(|_| !it.count_is_guessed && it.bounds.is_none()),
+        )
+    });
     let scope = Scope {
         vars: vars.keys().cloned().collect(),
         groups: broken_groups.iter().map(|name| (name.clone(), None)).chain(counts).collect(),
@@ -149,6 +174,12 @@ fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource) -> Option<Fleet
     let name = name.or_else(|| "fleet".parse().ok().map(Spanned::nowhere))?;
     let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups, flawed: false };
     cross_checks::check(r, &mut fleet);
+    for group in &mut fleet.groups {
+        if let Some(Bounds { min, .. }) = group.bounds {
+            let size = source.counts.get(group.name.as_str()).copied().unwrap_or(min);
+            group.choose_vms(|vm| vm.index < size);
+        }
+    }
     mark_flawed_groups(&mut fleet, r.errors.paths());
     named.then_some(fleet)
 }
@@ -259,7 +290,21 @@ fn draft(
     let (name, layer) = (Spanned { value: name, place }, layer?);
     let written = layer.count.over(&defaults.count);
     let count_is_guessed = written.is_invalid();
-    let written = written.into_option().unwrap_or_else(|| name.with(1));
-    let count = written.with(count_flag.unwrap_or(written.value));
-    Some(GroupDraft { name, layer, count, written_count: written.value, count_is_guessed })
+    let written = written.into_option().unwrap_or_else(|| name.with(Count::Fixed(1)));
+    let (written_count, count, bounds) = match written.value {
+        Count::Fixed(count) => (count, count_flag.unwrap_or(count), None),
+        Count::Within(bounds @ Bounds { min, max }) => {
+            if let Some(size) = count_flag.filter(|size| !(min..=max).contains(size)) {
+                let message = format!("--count gives {key} {size} VMs, outside its bounds");
+                r.error(
+                    &written.place,
+                    message,
+                    format!("choose from {min} to {max}, or change `count`"),
+                );
+            }
+            (max, max, Some(bounds))
+        }
+    };
+    let count = written.with(count);
+    Some(GroupDraft { name, layer, count, bounds, written_count, count_is_guessed })
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::known_keys::{self, MapKey};
 
 /// Each `Shape::Map`: its name, its keys, and which of them it requires.
-fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 19] {
+fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 21] {
     [
         ("group", &known_keys::GROUP, &[]),
         ("override", &known_keys::OVERRIDE, &[]),
@@ -18,6 +18,8 @@ fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]);
         ("data_disk", known_keys::DATA_DISK, &["name", "size"]),
         ("pci", known_keys::PCI, &["mapping"]),
         ("rollout", known_keys::ROLLOUT, &[]),
+        ("count", known_keys::COUNT, &["min", "max"]),
+        ("hooks", known_keys::HOOKS, &[]),
         ("ha", &known_keys::HA, &[]),
         ("pci_options", &known_keys::PCI_OPTIONS, &[]),
         ("template", known_keys::TEMPLATE, &["tags"]),

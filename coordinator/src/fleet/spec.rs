@@ -48,9 +48,43 @@ pub struct Group {
     pub after: Vec<Spanned<GroupName>>,
     /// What its VMs are without overrides; checked even when `count` is 0.
     pub spec: Arc<VmSpec>,
+    /// With `bounds`, its least, until the coordinator has chosen the members from these and `spare`.
     pub vms: Vec<Vm>,
+    pub bounds: Option<Bounds>,
+    /// The further VMs that a group with `bounds` may have.
+    pub spare: Vec<Vm>,
     /// An error may have cost it a key, so it says nothing reliable about VMs that exist.
     pub flawed: bool,
+}
+
+/// `count: {min, max}`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub min: u32,
+    pub max: u32,
+}
+
+/// In the order of a VM's life. The names are stored, and hooks are told them.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Display,
+    EnumString,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum HookEvent {
+    AfterCreate,
+    AfterReady,
+    BeforeStop,
+    BeforeDelete,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
@@ -128,6 +162,10 @@ pub struct VmSpec {
     pub replace_on: ReplaceOn,
     pub on_storage_change: OnStorageChange,
     pub rollout: Rollout,
+    /// An event without hooks is left out.
+    pub hooks: BTreeMap<HookEvent, Vec<Spanned<String>>>,
+    /// In seconds.
+    pub expires: Option<Spanned<u32>>,
     /// The VM exists already, under its VMID, and its name is only drover's handle for it.
     pub adopted: bool,
     /// Keys left out because of an error. The planner reports nothing that only their defaults would cause.
@@ -191,16 +229,19 @@ pub struct ReplaceOn {
 pub struct Rollout {
     pub canary: u32,
     pub max_unavailable: u32,
+    /// How long a VM must have been ready before the next goes down.
+    #[serde(default)]
+    pub pause_seconds: u32,
 }
 
 impl Default for Rollout {
     fn default() -> Self {
-        Self { canary: 1, max_unavailable: 1 }
+        Self { canary: 1, max_unavailable: 1, pause_seconds: 0 }
     }
 }
 
 impl Rollout {
-    pub const ALL: Self = Self { canary: u32::MAX, max_unavailable: u32::MAX };
+    pub const ALL: Self = Self { canary: u32::MAX, max_unavailable: u32::MAX, pause_seconds: 0 };
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -384,9 +425,24 @@ impl CloudInit {
 }
 
 impl Group {
+    /// Its VMs, and the spare ones.
+    pub(crate) fn possible_vms(&self) -> impl Iterator<Item = &Vm> {
+        self.vms.iter().chain(&self.spare)
+    }
+
+    /// Makes those that pass the test its VMs, and the others spare.
+    pub(crate) fn choose_vms(&mut self, is_member: impl Fn(&Vm) -> bool) {
+        let mut all = std::mem::take(&mut self.vms);
+        all.append(&mut self.spare);
+        all.sort_by_key(|vm| vm.index);
+        (self.vms, self.spare) = all.into_iter().partition(is_member);
+        self.count.value = self.vms.len().try_into().unwrap_or(u32::MAX);
+    }
+
     /// Its own spec, and that of each VM that has another.
     pub(crate) fn specs(&self) -> impl Iterator<Item = &VmSpec> {
-        let own = self.vms.iter().map(|vm| &vm.spec).filter(|spec| !Arc::ptr_eq(spec, &self.spec));
+        let own =
+            self.possible_vms().map(|vm| &vm.spec).filter(|spec| !Arc::ptr_eq(spec, &self.spec));
         [&self.spec].into_iter().chain(own).map(Arc::as_ref)
     }
 }
@@ -402,7 +458,7 @@ impl Fleet {
     /// Every use of an image, by a group or by an override in it.
     pub fn images(&self) -> impl Iterator<Item = (&Group, &Arc<Image>)> {
         self.groups.iter().flat_map(|group| {
-            let overridden = group.vms.iter().map(|vm| &vm.spec);
+            let overridden = group.possible_vms().map(|vm| &vm.spec);
             let overridden = overridden.filter(|spec| spec.source != group.spec.source);
             std::iter::once(&group.spec).chain(overridden).filter_map(move |spec| {
                 match &spec.source.value {
@@ -434,6 +490,7 @@ impl VmSpec {
             protect: false, options: BTreeMap::new(), adopted: false, broken: Vec::new(),
             boot_disk_options: Options::default(), ha_options: Options::default(), replicate: None,
             firewall: None, smbios: BTreeMap::new(),
+            hooks: BTreeMap::new(), expires: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use drover_proto::pb;
-use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 
 use super::error::{invalid, unavailable};
 use super::{Result, Settings};
@@ -19,36 +19,43 @@ pub struct Http {
 
 impl Http {
     pub fn new(settings: &Settings) -> Result<Self> {
-        // Fails only when a provider is already installed.
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is our one provider"
-        )]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let private =
-            settings.ca_file.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
         let silence = Duration::from_secs(settings.silence_seconds.max(1).into());
-        let builder = || {
-            Client::builder()
-                .user_agent(concat!("drover/", env!("CARGO_PKG_VERSION")))
-                // A referrer would pass a signed URL on to the next server.
-                .referer(false)
-                .connect_timeout(silence)
-                .read_timeout(silence)
-        };
-        let client = builder()
-            .tls_certs_merge(private.clone())
-            .build()
-            // A machine with no system certificates can still fetch over plain HTTP.
-            .or_else(|_| builder().tls_certs_only(private).build())
-            .map_err(|error| bad_ca(format!("cannot set up HTTPS: {}", cause(&error))))?;
+        let client = client(settings, |it| it.connect_timeout(silence).read_timeout(silence))?;
         Ok(Self { client, retries: settings.retries })
+    }
+
+    /// For a POST, which a redirect would turn into a GET that succeeds and does nothing.
+    pub(crate) fn without_redirects(settings: &Settings) -> Result<Client> {
+        client(settings, |it| it.redirect(reqwest::redirect::Policy::none()))
     }
 
     pub(super) fn get(&self, url: &Url) -> RequestBuilder {
         // Checksums and ranges are about the file as it is stored.
         self.client.get(url.clone()).header("accept-encoding", "identity")
     }
+}
+
+fn client(settings: &Settings, tune: impl Fn(ClientBuilder) -> ClientBuilder) -> Result<Client> {
+    // Fails only when a provider is already installed.
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is our one provider")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+
+    let private =
+        settings.ca_file.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
+    // A referrer would pass a signed URL on to the next server.
+    let builder = || {
+        tune(
+            Client::builder()
+                .user_agent(concat!("drover/", env!("CARGO_PKG_VERSION")))
+                .referer(false),
+        )
+    };
+    builder()
+        .tls_certs_merge(private.clone())
+        .build()
+        // A machine with no system certificates can still fetch over plain HTTP.
+        .or_else(|_| builder().tls_certs_only(private).build())
+        .map_err(|error| bad_ca(format!("cannot set up HTTPS: {}", cause(&error))))
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
@@ -154,7 +161,7 @@ const CHECK_NETWORK: &str =
     "check that the coordinator can reach the host, through `https_proxy` if it needs one";
 
 /// The innermost error, which is the one that says what happened.
-fn cause(error: &(dyn Error + 'static)) -> String {
+pub fn cause(error: &(dyn Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |error| (*error).source());
     chain.last().unwrap_or(error).to_string()
 }

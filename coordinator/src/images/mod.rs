@@ -21,6 +21,7 @@ mod store;
 mod unpack;
 
 pub use checksum::{Checksum, resolve_checksum, verify_local};
+pub(crate) use http::cause;
 pub use http::{Http, shown_url};
 pub use probe::{Probe, probe_file, probe_file_with_sha512, probe_peek, probe_url};
 pub use settings::Settings;

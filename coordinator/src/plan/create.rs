@@ -36,7 +36,10 @@ pub fn create_vms<'a>(
     resources: &mut Resources<'a>,
 ) -> Vec<(usize, Load)> {
     let cluster = resources.capacity.cluster;
-    let foreign = cluster.guests.values().filter(|guest| !guest.template && guest.mark.is_none());
+    let foreign = cluster
+        .guests
+        .values()
+        .filter(|guest| !guest.template && guest.mark.is_none() && !cluster.hides_name_of(guest));
     let foreign: BTreeMap<_, _> = foreign.map(|guest| (guest.name.as_str(), *guest)).collect();
     let (mut vms, mut loads, mut presets) = (Plan::default(), Vec::new(), Presets::default());
     let mut windows_vms = Vec::new();

@@ -12,16 +12,20 @@
 //! `recover/` is a second entry point, which rebuilds lost records from the VMs' markers, and `moves/`
 //! a third, for the commands that move VMs without a file. `rules.rs` says which placement rules are broken.
 //!
+//! `scaling.rs` first chooses the VMs of a group with bounds. `expiry.rs` comes last, and `quota.rs` judges the result.
+//!
 //! Every stage continues after an error, so that one run reports them all. Groups are planned in
 //! the order of their names, so their order in the file decides nothing.
 
 mod adopt;
 mod allocate;
+mod amendments;
 mod cluster;
 mod context;
 mod create;
 mod diff;
 mod erasure;
+pub(crate) mod expiry;
 mod firewall;
 mod guest_spec;
 mod model;
@@ -29,10 +33,12 @@ pub(crate) mod moves;
 mod namesakes;
 mod placement;
 mod planner;
+pub(crate) mod quota;
 mod recover;
 mod replace;
 mod replication;
 pub(crate) mod rules;
+pub(crate) mod scaling;
 mod sources;
 mod startable;
 #[cfg(test)]
@@ -41,6 +47,7 @@ mod update;
 mod windows_names;
 
 pub use allocate::another_vmid;
+pub(crate) use amendments::add_clause;
 pub use cluster::{Joined, UnreadGuests};
 pub use erasure::{Erasure, Refusal, Snapshots, check_old_agent_power, protected, protection_of};
 pub use erasure::{delete_action, delete_now, retry_erasure, retry_may_erase, volumes_of};
@@ -49,6 +56,7 @@ pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, a
 pub use model::{NodePolicy, Policy, Ratio};
 pub use moves::{MoveInput, MovePlan, drain};
 pub use placement::reserved_memory;
+pub(crate) use planner::plan_part;
 pub use planner::{plan, plan_with, plan_within};
 pub use recover::{Recovered, Recovery, recover};
 pub use replace::{follow_vm, replace_now, replacement};

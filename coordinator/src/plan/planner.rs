@@ -5,16 +5,17 @@ use drover_proto::pb::action::Kind;
 
 use super::adopt::adopt_vms;
 use super::allocate::{IdAllocator, VmidAllocator, assign_addresses};
+use super::amendments::Amendments;
 use super::cluster::Cluster;
 use super::context::{Context, Resources};
 use super::create::{Draft, create_vms};
-use super::diff::diff_fleet;
+use super::diff::{Part, diff_fleet};
 use super::erasure::Snapshots;
 use super::model::{Input, Plan, Problems, list};
-use super::namesakes;
 use super::placement::{Capacity, Forecast, place_vms};
 use super::sources::TemplateCopies;
 use super::update::{check_rules, update_vms};
+use super::{expiry, namesakes};
 use crate::store::Scope;
 
 /// What it would take to make the clusters match the fleet, or every reason why they cannot.
@@ -32,12 +33,22 @@ pub fn plan_within(
     snapshots: Snapshots,
     scope: &Scope,
 ) -> Result<Plan, Vec<pb::Problem>> {
+    plan_part(input, snapshots, scope, None)
+}
+
+/// The same for some VMs. What the file would change of the others is neither planned nor checked.
+pub fn plan_part(
+    input: &Input,
+    snapshots: Snapshots,
+    scope: &Scope,
+    part: Part,
+) -> Result<Plan, Vec<pb::Problem>> {
     let mut clusters = Cluster::all(input.records, input.inventories);
     clusters.values_mut().for_each(|cluster| cluster.scope = Some(scope));
     let mut problems = Problems::default();
     let mut plan = Plan::default();
 
-    let diff = diff_fleet(input, &clusters, &mut plan, &mut problems);
+    let diff = diff_fleet(input, &clusters, part, &mut plan, &mut problems);
     if let Some(warning) = namesakes::warning(input, scope) {
         problems.warnings.add(warning);
     }
@@ -46,6 +57,9 @@ pub fn plan_within(
     for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {
         plan_cluster(&mut cx, cluster, snapshots);
     }
+    let mut amendments = Amendments::new(&mut cx.plan);
+    amendments.retry_failed_hooks(&diff);
+    expiry::plan(&diff, &clusters, &mut amendments, &mut cx.problems);
     let plan = if input.fleet.flawed { Plan::default() } else { cx.plan };
     Ok(Plan { warnings: cx.problems.finish()?, ..plan })
 }

@@ -18,7 +18,10 @@ pub fn check_windows_names(cluster: &Cluster, new_vms: &[&NewVm], problems: &mut
     if new_vms.is_empty() {
         return;
     }
-    let existing = cluster.guests.values().filter(|guest| guest.windows && !guest.template);
+    let existing = cluster
+        .guests
+        .values()
+        .filter(|guest| guest.windows && !guest.template && !cluster.hides_name_of(guest));
     let mut taken: BTreeMap<_, _> =
         existing.map(|it| (computer_name(&it.name), (it.name.as_str(), Some(*it)))).collect();
     for NewVm { group, vm, .. } in new_vms {

@@ -57,15 +57,17 @@ pub async fn ask(coordinator: &Coordinator, node: &NodeId, body: query::Body) ->
 const MAX_FOLLOW_UPS: usize = 2;
 
 pub async fn inventories(coordinator: &Coordinator) -> Inventories {
-    inventories_trying(coordinator, &[]).await
+    inventories_where(coordinator, |_| true, &[]).await
 }
 
-/// Each also says which of `options` its node's `qm` refuses.
-pub async fn inventories_trying(
+/// Of the clusters that pass the test. Each also says which of `options` its node's `qm` refuses.
+pub async fn inventories_where(
     coordinator: &Coordinator,
+    is_wanted: impl Fn(&ClusterName) -> bool,
     options: &[pb::QmOption],
 ) -> Inventories {
-    let nodes: Vec<NodeId> = coordinator.read().links.keys().cloned().collect();
+    let nodes: Vec<NodeId> =
+        coordinator.read().links.keys().filter(|node| is_wanted(&node.cluster)).cloned().collect();
     let clusters = nodes.chunk_by(|a, b| a.cluster == b.cluster);
     let answers = join_all(clusters.map(|nodes| of_cluster(coordinator, nodes, options))).await;
     answers.into_iter().flatten().collect()

@@ -2,11 +2,14 @@
 //!
 //! A command arrives in `rpc`, passes `auth`, and becomes changed records in `operations`. `reconcile`
 //! turns the records into assignments and takes in the agents' reports, and `status` shows the result.
+//! `hooks` and `expiry` are work that the coordinator does itself.
 
 mod admin;
 mod agents;
 mod auth;
 mod data_dir;
+mod expiry;
+mod hooks;
 mod images;
 mod monitor;
 mod operations;

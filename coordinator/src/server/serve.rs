@@ -18,9 +18,9 @@ use super::data_dir::{self, Location, settings, stores};
 use super::monitor::Probes;
 use super::process::ProcessState;
 use super::reconcile::control_loop;
-use super::rpc;
 use super::standby::election;
 use super::state::Coordinator;
+use super::{expiry, rpc};
 use crate::store::{Lease, Store};
 
 /// Runs until told to stop. Agents go on with what they have accepted.
@@ -88,6 +88,7 @@ async fn lead(process: Arc<ProcessState>, mut store: Box<dyn Store>, lease: Leas
         () = lease.lost() => {}
         served = server => served?,
         ended = tokio::spawn(cleanup::run(coordinator.clone())) => ended?,
+        ended = tokio::spawn(expiry::run(coordinator.clone())) => ended?,
         ended = tokio::spawn(control_loop::run(coordinator.clone())) => ended?,
         ended = tokio::spawn(control_loop::resolve_collisions(coordinator.clone())) => ended?,
         ended = tokio::spawn(control_loop::replan_stranded(coordinator.clone())) => ended?,

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use crate::pattern::matches;
 use crate::server::prelude::*;
 
 const MAX_NAMES_IN_HINT: usize = 8;
+/// Bounds the work of matching a pattern.
+const MAX_PATH: usize = 512;
 
 pub enum Target {
     /// Every fleet of the scope.
@@ -12,6 +15,12 @@ pub enum Target {
     Fleet(String),
     /// A group or a VM of the fleet; a name that is both means the group, which holds the VM.
     Part(String, String),
+    /// The same two with wildcards, among the fleets of the scope.
+    Pattern {
+        scope: Scope,
+        fleet: String,
+        part: Option<String>,
+    },
 }
 
 impl Target {
@@ -20,10 +29,23 @@ impl Target {
     pub fn exact(records: &Records, scope: &Scope, path: &str) -> Result<Self> {
         let target = match path.trim_end_matches('/').split_once('/') {
             None if path.is_empty() => return Ok(Self::All(scope.clone())),
+            _ if path.len() > MAX_PATH => {
+                return Err(Status::invalid_argument("that target is longer than any name"));
+            }
+            parts if path.contains(['*', '?']) => Self::Pattern {
+                scope: scope.clone(),
+                fleet: parts.map_or(path.trim_end_matches('/'), |(fleet, _)| fleet).to_owned(),
+                part: parts.map(|(_, part)| part.to_owned()),
+            },
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        let exists = visible(records, scope).any(|record| target.contains(record));
+        let is_scaled = |fleet: &FleetRecord| {
+            scope.covers(&fleet.name)
+                && fleet.scaled.keys().any(|group| target.has_group(&fleet.name, group))
+        };
+        let exists = records.fleets.values().any(is_scaled)
+            || visible(records, scope).any(|record| target.contains(record));
         if exists { Ok(target) } else { Err(target.not_found(records, scope)) }
     }
 
@@ -37,13 +59,31 @@ impl Target {
     }
 
     pub fn contains(&self, record: &GuestRecord) -> bool {
-        record.vm().is_some_and(|vm| match self {
-            Self::All(scope) => scope.covers(&vm.fleet),
-            Self::Fleet(fleet) => *vm.fleet == **fleet,
-            Self::Part(fleet, part) => {
-                *vm.fleet == **fleet && (*vm.group == **part || *record.name == **part)
-            }
+        record.vm().is_some_and(|vm| {
+            self.has_group(&vm.fleet, &vm.group) || self.has_group(&vm.fleet, &record.name)
         })
+    }
+
+    fn has_group(&self, fleet: &str, group: &str) -> bool {
+        match self {
+            Self::Part(own, part) => own == fleet && part == group,
+            Self::Pattern { scope, fleet: pattern, part: Some(part) } => {
+                matches(pattern, fleet) && scope.covers(fleet) && matches(part, group)
+            }
+            _ => self.has_fleet(fleet),
+        }
+    }
+
+    /// Whether it names the fleet as a whole.
+    pub fn has_fleet(&self, fleet: &str) -> bool {
+        match self {
+            Self::All(scope) => scope.covers(fleet),
+            Self::Fleet(own) => own == fleet,
+            Self::Pattern { scope, fleet: pattern, part: None } => {
+                matches(pattern, fleet) && scope.covers(fleet)
+            }
+            Self::Part(..) | Self::Pattern { .. } => false,
+        }
     }
 
     /// Sorted by fleet, group and index.
@@ -68,6 +108,10 @@ impl Target {
             }
             Self::Part(fleet, _) | Self::Fleet(fleet) => {
                 format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one")
+            }
+            Self::Pattern { fleet, part, .. } => {
+                let part = part.as_ref().map(|part| format!("/{part}")).unwrap_or_default();
+                format!("no VM matches `{fleet}{part}`; `drover status` lists them")
             }
             Self::All(_) => "there are no VMs".to_owned(),
         })

@@ -3,7 +3,9 @@
 use drover_proto::{FleetName, ImageKey, NodeId, Uid, pb};
 use serde::{Deserialize, Serialize};
 
-use super::{FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, TokenRecord};
+use super::{
+    Clock, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, TokenRecord,
+};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -23,6 +25,7 @@ pub enum Change {
     PutSecret(SealedSecret),
     DropSecret(String),
     SetEpoch(u64),
+    SetClock(Clock),
     Log(Uid, pb::Event),
     /// The entry outlives its fleet.
     History(pb::HistoryEntry),

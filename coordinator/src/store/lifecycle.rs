@@ -113,9 +113,9 @@ impl GuestRecord {
         self.lifecycle().work().is_some()
     }
 
-    /// Whether work is under way or queued.
+    /// Whether work is under way or queued, or a hook is due.
     pub fn is_busy(&self) -> bool {
-        !matches!(self.lifecycle(), Lifecycle::Idle(_))
+        !matches!(self.lifecycle(), Lifecycle::Idle(_)) || self.next_hook().is_some()
     }
 
     /// Whether it is being brought to its guest spec, and so may wait for an image, a template or a
@@ -174,7 +174,7 @@ impl GuestRecord {
     }
 
     pub(crate) fn queued_move(&self) -> Option<&pb::Destination> {
-        self.queued.as_ref()?.errand.moving()
+        self.queued.as_ref().filter(|queued| !queued.deletes)?.errand.moving()
     }
 
     pub(crate) fn move_under_way(&self) -> Option<&pb::Destination> {
@@ -213,7 +213,9 @@ impl GuestRecord {
 
     /// Whether its queued replace cannot begin before it has a scratch VM on its new node.
     pub fn needs_another_donor(&self, records: &Records) -> bool {
-        let stranded = |queued: &QueuedChange| self.has_left_donor(&queued.errand, records);
+        let stranded = |queued: &QueuedChange| {
+            queued.hooks.is_none() && self.has_left_donor(&queued.errand, records)
+        };
         self.queued.as_deref().is_some_and(stranded) && !self.is_underway()
     }
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod change;
+mod hook_calls;
 mod lease;
 mod lifecycle;
 mod model;
@@ -17,8 +18,11 @@ pub use backend::Store;
 pub use change::{Change, SealedSecret};
 pub use lease::Lease;
 pub use lifecycle::{EndState, Lifecycle, MAX_COLLISIONS, Work};
-pub use model::fleet::FleetRecord;
+pub use model::clock::Clock;
+pub use model::expiry::Expiry;
+pub use model::fleet::{FleetRecord, ScaledGroup};
 pub use model::guest::{GroupKey, GuestRecord, QueuedChange, Reservation, Role, VmRole, VmVersion};
+pub use model::hooks::{Cause, HookCall, HookState};
 pub use model::image::{ImageRecord, ImageSource};
 pub use model::node::{NodeRecord, TokenRecord, TokenScope};
 pub use model::operator::{OperatorRecord, Scope};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use drover_proto::{ClusterName, FleetName, ImageKey, NodeId, Uid};
 
 use super::{
-    Change, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, Row, TokenRecord,
-    VmRole,
+    Change, Clock, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, Row,
+    TokenRecord, VmRole,
 };
 use crate::fleet::Rollout;
 
@@ -21,6 +21,7 @@ pub struct Records {
     pub operators: BTreeMap<String, OperatorRecord>,
     /// Rises with every start of a coordinator.
     pub epoch: u64,
+    pub clock: Clock,
 }
 
 impl Records {
@@ -43,8 +44,19 @@ impl Records {
     /// A fleet's record after a command given now.
     pub(crate) fn commanded(&self, fleet: &FleetName, operator: &str) -> FleetRecord {
         let (fresh, held) = (FleetRecord::commanded_by(fleet, operator), self.fleets.get(fleet));
-        let Some(FleetRecord { rollouts, forgotten, .. }) = held.cloned() else { return fresh };
-        FleetRecord { rollouts, forgotten, ..fresh }
+        let Some(FleetRecord { rollouts, forgotten, scaled, .. }) = held.cloned() else {
+            return fresh;
+        };
+        FleetRecord { rollouts, forgotten, scaled, ..fresh }
+    }
+
+    /// The stored images that `scale` may need, each with its group as `FLEET/GROUP`.
+    pub(crate) fn images_for_scaling(&self) -> impl Iterator<Item = (&ImageKey, String)> {
+        self.fleets.values().flat_map(|fleet| {
+            fleet.scaled.iter().flat_map(move |(name, group)| {
+                group.images.iter().map(move |key| (key, format!("{}/{name}", fleet.name)))
+            })
+        })
     }
 
     /// A node of the guest's cluster.
@@ -88,6 +100,7 @@ impl Records {
             Change::DropToken(id) => _ = self.tokens.remove(&id),
             Change::PutOperator(record) => _ = self.operators.insert(record.name.clone(), record),
             Change::SetEpoch(epoch) => self.epoch = epoch,
+            Change::SetClock(clock) => self.clock = clock,
             Change::PutSecret(_) | Change::DropSecret(_) => {}
             Change::Log(..) | Change::History(_) | Change::Expire(_) => {}
         }

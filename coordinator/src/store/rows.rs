@@ -29,6 +29,7 @@ impl Row {
             "operator" => from_str(body).map(Change::PutOperator),
             "secret" => from_str(body).map(Change::PutSecret),
             "epoch" => from_str(body).map(Change::SetEpoch),
+            "clock" => from_str(body).map(Change::SetClock),
             _ => bail!("the store holds a record of unknown kind `{kind}`"),
         };
         change.with_context(|| format!("the store's record of {kind} {key} is damaged"))
@@ -104,6 +105,7 @@ impl<'a> Batch<'a> {
                 Change::PutSecret(record) => batch.put("secret", &record.digest, record)?,
                 Change::DropSecret(digest) => batch.remove("secret", digest),
                 Change::SetEpoch(epoch) => batch.put("epoch", &"", epoch)?,
+                Change::SetClock(clock) => batch.put("clock", &"", clock)?,
                 Change::Log(uid, _) if batch.dropped_guests.contains(uid.as_str()) => {}
                 Change::Log(uid, event) => batch.events.push((uid.as_str(), event)),
                 Change::History(entry) => batch.history.push(entry),

@@ -6,26 +6,37 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Result, anyhow};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use drover_proto::{SecretFiles, Uid, pb};
+use drover_proto::{FleetName, SecretFiles, Uid, pb};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::rand::{SystemRandom, generate};
 
-use super::{Change, Dump, GuestRecord, Records, Row, SealedSecret, Store};
+use super::{Change, Dump, FleetRecord, GuestRecord, Records, Row, SealedSecret, Store};
 
 /// `load` must come before the first commit.
 pub struct SealingStore {
     store: Box<dyn Store>,
     files: SecretFiles,
     key: LessSafeKey,
-    /// The digests of the secrets that each guest names, if it names any.
-    named: HashMap<Uid, BTreeSet<String>>,
+    /// The digests of the secrets that each record names, if it names any.
+    named: HashMap<Holder, BTreeSet<String>>,
     /// The digests of the secrets in the store.
     stored: BTreeSet<String>,
 }
 
-fn named_by(record: &GuestRecord) -> BTreeSet<String> {
-    record.recipes().flat_map(pb::Recipe::secrets).map(str::to_owned).collect()
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Holder {
+    Guest(Uid),
+    Fleet(FleetName),
+}
+
+fn of_guest(record: &GuestRecord) -> (Holder, BTreeSet<String>) {
+    let digests = record.recipes().flat_map(pb::Recipe::secrets);
+    (Holder::Guest(record.uid.clone()), digests.map(str::to_owned).collect())
+}
+
+fn of_fleet(record: &FleetRecord) -> (Holder, BTreeSet<String>) {
+    (Holder::Fleet(record.name.clone()), record.secrets().map(str::to_owned).collect())
 }
 
 impl SealingStore {
@@ -77,14 +88,18 @@ impl SealingStore {
         Ok(())
     }
 
-    /// Gives what the guest named before, if that differs.
-    fn set_named(&mut self, guest: &Uid, digests: BTreeSet<String>) -> Option<BTreeSet<String>> {
-        if self.named.get(guest).map_or(digests.is_empty(), |named| *named == digests) {
+    /// Gives what the record named before, if that differs.
+    fn set_named(
+        &mut self,
+        holder: &Holder,
+        digests: BTreeSet<String>,
+    ) -> Option<BTreeSet<String>> {
+        if self.named.get(holder).map_or(digests.is_empty(), |named| *named == digests) {
             None
         } else if digests.is_empty() {
-            self.named.remove(guest)
+            self.named.remove(holder)
         } else {
-            Some(self.named.insert(guest.clone(), digests).unwrap_or_default())
+            Some(self.named.insert(holder.clone(), digests).unwrap_or_default())
         }
     }
 }
@@ -112,8 +127,9 @@ impl Store for SealingStore {
         }
         self.files.put_all(&values)?;
         self.stored.extend(values.into_keys());
-        for record in records.guests.values() {
-            self.set_named(&record.uid, named_by(record));
+        let guests = records.guests.values().map(of_guest);
+        for (holder, digests) in guests.chain(records.fleets.values().map(of_fleet)) {
+            self.set_named(&holder, digests);
         }
         self.commit_with_secrets(&[])?;
         Ok(records)
@@ -122,19 +138,21 @@ impl Store for SealingStore {
     fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let mut earlier = Vec::new();
         for change in changes {
-            let (guest, digests) = match change {
-                Change::PutGuest(record) => (&record.uid, named_by(record)),
-                Change::DropGuest(uid) => (uid, BTreeSet::new()),
+            let (holder, digests) = match change {
+                Change::PutGuest(record) => of_guest(record),
+                Change::PutFleet(record) => of_fleet(record),
+                Change::DropGuest(uid) => (Holder::Guest(uid.clone()), BTreeSet::new()),
+                Change::DropFleet(name) => (Holder::Fleet(name.clone()), BTreeSet::new()),
                 _ => continue,
             };
-            earlier.extend(self.set_named(guest, digests).map(|digests| (guest, digests)));
+            earlier.extend(self.set_named(&holder, digests).map(|digests| (holder, digests)));
         }
         if earlier.is_empty() {
             return self.store.commit(changes);
         }
         self.commit_with_secrets(changes).inspect_err(|_| {
-            for (guest, digests) in earlier.into_iter().rev() {
-                self.set_named(guest, digests);
+            for (holder, digests) in earlier.into_iter().rev() {
+                self.set_named(&holder, digests);
             }
         })
     }

@@ -37,12 +37,16 @@ pub fn guest(name: &str, role: Role) -> GuestRecord {
         consent: Some(pb::Consent::default()),
         applied_protection: None,
         home: None,
+        hooks: Default::default(),
+        settling: false,
+        expiry: None,
     }
 }
 
 /// `GROUP-INDEX` of fleet `shop`.
 pub fn vm(group: &str, index: u32) -> GuestRecord {
     let role = VmRole {
+        hooks: Default::default(),
         fleet: "shop".parse().unwrap(),
         group: group.parse().unwrap(),
         index,
@@ -99,7 +103,15 @@ pub trait Edit: Sized {
         let errand = pb::Errand { kind, may_restart: true, ..Default::default() };
         self.with(|it| {
             let (version, consent) = (it.version(it.vm().unwrap()), it.consent.clone());
-            let queued = QueuedChange { version, errand, canary, max_unavailable, consent };
+            let queued = QueuedChange {
+                hooks: None,
+                deletes: false,
+                version,
+                errand,
+                canary,
+                max_unavailable,
+                consent,
+            };
             it.queued = Some(Box::new(queued));
         })
     }

@@ -21,7 +21,7 @@ impl Version {
     pub const FIRST: Self = Self::new(0, 1, 0);
     /// The first release that works with every later one.
     const FIRST_STABLE: Self = Self::new(0, 2, 0);
-    /// The first whose agent moves VMs and writes HA rules. An earlier one would take a move for a build.
+    /// The first whose agent moves and restarts VMs, and writes HA rules. An earlier one would take either for a build.
     pub const FIRST_TO_MOVE: Self = Self::new(0, 3, 0);
     const LAST_ACCEPTED_BY_0_2: Self = Self::new(0, 3, 0);
 

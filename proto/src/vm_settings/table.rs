@@ -94,13 +94,15 @@ table! {
         Ready = row("ready", Amend, Either(&Words(&["started", "agent", "cloud-init"]), &Map("ready")), "When it counts as ready");
         Protect = row("protect", Amend, Flag, "Refuse to restart, replace or destroy it");
         StopTimeout = row("stop_timeout", Amend, Text, "How long a shutdown may take, as in 3m");
+        Hooks = row("hooks", Amend, Map("hooks"), "The coordinator's hooks to run, by event");
+        Expires = row("expires", Effect::None, Text, "Delete it after this long, as in 14d");
         Options = row("options", Restart, MapOf(&Either(&Text, &Null)), "Other options of qm set");
         ReplaceOn = row("replace_on", Effect::None, List(&Words(&["image", "template", "cloud_init"])), "Which changes replace existing VMs");
         OnStorageChange = row("on_storage_change", Effect::None, Words(&["replace", "move"]), "What a changed storage does to existing VMs");
         Rollout = row("rollout", Effect::None, Either(&Words(&["all"]), &Map("rollout")), "How many VMs restart at once");
         Adopted = row("adopted", Effect::None, Flag, "The VMs exist already, under their VMIDs");
 
-        Count = row("count", Effect::None, Number(0, MAX_VMS), "How many VMs").only_in(Group);
+        Count = row("count", Effect::None, Either(&Number(0, MAX_VMS), &Map("count")), "How many VMs, or the bounds for `drover scale`").only_in(Group);
         Cluster = row("cluster", Refused, Text, "The cluster, if not the fleet's").only_in(Group);
         Spread = row("spread", Amend, Words(&["even", "node"]), "Evenly, or strictly one per node").only_in(Group);
         ApartFrom = row("apart_from", Amend, List(&Text), "Groups never to share a node with").only_in(Group);

@@ -29,6 +29,8 @@ pub enum Allow {
     /// Erasing a `keep` disk, or taking its `keep` away.
     DeleteData,
     DeleteSnapshots,
+    /// No action needs it. The work of a command that grants it runs no hook.
+    SkipHooks,
 }
 
 impl Allow {

@@ -122,7 +122,7 @@ impl pb::Errand {
 }
 
 impl pb::Stage {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Waiting,
         Self::Image,
         Self::Clone,
@@ -130,6 +130,7 @@ impl pb::Stage {
         Self::Stop,
         Self::Start,
         Self::Ready,
+        Self::Hook,
     ];
 
     #[doc(hidden)] // Released before `name`.

@@ -31,6 +31,8 @@ stable_names! { Reason {
     Cancelled "Cancelled", MarkerLost "MarkerLost", NotOurs "NotOurs", Protected "Protected",
     Halted "Halted", DependencyFailed "DependencyFailed", Unschedulable "Unschedulable",
     NotSupported "NotSupported", AgentError "AgentError", GuestFailed "GuestFailed",
+    HookFailed "HookFailed",
+    QuotaExceeded "QuotaExceeded",
 }}
 
 stable_names! { Phase {
@@ -47,12 +49,18 @@ stable_names! { action::Kind {
 
 stable_names! { act_request::Verb {
     Unspecified "unspecified", Destroy "destroy", Retry "retry", Cancel "cancel", Replace "replace",
-    Start "start", Stop "stop", Release "release",
+    Start "start", Stop "stop",
+    Release "release",
+    Restart "restart",
+    ReplaceRolling "replace --rolling",
+    Extend "extend",
 }}
 
 stable_names! { Stage {
     Waiting "waiting", Image "image", Clone "clone", Configure "configure", Stop "stop",
-    Start "start", Ready "ready",
+    Start "start",
+    Ready "ready",
+    Hook "hook",
 }}
 
 stable_names! { image_entry::Kind {
@@ -73,10 +81,11 @@ mod tests {
     #[test]
     fn released_names_keep_their_numbers() {
         assert_eq!(
-            names::<Reason>(21),
+            names::<Reason>(23),
             "Unspecified InvalidConfiguration ImageUnavailable TaskFailed Locked GuestTimeout \
              VmidTaken StorageFull StorageUnavailable NoQuorum Stalled Cancelled MarkerLost NotOurs \
-             Protected Halted DependencyFailed Unschedulable NotSupported AgentError GuestFailed"
+             Protected Halted DependencyFailed Unschedulable NotSupported AgentError GuestFailed \
+             HookFailed QuotaExceeded"
         );
         assert_eq!(
             names::<Phase>(10),
@@ -88,10 +97,10 @@ mod tests {
              revert start stop adopt release"
         );
         assert_eq!(
-            names::<act_request::Verb>(8),
-            "unspecified destroy retry cancel replace start stop release"
+            names::<act_request::Verb>(11),
+            "unspecified destroy retry cancel replace start stop release restart replace --rolling extend"
         );
-        assert_eq!(names::<Stage>(7), "waiting image clone configure stop start ready");
+        assert_eq!(names::<Stage>(8), "waiting image clone configure stop start ready hook");
         assert_eq!(names::<image_entry::Kind>(4), "unspecified stored base replica");
         assert_eq!(names::<finding::Level>(3), "ok warning error");
     }

@@ -133,6 +133,48 @@ impl Bed {
         });
     }
 
+    /// Does something while the coordinator is down, and waits until every agent is back.
+    pub fn without_coordinator(&self, work: impl FnOnce()) {
+        self.sandbox("kill", &["coordinator"]).ok();
+        work();
+        self.sandbox("start", &["coordinator"]).ok();
+        self.await_agents();
+    }
+
+    /// Appends to the coordinator's settings, which it reads when it starts.
+    pub fn add_settings(&self, lines: &str) {
+        let file = self.dir().join("coordinator/coordinator.toml");
+        fs::write(&file, fs::read_to_string(&file).unwrap() + "\n" + lines + "\n").unwrap();
+    }
+
+    /// Changes the stored reading of the clock that expiry counts by, if there is one. The coordinator must be down.
+    pub fn edit_clock(&self, edit: impl FnOnce(&mut serde_json::Value)) {
+        let store = rusqlite::Connection::open(self.dir().join("coordinator/drover.db")).unwrap();
+        let read = store.query_row("SELECT body FROM records WHERE kind = 'clock'", [], |row| {
+            row.get::<_, String>(0)
+        });
+        let Ok(body) = read else { return };
+        let mut clock = serde_json::from_str(&body).unwrap();
+        edit(&mut clock);
+        store
+            .execute("UPDATE records SET body = ?1 WHERE kind = 'clock'", [clock.to_string()])
+            .unwrap();
+    }
+
+    /// Lets hours pass for expiry, and waits until each VM that is due has gone or says why not.
+    pub fn let_hours_pass(&self, hours: i64) {
+        let forward = |clock: &mut serde_json::Value| {
+            clock["elapsed_ms"] =
+                (clock["elapsed_ms"].as_i64().unwrap() + hours * 3_600_000).into();
+        };
+        self.without_coordinator(|| self.edit_clock(forward));
+        let is_due = |vm: &Vm| {
+            let expires = &vm.more["expires"];
+            expires["seconds_left"] == 0 && expires["suspended"].is_null() && vm.phase != "Failed"
+        };
+        eventually("the end of all expiries", || (!self.status().iter().any(is_due)).then_some(()));
+    }
+
     /// A path on a node.
     pub fn on(&self, node: &str, path: impl AsRef<Path>) -> PathBuf {
         self.dir().join(node).join(path)

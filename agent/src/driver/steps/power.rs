@@ -78,17 +78,24 @@ pub fn shutdown(guest: &mut Guest, seen: &Seen) -> Decision {
     let swaps = check_swap(guest, seen)?.is_some();
     // One that HA is about to start, as after a power cut, is as good as running.
     if !seen.is_running()? && !seen.ha_keeps_running()? {
+        guest.entry.stopped_in =
+            Some(guest.order.revision).filter(|_| guest.order.is(OperationKind::Restart));
         guest.set(Condition::Started, false);
         guest.set(Condition::Ready, false);
         return Ok(Need::Done);
     }
     let operation = &guest.order.operation;
-    let stops = operation.power() == Power::Off
-        || (operation.may_restart
-            && (swaps
-                || needs_stop(guest, seen.config)
-                || seen.has_pending_drift()?
-                || has_pending_removal(guest, seen.config)));
+    let stops = match operation.kind() {
+        OperationKind::Restart => guest.entry.stopped_in != Some(guest.order.revision),
+        _ => {
+            operation.power() == Power::Off
+                || (operation.may_restart
+                    && (swaps
+                        || needs_stop(guest, seen.config)
+                        || seen.has_pending_drift()?
+                        || has_pending_removal(guest, seen.config)))
+        }
+    };
     if !stops {
         return Ok(Need::Done);
     }

@@ -11,6 +11,7 @@
 //! replace  Shutdown ─ DeleteSnapshots ─ Restore ─ Detach ─ Move ─ Fit ─ as update
 //! revert   Shutdown ─ DeleteSnapshots ─ Restore ─ as update
 //! power    Shutdown ─ Start ─ Ready ─ Discard ─ Record
+//! restart  as power
 //! move     Record ─ Shutdown ─ MoveDisk ─ MoveVm ┄ MoveDisk ─ Snippets ─ Start ─ Ready ─ Record, or then as update
 //! recover  Claim ─ Record ─ Snippets ─ CloudInit ─ Start ─ Ready ─ Record, or then as replace
 //! adopt    Mark ─ Record

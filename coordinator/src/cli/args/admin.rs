@@ -177,6 +177,18 @@ pub struct AddOperatorArgs {
     /// May see and change only fleets with such names, as in 'ci-*,lab', and may not administer
     #[arg(long, value_name = "PATTERNS", value_delimiter = ',')]
     pub fleets: Vec<String>,
+    /// The most VMs that its fleets may have together
+    #[arg(long, value_name = "N", conflicts_with = "viewer")]
+    pub max_vms: Option<u64>,
+    /// The most memory that their VMs may have together, such as 128G
+    #[arg(long, value_name = "SIZE", value_parser = super::values::size, conflicts_with = "viewer")]
+    pub max_memory: Option<drover_proto::Size>,
+    /// The most that their disks may hold together, such as 2T
+    #[arg(long, value_name = "SIZE", value_parser = super::values::size, conflicts_with = "viewer")]
+    pub max_disk: Option<drover_proto::Size>,
+    /// The only bridges that it may give a VM, separated by commas
+    #[arg(long, value_delimiter = ',', value_parser = clap::builder::NonEmptyStringValueParser::new(), conflicts_with = "viewer")]
+    pub bridges: Vec<String>,
     /// Where its config goes, which must not exist; `-` for stdout [default: NAME.toml]
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,

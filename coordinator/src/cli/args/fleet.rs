@@ -40,6 +40,9 @@ pub struct PlanArgs {
     /// Save the plan for review and `apply --plan`; it holds no secret
     #[arg(long, value_name = "PLAN")]
     pub out: Option<PathBuf>,
+    /// Only the actions of this group or VM, in which * and ? are wildcards; may be repeated
+    #[arg(long = "target", value_name = "GROUP", value_delimiter = ',', value_parser = target)]
+    pub targets: Vec<String>,
     /// Plan as `apply` would with these consents; only `delete-snapshots` changes the plan
     #[arg(long, value_name = "ACTIONS", value_delimiter = ',', value_parser = allow())]
     pub allow: Vec<Allow>,
@@ -57,6 +60,9 @@ pub struct ApplyArgs {
     /// Apply exactly what `plan --out` saved, or nothing; FILE is then only for files that have moved, and --set for secrets
     #[arg(long, conflicts_with = "counts")]
     pub plan: Option<PathBuf>,
+    /// Only the actions of this group or VM, in which * and ? are wildcards; may be repeated
+    #[arg(long = "target", value_name = "GROUP", value_delimiter = ',', value_parser = target, conflicts_with = "plan")]
+    pub targets: Vec<String>,
 }
 
 #[derive(Args)]
@@ -74,7 +80,7 @@ pub struct RunOptions {
 
 #[derive(Args)]
 pub struct OperationArgs {
-    /// FLEET, FLEET/GROUP or FLEET/VM
+    /// FLEET, FLEET/GROUP or FLEET/VM, in which * and ? are wildcards
     // An empty target means everything, which an unset shell variable must not ask for.
     #[arg(value_parser = target)]
     pub target: String,

@@ -3,6 +3,7 @@
 mod admin;
 mod fleet;
 mod moves;
+mod running;
 mod values;
 
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use clap::{Parser, Subcommand, value_parser};
 pub use self::admin::*;
 pub use self::fleet::*;
 pub use self::moves::*;
+pub use self::running::*;
 
 const EXIT_CODES: &str = "Exit codes: 0 done; 1 a VM or the operation failed; 2 bad usage or a refused \
 file; 3 `plan --check` found changes; 4 coordinator unreachable; 5 consent missing or the fleet is busy.";
@@ -42,6 +44,10 @@ pub enum Command {
     Plan(PlanArgs),
     /// Bring the clusters to what a fleet file says, with live progress
     Apply(ApplyArgs),
+    /// Make one VM from an image, with your SSH key and no fleet file
+    Run(RunArgs),
+    /// Log in to a VM with ssh
+    Ssh(SshArgs),
     /// Show the state of VMs
     Status {
         /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
@@ -55,7 +61,7 @@ pub enum Command {
         /// FLEET, FLEET/GROUP or FLEET/VM [default: everything]
         target: Option<String>,
     },
-    /// Print the Proxmox task logs of a VM
+    /// Print the Proxmox task logs of a VM, and its hooks' output
     Logs {
         /// FLEET/VM, or a name or VMID that only one VM has
         #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -74,7 +80,13 @@ pub enum Command {
     /// Delete VMs and their disks
     Destroy(OperationArgs),
     /// Give VMs fresh system disks, keeping VMID, node, name, address and kept data disks
-    Replace(OperationArgs),
+    Replace(ReplaceArgs),
+    /// Shut running VMs down and start them again, in turn by their group's `rollout`
+    Restart(OperationArgs),
+    /// Set or show the size of a group that has `count: {min, max}`
+    Scale(ScaleArgs),
+    /// Postpone the expiry of VMs
+    Extend(ExtendArgs),
     /// Start VMs
     Start(OperationArgs),
     /// Shut VMs down, until `start`

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use drover_proto::{Allow, FleetName, Vmid};
+use drover_proto::{Allow, FleetName, Size, Vmid};
 
 pub fn allow() -> impl TypedValueParser<Value = Allow> {
     PossibleValuesParser::new(Allow::ALL.iter().map(|it| it.name())).try_map(|name| name.parse())
@@ -13,6 +13,19 @@ pub fn allow() -> impl TypedValueParser<Value = Allow> {
 pub fn target(text: &str) -> Result<String, &'static str> {
     let is_valid = text.split('/').all(|part| !part.trim().is_empty());
     is_valid.then(|| text.to_owned()).ok_or("write FLEET, FLEET/GROUP or FLEET/VM")
+}
+
+pub fn group(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text.split_once('/').filter(|_| target(text).is_ok());
+    parts.map(|(fleet, group)| (fleet.to_owned(), group.to_owned())).ok_or("write FLEET/GROUP")
+}
+
+/// A bare number could be meant as MiB or as GiB.
+pub fn size(text: &str) -> Result<Size, &'static str> {
+    let size = Size::parse(text, Size::BYTE)
+        .ok()
+        .filter(|size| size.0 == 0 || text.contains(char::is_alphabetic));
+    size.ok_or("write a number and a unit, such as 128G or 2T")
 }
 
 pub fn vmids(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
@@ -41,13 +54,7 @@ pub fn address(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn seconds(text: &str) -> Result<u32, &'static str> {
-    let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
-    text.parse::<jiff::Span>()
-        .and_then(|span| span.to_duration(days_are_24_hours))
-        .ok()
-        .and_then(|duration| u32::try_from(duration.as_secs()).ok())
-        .filter(|seconds| *seconds > 0)
-        .ok_or("write a number and a unit, such as 30m, 1h or 2d")
+    crate::period::seconds_in(text).ok_or("write a number and a unit, such as 30m, 1h or 2d")
 }
 
 pub fn fingerprint(text: &str) -> Result<String, &'static str> {

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::saved_plan::SavedPlan;
 use super::{fleet_file, report};
-use crate::cli::args::{ApplyArgs, FleetFiles, PlanArgs};
+use crate::cli::args::{ApplyArgs, FleetFiles, PlanArgs, RunOptions};
 use crate::cli::progress::{self, Activity, UploadDisplay};
 use crate::cli::render::text::counted;
 use crate::cli::{Error, Exit, Reply, Result, Session, consent, json, render, terminal};
@@ -40,7 +40,10 @@ pub async fn validate(args: &FleetFiles) -> Result<Reply> {
 }
 
 pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
-    let definition = fleet_file::definition(&args.fleet.files, &args.fleet.values)?;
+    let definition = Definition {
+        targets: args.targets.clone(),
+        ..fleet_file::definition(&args.fleet.files, &args.fleet.values)?
+    };
     let (Plan { source, reply: plan, .. }, secret) =
         plan_files(session, &definition, &args.allow).await?;
     let mut next = fleet_file::command_line("apply", &definition, &secret);
@@ -54,15 +57,18 @@ pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
         next += &format!(" --allow {}", Consent::names(&needs).join(","));
     }
     let has_changes = !plan.actions.is_empty() || !plan.skipped.is_empty();
-    Ok(Reply::new(render::plan::plan(&plan, session.all), json::plan(&source, &plan))
-        .note(if plan.actions.is_empty() { String::new() } else { format!("Next: {next}") })
-        .exit(if args.check && has_changes { Exit::Changes } else { Exit::Done }))
+    Ok(Reply::new(
+        render::plan::plan(&plan, session.all) + &render::plan::left(&plan.left),
+        json::plan(&source, &plan),
+    )
+    .note(if plan.actions.is_empty() { String::new() } else { format!("Next: {next}") })
+    .exit(if args.check && has_changes { Exit::Changes } else { Exit::Done }))
 }
 
 pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
-    let ApplyArgs { files, values, run, plan: saved_path } = args;
+    let ApplyArgs { files, values, run, plan: saved_path, targets } = args;
     let saved = saved_path.as_deref().map(SavedPlan::load).transpose()?;
-    let mut definition = fleet_file::definition(&files, &values)?;
+    let mut definition = Definition { targets, ..fleet_file::definition(&files, &values)? };
     if let Some((saved, path)) = saved.as_ref().zip(saved_path) {
         definition = saved.definition(&path, definition)?;
     }
@@ -72,16 +78,28 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     if let Some(saved) = &saved {
         saved.check_current(&plan.reply, &definition, &secret)?;
     }
-    session.preview(&(render::plan::plan(&plan.reply, session.all) + "\n"));
-    let mut allow = Consents::new();
-    if !plan.reply.actions.is_empty() {
-        allow = consent::obtain(&Consent::needed_by(&plan.reply.actions), None, &run).await?;
-    }
+
     // Whoever reviewed or was asked agreed to this very plan; `--yes` alone agrees to the file,
     // and to erasing what has just been printed.
     let scope = if run.yes && saved.is_none() { Scope::ThisFile } else { Scope::ThisPlan };
+    carry_out(session, &plan, scope, &run, &definition.first_file()).await.map(|(reply, _)| reply)
+}
+
+/// Shows the plan, gets consent, applies it and follows its work. Also gives the fleet's VMs.
+pub async fn carry_out(
+    session: &Session,
+    plan: &Plan,
+    scope: Scope,
+    run: &RunOptions,
+    fleet_file: &Path,
+) -> Result<(Reply, Vec<pb::VmStatus>)> {
+    session.preview(&(render::plan::plan(&plan.reply, session.all) + "\n"));
+    let mut allow = Consents::new();
+    if !plan.reply.actions.is_empty() {
+        allow = consent::obtain(&Consent::needed_by(&plan.reply.actions), None, run).await?;
+    }
     let (client, source) = (&plan.client, &plan.source);
-    let plan = submit(session, &plan, &allow, scope, &definition.first_file()).await?;
+    let plan = submit(session, plan, &allow, scope, fleet_file).await?;
 
     let changed = !plan.actions.is_empty();
     let has_work = changed || plan.busy.is_some();
@@ -104,10 +122,12 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     if !has_work {
         reply.note = format!("Nothing changed. {}", reply.note);
     }
-    Ok(report::with_skipped(reply, &plan.skipped).with_fields(json!({
+    reply.note = render::plan::left(&plan.left) + &reply.note;
+    let reply = report::with_skipped(reply, &plan.skipped).with_fields(json!({
         "fleet": plan.fleet, "changed": changed,
-        "actions": json::actions(&plan.actions), "warnings": json::problems(source, &plan.warnings),
-    })))
+        "actions": json::actions(&plan.actions), "warnings": json::problems(source, &plan.warnings), "left": json::actions(&plan.left),
+    }));
+    Ok((reply, status.vms))
 }
 
 /// Also gives the names of the secret params.
@@ -117,6 +137,20 @@ async fn plan_files(
     allow: &[Allow],
 ) -> Result<(Plan, BTreeSet<String>)> {
     let (mut source, parsed) = fleet_file::read(definition).await?;
+    source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
+    Ok((
+        plan_parsed(session, source, &parsed, &definition.first_file()).await?,
+        parsed.secret_params,
+    ))
+}
+
+/// Relative paths of images begin beside `fleet_file`.
+pub async fn plan_parsed(
+    session: &Session,
+    mut source: pb::FleetSource,
+    parsed: &Parsed,
+    fleet_file: &Path,
+) -> Result<Plan> {
     let refused = || Error::refused(&source, &parsed.errors, &parsed.warnings);
     let fleet = parsed.fleet.as_ref().ok_or_else(refused)?;
     // A file with errors is still sent, so that those only the clusters can show come with them.
@@ -124,9 +158,8 @@ async fn plan_files(
         Err(_) if !parsed.errors.is_empty() => return Err(refused()),
         connected => connected?,
     };
-    source.images = fleet_file::probe_images(&definition.first_file(), fleet).await?;
-    source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
-    Ok((plan_source(&client, &source).await?, parsed.secret_params))
+    source.images = fleet_file::probe_images(fleet_file, fleet).await?;
+    plan_source(&client, &source).await
 }
 
 /// Plans, and prints the warnings.

@@ -92,14 +92,15 @@ fn panicked(error: tokio::task::JoinError) -> Error {
 
 /// The command for the same inputs under another verb, ready to paste.
 pub fn command_line(verb: &str, definition: &Definition, secret: &BTreeSet<String>) -> String {
-    let Definition { files, set, counts, .. } = definition;
+    let Definition { files, set, counts, targets, .. } = definition;
     let files = files.iter().map(|file| format!(" {}", shell_quoted(file)));
     let set = set.iter().map(|(name, value)| match secret.contains(name) {
         true => set_from_variable(name),
         false => format!(" --set {name}={}", shell_quoted(Path::new(value))),
     });
     let counts = counts.iter().map(|(group, count)| format!(" --count {group}={count}"));
-    format!("drover {verb}{}", files.chain(set).chain(counts).collect::<String>())
+    let targets = targets.iter().map(|it| format!(" --target {}", shell_quoted(Path::new(it))));
+    format!("drover {verb}{}", files.chain(set).chain(counts).chain(targets).collect::<String>())
 }
 
 /// Stands for a secret in a command to paste. The shell refuses it until the variable has a value.

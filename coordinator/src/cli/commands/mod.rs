@@ -15,7 +15,10 @@ mod operation;
 mod operator;
 mod recover;
 mod report;
+mod run;
 mod saved_plan;
+mod scale;
+mod ssh;
 mod standby;
 mod token;
 
@@ -39,7 +42,15 @@ pub async fn run(session: &Session, command: Command) -> Result<Reply> {
         Command::Retry(args) => operation::run(session, Verb::Retry, &args).await,
         Command::Cancel(args) => operation::run(session, Verb::Cancel, &args).await,
         Command::Destroy(args) => operation::run(session, Verb::Destroy, &args).await,
-        Command::Replace(args) => operation::run(session, Verb::Replace, &args).await,
+        Command::Replace(args) => {
+            let verb = if args.rolling { Verb::ReplaceRolling } else { Verb::Replace };
+            operation::run(session, verb, &args.operation).await
+        }
+        Command::Restart(args) => operation::run(session, Verb::Restart, &args).await,
+        Command::Extend(args) => operation::extend(session, &args).await,
+        Command::Scale(args) => scale::run(session, args).await,
+        Command::Run(args) => run::run(session, args).await,
+        Command::Ssh(args) => ssh::run(session, args).await,
         Command::Start(args) => operation::run(session, Verb::Start, &args).await,
         Command::Stop(args) => operation::run(session, Verb::Stop, &args).await,
         Command::Release(args) => operation::run(session, Verb::Release, &args).await,

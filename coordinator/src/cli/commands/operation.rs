@@ -1,11 +1,11 @@
 //! The verbs that take a target, such as `stop`: a dry run, consent to it, then exactly that.
 
-use drover_client::{Allow, Client, Consent, Error as ClientError, Health, Operation};
+use drover_client::{Allow, Consent, Error as ClientError, Health, Operation};
 use drover_proto::pb::{self, Phase, act_request::Verb};
 use serde_json::json;
 
 use super::report;
-use crate::cli::args::OperationArgs;
+use crate::cli::args::{ExtendArgs, OperationArgs};
 use crate::cli::progress::{self, Activity};
 use crate::cli::render::text::counted;
 use crate::cli::{Exit, Reply, Result, Session, consent, json, render};
@@ -21,19 +21,25 @@ const AFTER_DESTROY: &str =
 pub async fn run(session: &Session, verb: Verb, args: &OperationArgs) -> Result<Reply> {
     let (activity, implied) = match verb {
         Verb::Destroy => (Activity::Ordered("Destroying"), Some(Allow::Delete)),
-        Verb::Replace => (Activity::Ordered("Replacing"), Some(Allow::Replace)),
+        Verb::Replace | Verb::ReplaceRolling => {
+            (Activity::Ordered("Replacing"), Some(Allow::Replace))
+        }
+        Verb::Restart => (Activity::Ordered("Restarting"), Some(Allow::Restart)),
         Verb::Cancel => (Activity::Ordered("Cancelling"), None),
         Verb::Start => (Activity::Ordered("Starting"), None),
         Verb::Stop => (Activity::Ordered("Stopping"), None),
         Verb::Release => (Activity::Releasing, None),
-        Verb::Retry | Verb::Unspecified => (Activity::Ordered("Retrying"), None),
+        Verb::Retry | Verb::Extend | Verb::Unspecified => (Activity::Ordered("Retrying"), None),
     };
     let (client, target) = (session.connect().await?, &args.target);
     // The coordinator forgets a released VM, so its state is read beforehand.
     let before = if verb == Verb::Release { client.vms(target).await? } else { Vec::new() };
-    let pb::ActReply { actions, refusals, .. } =
-        submit(session, &client, verb, implied, args).await?;
+    let pb::ActReply { actions, refusals, .. } = submit(session, verb, implied, args, async || {
+        Operation::plan(&client, verb, target, &args.run.allow).await
+    })
+    .await?;
     let reply = if actions.is_empty() {
+        let verb = verb.name().split(' ').next().unwrap_or_default();
         Reply::new(format!("Nothing to {verb} in {target}."), json::vms(&client.vms(target).await?))
     } else if args.run.detach {
         report::detached(target, &client.vms(target).await?)
@@ -49,22 +55,44 @@ pub async fn run(session: &Session, verb: Verb, args: &OperationArgs) -> Result<
     Ok(report::with_skipped(reply, &refusals).with_fields(fields))
 }
 
+/// Gives no VM work, and so waits for none.
+pub async fn extend(
+    session: &Session,
+    ExtendArgs { operation: args, by }: &ExtendArgs,
+) -> Result<Reply> {
+    let (client, target) = (session.connect().await?, &args.target);
+    let plan = async || Operation::extend(&client, target, by.0).await;
+    let pb::ActReply { actions, refusals, .. } =
+        submit(session, Verb::Extend, None, args, plan).await?;
+    let vms = client.vms(target).await?;
+    let text = if actions.is_empty() {
+        format!("No VM of {target} expires.")
+    } else {
+        render::vms::status(&vms, session.all)
+    };
+    let fields = json!({"changed": !actions.is_empty(), "actions": json::actions(&actions)});
+    Ok(report::with_skipped(Reply::new(text, json::vms(&vms)), &refusals).with_fields(fields))
+}
+
 /// Gives what the coordinator accepted. `implied` is the consent that the verb itself stands for.
 async fn submit(
     session: &Session,
-    client: &Client,
     verb: Verb,
     implied: Option<Allow>,
     OperationArgs { target, run }: &OperationArgs,
+    plan: impl AsyncFn() -> drover_client::Result<Operation>,
 ) -> Result<pb::ActReply> {
     for _ in 0..ATTEMPTS {
-        let operation = Operation::plan(client, verb, target, &run.allow).await?;
+        let operation = plan().await?;
         let pb::ActReply { actions, refusals, .. } = &operation.reply;
         if actions.is_empty() {
             return Ok(operation.reply);
         }
         session.preview(&(render::plan::actions(actions, session.all) + "\n"));
         session.preview(&render::plan::skipped(refusals));
+        if verb == Verb::Replace && actions.len() > 1 {
+            session.preview("They all go down at once; --rolling takes them in turn.\n");
+        }
         let allow = consent::obtain(&Consent::needed_by(actions), implied, run).await?;
         session.attach(target);
         match operation.apply(&allow).await {
@@ -77,10 +105,14 @@ async fn submit(
 
 /// What counts as success depends on what was asked for.
 fn check_result(verb: Verb, actions: &[pb::Action], vms: &[pb::VmStatus], reply: Reply) -> Reply {
-    let mut acted_on = vms.iter().filter(|vm| actions.iter().any(|action| action.name == vm.name));
+    let is_of = |it: &pb::Action, vm: &pb::VmStatus| {
+        it.name == vm.name && [&*vm.fleet, ""].contains(&&*it.fleet)
+    };
+    let mut acted_on = vms.iter().filter(|vm| actions.iter().any(|action| is_of(action, vm)));
     match verb {
         Verb::Destroy if vms.is_empty() => {
-            let text = format!("Destroyed {}.", counted(actions.len(), "VM"));
+            let deleted = actions.iter().filter(|it| it.kind() == pb::action::Kind::Delete).count();
+            let text = format!("Destroyed {}.", counted(deleted, "VM"));
             Reply { text, ..reply }.note(AFTER_DESTROY)
         }
         Verb::Destroy | Verb::Release => reply.exit(Exit::failed_if(acted_on.next().is_some())),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use drover_client::{Error as ClientError, rescue_operator};
-use drover_proto::{Credentials, now_ms, pb};
+use drover_proto::{Credentials, Size, now_ms, pb};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -48,7 +48,19 @@ fn check_writable(path: &Path) -> Result<()> {
 }
 
 async fn add(session: &Session, args: AddOperatorArgs) -> Result<Reply> {
-    let AddOperatorArgs { name, viewer, fleets, out, replace } = args;
+    let AddOperatorArgs {
+        name,
+        viewer,
+        fleets,
+        out,
+        replace,
+        max_vms,
+        max_memory,
+        max_disk,
+        bridges,
+    } = args;
+    let [memory_bytes, disk_bytes] = [max_memory, max_disk].map(|size| size.map(|it| it.0));
+    let quota = Some(pb::Quota { vms: max_vms, memory_bytes, disk_bytes, bridges });
     let out = out.unwrap_or_else(|| format!("{name}.toml").into());
     let to_stdout = out == Path::new("-");
     let unwritable = |why| Error::unwritable(&out, why, ANOTHER_FILE);
@@ -58,9 +70,12 @@ async fn add(session: &Session, args: AddOperatorArgs) -> Result<Reply> {
         false if out.symlink_metadata().is_ok() => return Err(unwritable("it exists")),
         false => check_writable(&out)?,
     }
-    let request = pb::AddOperatorRequest { name, viewer, fleets, replace, ..Default::default() };
+    let request =
+        pb::AddOperatorRequest { name, viewer, fleets, replace, quota, ..Default::default() };
     let (issued, entry) = session.connect().await?.add_operator(request).await?;
-    let added = format!("Added {} {}, for {}.", role(&entry), entry.name, scope(&entry));
+    let limits =
+        entry.quota.as_ref().map(|_| format!(", with {}", quota_use(&entry))).unwrap_or_default();
+    let added = format!("Added {} {}, for {}{limits}.", role(&entry), entry.name, scope(&entry));
     if to_stdout {
         let text = toml::to_string(&issued).map_err(anyhow::Error::from)?;
         return Ok(Reply::new(text, Value::Null).note(added));
@@ -103,6 +118,21 @@ fn scope(entry: &pb::OperatorEntry) -> String {
     if entry.fleets.is_empty() { "all fleets".to_owned() } else { joined(&entry.fleets) }
 }
 
+/// Such as `3 of 20 VMs, 6G of 128G memory`.
+fn quota_use(entry: &pb::OperatorEntry) -> String {
+    let Some((quota, used)) = entry.quota.as_ref().zip(entry.used) else { return String::new() };
+    let size = |limit: Option<u64>, used, what| {
+        limit.map(|it| format!("{} of {} {what}", Size(used), Size(it)))
+    };
+    let parts = [
+        quota.vms.map(|limit| format!("{} of {limit} VMs", used.vms)),
+        size(quota.memory_bytes, used.memory_bytes, "memory"),
+        size(quota.disk_bytes, used.disk_bytes, "disk"),
+        (!quota.bridges.is_empty()).then(|| format!("bridges {}", quota.bridges.join(" "))),
+    ];
+    joined(parts.into_iter().flatten())
+}
+
 fn list(operators: &[pb::OperatorEntry]) -> String {
     let rows = operators.iter().map(|it| {
         let access = match timestamp(it.expires_ms) {
@@ -110,15 +140,22 @@ fn list(operators: &[pb::OperatorEntry]) -> String {
             end if it.expires_ms < now_ms() => format!("expired at {end}"),
             end => format!("until {end}"),
         };
-        row([&it.name, &role(it), &scope(it), &access, &it.added_by])
+        row([&it.name, &role(it), &scope(it), &access, &it.added_by, &quota_use(it)])
     });
-    table("", &["NAME", "ROLE", "FLEETS", "ACCESS", "ADDED BY"], rows.collect())
+    table("", &["NAME", "ROLE", "FLEETS", "ACCESS", "ADDED BY", "QUOTA"], rows.collect())
 }
 
 fn document(entry: &pb::OperatorEntry) -> Value {
+    let quota = entry.quota.as_ref().zip(entry.used).map(|(quota, used)| {
+        json!({
+            "max_vms": quota.vms, "max_memory_bytes": quota.memory_bytes, "max_disk_bytes": quota.disk_bytes,
+            "bridges": quota.bridges, "vms": used.vms, "memory_bytes": used.memory_bytes,
+            "disk_bytes": used.disk_bytes,
+        })
+    });
     json!({
         "name": entry.name, "role": role(entry), "fleets": entry.fleets,
         "expires": timestamp(entry.expires_ms), "added_by": json::non_empty(&entry.added_by),
-        "revoked": !entry.revoked_by.is_empty(), "revoked_by": json::non_empty(&entry.revoked_by),
+        "revoked": !entry.revoked_by.is_empty(), "revoked_by": json::non_empty(&entry.revoked_by), "quota": quota,
     })
 }

@@ -39,6 +39,8 @@ pub struct SavedPlan {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     secret_params: BTreeSet<String>,
     counts: BTreeMap<String, u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    targets: Vec<String>,
     pub needs: Vec<String>,
     unchanged: u32,
     actions: Value,
@@ -54,7 +56,7 @@ struct Header {
 
 impl SavedPlan {
     pub fn new(definition: &Definition, secret: &BTreeSet<String>, plan: &pb::PlanReply) -> Self {
-        let Definition { files, set, counts, folder } = definition;
+        let Definition { files, set, counts, targets, folder } = definition;
         let (withheld, saved): (BTreeMap<_, _>, _) =
             set.clone().into_iter().partition(|(name, _)| secret.contains(name));
         let folder = (definition.reads_stdin() || !set.is_empty()).then(|| folder.clone());
@@ -69,6 +71,7 @@ impl SavedPlan {
             set: saved,
             secret_params: withheld.into_keys().collect(),
             counts: counts.clone(),
+            targets: targets.clone(),
             needs: json::needs(&plan.actions),
             unchanged: plan.unchanged,
             actions: json::actions(&plan.actions),
@@ -172,6 +175,7 @@ impl SavedPlan {
             files,
             set: self.set.clone().into_iter().chain(given.set).collect(),
             counts: self.counts.clone(),
+            targets: self.targets.clone(),
             folder: self.folder.as_ref().map(beside).filter(|it| it.is_dir()).unwrap_or_default(),
         })
     }

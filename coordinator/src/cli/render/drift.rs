@@ -4,14 +4,7 @@ use drover_proto::pb;
 
 use super::failures;
 use super::text::{grouped, joined, printable, setting_value, some_of};
-
-pub fn has_drifted(vm: &pb::VmStatus) -> bool {
-    vm.drift.iter().any(|it| !it.pending)
-}
-
-pub fn owes_restart(vm: &pb::VmStatus) -> bool {
-    vm.drift.iter().any(|it| it.pending)
-}
+pub use crate::vm_document::{has_drifted, owes_restart};
 
 /// The keys that differ, for a table's cell: `drift: cores; restart owed: memory`.
 pub fn label(vm: &pb::VmStatus) -> String {

@@ -7,9 +7,10 @@ use drover_client::{Changes, Versions, WatchState};
 use drover_proto::{Version, pb};
 use serde_json::{Value, json};
 
-use super::drift;
 use super::text::{is_unsafe, timestamp};
 use crate::fleet::Input;
+use crate::vm_document::{bytes, each, vm, with_failure};
+pub use crate::vm_document::{merged, non_empty};
 
 pub fn text(value: &Value, one_line: bool) -> String {
     let text = if one_line { format!("{value}") } else { format!("{value:#}") };
@@ -23,22 +24,6 @@ pub fn text(value: &Value, one_line: bool) -> String {
         }
     }
     safe
-}
-
-pub fn merged(mut document: Value, fields: Value) -> Value {
-    if let (Value::Object(document), Value::Object(fields)) = (&mut document, fields) {
-        document.extend(fields);
-    }
-    document
-}
-
-fn each<T>(items: &[T], to_json: impl Fn(&T) -> Value) -> Value {
-    items.iter().map(to_json).collect()
-}
-
-/// Turns the protocol's empty string into null.
-pub fn non_empty(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
 }
 
 fn nonzero(number: u32) -> Option<u32> {
@@ -89,6 +74,14 @@ pub fn actions(actions: &[pb::Action]) -> Value {
             "why": it.why, "needs": it.needs, "changes": each(&it.changes, change),
             "erases": erases(&it.erases),
         });
+        // Without the key unless it is set, as saved plans are compared whole.
+        let expiry = it.expiry.as_ref().map(|expiry| {
+            let volumes = Vec::from_iter(
+                it.erases.iter().filter(|it| expiry.volumes.contains(&it.id)).cloned(),
+            );
+            json!({"expires": {"seconds": expiry.seconds, "erases": erases(&volumes)}})
+        });
+        let document = merged(document, expiry.unwrap_or_default());
         merged(document, non_empty(&it.fleet).map_or(Value::Null, |fleet| json!({"fleet": fleet})))
     })
 }
@@ -118,45 +111,8 @@ pub fn plan(source: &pb::FleetSource, plan: &pb::PlanReply) -> Value {
         "needs": needs(&plan.actions), "loads": loads(&plan.loads), "busy": busy, "digest": plan.digest,
         "uploads": Vec::from_iter(plan.uploads.keys()), "errors": [],
         "removed_groups": plan.removed_groups, "refused": failures(&plan.skipped),
-        "warnings": problems(source, &plan.warnings),
+        "warnings": problems(source, &plan.warnings), "left": actions(&plan.left),
     })
-}
-
-fn with_failure(document: Value, failure: Option<&pb::Failure>) -> Value {
-    let fields = json!({
-        "reason": failure.map(|it| it.reason().name()),
-        "message": failure.map(|it| &it.message),
-        "hint": failure.and_then(|it| non_empty(&it.hint)),
-    });
-    merged(document, fields)
-}
-
-fn bytes(progress: Option<pb::Progress>) -> Value {
-    let total = progress.map(|it| it.total_bytes).filter(|total| *total > 0);
-    json!({"done_bytes": progress.map_or(0, |it| it.done_bytes), "total_bytes": total})
-}
-
-fn vm(vm: &pb::VmStatus) -> Value {
-    let conditions = each(
-        &vm.conditions,
-        |it| json!({"type": it.r#type, "status": it.status, "since": timestamp(it.since_ms)}),
-    );
-    let difference = |it: &pb::Difference| {
-        json!({
-            "key": it.key, "held": non_empty(&it.held), "wanted": non_empty(&it.wanted),
-            "needs_restart": it.needs_restart, "pending": it.pending,
-        })
-    };
-    let document = json!({
-        "uid": vm.uid, "fleet": vm.fleet, "group": vm.group, "name": vm.name, "index": vm.index,
-        "cluster": vm.cluster, "node": vm.node, "vmid": vm.vmid, "phase": vm.phase().name(),
-        "step": non_empty(&vm.step), "detail": non_empty(&vm.detail),
-        "progress": vm.progress.map(|it| bytes(Some(it))),
-        "ips": vm.ips, "warnings": vm.warnings, "conditions": conditions,
-        "drift": each(&vm.drift, difference), "drifted": drift::has_drifted(vm),
-        "restart_owed": drift::owes_restart(vm), "broken_rules": vm.broken_rules,
-    });
-    with_failure(document, vm.failure.as_ref())
 }
 
 pub fn vms(vms: &[pb::VmStatus]) -> Value {
@@ -183,7 +139,13 @@ pub fn logs(logs: &pb::LogsReply) -> Value {
         &logs.tasks,
         |it| json!({"node": it.node, "upid": it.upid, "text": it.text, "error": non_empty(&it.error)}),
     );
-    json!({"vm": logs.vm.as_ref().map(vm), "tasks": tasks})
+    let hooks = each(&logs.hooks, |it| {
+        json!({
+            "hook": it.hook, "event": it.event, "id": it.id, "at": timestamp(it.at_ms), "took_ms": it.took_ms,
+            "output": it.output, "error": non_empty(&it.error),
+        })
+    });
+    json!({"vm": logs.vm.as_ref().map(vm), "tasks": tasks, "hooks": hooks})
 }
 
 pub fn explain(reply: &pb::ExplainReply) -> Value {

@@ -7,6 +7,7 @@ use drover_proto::pb::owned_volume::{Attachment, Role};
 use drover_proto::{Allow, Size, pb};
 
 use super::text::{self, FOLD_ABOVE, counted, grouped, joined, row, setting_value, some_of, table};
+use crate::period::Period;
 
 pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
     let busy = plan.busy.as_ref().map(|busy| format!("Busy: {}.\n", holder(&plan.fleet, busy)));
@@ -30,20 +31,35 @@ pub fn plan(plan: &pb::PlanReply, all: bool) -> String {
     )
 }
 
+/// What `--target` leaves undone.
+pub fn left(actions: &[pb::Action]) -> String {
+    if actions.is_empty() {
+        return String::new();
+    }
+    let names = text::printable(&some_of(actions.iter().map(|action| &action.name)));
+    format!("Left by --target: {} ({names}).\n", summary(actions))
+}
+
+/// Each VM and group under `FLEET/NAME`, if they are of `several` fleets.
+fn with_fleets(actions: &[pb::Action], several: bool) -> Vec<pb::Action> {
+    let mut actions = actions.to_vec();
+    for it in actions.iter_mut().filter(|it| several && !it.fleet.is_empty()) {
+        (it.name, it.group) =
+            (format!("{}/{}", it.fleet, it.name), format!("{}/{}", it.fleet, it.group));
+    }
+    actions
+}
+
 pub fn actions(actions: &[pb::Action], all: bool) -> String {
+    // They name their fleets only if the target is a pattern.
+    let actions = &with_fleets(actions, true);
     format!("{}{}{}.\n", list(actions, all), alerts(actions, &[]), summary(actions))
 }
 
 /// The actions of a command that moves VMs, which may be of several fleets.
 pub fn moves(plan: &pb::MoveReply, all: bool) -> String {
     let fleets = BTreeSet::from_iter(plan.vms.iter().map(|vm| &vm.fleet));
-    let mut actions = plan.actions.clone();
-    for action in actions.iter_mut().filter(|it| fleets.len() > 1 && !it.fleet.is_empty()) {
-        (action.name, action.group) = (
-            format!("{}/{}", action.fleet, action.name),
-            format!("{}/{}", action.fleet, action.group),
-        );
-    }
+    let actions = with_fleets(&plan.actions, fleets.len() > 1);
     let several = BTreeSet::from_iter(plan.loads.iter().map(|load| &load.cluster)).len() > 1;
     format!(
         "{}{}{}{}.\n",
@@ -86,6 +102,11 @@ fn summary(actions: &[pb::Action]) -> String {
     joined(by_kind(actions).iter().map(|(kind, all)| format!("{} to {kind}", all.len())))
 }
 
+fn erases_only_at_expiry(action: &pb::Action) -> bool {
+    let is_covered = [Kind::Replace, Kind::Revert].contains(&action.kind());
+    action.expiry.as_ref().is_some_and(|it| is_covered || it.volumes.len() == action.erases.len())
+}
+
 fn erases_added_disk(action: &pb::Action) -> bool {
     let mut disks = action.erases.iter().filter(|it| it.attachment() != Attachment::SavedMemory);
     disks.any(|disk| disk.role() == Role::Added)
@@ -121,7 +142,17 @@ fn alerts(actions: &[pb::Action], removed_groups: &[String]) -> String {
     }
     let all =
         |test: &dyn Fn(&pb::Action) -> bool| Vec::from_iter(actions.iter().filter(|it| test(it)));
-    let mut erasing = all(&|it| it.requires(Allow::Delete) && it.kind() != Kind::Delete);
+    let expiring = all(&|it| it.expiry.is_some() && it.vmid > 0);
+    for (seconds, alike) in grouped(expiring, |it| it.expiry.as_ref().map_or(0, |it| it.seconds)) {
+        alert(
+            "EXPIRES",
+            &alike,
+            &format!("deleted with all disks in {}, without asking again", Period(seconds)),
+        );
+    }
+    let mut erasing = all(&|it| {
+        it.requires(Allow::Delete) && it.kind() != Kind::Delete && !erases_only_at_expiry(it)
+    });
     erasing.extend(all(&|it| {
         // The lines above already cover these three kinds.
         ![Kind::Delete, Kind::Replace, Kind::Revert].contains(&it.kind())
@@ -225,7 +256,8 @@ fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
         _ => &action.name,
     };
     let cluster = if name_cluster { action.cluster.as_str() } else { "" };
-    let head = row([&signed_verb(action), &name, &action.vmid, &cluster, &action.node]);
+    let vmid = if action.vmid == 0 { String::new() } else { action.vmid.to_string() };
+    let head = row([&signed_verb(action), &name, &vmid, &cluster, &action.node]);
     rows(head, clauses, !action.changes.is_empty() || !action.erases.is_empty())
 }
 

@@ -403,7 +403,7 @@ fn logs_and_explanations() {
         error: error.into(),
     };
     let tasks = vec![task("1%\r2%\r\n\u{1b}]0;title\u{7}TASK OK\n", ""), task("", "it is silent")];
-    let logs = vms::logs(&pb::LogsReply { vm: vm.clone(), tasks });
+    let logs = vms::logs(&pb::LogsReply { hooks: Vec::new(), vm: vm.clone(), tasks });
     let explained = vms::explain(&pb::ExplainReply {
         vm,
         placement: "fewest VMs of its group".into(),

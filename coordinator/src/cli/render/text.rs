@@ -8,6 +8,8 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use drover_proto::{Size, pb};
 
+pub use crate::vm_document::timestamp;
+
 /// A list longer than this is folded by group.
 pub const FOLD_ABOVE: usize = 40;
 
@@ -99,10 +101,6 @@ pub fn grouped<T, K: Ord + Clone>(
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|(_, (first, _))| *first);
     groups.into_iter().map(|(key, (_, members))| (key, members)).collect()
-}
-
-pub fn timestamp(ms: i64) -> String {
-    jiff::Timestamp::from_second(ms / 1000).map_or_else(|_| ms.to_string(), |at| at.to_string())
 }
 
 pub fn duration(duration: Duration) -> String {

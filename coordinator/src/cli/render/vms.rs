@@ -7,6 +7,7 @@ use drover_proto::pb::{self, Phase, VmStatus};
 
 use super::text::{self, FOLD_ABOVE, counted, grouped, joined, printable, row, table};
 use super::{drift, failures};
+use crate::vm_document::time_left;
 
 pub fn status(vms: &[VmStatus], all: bool) -> String {
     if vms.is_empty() {
@@ -35,10 +36,31 @@ fn by_vm(vms: &[VmStatus]) -> String {
             (None, None) => vm.detail.clone(),
         };
         let (phase, ips) = (vm.phase(), joined(&vm.ips));
-        row([&vm.fleet, &vm.name, &vm.vmid, &cluster, &vm.node, &phase, &ips, &detail])
+        row([
+            &vm.fleet,
+            &vm.name,
+            &vm.vmid,
+            &cluster,
+            &vm.node,
+            &phase,
+            &ips,
+            &expires(vm),
+            &detail,
+        ])
     });
-    let header = ["FLEET", "VM", "VMID", "CLUSTER", "NODE", "PHASE", "ADDRESS", "DETAIL"];
+    let header =
+        ["FLEET", "VM", "VMID", "CLUSTER", "NODE", "PHASE", "ADDRESS", "EXPIRES", "DETAIL"];
     table("", &header, rows.collect())
+}
+
+/// Empty for a VM that does not expire.
+fn expires(vm: &VmStatus) -> String {
+    match vm.expiry.as_ref().map(|it| (it.suspended.is_empty(), time_left(it))) {
+        None => String::new(),
+        Some((false, _)) => "suspended".to_owned(),
+        Some((true, left)) if left.0 == 0 => "now".to_owned(),
+        Some((true, left)) => format!("in {}", left.rounded()),
+    }
 }
 
 fn by_group(vms: &[VmStatus]) -> String {
@@ -46,10 +68,15 @@ fn by_group(vms: &[VmStatus]) -> String {
     let rows = groups.into_iter().map(|((fleet, group), vms)| {
         let vmids = text::ranges(vms.iter().map(|vm| vm.vmid));
         let nodes = text::node_list(vms.iter().map(|vm| &vm.node));
+        let first = vms
+            .iter()
+            .filter(|vm| vm.expiry.is_some())
+            .min_by_key(|vm| vm.expiry.as_ref().map(|it| time_left(it).0));
+        let first = first.map(|vm| expires(vm)).unwrap_or_default();
         let counts = phase_counts(vms.clone(), None) + &drift::counts(vms);
-        row([fleet, group, &vmids, &nodes, &counts])
+        row([fleet, group, &vmids, &nodes, &first, &counts])
     });
-    table("", &["FLEET", "GROUP", "VMIDS", "NODES", "VMS"], rows.collect())
+    table("", &["FLEET", "GROUP", "VMIDS", "NODES", "FIRST EXPIRES", "VMS"], rows.collect())
         + "(folded by group; --all lists each VM)\n"
 }
 
@@ -85,7 +112,18 @@ pub fn wait(TrackedVm { vm, since, .. }: &TrackedVm, now: Duration) -> String {
 }
 
 pub fn reattach_hint(target: &str) -> String {
-    format!("Work goes on; `{}` re-attaches.", format!("drover watch {target}").trim_end())
+    format!(
+        "Work goes on; `{}` re-attaches.",
+        format!(
+            "drover watch {}",
+            if target.contains(['*', '?']) {
+                text::shell_quoted(target.as_ref())
+            } else {
+                target.to_owned()
+            }
+        )
+        .trim_end()
+    )
 }
 
 pub fn next_step(vms: &[VmStatus]) -> String {
@@ -144,15 +182,32 @@ pub fn logs(logs: &pb::LogsReply) -> String {
     }
     for task in &logs.tasks {
         text += &format!("\n== {}\n", printable(&task.upid));
-        // Progress meters redraw their line with a carriage return.
-        let lines = task.text.lines().flat_map(|line| line.split('\r'));
-        text.extend(lines.map(|line| printable(line) + "\n"));
+        text += &log_lines(&task.text);
         if !task.error.is_empty() {
             text +=
                 &format!("(no log from {}: {})\n", printable(&task.node), printable(&task.error));
         }
     }
+    for run in &logs.hooks {
+        let outcome = match run.took_ms {
+            None => "is running".to_owned(),
+            Some(_) if !run.error.is_empty() => run.error.clone(),
+            Some(ms) => format!("passed in {}", text::duration(Duration::from_millis(ms.into()))),
+        };
+        let title = format!(
+            "hook {} ({}) of {} {outcome}",
+            run.hook,
+            run.event,
+            text::timestamp(run.at_ms)
+        );
+        text += &format!("\n== {}\n{}", printable(&title), log_lines(&run.output));
+    }
     text
+}
+
+/// Progress meters redraw their line with a carriage return.
+fn log_lines(log: &str) -> String {
+    log.lines().flat_map(|line| line.split('\r')).map(|line| printable(line) + "\n").collect()
 }
 
 /// The warnings and drift of a VM, each under its label.
@@ -169,6 +224,7 @@ pub fn explain(reply: &pb::ExplainReply) -> String {
         ("Progress", vm.progress.map(|it| text::amounts(it, None)).unwrap_or_default()),
         ("Hint", hint.unwrap_or_default()),
         ("Address", joined(&vm.ips)),
+        ("Expires", expires(&vm)),
         ("Placement", reply.placement.clone()),
         ("Made from", reply.source.clone()),
     ];

@@ -12,13 +12,15 @@ use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::is_digits;
 use crate::fleet::read::{Layered, Reader};
 use crate::fleet::text::{quoted, suggest};
-use crate::fleet::{Group, Spanned, Spread, Vm, VmSpec};
+use crate::fleet::{Bounds, Group, Spanned, Spread, Vm, VmSpec};
 
 /// A group as written, with its number of VMs settled.
 pub struct GroupDraft {
     pub name: Spanned<GroupName>,
     pub layer: GroupLayer,
+    /// With `bounds`, every VM that the group may have.
     pub count: Spanned<u32>,
+    pub bounds: Option<Bounds>,
     /// What the file says. `--count` may be lower, and that orphans no override.
     pub written_count: u32,
     pub count_is_guessed: bool,
@@ -118,6 +120,8 @@ impl GroupDraft {
             after,
             spec,
             vms,
+            bounds: self.bounds,
+            spare: Vec::new(),
             flawed: false,
         })
     }

@@ -15,13 +15,13 @@ use super::firewall::FirewallLayer;
 use super::hardware::{self, DiskLayer, Smbios};
 use super::images::{self, Images};
 use super::networks::{self, Networks};
+use super::operating::{self, Count, HooksLayer, RolloutLayer};
 use super::options::{self, QmOptions};
 use super::plain_settings;
 use super::tuning::{self, OptionsLayer};
 use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
 use crate::fleet::read::{Field, Fields, Layered, Reader};
-use crate::fleet::text::quoted;
 use crate::fleet::{CloneMode, CloudInit, Network, OnStorageChange, Probe, ReplaceOn, Source};
 use crate::fleet::{Span, Spanned, Spread, TemplateRef, known_keys, limits};
 
@@ -62,24 +62,9 @@ pub struct SpecLayer {
     pub replace_on: Layered<ReplaceOn>,
     pub on_storage_change: Layered<OnStorageChange>,
     pub rollout: Layered<RolloutLayer>,
+    pub hooks: Layered<HooksLayer>,
+    pub expires: Layered<Spanned<u32>>,
     pub adopted: Layered<bool>,
-}
-
-/// What one layer says of `rollout`.
-#[derive(Clone)]
-pub enum RolloutLayer {
-    All,
-    InTurn { canary: Layered<u32>, max_unavailable: Layered<u32> },
-}
-
-impl RolloutLayer {
-    fn over(&self, lower: &Self) -> Self {
-        let Self::InTurn { canary, max_unavailable } = self else { return Self::All };
-        let Self::InTurn { canary: first, max_unavailable: most } = lower else {
-            return self.clone();
-        };
-        Self::InTurn { canary: canary.over(first), max_unavailable: max_unavailable.over(most) }
-    }
 }
 
 #[derive(Clone, Default)]
@@ -96,7 +81,7 @@ pub struct GroupLayer {
     pub spec: SpecLayer,
     pub name: Layered<Spanned<String>>,
     pub vmid: Layered<Spanned<Vmid>>,
-    pub count: Layered<Spanned<u32>>,
+    pub count: Layered<Spanned<Count>>,
     pub cluster: Layered<Spanned<ClusterName>>,
     pub spread: Layered<Spanned<Spread>>,
     pub apart_from: GroupList,
@@ -141,7 +126,7 @@ impl GroupLayer {
             spec: SpecLayer::read(r, &f, defined),
             name: f.read(Key::Name, |it| r.value(it, name_pattern)),
             vmid: f.read(Key::Vmid, |it| r.value(it, values::vmid)),
-            count: f.read(Key::Count, |it| r.number(it)),
+            count: f.read(Key::Count, |it| operating::count(r, it)),
             cluster: f.read(Key::Cluster, |it| r.value(it, values::name)),
             spread: f.read(Key::Spread, |it| choice(r, it)),
             apart_from: f.read(Key::ApartFrom, |it| groups(r, it)),
@@ -236,7 +221,9 @@ impl SpecLayer {
             options: f.read(Key::Options, |it| options::read(r, it)),
             replace_on: f.read(Key::ReplaceOn, |it| replace_on(r, it)),
             on_storage_change: f.read(Key::OnStorageChange, |it| Some(choice(r, it)?.value)),
-            rollout: f.read(Key::Rollout, |it| rollout(r, it)),
+            rollout: f.read(Key::Rollout, |it| RolloutLayer::read(r, it)),
+            hooks: f.read(Key::Hooks, |it| operating::hooks(r, it)),
+            expires: f.read(Key::Expires, |it| r.value(it, operating::expires)),
             adopted: f.read(Key::Adopted, |it| r.unspanned(it, boolean)),
         }
     }
@@ -253,7 +240,10 @@ impl SpecLayer {
         }
         replacing! {
             source clone memory disk storage data_disks networks pci nodes
-            start tags pool description protect stop_timeout replace_on on_storage_change adopted;
+            start tags pool description protect stop_timeout replace_on on_storage_change adopted expires;
+            hooks: self.hooks.merged(&lower.hooks, |upper, lower| {
+                lower.clone().into_iter().chain(upper.clone()).collect()
+            }),
             plain: lower.plain.clone().into_iter().chain(self.plain.clone()).collect(),
             rollout: self.rollout.merged(&lower.rollout, RolloutLayer::over),
             disk_options: self.disk_options.merged(&lower.disk_options, |a, b| a.with(tuning::over(a, b))),
@@ -373,19 +363,4 @@ fn replace_on(r: &mut Reader, field: &Field) -> Option<ReplaceOn> {
     let [image, template, cloud_init] =
         [Key::Image, Key::Template, Key::CloudInit].map(|key| listed.contains(&key.name()));
     Some(ReplaceOn { image, template, cloud_init })
-}
-
-fn rollout(r: &mut Reader, field: &Field) -> Option<RolloutLayer> {
-    if let Some(text) = field.node.text() {
-        if text.eq_ignore_ascii_case("all") {
-            return Some(RolloutLayer::All);
-        }
-        let message = format!("{} is {}, which is not a rollout", field.path, quoted(text));
-        return r.refuse(field, message, "write `all` or `{canary: 1, max_unavailable: 1}`");
-    }
-    let f = r.map(field, known_keys::ROLLOUT)?;
-    Some(RolloutLayer::InTurn {
-        canary: f.read("canary", |it| Some(r.number(it)?.value)),
-        max_unavailable: f.read("max_unavailable", |it| Some(r.number(it)?.value)),
-    })
 }

@@ -7,11 +7,12 @@ use drover_proto::vm_settings::{Key, Plain, Value};
 
 use super::availability::ReplicateLayer;
 use super::firewall::{self, FirewallLayer};
-use super::layers::{RolloutLayer, SpecLayer};
+use super::layers::SpecLayer;
+use super::operating::{self, RolloutLayer};
 use super::{hardware, networks, tuning};
 use crate::fleet::cloud_init::needs_windows;
 use crate::fleet::read::{Layered, Reader};
-use crate::fleet::{CloudInit, Rollout, Source, Span, Spanned, VmSpec};
+use crate::fleet::{CloudInit, Source, Span, Spanned, VmSpec};
 
 pub fn build(
     r: &mut Reader,
@@ -49,7 +50,7 @@ fn with_defaults(
 ) -> VmSpec {
     let ready = layer.ready.cloned().unwrap_or_default();
     let options = layer.options.get().into_iter().flatten();
-    let defaults @ VmSpec { rollout, .. } = VmSpec::of_source(Source::None);
+    let defaults = VmSpec::of_source(Source::None);
     // Only the keys whose defaults could cause further errors. Any of them hides a lack of room.
     let is_invalid = |key| layer.plain.get(&key).is_some_and(Layered::is_invalid);
     let checked = [
@@ -108,14 +109,9 @@ fn with_defaults(
         options: options.filter_map(|(key, value)| Some((key.clone(), value.cloned()?))).collect(),
         replace_on: layer.replace_on.cloned().unwrap_or(defaults.replace_on),
         on_storage_change: layer.on_storage_change.cloned().unwrap_or(defaults.on_storage_change),
-        rollout: match layer.rollout.get() {
-            Some(RolloutLayer::All) => Rollout::ALL,
-            Some(RolloutLayer::InTurn { canary, max_unavailable }) => Rollout {
-                canary: canary.cloned().unwrap_or(rollout.canary),
-                max_unavailable: max_unavailable.cloned().unwrap_or(rollout.max_unavailable),
-            },
-            None => rollout,
-        },
+        rollout: layer.rollout.get().map_or(defaults.rollout, RolloutLayer::finish),
+        hooks: layer.hooks.get().map(operating::finish_hooks).unwrap_or_default(),
+        expires: layer.expires.cloned(),
         adopted: layer.adopted.cloned().unwrap_or(false),
         broken: checked.iter().filter(|(_, invalid)| *invalid).map(|(key, _)| key.name()).collect(),
         place: here,
@@ -182,6 +178,7 @@ fn estimated_bytes(spec: &VmSpec) -> usize {
     let items = spec.data_disks.len()
         + spec.options.len()
         + spec.other_plain.len()
+        + spec.hooks.values().map(Vec::len).sum::<usize>()
         + spec.firewall.as_ref().map_or(0, |it| it.groups.len() + 4 * it.rules.len())
         + spec.data_disks.iter().map(|disk| disk.options.0.len()).sum::<usize>()
         + spec.smbios.values().map(|text| 1 + text.len() / ITEM).sum::<usize>()

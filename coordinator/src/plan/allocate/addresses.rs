@@ -120,7 +120,9 @@ pub fn assign_addresses<'a>(
         groups.map(|group| (group.name.value.clone(), vec![None; group.vms.len()])).collect();
     for (Claim { group, vm, own, .. }, ips) in claims.iter().zip(&of_existing) {
         let of_group = of_groups.get_mut(&group.name.value);
-        if let Some(slot) = of_group.and_then(|ips| ips.get_mut(vm.index as usize)) {
+        // A scaled group may have gaps in its indexes.
+        let position = group.vms.partition_point(|other| other.index < vm.index);
+        if let Some(slot) = of_group.and_then(|ips| ips.get_mut(position)) {
             let unmanaged = || own.first().copied().filter(|_| vm.spec.networks.is_none());
             *slot = first_address(&vm.spec, ips).or_else(unmanaged);
         }

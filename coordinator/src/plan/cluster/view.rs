@@ -129,12 +129,25 @@ impl<'a> Cluster<'a> {
         if self.hides(fleet) { "OTHER-FLEET/VM".to_owned() } else { format!("{fleet}/{vm}") }
     }
 
+    /// Whether the guest is no VM of the operator's fleets, nor a template, which all may use.
+    pub fn hides_name_of(&self, guest: &pb::Guest) -> bool {
+        let Some(scope) = self.scope.filter(|scope| !scope.is_unlimited()) else { return false };
+        let recorded = self
+            .records_at(guest.vmid)
+            .find(|it| is_guest_of(it, guest))
+            .map(GuestRecord::fleet_name);
+        match guest.mark.as_ref().map(|mark| mark.fleet.as_str()).or(recorded) {
+            Some(fleet) if !fleet.is_empty() => !scope.covers(fleet),
+            _ => !guest.template,
+        }
+    }
+
     /// Like `target_of`, for a guest.
     pub fn describe(&self, guest: &pb::Guest) -> String {
-        let hidden =
-            self.records_at(guest.vmid).filter_map(|it| it.vm()).any(|vm| self.hides(&vm.fleet))
-                || guest.mark.as_ref().is_some_and(|mark| self.hides(&mark.fleet));
-        describe_guest_as(guest, if hidden { "of another fleet" } else { &guest.name })
+        describe_guest_as(
+            guest,
+            if self.hides_name_of(guest) { "not of your fleets" } else { &guest.name },
+        )
     }
 
     pub fn records_at(&self, vmid: u32) -> impl Iterator<Item = &'a GuestRecord> {

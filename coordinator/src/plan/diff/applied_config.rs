@@ -82,6 +82,12 @@ pub fn of_spec(input: &Input, cluster: &Cluster, group: &Group, spec: &VmSpec) -
             );
         }
     }
+    for (event, hooks) in &spec.hooks {
+        put(
+            &Field::Part(Key::Hooks, &event.to_string()),
+            Some(join(hooks.iter().map(|it| &it.value), ", ")),
+        );
+    }
     for (option, value) in &spec.options {
         put(&Field::Part(Key::Options, option), Some(value.value.clone()));
     }
@@ -150,6 +156,7 @@ fn canonical_text(
         Key::After => set(group.after.iter().map(|name| name.as_str())),
         // Recorded part by part in `of_spec`, or VM by VM in `of_vm`.
         Key::DiskOptions
+        | Key::Hooks
         | Key::Options
         | Key::Smbios
         | Key::Vmid
@@ -165,6 +172,7 @@ fn canonical_text(
         | Key::ReplaceOn
         | Key::OnStorageChange
         | Key::Rollout
+        | Key::Expires
         | Key::Adopted => {
             return None;
         }

@@ -19,6 +19,8 @@ pub struct ExistingVm<'a> {
     /// What the file asks for now.
     pub desired: AppliedConfig,
     pub status: VmStatus,
+    /// False if the plan covers only other VMs, and this one just takes up its room and addresses.
+    pub is_covered: bool,
 }
 
 pub enum VmStatus {

@@ -12,4 +12,4 @@ pub use applied_config::*;
 pub use config_changes::{ConfigChange, OTHER_CREDENTIALS, config_changes};
 pub use existing_vm::{ExistingVm, VmStatus};
 pub use field::Field;
-pub use pairing::{Diff, NewVm, diff_fleet};
+pub use pairing::{Diff, NewVm, Part, diff_fleet};

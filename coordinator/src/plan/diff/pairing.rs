@@ -28,6 +28,9 @@ pub struct NewVm<'a> {
     pub why: String,
 }
 
+/// Says by their group's name and their own which VMs a plan covers. Unset for all.
+pub type Part<'a> = Option<&'a dyn Fn(&str, &str) -> bool>;
+
 #[derive(Default)]
 pub struct Diff<'a> {
     /// The clusters that the fleet has or wants VMs on.
@@ -43,15 +46,18 @@ pub struct Diff<'a> {
     pub recreated: HashSet<&'a Uid>,
     /// How many VMs each group has on record.
     pub group_sizes: BTreeMap<&'a str, usize>,
+    /// It covers only some VMs.
+    pub is_partial: bool,
 }
 
 pub fn diff_fleet<'a>(
     input: &Input<'a>,
     clusters: &'a Clusters<'a>,
+    part: Part,
     plan: &mut Plan,
     problems: &mut Problems,
 ) -> Diff<'a> {
-    let mut diff = Diff::default();
+    let mut diff = Diff { is_partial: part.is_some(), ..Diff::default() };
     let mut recorded: BTreeMap<&str, RecordedVm> = BTreeMap::new();
     for cluster in clusters.values() {
         for record in &cluster.records {
@@ -72,7 +78,7 @@ pub fn diff_fleet<'a>(
     let mut groups: Vec<_> = input.fleet.groups.iter().collect();
     groups.sort_by_key(|group| &group.name.value);
     let joined = Joined::of(input.records);
-    let mut differ = Differ { input, recorded, unrecorded, diff, plan, problems };
+    let mut differ = Differ { input, part, recorded, unrecorded, diff, plan, problems };
     for group in groups {
         match joined.cluster_of(group).map(|name| clusters.get(&name)) {
             Ok(Some(cluster)) => differ.group(cluster, group),
@@ -96,7 +102,10 @@ pub fn diff_fleet<'a>(
         // An error in its group may be all that keeps a VM out of the file.
         let is_broken = input.fleet.broken_groups.contains(old.role.group.as_str());
         let group = named.get(&old.role.group).copied();
-        if !is_broken && !group.is_some_and(|group| group.flawed) {
+        if !is_broken
+            && !group.is_some_and(|group| group.flawed)
+            && differ.covers(&old.role.group, &old.record.name)
+        {
             differ.remove(old, group);
         }
     }
@@ -113,7 +122,8 @@ struct RecordedVm<'a> {
 impl RecordedVm<'_> {
     /// Its deletion or release is ordered, and has not failed.
     fn is_being_removed(&self) -> bool {
-        self.record.is_leaving() && stop_reason(self.record).is_none()
+        let awaits_hooks = self.record.is_to_leave() && self.record.queued.is_some();
+        awaits_hooks || (self.record.is_leaving() && stop_reason(self.record).is_none())
     }
 
     fn disconnected_node(&self) -> Option<&str> {
@@ -144,6 +154,7 @@ impl RecordedVm<'_> {
 
 struct Differ<'a, 'b> {
     input: &'b Input<'a>,
+    part: Part<'b>,
     /// The fleet's VMs on record that no VM of the file has been paired with yet, by name.
     recorded: BTreeMap<&'a str, RecordedVm<'a>>,
     unrecorded: BTreeMap<&'a str, UnrecordedGuest<'a>>,
@@ -153,6 +164,10 @@ struct Differ<'a, 'b> {
 }
 
 impl<'a> Differ<'a, '_> {
+    fn covers(&self, group: &str, vm: &str) -> bool {
+        self.part.is_none_or(|covers| covers(group, vm))
+    }
+
     fn group(&mut self, cluster: &'a Cluster<'a>, group: &'a Group) {
         self.diff.clusters.insert(cluster.name);
         self.diff.groups.push((group, cluster.name));
@@ -163,7 +178,23 @@ impl<'a> Differ<'a, '_> {
             let of_spec = || applied_config::of_spec(self.input, cluster, group, &vm.spec);
             let overridden = (!Arc::ptr_eq(&vm.spec, &group.spec)).then(of_spec);
             let desired = applied_config::of_vm(overridden.as_ref().unwrap_or(&common), vm);
+            let is_covered = self.covers(&group.name, &vm.name);
             let (kind, why, previous) = match self.recorded.remove(vm.name.as_str()) {
+                Some(RecordedVm { cluster, record, role }) if !is_covered => {
+                    let (guest, status) = (cluster.guest_of(record), VmStatus::Normal);
+                    self.diff.existing.push(ExistingVm {
+                        group,
+                        vm,
+                        record,
+                        role,
+                        guest,
+                        desired,
+                        status,
+                        is_covered,
+                    });
+                    continue;
+                }
+                None if !is_covered => continue,
                 None if vm.spec.is_broken(&["adopted"]) => continue,
                 None if vm.spec.adopted && !self.unrecorded.contains_key(vm.name.as_str()) => {
                     self.adopt(cluster, group, vm, desired, None);
@@ -190,7 +221,16 @@ impl<'a> Differ<'a, '_> {
                     status => {
                         let RecordedVm { cluster, record, role } = old;
                         let guest = cluster.guest_of(record);
-                        let it = ExistingVm { group, vm, record, role, guest, desired, status };
+                        let it = ExistingVm {
+                            group,
+                            vm,
+                            record,
+                            role,
+                            guest,
+                            desired,
+                            status,
+                            is_covered,
+                        };
                         self.diff.existing.push(it);
                         continue;
                     }

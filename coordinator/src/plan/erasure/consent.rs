@@ -72,8 +72,7 @@ impl Consent {
         errand: pb::Errand,
         rollout: Rollout,
     ) -> Box<QueuedChange> {
-        let (Rollout { canary, max_unavailable }, consent) = (rollout, Some(self.erases.clone()));
-        Box::new(QueuedChange { version, errand, canary, max_unavailable, consent })
+        Box::new(QueuedChange::new(version, errand, Some(self.erases.clone()), rollout))
     }
 }
 

@@ -34,6 +34,9 @@ pub fn new_record(uid: Uid, driver: &NodeId, vmid: Vmid, name: VmName, role: Rol
         consent: Some(pb::Consent::default()),
         applied_protection: None,
         home: None,
+        hooks: Default::default(),
+        settling: false,
+        expiry: None,
     }
 }
 

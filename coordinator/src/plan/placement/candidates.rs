@@ -162,6 +162,8 @@ impl<'a> Requirements<'a> {
             replace_on: _,
             on_storage_change: _,
             rollout: _,
+            hooks: _,
+            expires: _,
             adopted: _,
         } = spec;
         let snippets = cloud_init.as_ref().filter(|init| init.needs_snippet());

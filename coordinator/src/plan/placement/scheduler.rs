@@ -54,7 +54,9 @@ pub fn place_vms<'a>(
     };
     // An empty group is checked too, but a source that has gone must not keep one from being emptied.
     for (group, name) in &diff.groups {
-        let is_unused = group.vms.is_empty() && !diff.group_sizes.contains_key(group.name.as_str());
+        let is_unused = !diff.is_partial
+            && group.vms.is_empty()
+            && !diff.group_sizes.contains_key(group.name.as_str());
         if *name == cluster.name && is_unused && !group.spec.adopted {
             scheduler.check(group, &group.spec);
         }

@@ -19,7 +19,7 @@ pub fn recover(input: &Input, recovery: &Recovery) -> Result<Recovered, Vec<pb::
     let (mut problems, mut recovered) = (Problems::default(), Recovered::default());
     // The rest of the file is planned only for its addresses, which cloud-init documents may name.
     let mut ignored = Problems::default();
-    let mut diff = diff_fleet(input, &clusters, &mut Plan::default(), &mut ignored);
+    let mut diff = diff_fleet(input, &clusters, None, &mut Plan::default(), &mut ignored);
     if diff.groups.len() < input.fleet.groups.len() {
         // A group's cluster is not known, and these errors say so.
         return ignored.finish().map(|_| Recovered::default());

@@ -102,7 +102,12 @@ pub fn find_templates<'a>(
     let by_tags = matches!(named, TemplateRef::Tags(_));
     let Some(first) = usable.first() else {
         return Err(
-            match cluster.guests.values().find(|guest| !by_tags && is_named(guest, named)) {
+            // Finding a VM by its name would confirm that name.
+            match cluster.guests.values().find(|guest| {
+                !by_tags
+                    && is_named(guest, named)
+                    && (matches!(named, TemplateRef::Vmid(_)) || !cluster.hides_name_of(guest))
+            }) {
                 Some(other) => not_a_template(cluster, other, place),
                 None => not_found(cluster, named, place),
             },

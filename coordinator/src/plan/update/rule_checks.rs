@@ -21,7 +21,7 @@ pub fn check_rules<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>) {
     let vms = Vec::from_iter(existing.map(|it| {
         let (host, group) =
             (cluster.host_of(it.record), (it.role.fleet.as_str(), it.group.name.as_str()));
-        let wanted = wanted_node(it, host);
+        let wanted = wanted_node(it, host).filter(|_| it.is_covered);
         let node = wanted.or(it.record.pending_move().map(|to| to.node.as_str())).unwrap_or(host);
         (
             it,
@@ -30,7 +30,9 @@ pub fn check_rules<'a>(cx: &mut Context<'a, '_>, cluster: &'a Cluster<'a>) {
         )
     }));
     let layout = Layout::new(vms.iter().map(|(.., placed)| *placed));
-    for (existing @ ExistingVm { group, vm, .. }, moves, placed) in &vms {
+    for (existing @ ExistingVm { group, vm, .. }, moves, placed) in
+        vms.iter().filter(|(it, ..)| it.is_covered)
+    {
         check_storage(existing, &mut cx.problems);
         for BrokenRule { key, clause } in layout.broken_by(placed) {
             let name = &vm.name.value;

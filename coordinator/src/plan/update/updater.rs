@@ -41,7 +41,8 @@ pub fn update_vms<'a>(
 ) -> LoadChanges {
     let (cluster, mut loads) = (resources.capacity.cluster, LoadChanges::default());
     let all = cx.diff.existing.iter().zip(&cx.addresses.of_existing);
-    for (existing, ips) in all.filter(|(it, _)| it.record.cluster == *cluster.name) {
+    for (existing, ips) in all.filter(|(it, _)| it.is_covered && it.record.cluster == *cluster.name)
+    {
         warn_if_unreachable(existing, &mut cx.problems);
         if existing.group.flawed || matches_queued_change(existing, &mut cx.problems) {
             cx.plan.unchanged += 1;

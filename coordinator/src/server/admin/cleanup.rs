@@ -30,7 +30,9 @@ pub async fn run(coordinator: Arc<Coordinator>) {
 }
 
 fn remove_unused_images(images: &ImageStore, records: &Records) {
-    let used = BTreeSet::from_iter(records.guests.values().filter_map(GuestRecord::base_image));
+    let of_bases = records.guests.values().filter_map(GuestRecord::base_image);
+    let used =
+        BTreeSet::from_iter(of_bases.chain(records.images_for_scaling().map(|(key, _)| key)));
     let stored = images.list().into_iter().flat_map(|it| it.blob.key.parse::<ImageKey>());
     for key in stored.filter(|key| !used.contains(key) && images.age(key) > UNUSED_IMAGE_LIFE) {
         match images.remove(&key) {

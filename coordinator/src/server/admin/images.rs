@@ -71,13 +71,19 @@ fn stored_entries(images: &ImageStore, records: &Records, going: &[ImageEntry]) 
         let stays = |base: &&GuestRecord| !going.iter().any(|entry| entry.id == *base.uid);
         let bases =
             records.guests.values().filter(|it| it.base_image().is_some_and(|it| **it == *key));
+        let groups =
+            records.images_for_scaling().filter(|(it, _)| ***it == *key).map(|(_, group)| group);
         ImageEntry {
             kind: Kind::Stored.into(),
             id: key.to_owned(),
             name: image.map_or_else(|| format!("{key:.12}"), |image| image.name.clone()),
             source: image.map_or_else(|| "an upload that was never applied".to_owned(), origin),
             bytes: stored.blob.data_bytes,
-            used_by: bases.filter(stays).map(|base| format!("base {}", base.vmid)).collect(),
+            used_by: bases
+                .filter(stays)
+                .map(|base| format!("base {}", base.vmid))
+                .chain(groups)
+                .collect(),
             phase: Phase::Ready.into(),
             ..Default::default()
         }

@@ -23,10 +23,12 @@ pub fn check_operator_name(name: &str) -> Result<(), String> {
 }
 
 /// An operator or a viewer.
+#[cfg_attr(test, derive(Default))]
 pub struct Caller {
     pub name: String,
     /// The fleets it may see, and if it is no viewer, change.
     pub scope: Scope,
+    pub quota: Option<pb::Quota>,
     viewer: bool,
 }
 
@@ -34,11 +36,22 @@ impl Caller {
     pub fn expect_all_fleets(&self) -> Result<()> {
         let Self { name, scope, .. } = self;
         if scope.is_unlimited() {
-            return Ok(());
+            return self.expect_no_quota("this");
         }
         Err(Status::permission_denied(format!(
             "this needs access to all fleets, and {name} is limited to {scope}"
         )))
+    }
+
+    /// For what would be a way round a quota.
+    pub fn expect_no_quota(&self, what: &str) -> Result<()> {
+        let refusal = || {
+            Status::permission_denied(format!(
+                "{what} needs an operator without a quota, and {} has one",
+                self.name
+            ))
+        };
+        self.quota.as_ref().map_or(Ok(()), |_| Err(refusal()))
     }
 }
 
@@ -66,7 +79,12 @@ fn caller<T>(request: &Request<T>, needed: &str) -> Result<Caller> {
     }
     let state = peer.coordinator.read();
     let record = operator_record(&state.records, name, &peer.certificate)?;
-    Ok(Caller { name: name.clone(), scope: record.scope.clone(), viewer: viewer || record.viewer })
+    Ok(Caller {
+        name: name.clone(),
+        scope: record.scope.clone(),
+        quota: record.quota.clone(),
+        viewer: viewer || record.viewer,
+    })
 }
 
 /// `drover init` writes no record, so its operator gets one with its first call.

@@ -16,8 +16,8 @@ const NODE_CHECKS: [&str; 5] = ["certificate", "agent", "clock", "quorum", "stor
 
 /// Runs before anything is looked up or fetched for the file. A file too broken to name its fleet gets only its errors.
 pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSource) -> Result<()> {
-    let Caller { name, scope, .. } = caller;
-    if scope.is_unlimited() {
+    let Caller { name, scope, quota, .. } = caller;
+    if scope.is_unlimited() && quota.is_none() {
         return Ok(());
     }
     let Some(fleet) = tokio::task::block_in_place(|| fleet::parse(source)).fleet else {
@@ -36,12 +36,16 @@ pub fn check_file(coordinator: &Coordinator, caller: &Caller, source: &FleetSour
         .filter(|record| record.fleet() == Some(&fleet.name.value) && record.was_made())
         .map(|record| (&record.name, record.vmid))
         .collect();
-    let mut adopted = fleet.groups.iter().flat_map(|group| &group.vms).filter(|vm| vm.spec.adopted);
+    let mut adopted =
+        fleet.groups.iter().flat_map(|group| group.possible_vms()).filter(|vm| vm.spec.adopted);
     let is_new = |vm: &fleet::Vm| {
         vm.vmid.as_ref().is_some_and(|vmid| !held.contains(&(&vm.name.value, vmid.value)))
     };
     match adopted.find(|vm| is_new(vm)) {
         None => Ok(()),
+        Some(vm) if scope.is_unlimited() => {
+            caller.expect_no_quota(&format!("adopting {}", vm.name.value))
+        }
         Some(vm) => Err(Status::permission_denied(format!(
             "adopting {} needs access to all fleets, and {name} is limited to {scope}",
             vm.name.value
@@ -81,10 +85,12 @@ pub fn images(coordinator: &Coordinator, scope: &Scope, reply: &mut pb::ImagesRe
         ids.extend(source.base_image().map(|image| image.as_str()));
     }
     reply.entries.retain(|entry| ids.contains(entry.id.as_str()));
-    for entry in reply.entries.iter_mut().filter(|entry| entry.kind() != Kind::Stored) {
-        let users = entry.used_by.len();
-        (entry.used_by)
-            .retain(|user| user.split_once('/').is_some_and(|(fleet, _)| scope.covers(fleet)));
+    for entry in &mut reply.entries {
+        let (users, is_stored) = (entry.used_by.len(), entry.kind() == Kind::Stored);
+        // The users of a stored image that are no group are bases.
+        entry.used_by.retain(|user| {
+            user.split_once('/').map_or(is_stored, |(fleet, _)| scope.covers(fleet))
+        });
         if entry.used_by.len() < users {
             entry.used_by.push("others".to_owned());
         }

@@ -9,6 +9,7 @@ use drover_proto::files::read_settings;
 use serde::Deserialize;
 use toml::de::DeTable;
 
+use super::hook_settings::Hooks;
 use crate::server::pki::Lifetimes;
 use crate::{images, plan};
 
@@ -31,6 +32,7 @@ pub struct Settings {
     pub images: images::Settings,
     pub certificates: Lifetimes,
     pub metrics: MetricsSettings,
+    pub hooks: Hooks,
 }
 
 /// `[metrics]`.
@@ -43,7 +45,7 @@ pub struct MetricsSettings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (addresses, placement, images, certificates, metrics) = Default::default();
+        let (addresses, placement, images, certificates, metrics, hooks) = Default::default();
         Self {
             listen: (Ipv4Addr::UNSPECIFIED, 7443).into(),
             addresses,
@@ -54,6 +56,7 @@ impl Default for Settings {
             images,
             certificates,
             metrics,
+            hooks,
         }
     }
 }
@@ -64,11 +67,13 @@ pub fn read(dir: &Path) -> anyhow::Result<Settings> {
         "{} holds no coordinator; run `drover init` first, or pass --dir",
         dir.display()
     );
-    read_settings(&dir.join(FILE)).map_err(|error| {
+    let settings: Settings = read_settings(&dir.join(FILE)).map_err(|error| {
         // The parser quotes the line that it stumbled on, which may hold the database's password.
         let text = error.to_string();
         anyhow!(Vec::from_iter(text.lines().filter(|line| !line.contains("://"))).join("\n"))
-    })
+    })?;
+    settings.hooks.check().map_err(|why| anyhow!("{}: {why}", dir.join(FILE).display()))?;
+    Ok(settings)
 }
 
 /// The settings with one top-level key set, and every other line as it was.

@@ -1,25 +1,34 @@
 //! `plan` and `apply`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::pb::apply_reply::Outcome;
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tokio::task::block_in_place;
 
-use super::facts::Facts;
-use super::{consent, history};
-use crate::fleet::{self, Fleet, Redactions};
-use crate::plan::{self, Plan, Snapshots};
+use super::facts::{self, Facts, needed_images};
+use super::scaled_groups::{self, ScaledGroups};
+use super::targets::Targets;
+use super::{command, consent, history};
+use crate::fleet::{self, Fleet, Redactions, Rollout};
+use crate::plan::{self, Input, Plan, Snapshots, scaling};
 use crate::server::auth::Caller;
-use crate::server::images::fetch;
+use crate::server::hooks::gate;
 use crate::server::prelude::*;
 use crate::server::status::Activity;
-use crate::server::timeline;
+
+/// A plan, and what the fleet's record is to say of its groups.
+#[derive(Default)]
+struct Decision {
+    plan: Plan,
+    rollouts: BTreeMap<GroupName, Rollout>,
+    scaled: ScaledGroups,
+}
 
 pub async fn plan(
     coordinator: &Coordinator,
-    scope: &Scope,
+    caller: &Caller,
     source: &pb::FleetSource,
 ) -> Result<pb::PlanReply> {
     let (mut reply, facts) = prepare(coordinator, source).await;
@@ -31,7 +40,7 @@ pub async fn plan(
             reply.busy = running_command(&state, &facts.fleet.name);
             state.records.clone()
         };
-        decide(&facts, &redactions, scope, &records, &mut reply).map(|_| reply)
+        decide(&facts, &redactions, caller, &records, &mut reply).map(|_| reply)
     })
 }
 
@@ -47,7 +56,7 @@ pub async fn apply(
     let Some((facts, redactions)) = facts else { return Ok(answer(Outcome::Refused, reply)) };
     coordinator.write(|state| {
         reply.busy = running_command(state, &facts.fleet.name);
-        let plan = decide(&facts, &redactions, &caller.scope, &state.records, &mut reply)?;
+        let decision = decide(&facts, &redactions, caller, &state.records, &mut reply)?;
         let erases = reply.actions.iter().flat_map(|action| &action.erases);
         let stale = consent::is_stale(&request.digest, &reply.digest)
             || request.shown.as_ref().is_some_and(|shown| !shown.covers(erases));
@@ -57,7 +66,8 @@ pub async fn apply(
             () if stale => Outcome::Stale,
             () if !consent::covers(&request.allow, &reply.actions) => Outcome::NeedsConsent,
             () if !reply.uploads.is_empty() => Outcome::NeedsUpload,
-            () => store(state, &facts, plan, &caller.name).map(|()| Outcome::Applied)?,
+            () => store(state, &facts, decision, &caller.name, &request.allow)
+                .map(|()| Outcome::Applied)?,
         };
         Ok(answer(outcome, reply))
     })
@@ -69,10 +79,11 @@ async fn prepare<'a>(
     source: &'a pb::FleetSource,
 ) -> (pb::PlanReply, Option<(Facts<'a>, Redactions)>) {
     let fleet::Parsed { fleet, errors, warnings, redactions, .. } =
-        block_in_place(|| fleet::parse(source));
+        facts::parse(coordinator, source);
     let mut reply = pb::PlanReply { errors, warnings, reads_layers: true, ..Default::default() };
     let Some(fleet) = fleet else { return (reply, None) };
     reply.fleet = fleet.name.to_string();
+    reply.errors.extend(coordinator.settings.hooks.refusals(&fleet));
     let facts = Facts::gather(coordinator, source, fleet).await;
     reply.warnings.extend(missing_inventories(&coordinator.read(), &facts.inventories));
     (reply, Some((facts, redactions)))
@@ -93,17 +104,28 @@ fn missing_inventories(state: &State, inventories: &Inventories) -> Vec<pb::Prob
 fn decide(
     facts: &Facts,
     redactions: &Redactions,
-    scope: &Scope,
+    caller: &Caller,
     records: &Records,
     reply: &mut pb::PlanReply,
-) -> Result<Plan> {
-    let input = facts.input(records, random().map_err(internal)?);
-    let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
-    let mut plan = plan::plan_within(&input, snapshots, scope).unwrap_or_else(|errors| {
-        reply.errors.extend(errors);
-        Plan::default()
-    });
-    let mut lacking = needed_images(&plan);
+) -> Result<Decision> {
+    let fleet = &*scaling::with_members(&facts.fleet, records, &facts.source.counts, &[]);
+    let input = facts.input(fleet, records, random().map_err(internal)?);
+    let targets = Targets::new(facts.source, &fleet.name);
+    let mut plan =
+        plan_targets(facts, &input, &targets, &caller.scope, reply).unwrap_or_else(|errors| {
+            reply.errors.extend(errors);
+            Plan::default()
+        });
+    reply.errors.extend(
+        facts
+            .over_quota(caller, records, &plan)
+            .into_iter()
+            .map(|it| fleet.name.place.problem(&it.message).because(it.reason()).hint(it.hint)),
+    );
+    let held = records.commanded(&fleet.name, &caller.name);
+    let scaled = scaled_groups::after_apply(facts, fleet, &targets, &held.scaled);
+    let rollouts = rollouts(fleet, &targets, &held);
+    let mut lacking = images_to_hold(&plan, &scaled);
     lacking.retain(|key| facts.coordinator.images.get(key).is_none());
     let unobtainable = lacking.iter().filter_map(|it| facts.images.unobtainable(it, &facts.fleet));
     reply.errors.extend(unobtainable);
@@ -111,7 +133,7 @@ fn decide(
     if !reply.errors.is_empty() {
         reply.errors.sort_by_key(|error| (error.input, error.line, error.start));
         reply.busy = None;
-        return Ok(Plan::default());
+        return Ok(Decision::default());
     }
     for image in lacking.into_iter().filter_map(|key| facts.images.records.get(key)) {
         if let ImageSource::File { path } = &image.source {
@@ -121,10 +143,56 @@ fn decide(
     redactions.apply(&mut plan.warnings);
     reply.warnings.append(&mut plan.warnings);
     reply.skipped.append(&mut plan.skipped);
+    gate::announce(records, &plan.guests, &mut plan.actions);
+    plan.actions.extend(scaled_groups::actions(
+        fleet,
+        records,
+        (&held.scaled, &scaled),
+        &plan.actions,
+    ));
+    let is_stored = records.fleets.contains_key(&fleet.name.value);
+    reply.has_settings = !reply.uploads.is_empty()
+        || (is_stored && (&rollouts, &scaled) != (&held.rollouts, &held.scaled));
     (reply.actions, reply.loads) = (plan.actions.clone(), plan.loads.clone());
     reply.digest = consent::digest(&inputs_digest(facts, records, &plan), &reply.actions);
     reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
     (reply.unchanged, reply.halted) = (plan.unchanged, is_halted(records, facts));
+    Ok(Decision { plan, rollouts, scaled })
+}
+
+/// Plans what the targets cover, and tells in `reply` what that leaves.
+fn plan_targets(
+    facts: &Facts,
+    input: &Input,
+    targets: &Targets,
+    scope: &Scope,
+    reply: &mut pb::PlanReply,
+) -> Result<Plan, Vec<pb::Problem>> {
+    let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
+    let whole = plan::plan_within(input, snapshots, scope);
+    if targets.is_everything() {
+        return whole;
+    }
+    let unknown = targets.check(input.fleet, input.records);
+    if !unknown.is_empty() {
+        return Err(unknown);
+    }
+    let mut plan =
+        plan::plan_part(input, snapshots, scope, Some(&|group, vm| targets.covers(group, vm)))?;
+    match whole {
+        Ok(whole) => reply.left.extend(
+            whole
+                .actions
+                .into_iter()
+                .filter(|it| !it.group.is_empty() && !targets.covers(&it.group, &it.name)),
+        ),
+        Err(errors) => {
+            plan.warnings.extend(errors.into_iter().map(|it| pb::Problem {
+                message: format!("outside --target: {}", it.message),
+                ..it
+            }))
+        }
+    }
     Ok(plan)
 }
 
@@ -132,8 +200,8 @@ fn is_halted(records: &Records, facts: &Facts) -> bool {
     records.fleets.get(&facts.fleet.name.value).is_some_and(|fleet| !fleet.halts.is_empty())
 }
 
-fn needed_images(plan: &Plan) -> BTreeSet<&ImageKey> {
-    plan.guests.iter().filter_map(GuestRecord::base_image).collect()
+fn images_to_hold<'a>(plan: &'a Plan, scaled: &'a ScaledGroups) -> BTreeSet<&'a ImageKey> {
+    needed_images(plan).into_iter().chain(scaled.values().flat_map(|group| &group.images)).collect()
 }
 
 fn removed_groups(fleet: &Fleet, actions: &[pb::Action]) -> Vec<String> {
@@ -169,19 +237,23 @@ fn running_command(state: &State, fleet: &FleetName) -> Option<pb::Holder> {
     (unfinished > 0).then(|| pb::Holder { operator: operator.clone(), since_ms, unfinished })
 }
 
-/// Notes each group's rollout, which no plan shows, and lets go of forgotten VMs that have left their cluster.
-fn with_file(mut record: FleetRecord, facts: &Facts) -> FleetRecord {
+/// Each group's rollout, which no plan shows. Where its VMs differ, the strictest holds.
+fn rollouts(fleet: &Fleet, targets: &Targets, held: &FleetRecord) -> BTreeMap<GroupName, Rollout> {
     let strictest = |group: &fleet::Group| {
-        let all = group.vms.iter().map(|vm| vm.spec.rollout);
-        Some((group.name.value.clone(), all.min_by_key(|it| (it.max_unavailable, it.canary))?))
+        let all = || group.possible_vms().map(|vm| vm.spec.rollout);
+        let pause_seconds = all().map(|it| it.pause_seconds).max()?;
+        let rollout = all().min_by_key(|it| (it.max_unavailable, it.canary))?;
+        Some((group.name.value.clone(), Rollout { pause_seconds, ..rollout }))
     };
-    record.rollouts = facts
-        .fleet
-        .groups
-        .iter()
-        .filter_map(strictest)
-        .filter(|(_, it)| *it != Default::default())
-        .collect();
+    let mut rollouts = held.rollouts.clone();
+    rollouts.retain(|name, _| !targets.covers_group(name));
+    let covered = fleet.groups.iter().filter(|group| targets.covers_group(&group.name));
+    rollouts.extend(covered.filter_map(strictest).filter(|(_, it)| *it != Rollout::default()));
+    rollouts
+}
+
+/// Lets go of forgotten VMs that have left their cluster.
+fn without_gone(mut record: FleetRecord, facts: &Facts) -> FleetRecord {
     let guests = || facts.inventories.values().flat_map(|it| &it.guests);
     let is_complete = |cluster| {
         plan::UnreadGuests::of(cluster, &facts.inventories).describe(|_, _| true).is_none()
@@ -197,19 +269,16 @@ fn with_file(mut record: FleetRecord, facts: &Facts) -> FleetRecord {
     record
 }
 
-fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> Result<()> {
+fn store(
+    state: &mut WriteGuard,
+    facts: &Facts,
+    Decision { plan, rollouts, scaled }: Decision,
+    operator: &str,
+    allow: &[String],
+) -> Result<()> {
     let (records, fleet) = (&state.records, &facts.fleet.name.value);
-    let (mut changes, needed) = (Vec::new(), needed_images(&plan));
-    for image in facts.images.records.values() {
-        let held = records.images.get(&image.key);
-        if held.is_some() || needed.contains(&image.key) {
-            let image = match facts.coordinator.images.get(&image.key) {
-                Some(stored) => fetch::completed(records, image.clone(), &stored),
-                None => image.clone(),
-            };
-            changes.extend((held != Some(&image)).then_some(Change::PutImage(image)));
-        }
-    }
+    let mut changes = facts.image_changes(records, &images_to_hold(&plan, &scaled));
+    scaled_groups::save_definition(facts, &scaled)?;
     facts.save_secrets(&plan)?;
     let mut fleet_record = records.fleets.get(fleet).cloned();
     if !plan.actions.is_empty() || is_halted(records, facts) {
@@ -217,7 +286,8 @@ fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> R
         changes.push(history::entry(fleet, operator, "apply", &plan.actions));
         fleet_record = Some(records.commanded(fleet, operator));
     }
-    let fleet_record = fleet_record.map(|it| with_file(it, facts));
+    let fleet_record =
+        fleet_record.map(|it| without_gone(FleetRecord { rollouts, scaled, ..it }, facts));
     changes.extend(
         fleet_record.filter(|it| Some(it) != records.fleets.get(fleet)).map(Change::PutFleet),
     );
@@ -225,6 +295,5 @@ fn store(state: &mut WriteGuard, facts: &Facts, plan: Plan, operator: &str) -> R
         changes.push(Change::log(&record.uid, format!("applied by {operator}")));
         changes.push(record.into());
     }
-    timeline::begin(&mut changes);
-    state.commit(changes)
+    command::commit(state, changes, command::hooks(allow))
 }

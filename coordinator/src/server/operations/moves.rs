@@ -7,12 +7,13 @@ use drover_proto::pb::apply_reply::Outcome;
 use drover_proto::pb::move_request::Command;
 use drover_proto::pb::{MoveReply, MoveRequest};
 
-use super::{consent, history};
+use super::{command, consent, history};
 use crate::plan::moves::{self, MoveInput, MovePlan};
+use crate::server::agents;
 use crate::server::auth::Caller;
+use crate::server::hooks::gate;
 use crate::server::prelude::*;
 use crate::server::target::{Target, one_node};
-use crate::server::{agents, timeline};
 
 /// A command's plan, and what it does to the records of nodes.
 struct Decision {
@@ -40,7 +41,7 @@ pub async fn run(
             nonce: random().map_err(internal)?,
         };
         let Decision { name, plan, nodes } = decide(state, &caller.scope, &input, command)?;
-        let plan = match plan {
+        let mut plan = match plan {
             Ok(plan) => plan,
             Err(refusal) => {
                 return Ok(MoveReply {
@@ -50,6 +51,7 @@ pub async fn run(
                 });
             }
         };
+        gate::announce(&state.records, &plan.guests, &mut plan.actions);
         // Another VM may have taken a name and VMID since the operator looked.
         let acted_on = plan.guests.iter().filter(|it| it.vm().is_some()).map(|it| it.uid.as_str());
         let digest = consent::digest(&String::from_iter(acted_on), &plan.actions);
@@ -61,7 +63,8 @@ pub async fn run(
                 tracing::info!("{}: {name}, {} actions", caller.name, plan.actions.len());
                 let mut changes = changes(&state.records, &plan, name, &caller.name);
                 changes.extend(nodes.into_iter().map(Change::PutNode));
-                state.commit(changes).map(|()| Outcome::Applied)?
+                command::commit(state, changes, command::hooks(&request.allow))
+                    .map(|()| Outcome::Applied)?
             }
         };
         let MovePlan { actions, refusals, notes, loads, vms, .. } = plan;
@@ -163,6 +166,5 @@ fn changes(records: &Records, plan: &MovePlan, command: &str, operator: &str) ->
         ));
         changes.push(record.clone().into());
     }
-    timeline::begin(&mut changes);
     changes
 }

@@ -2,7 +2,7 @@
 
 use drover_proto::pb::{RecoverReply, apply_reply::Outcome};
 
-use super::facts::Facts;
+use super::facts::{self, Facts};
 use super::{consent, history};
 use crate::fleet;
 use crate::plan::{self, Recovered, Recovery};
@@ -20,18 +20,20 @@ pub async fn recover(
         plan: Some(plan),
         left,
     };
-    let parse = || fleet::parse(&request.source.clone().unwrap_or_default());
+    let source = request.source.clone().unwrap_or_default();
     let fleet::Parsed { fleet, errors, warnings, redactions, .. } =
-        tokio::task::block_in_place(parse);
+        facts::parse(coordinator, &source);
     let mut reply = pb::PlanReply { errors, warnings, reads_layers: true, ..Default::default() };
-    let (Some(fleet), Some(source), []) = (fleet, &request.source, &reply.errors[..]) else {
+    let (Some(mut fleet), []) = (fleet, &reply.errors[..]) else {
         return Ok(answer(Outcome::Refused, reply, Vec::new()));
     };
     reply.fleet = fleet.name.to_string();
-    let facts = Facts::gather(coordinator, source, fleet).await;
+    // Any VM that a scaled group may have is looked for.
+    fleet.groups.iter_mut().for_each(|group| group.choose_vms(|_| true));
+    let facts = Facts::gather(coordinator, &source, fleet).await;
     coordinator.edit(|state| {
         // No nonce is needed: every guest keeps the id in its marker.
-        let input = facts.input(&state.records, [0; 16]);
+        let input = facts.input(&facts.fleet, &state.records, [0; 16]);
         let recovery = Recovery { from: &request.from, now_ms: now_ms() };
         let mut recovered = match plan::recover(&input, &recovery) {
             Ok(recovered) => recovered,

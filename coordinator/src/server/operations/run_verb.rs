@@ -1,17 +1,20 @@
 //! Runs a verb on every VM of a target. What each verb does is in `verbs/`.
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::Allow;
-use drover_proto::pb::{ActReply, ActRequest, apply_reply::Outcome};
+use drover_proto::pb::{ActReply, ActRequest, act_request::Verb, apply_reply::Outcome};
 
 use super::verbs::{self, Context};
-use super::{consent, history};
+use super::{command, consent, history, scaled_groups};
+use crate::period::Period;
 use crate::plan::{Refusal, Snapshots};
+use crate::server::agents;
 use crate::server::auth::Caller;
+use crate::server::hooks::gate;
 use crate::server::prelude::*;
 use crate::server::target::Target;
-use crate::server::{agents, timeline};
 
 pub async fn run(
     coordinator: &Coordinator,
@@ -24,6 +27,13 @@ pub async fn run(
         let message = "name a fleet, FLEET/GROUP or FLEET/VM, and what to do with it";
         return Err(Status::invalid_argument(message));
     };
+    match verb {
+        Verb::Release => caller.expect_no_quota("releasing a VM")?,
+        Verb::Extend if request.seconds == 0 => {
+            return Err(Status::invalid_argument("say by how long to extend"));
+        }
+        _ => {}
+    }
     let (needs_inventories, target) = {
         let records = &coordinator.read().records;
         let target = Target::exact(records, scope, &path)?;
@@ -40,14 +50,16 @@ pub async fn run(
             policy: &coordinator.settings.placement,
             snapshots: Snapshots::deleted_if(deletes_snapshots),
             nonce: random().map_err(internal)?,
+            extension: Period(request.seconds),
         };
         let (vms, mut reply) = (target.vms(&state.records), ActReply::default());
         // The uids go into the digest: another VM may have taken a name and VMID since the operator looked.
         let (mut changes, mut uids, mut skipped) = (Vec::new(), String::new(), Vec::new());
         for vm in &vms {
             match (operation.decide)(vm, &context) {
-                Ok(Some((action, revised))) => {
-                    reply.actions.push(action);
+                Ok(Some((mut action, revised))) => {
+                    gate::announce(&state.records, &revised, std::slice::from_mut(&mut action));
+                    reply.actions.push(pb::Action { fleet: vm.fleet_name().to_owned(), ..action });
                     uids.push_str(&vm.uid);
                     changes.push(Change::log(&vm.uid, format!("{verb} by {operator}")));
                     for record in revised {
@@ -62,6 +74,12 @@ pub async fn run(
                 Err(Refusal::Alone(refusal)) => skipped.push(refusal),
             }
         }
+        let fleets =
+            fleet_records(&state.records, &target, &vms, verb, operator, &mut reply.actions);
+        changes.extend(history_entries(operator, verb, &reply.actions).into_iter().chain(fleets));
+        if !matches!(target, Target::Pattern { .. }) {
+            reply.actions.iter_mut().for_each(|action| action.fleet.clear());
+        }
         let others_go_ahead = request.takes_skipped && !reply.actions.is_empty();
         let refused = !reply.refusals.is_empty() || !(skipped.is_empty() || others_go_ahead);
         reply.refusals.append(&mut skipped);
@@ -72,16 +90,55 @@ pub async fn run(
             () if consent::is_stale(&request.digest, &reply.digest) => Outcome::Stale,
             () if !consent::covers(&request.allow, &reply.actions) => Outcome::NeedsConsent,
             () => {
-                if let Some(fleet) = vms.first().and_then(|vm| vm.fleet()) {
-                    let entry = || history::entry(fleet, operator, verb.name(), &reply.actions);
-                    changes.extend((!reply.actions.is_empty()).then(entry));
-                    changes.push(Change::PutFleet(state.records.commanded(fleet, operator)));
-                }
                 tracing::info!("{operator}: {verb} {path}, {} VMs", reply.actions.len());
-                timeline::begin(&mut changes);
-                state.commit(changes).map(|()| Outcome::Applied)?
+                command::commit(state, changes, command::hooks(&request.allow))
+                    .map(|()| Outcome::Applied)?
             }
         });
         Ok(reply)
     })
+}
+
+fn history_entries(operator: &str, verb: Verb, actions: &[pb::Action]) -> Vec<Change> {
+    let mut by_fleet = BTreeMap::<_, Vec<_>>::new();
+    actions.iter().for_each(|it| by_fleet.entry(&it.fleet).or_default().push(it.clone()));
+    Vec::from_iter(
+        by_fleet
+            .iter()
+            .map(|(fleet, actions)| history::entry(fleet, operator, verb.name(), actions)),
+    )
+}
+
+/// The records of the target's fleets after the command. One that is destroyed or released as a whole
+/// loses its definition, and a scaled group of it that has no action gets one that says so.
+fn fleet_records(
+    records: &Records,
+    target: &Target,
+    vms: &[&GuestRecord],
+    verb: Verb,
+    operator: &str,
+    actions: &mut Vec<pb::Action>,
+) -> Vec<Change> {
+    let names = BTreeSet::from_iter(vms.iter().filter_map(|vm| vm.fleet()));
+    let ends =
+        |fleet: &str| matches!(verb, Verb::Destroy | Verb::Release) && target.has_fleet(fleet);
+    let names = BTreeSet::from_iter(records.fleets.keys().filter(|name| ends(name)).chain(names));
+    let change = |name: &FleetName| {
+        let mut record = records.commanded(name, operator);
+        if ends(name) {
+            for group in std::mem::take(&mut record.scaled).keys() {
+                if !actions.iter().any(|it| it.fleet == name.as_str() && it.group == group.as_str())
+                {
+                    let action = scaled_groups::of_group_itself(
+                        group,
+                        "has no VMs, and can no longer be scaled".into(),
+                    );
+                    actions.push(pb::Action { fleet: name.to_string(), ..action });
+                }
+            }
+        }
+        Change::PutFleet(record)
+    };
+    // An extension gives no VM work, and so leaves a halted rollout's message standing.
+    names.into_iter().filter(|_| verb != Verb::Extend).map(change).collect()
 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use super::{assignments, give_up, reports, rollout, vmid_collisions};
 use crate::plan;
 use crate::server::prelude::*;
-use crate::server::{agents, images};
+use crate::server::{agents, expiry, hooks, images};
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
@@ -27,7 +27,14 @@ pub async fn run(coordinator: Arc<Coordinator>) {
         } else {
             // A pass looks at every record, so a large fleet gets fewer of them.
             tokio::time::sleep((began.elapsed() * 2).clamp(MIN_PAUSE, MAX_PAUSE)).await;
-            coordinator.wake.reconciler.notified().await;
+            let (woken, pause_ends) = (
+                coordinator.wake.reconciler.notified(),
+                coordinator.read().pauses.values().min().copied(),
+            );
+            match pause_ends {
+                Some(ends) => _ = tokio::time::timeout_at(ends.into(), woken).await,
+                None => woken.await,
+            }
         }
     }
 }
@@ -43,12 +50,23 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     commit(reports::handovers(&state.records, &state.links), state)?;
     let groups = state.edit(|state| std::mem::take(&mut state.groups_with_failures));
     commit(give_up::changes(&state.records, &groups), state)?;
+    let rollout::Settled { changes, pauses } =
+        rollout::settle(&state.records, &state.pauses, Instant::now());
+    commit(changes, state)?;
+    if pauses != state.pauses {
+        state.edit(|state| state.pauses = pauses);
+    }
     commit(rollout::advance(&state.records, |node| state.is_connected(node)), state)?;
     let limit = coordinator.settings.placement.moves_per_node.get().into();
     commit(rollout::advance_moves(&state.records, |node| state.is_connected(node), limit), state)?;
     commit(rollout::end_evictions(&state.records, |node| state.is_connected(node)), state)?;
     state.edit(|state| images::fetch::start_and_stop(coordinator, state));
     assignments::send(coordinator, state);
+    hooks::runner::start_and_stop(coordinator, state)?;
+    if state.records.guests.values().any(|record| record.expiry.is_some()) {
+        state.commit(expiry::begin(&state.records))?;
+        coordinator.wake.expiry.notify_one();
+    }
 
     let guests = || state.records.guests.values();
     if guests().any(GuestRecord::awaits_vmid) {
@@ -58,15 +76,18 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
         coordinator.wake.stranded_replaces.notify_one();
     }
     let fleets: BTreeSet<_> = guests().filter_map(GuestRecord::fleet).collect();
-    let emptied = state
-        .records
-        .fleets
-        .values()
-        .filter(|it| !fleets.contains(&it.name) && it.forgotten.is_empty());
+    let emptied =
+        state.records.fleets.values().filter(|it| {
+            !fleets.contains(&it.name) && it.forgotten.is_empty() && it.scaled.is_empty()
+        });
     let emptied = emptied.map(|it| Change::DropFleet(it.name.clone())).collect();
     state.commit(emptied)?;
     let specs = state.records.guests.values().flat_map(GuestRecord::recipes);
-    coordinator.secrets.keep_only(&specs.flat_map(pb::Recipe::secrets).collect()).map_err(internal)
+    let definitions = state.records.fleets.values().flat_map(FleetRecord::secrets);
+    coordinator
+        .secrets
+        .keep_only(&specs.flat_map(pb::Recipe::secrets).chain(definitions).collect())
+        .map_err(internal)
 }
 
 /// Gives another VMID to each guest whose own was taken.

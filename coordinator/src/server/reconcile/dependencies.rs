@@ -6,7 +6,7 @@ use drover_proto::Condition;
 
 use crate::server::prelude::*;
 
-/// The VMs of one group that are meant to exist and are neither ready nor stopped.
+/// The VMs of one group that are meant to exist and are neither ready nor stopped, or have `after_` hooks to run.
 #[derive(Default)]
 pub struct UnreadyVms<'a> {
     pub vms: Vec<&'a GuestRecord>,
@@ -21,10 +21,14 @@ impl<'a> UnreadyGroups<'a> {
         let mut groups: HashMap<_, UnreadyVms> = HashMap::new();
         for (record, vm) in records.vms() {
             // Unlike one that is being deleted, a VM that is being released is still waited for.
-            if record.goal != Goal::Absent && !record.has_succeeded() {
+            let has_failed_hook = record.hooks.failure.is_some();
+            let owes_hook = has_failed_hook
+                || (record.hooks_in_turn().is_none() && record.next_hook().is_some());
+            if record.goal != Goal::Absent && (!record.has_succeeded() || owes_hook) {
                 let group = groups.entry(vm.group_key()).or_default();
                 group.vms.push(record);
-                group.failed = group.failed.or(record.is_lost_cause().then_some(record));
+                group.failed =
+                    group.failed.or((record.is_lost_cause() || has_failed_hook).then_some(record));
             }
         }
         Self(groups)

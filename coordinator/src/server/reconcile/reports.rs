@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use drover_proto::pb::report::State as Reported;
-use drover_proto::{NodeName, logging};
+use drover_proto::{Condition, NodeName, logging};
 use tracing::Level;
 
 use super::rollout;
+use crate::fleet::HookEvent;
 use crate::server::prelude::*;
 use crate::server::state::AgentLink;
 use crate::server::timeline;
+use crate::store::Cause;
 
 /// True when the reconciler should look again. Progress alone is neither stored nor acted on.
 pub fn take(state: &mut State, node: &NodeId, report: pb::Report) -> bool {
@@ -97,6 +99,7 @@ pub(super) fn effects(records: &Records, mut record: GuestRecord, report: pb::Re
     let has_just_ended = before.state() != report.state()
         && before.settled_revision < report.revision
         && before.failure.is_none();
+    owe_hooks(&mut record, &report);
     record.report = Some(report);
     if record.state() == Reported::Failed
         || record.current_report().is_some_and(|it| it.state() == Reported::Moved)
@@ -113,6 +116,29 @@ pub(super) fn effects(records: &Records, mut record: GuestRecord, report: pb::Re
     }
     effects.changes.push(record.into());
     effects
+}
+
+/// Before the record takes the report. Reports may be merged, so a restart may show only as a new time of `Ready`.
+fn owe_hooks(record: &mut GuestRecord, report: &pb::Report) {
+    record.hooks.drained &= report.state() != Reported::Ready;
+    if !record.is_being_built() {
+        return;
+    }
+    let ready_since = |it: &pb::Report| {
+        it.condition(Condition::Ready).filter(|it| it.status).map(|it| it.since_ms)
+    };
+    let was_ready_since = record.report.as_ref().and_then(ready_since);
+    let cause = if record.was_completed() { Cause::of(&record.errand) } else { Cause::Create };
+    if !record.was_completed() {
+        record.owe_hooks(HookEvent::AfterCreate, cause);
+    }
+    // A live move has the VM probed again, although it never went down.
+    let moves_live = record.errand.moving().is_some_and(|to| !to.stop && !to.lost)
+        && !record.errand.may_restart
+        && record.report.as_ref().is_some_and(|it| it.state() != Reported::Stopped);
+    if !moves_live && (was_ready_since.is_none() || was_ready_since != ready_since(report)) {
+        record.owe_hooks(HookEvent::AfterReady, cause);
+    }
 }
 
 fn log(record: &GuestRecord, event: &str) {

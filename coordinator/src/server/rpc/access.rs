@@ -5,11 +5,14 @@ use drover_proto::pb::access_server::Access;
 use tonic::{Request, Response};
 
 use super::{Reply, Service};
+use crate::plan::quota;
 use crate::server::auth::{self, join_tokens};
 use crate::server::prelude::*;
 
-fn entry(record: &OperatorRecord) -> pb::OperatorEntry {
+fn entry(records: &Records, record: &OperatorRecord) -> pb::OperatorEntry {
     pb::OperatorEntry {
+        quota: record.quota.clone(),
+        used: record.quota.as_ref().map(|_| quota::used(records, &record.scope)),
         name: record.name.clone(),
         viewer: record.viewer,
         fleets: record.scope.patterns().to_vec(),
@@ -43,7 +46,7 @@ impl Access for Service {
         request: Request<pb::AddOperatorRequest>,
     ) -> Reply<pb::AddOperatorReply> {
         let (coordinator, by) = (&self.0, auth::admin_or_owner(&request)?);
-        let pb::AddOperatorRequest { name, viewer, fleets, csr_pem, replace } =
+        let pb::AddOperatorRequest { name, viewer, fleets, csr_pem, replace, quota } =
             request.get_ref().clone();
         auth::check_operator_name(&name).map_err(Status::invalid_argument)?;
         let scope = Scope::new(fleets).map_err(Status::invalid_argument)?;
@@ -56,6 +59,7 @@ impl Access for Service {
             lineage: Some(lineage),
             viewer,
             scope,
+            quota: quota.filter(|it| *it != pb::Quota::default()),
             expires_ms: issued.certificate.expires_ms,
             added_by: Some(by.clone()),
             revoked_by: None,
@@ -71,7 +75,7 @@ impl Access for Service {
         auth::disconnect_revoked(&request);
         tracing::info!("{by} has added {identity}");
         Ok(Response::new(pb::AddOperatorReply {
-            operator: Some(entry(&record)),
+            operator: Some(entry(&coordinator.read().records, &record)),
             certificate_pem: issued.pem,
             addresses: coordinator.addresses(),
         }))
@@ -82,7 +86,8 @@ impl Access for Service {
         request: Request<pb::ListOperatorsRequest>,
     ) -> Reply<pb::ListOperatorsReply> {
         auth::admin(&request)?;
-        let operators = self.0.lock().records.operators.values().map(entry).collect();
+        let records = &self.0.read().records;
+        let operators = records.operators.values().map(|it| entry(records, it)).collect();
         Ok(Response::new(pb::ListOperatorsReply { operators }))
     }
 
@@ -102,6 +107,6 @@ impl Access for Service {
         })?;
         auth::disconnect_revoked(&request);
         tracing::info!("{by} has revoked operator {name}");
-        Ok(Response::new(entry(&record)))
+        Ok(Response::new(entry(&self.0.read().records, &record)))
     }
 }

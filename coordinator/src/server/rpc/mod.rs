@@ -16,6 +16,7 @@ use drover_proto::pb::monitor_server::MonitorServer;
 use drover_proto::pb::moves_server::MovesServer;
 use drover_proto::pb::operators_server::OperatorsServer;
 use drover_proto::pb::renewal_server::RenewalServer;
+use drover_proto::pb::scaling_server::ScalingServer;
 use drover_proto::pb::upkeep_server::UpkeepServer;
 use tonic::service::Routes;
 
@@ -33,6 +34,7 @@ pub fn leader_routes(coordinator: &Arc<Coordinator>) -> Routes {
         .add_service(RenewalServer::new(service()))
         .add_service(MonitorServer::new(service()))
         .add_service(MovesServer::new(service()))
+        .add_service(ScalingServer::new(service()))
         .add_service(EnrolmentServer::new(service()))
         .add_service(UpkeepServer::new(service()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(AgentsServer::new(service()).max_decoding_message_size(MAX_MESSAGE_BYTES))

@@ -4,6 +4,7 @@ use drover_proto::Version;
 use drover_proto::pb::monitor_server::Monitor;
 use drover_proto::pb::moves_server::Moves;
 use drover_proto::pb::operators_server::Operators;
+use drover_proto::pb::scaling_server::Scaling;
 use drover_proto::pb::upkeep_server::Upkeep;
 use futures_util::stream::{BoxStream, StreamExt};
 use tonic::{Request, Response, Streaming};
@@ -12,7 +13,7 @@ use super::{Reply, Service};
 use crate::server::admin::{doctor, images, nodes};
 use crate::server::auth::{join_tokens, scope_filter};
 use crate::server::images::fetch;
-use crate::server::operations::{apply, history, moves, recover, run_verb};
+use crate::server::operations::{apply, history, moves, recover, run_verb, scale};
 use crate::server::prelude::*;
 use crate::server::target::{Target, visible};
 use crate::server::{agents, auth, status, timeline};
@@ -24,7 +25,7 @@ impl Operators for Service {
     async fn plan(&self, request: Request<pb::FleetSource>) -> Reply<pb::PlanReply> {
         let caller = auth::reader(&request)?;
         scope_filter::check_file(&self.0, &caller, request.get_ref())?;
-        Ok(Response::new(apply::plan(&self.0, &caller.scope, request.get_ref()).await?))
+        Ok(Response::new(apply::plan(&self.0, &caller, request.get_ref()).await?))
     }
 
     async fn apply(&self, request: Request<pb::ApplyRequest>) -> Reply<pb::ApplyReply> {
@@ -136,6 +137,15 @@ impl Moves for Service {
             caller.expect_all_fleets()?;
         }
         moves::run(&self.0, &caller, request.into_inner()).await.map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl Scaling for Service {
+    async fn scale(&self, request: Request<pb::ScaleRequest>) -> Reply<pb::ScaleReply> {
+        let only_looks = request.get_ref().dry_run || request.get_ref().size.is_none();
+        let caller = if only_looks { auth::reader(&request)? } else { auth::operator(&request)? };
+        scale::run(&self.0, &caller, request.get_ref()).await.map(Response::new)
     }
 }
 

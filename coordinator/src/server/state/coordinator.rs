@@ -43,6 +43,7 @@ pub struct Wakeups {
     pub reconciler: Notify,
     pub vmid_collisions: Notify,
     pub stranded_replaces: Notify,
+    pub expiry: Notify,
     pub watchers: watch::Sender<()>,
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tonic::{Result, Status};
 
-use super::AgentLink;
+use super::{AgentLink, HookTask};
 use crate::store::{Change, Records, Store};
 
 /// How long a disconnected node is waited for, as after a restart.
@@ -32,6 +32,10 @@ pub struct State {
     pub image_fetches: BTreeMap<ImageKey, ImageFetch>,
     /// Groups in which a VM has failed since the reconciler's last pass.
     pub groups_with_failures: BTreeSet<(FleetName, GroupName)>,
+    /// By VM, which has one at a time.
+    pub hook_tasks: BTreeMap<Uid, HookTask>,
+    /// When the pause after each of these VMs ends. Another coordinator begins it anew.
+    pub pauses: BTreeMap<Uid, Instant>,
 }
 
 /// A download, or an upload from a node, under way. Dropping this ends it.
@@ -97,6 +101,8 @@ impl State {
             generation: 0,
             image_fetches: BTreeMap::new(),
             groups_with_failures: BTreeSet::new(),
+            hook_tasks: BTreeMap::new(),
+            pauses: BTreeMap::new(),
         })
     }
 

@@ -2,8 +2,10 @@
 
 mod agent_link;
 mod coordinator;
+mod hook_task;
 mod locked;
 
 pub use agent_link::{AgentLink, Outbox};
 pub use coordinator::Coordinator;
+pub use hook_task::HookTask;
 pub use locked::{ImageFetch, State, WriteGuard, internal, or_log};

@@ -49,6 +49,9 @@ impl<'a> Activity<'a> {
     /// Whether the guest has work that is worth waiting for.
     pub fn is_active(&self, record: &'a GuestRecord) -> bool {
         match (record.lifecycle(), record.vm()) {
+            // The coordinator runs hooks and pauses itself.
+            _ if record.settling || record.next_hook().is_some() => true,
+            _ if record.hooks_in_turn().is_some() && record.queued_move().is_none() => true,
             _ if let Some(to) = record.queued_move() => self.can_move(record, to),
             (Lifecycle::Queued(_), Some(vm)) => {
                 // Its turn comes only if all that its group waits for can go on.

@@ -4,20 +4,36 @@ use drover_proto::pb::Phase;
 
 use super::Activity;
 use crate::images::ImageStore;
+use crate::plan;
 use crate::server::images::supply;
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
+use crate::store::Cause;
 
 pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::VmStatus {
     let nothing = pb::Report::default();
     let last = record.report.as_ref().unwrap_or(&nothing);
     let now = record.current_report().unwrap_or(&nothing);
     let phase = phase(activity.state, record);
-    let detail = if phase == Phase::Unknown {
+    let detail = if let Some(call) = record.next_hook() {
+        let runs =
+            activity.state.hook_tasks.get(&record.uid).is_some_and(|task| task.call.id == call.id);
+        format!(
+            "{} hook {} ({})",
+            if runs { "running" } else { "queued for" },
+            call.hook,
+            call.event
+        )
+    } else if phase == Phase::Unknown {
         format!("the agent on {} is not connected", record.driver)
     } else {
         describe_wait(activity, record).unwrap_or_else(|| now.detail.clone())
     };
+    let expiry = expiry_status(&activity.state.records, record);
+    let suspension = expiry.as_ref().map(|it| &it.suspended).filter(|why| !why.is_empty());
+    let suspension = suspension.map(|why| {
+        format!("its expiry is suspended: {why}; applying its file asks for consent again")
+    });
     let planned = || record.recipe.addresses().map(str::to_owned).collect();
     pb::VmStatus {
         uid: record.uid.to_string(),
@@ -29,18 +45,38 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
         node: record.node().to_owned(),
         vmid: record.vmid.get(),
         phase: phase.into(),
-        failure: record.failure().filter(|_| phase == Phase::Failed).cloned(),
+        failure: record
+            .failure()
+            .or(record.hooks.failure.as_ref())
+            .filter(|_| phase == Phase::Failed)
+            .cloned(),
         step: now.step.clone(),
         detail,
         progress: now.progress,
         ips: if last.ips.is_empty() { planned() } else { last.ips.clone() },
-        warnings: last.warnings.clone(),
+        warnings: last
+            .warnings
+            .iter()
+            .chain(&record.hooks.refusal)
+            .cloned()
+            .chain(suspension)
+            .collect(),
+        expiry,
         conditions: last.conditions.clone(),
         drift: last.drift.clone(),
         tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
         broken_rules: Vec::new(),
         user: record.recipe.cloud_init().and_then(|it| it.user.clone()).unwrap_or_default(),
     }
+}
+
+fn expiry_status(records: &Records, record: &GuestRecord) -> Option<pb::ExpiryStatus> {
+    let expiry = record.expiry.as_ref()?;
+    Some(pb::ExpiryStatus {
+        due_ms: expiry.deadline().map_or(0, |due| records.clock.date_of(due)),
+        seconds: expiry.waiting.unwrap_or(expiry.seconds),
+        suspended: plan::expiry::obstacle(record).unwrap_or_default(),
+    })
 }
 
 /// A wait that the guest's own driver knows nothing of.
@@ -104,7 +140,12 @@ fn while_connected(records: &Records, record: &GuestRecord) -> Phase {
     let has_begun =
         || record.current_report().is_some() && pending_source(records, record).is_none();
     match record.lifecycle() {
+        _ if record.is_to_leave() && record.queued.is_some() => Phase::Deleting,
         _ if record.queued_move().is_some() => Phase::Updating,
+        Lifecycle::Idle(_) if record.hooks.failure.is_some() => Phase::Failed,
+        Lifecycle::Idle(_) if let Some(call) = record.next_hook() => {
+            if call.cause == Cause::Create { Phase::Provisioning } else { Phase::Updating }
+        }
         Lifecycle::Working(work) | Lifecycle::AwaitingVmid(work) => match work {
             Work::Delete => Phase::Deleting,
             Work::Adopt | Work::Update | Work::CancelUpdate | Work::Release => Phase::Updating,

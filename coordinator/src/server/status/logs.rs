@@ -9,17 +9,20 @@ use super::snapshot::warn_of_broken_rules;
 use crate::server::agents;
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
+use crate::server::state::HookTask;
 use crate::server::target::one_vm;
 
-/// The task logs of a VM and its source. They stay on the nodes, where Proxmox keeps them.
+/// The output of a VM's hooks, and the task logs of it and its source. Those stay on the nodes, where Proxmox keeps them.
 pub async fn logs(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<pb::LogsReply> {
-    let (vm, cluster, tasks) = {
+    let (vm, cluster, tasks, hooks) = {
         let state = coordinator.lock();
         let record = one_vm(&state.records, scope, path)?;
         let guests = state.records.source_of(record).into_iter().chain([record]);
         let tasks =
             Vec::from_iter(guests.flat_map(|it| &it.report).flat_map(|it| it.tasks.clone()));
-        (vm_status(&Activity::of(&state), record), record.cluster.clone(), tasks)
+        let running = state.hook_tasks.get(&record.uid).map(HookTask::so_far);
+        let hooks = record.hooks.runs.iter().cloned().chain(running).collect();
+        (vm_status(&Activity::of(&state), record), record.cluster.clone(), tasks, hooks)
     };
     let read = |pb::TaskRef { node, upid }| {
         let id = node.parse().map(|name| NodeId { cluster: cluster.clone(), name });
@@ -34,7 +37,7 @@ pub async fn logs(coordinator: &Coordinator, scope: &Scope, path: &str) -> Resul
             pb::TaskLog { node, upid, text, error }
         }
     };
-    Ok(pb::LogsReply { vm: Some(vm), tasks: join_all(tasks.into_iter().map(read)).await })
+    Ok(pb::LogsReply { vm: Some(vm), hooks, tasks: join_all(tasks.into_iter().map(read)).await })
 }
 
 pub fn explain(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<pb::ExplainReply> {

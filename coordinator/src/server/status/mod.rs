@@ -6,6 +6,6 @@ mod logs;
 mod snapshot;
 
 pub use activity::Activity;
-pub use describe::phase;
+pub use describe::{phase, vm_status};
 pub use logs::{explain, logs};
 pub use snapshot::{snapshot, watch};

@@ -6,5 +6,5 @@ mod stages;
 mod summary;
 
 pub use counters::{COUNTERS, Labels};
-pub use stages::{begin, note_report};
+pub use stages::{begin, note_hook, note_report};
 pub use summary::summarise;

@@ -15,6 +15,7 @@ const MAX_COMMANDS: usize = 5;
 const MAX_LEGS: usize = 24;
 /// Shorter waits are left out: every call queues, mostly for no time at all.
 const MIN_WAIT_MS: u32 = 50;
+const MAX_HOOK_DELAY_MS: u32 = 600_000;
 
 /// Opens a timeline for each guest that a command's changes give work to.
 pub fn begin(changes: &mut [Change]) {
@@ -56,6 +57,26 @@ pub fn note_report(record: &mut GuestRecord, report: &pb::Report) {
     }
     if record.stints.last_mut().is_some_and(|timeline| advance(timeline, report, now_ms())) {
         COUNTERS.time(record);
+    }
+}
+
+/// To be called when a hook that the guest waited for has ended.
+pub fn note_hook(record: &mut GuestRecord, run: &pb::HookRun) {
+    let Some(timeline) = record.stints.last_mut() else { return };
+    let began = elapsed(timeline, run.at_ms);
+    let goes_on = timeline.outcome() == Outcome::Underway && record.queued.is_some();
+    // A hook that a start by hand has made due belongs to no command.
+    if !goes_on && began - timeline.took_ms > MAX_HOOK_DELAY_MS {
+        return;
+    }
+    enter(&mut timeline.legs, Stage::Hook, began);
+    timeline.took_ms = elapsed(timeline, now_ms());
+    if !run.error.is_empty() {
+        timeline.set_outcome(Outcome::Failed);
+    } else if goes_on {
+        enter(&mut timeline.legs, Stage::Waiting, timeline.took_ms);
+    } else {
+        timeline.set_outcome(Outcome::Done);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_proto::{FleetName, GroupName, Uid, now_ms, pb};
+use drover_proto::{FleetName, GroupName, ImageKey, Uid, now_ms, pb};
 use serde::{Deserialize, Serialize};
 
 use crate::fleet::Rollout;
@@ -22,13 +22,34 @@ pub struct FleetRecord {
     /// The VMs that `node remove --force` dropped, whose markers no longer keep them from being made again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub forgotten: BTreeSet<Uid>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scaled: BTreeMap<GroupName, ScaledGroup>,
+}
+
+/// A group with `count: {min, max}`, and all that `scale` needs to add a VM to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScaledGroup {
+    pub min: u32,
+    pub max: u32,
+    pub size: u32,
+    /// The digest of a secret: the fleet's source as last applied to this group.
+    pub definition: String,
+    /// Its local images, which nobody could upload again.
+    pub images: BTreeSet<ImageKey>,
+    /// The `expires` that was agreed to for the VMs to come, in seconds.
+    pub expires: BTreeSet<u32>,
 }
 
 impl FleetRecord {
     /// The record after a command given now, which clears earlier halts.
     pub fn commanded_by(name: &FleetName, operator: &str) -> Self {
         let (name, operator) = (name.clone(), operator.to_owned());
-        let (halts, rollouts, forgotten) = Default::default();
-        Self { name, operator, since_ms: now_ms(), halts, rollouts, forgotten }
+        let (halts, rollouts, forgotten, scaled) = Default::default();
+        Self { name, operator, since_ms: now_ms(), halts, rollouts, forgotten, scaled }
+    }
+
+    /// The digests of the secrets that it names.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.scaled.values().map(|group| group.definition.as_str())
     }
 }

@@ -7,6 +7,10 @@ use drover_proto::{ClusterName, Condition, FleetName, GroupName, ImageKey, NodeI
 use drover_proto::{Size, StorageId, Uid, VmName, Vmid, VmidRange, pb};
 use serde::{Deserialize, Serialize};
 
+use super::expiry::Expiry;
+use super::hooks::{HookCall, HookState};
+use crate::fleet::{HookEvent, Rollout};
+
 /// For what its fields add up to, see [`GuestRecord::lifecycle`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GuestRecord {
@@ -59,6 +63,13 @@ pub struct GuestRecord {
     /// The node that it left in a drain, or while that was lost, and that `uncordon --return` takes it back to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<NodeName>,
+    #[serde(default, skip_serializing_if = "HookState::is_empty")]
+    pub hooks: HookState,
+    /// It is ready after its turn in a rollout, which goes on once its hooks have run and the pause is over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub settling: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expiry: Option<Box<Expiry>>,
 }
 
 /// The parts of a VM's record that a change replaces.
@@ -71,7 +82,7 @@ pub struct VmVersion {
     pub source: String,
 }
 
-/// A restart, replace or move that waits for its turn in a rollout.
+/// A restart, replace or move that waits for its turn in a rollout, or any change that waits for hooks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueuedChange {
     pub version: VmVersion,
@@ -83,6 +94,24 @@ pub struct QueuedChange {
     /// Becomes the record's consent when its turn comes.
     #[serde(default)]
     pub consent: Option<pb::Consent>,
+    /// Set once its turn has come: the `before_` hooks that have yet to pass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hooks: Option<Vec<HookCall>>,
+    /// The change is the VM's deletion.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub deletes: bool,
+}
+
+impl QueuedChange {
+    pub fn new(
+        version: VmVersion,
+        errand: pb::Errand,
+        consent: Option<pb::Consent>,
+        rollout: Rollout,
+    ) -> Self {
+        let Rollout { canary, max_unavailable, .. } = rollout;
+        Self { version, errand, canary, max_unavailable, consent, hooks: None, deletes: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,6 +146,8 @@ pub struct VmRole {
     pub index: u32,
     pub protect: bool,
     pub after: Vec<GroupName>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub hooks: BTreeMap<HookEvent, Vec<String>>,
     /// The applied config: the file's values by key, so that a later plan can name what differs.
     #[serde(deserialize_with = "super::url_key::read_applied_config")]
     pub asked: BTreeMap<String, String>,
@@ -302,9 +333,11 @@ impl GuestRecord {
         self.queued.take_if(|queued| {
             let removes = queued.errand.remove.as_ref().is_some_and(|it| !it.disks.is_empty());
             removes
+                || queued.deletes
                 || queued.errand.kind() == pb::errand::Kind::Replace
                 || queued.errand.moving().is_some()
         });
+        self.expiry.iter_mut().for_each(|it| it.voided = Some(Expiry::RESTORED.to_owned()));
         self.errand.destination.take_if(|to| to.lost);
         self.queued.iter_mut().for_each(|queued| queued.consent = Some(pb::Consent::default()));
     }

@@ -14,6 +14,8 @@ pub struct OperatorRecord {
     pub lineage: Option<String>,
     pub viewer: bool,
     pub scope: Scope,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<drover_proto::pb::Quota>,
     /// When the certificate that it is last known to hold expires.
     pub expires_ms: i64,
     pub added_by: Option<String>,
@@ -23,7 +25,10 @@ pub struct OperatorRecord {
 impl OperatorRecord {
     /// Whether it may do everything, administration included.
     pub fn is_full(&self) -> bool {
-        self.revoked_by.is_none() && !self.viewer && self.scope.is_unlimited()
+        self.revoked_by.is_none()
+            && !self.viewer
+            && self.scope.is_unlimited()
+            && self.quota.is_none()
     }
 }
 

@@ -118,7 +118,7 @@ impl Stage {
             let fleet = "version: 1\nfleet: f\nvmids: 700-799\ngroups:\n  vm: ";
             self.site.write("fleet.yaml", format!("{fleet}{{{}}}\n", act.group));
         }
-        let copies = self.copies();
+        let (copies, boots) = (self.copies(), self.site.boots(701));
         if let Some(node) = act.dead {
             self.site.fault(&["node-down", "--node", node]);
             eventually("that node missed", || {
@@ -131,6 +131,9 @@ impl Stage {
         self.site.drover(&words).ok();
         crashes().for_each(|(point, blow)| self.strike(point, *blow));
 
+        if let Some(has_ended) = act.ends_with {
+            eventually("the act's end", || has_ended(&self.site).then_some(()));
+        }
         let vms = self.site.settle();
         for vm in &vms {
             let well = matches!(vm.phase.as_str(), "Ready" | "Stopped");
@@ -142,6 +145,11 @@ impl Stage {
         {
             assert_eq!(self.copies(), copies + 1, "the import was not picked up, but repeated");
         }
+        if act.name == "restart"
+            && crash.is_none_or(|(_, blow)| matches!(blow, Blow::Agent | Blow::Away))
+        {
+            assert_eq!(self.site.boots(701), boots + 1, "it was not restarted exactly once");
+        }
         self.site.fault(&["clear"]);
         act.dead.into_iter().for_each(|node| self.boot(node));
         // What drover builds or shuts down for a change, it has to start. What the cut stopped, it leaves.
@@ -149,7 +157,16 @@ impl Stage {
         for vm in vms.iter().filter(|vm| felled.contains(&vm.vmid)) {
             if matches!(
                 act.name,
-                "update" | "replace" | "remove" | "drain" | "storage" | "move" | "rebuild"
+                "update"
+                    | "replace"
+                    | "remove"
+                    | "drain"
+                    | "storage"
+                    | "move"
+                    | "rebuild"
+                    | "extend"
+                    | "grow"
+                    | "shrink"
             ) && self.site.process_of(vm.vmid).is_none()
             {
                 self.site.qm(&vm.node, &["start", &vm.vmid.to_string()]).ok();

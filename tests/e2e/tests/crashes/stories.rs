@@ -28,6 +28,8 @@ pub struct Act {
     pub by_hand: &'static [&'static str],
     /// A node that is down for the act, and then boots again.
     pub dead: Option<&'static str>,
+    /// For work that no phase shows: what is so once it has ended.
+    pub ends_with: Option<fn(&Site) -> bool>,
 }
 
 /// An act that only sets the scene.
@@ -76,6 +78,11 @@ pub fn all() -> Vec<Story> {
     let renewed = |group: &str| group.replace("a.qcow2", "b.qcow2");
     let alike = |count: u32| {
         format!("image: ./a.qcow2, storage: local, disk: 2G, start: false, count: {count}")
+    };
+    let scaled = |expires: &str| {
+        format!(
+            "template: golden, count: {{min: 1, max: 2}}, expires: {expires}, hooks: {{before_stop: pass, after_ready: pass}}"
+        )
     };
     let on_shared = |system: &str| {
         format!(
@@ -186,6 +193,31 @@ pub fn all() -> Vec<Story> {
             acts: vec![
                 apply("build", GUARDED, &["firewall", "replicate", "create-local-job"]),
                 destroy(&["replicate", "delete", "run"]),
+            ],
+        },
+        Story {
+            name: "running",
+            nodes: 1,
+            prepare: |site| {
+                site.template(9000, "nfs", &[]);
+                site.without_coordinator(|| {
+                    site.add_settings("[hooks.pass]\ncommand = ['/bin/true']\nfleets = ['f']")
+                });
+            },
+            acts: vec![
+                apply("build", &scaled("1h"), NO_CRASH),
+                Act {
+                    ends_with: Some(|site| site.guest(701).text.contains("serial\"%3A1")),
+                    ..run("extend", "extend f 1h", &["set"])
+                },
+                run("restart", "restart f", &["shutdown", "start", "ready"]),
+                run("grow", "scale f/vm 2", &["clone"]),
+                run("shrink", "scale f/vm 1 --remove vm-1 --allow delete", &["destroy"]),
+                run("replace", "replace f --rolling", &["shutdown"]),
+                Act {
+                    ends_with: Some(|site| site.status().is_empty()),
+                    ..apply("expire", &scaled("1s"), &["stop", "destroy"])
+                },
             ],
         },
         Story {

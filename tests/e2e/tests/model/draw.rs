@@ -98,6 +98,18 @@ impl Author {
                 self.offer(menu);
             }
             Episode::Move => self.relocate(),
+            Episode::Expiry => {
+                self.offer(&[(1, ""), (2, "edit keep data off; edit protect off")]);
+                self.say("edit expires on; drover apply {enough}");
+                self.offer(MEANWHILE);
+                self.offer(&[(1, "elapse"), (1, "elapse; drover apply {allow}; elapse")]);
+                self.say("drover apply {enough}");
+            }
+            Episode::Scaling => {
+                self.say("edit scaled on; drover apply {allow}");
+                self.offer(SCALES);
+                self.sequels();
+            }
             Episode::LostNode => {
                 // The templates are on the first node, and a rebuild needs them.
                 self.offer(&[
@@ -175,7 +187,8 @@ impl Author {
         let points = match verb {
             Verb::Apply => self.points,
             Verb::Destroy => POINTS_OF_A_DESTROY,
-            Verb::Replace | Verb::Retry => POINTS_OF_A_REPLACE,
+            Verb::Replace | Verb::Roll | Verb::Retry => POINTS_OF_A_REPLACE,
+            Verb::Restart => POINTS_OF_A_RESTART,
             _ => return self.say(&format!("drover {} {{allow}} {{target}}", word(&verb))),
         };
         let target = if verb == Verb::Apply { "" } else { "{target}" };

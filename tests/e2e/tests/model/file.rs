@@ -30,6 +30,9 @@ pub struct File {
     hotplug: Option<bool>,
     bad_probe: bool,
     spread: bool,
+    pub scaled: bool,
+    expires: bool,
+    hooks: bool,
 }
 
 /// The file in hand, and those that were applied.
@@ -55,6 +58,9 @@ impl Desk {
             hotplug: None,
             bad_probe: false,
             spread: false,
+            scaled: false,
+            expires: false,
+            hooks: false,
         };
         Self { file, applied: Vec::new() }
     }
@@ -87,6 +93,9 @@ impl Desk {
             Edit::Hotplug { disks } => file.hotplug = Some(on(disks)),
             Edit::BadProbe { bad } => file.bad_probe = on(bad),
             Edit::Spread { spread } => file.spread = on(spread),
+            Edit::Scaled { scaled } => file.scaled = on(scaled),
+            Edit::Expires { expires } => file.expires = on(expires),
+            Edit::Hooks { hooks } => file.hooks = on(hooks),
             Edit::Undo => {
                 *file = self.applied.iter().rfind(|old| **old != before).unwrap_or(&before).clone()
             }
@@ -122,6 +131,13 @@ impl File {
         let disks = Vec::from_iter(disks).join(", ");
         let storage = word(&self.storage);
         let clone = if self.linked { "linked" } else { "full" };
+        let count = if self.scaled { "{min: 1, max: 3}".to_owned() } else { count.to_string() };
+        let expires = if self.expires { "expires: 1d" } else { "" };
+        let hooks = if self.hooks {
+            "hooks: {after_create: pass, before_stop: pass, after_ready: pass, before_delete: pass}"
+        } else {
+            ""
+        };
         let nodes = if self.spread { "pve1, pve2" } else { "pve1" };
         let port = if self.bad_probe { 2223 } else { 2222 };
         let doomed = self.bad_probe || matches!(self.source, Source::Broken | Source::BrokenImage);
@@ -155,6 +171,8 @@ groups:
     options: {{{options}}}
     ready: {{tcp: {port}, timeout: {patience}s}}
     replace_on: [image, template]
+    {expires}
+    {hooks}
 "
         )
     }

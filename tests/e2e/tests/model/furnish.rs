@@ -41,6 +41,12 @@ pub fn bed() -> Bed {
     let options = ["--nodes", "3", "--no-agent", "pve3", "--lock-timeout", "200ms", "--plain-qm"];
     let bed = Bed::up(&[&options, settings.as_flattened()].concat());
 
+    if !*crate::plan::IN_PROSE {
+        bed.without_coordinator(|| {
+            bed.add_settings("[hooks.pass]\ncommand = ['/bin/true']\nfleets = ['f']")
+        });
+    }
+
     // Each further block storage would cost a `pvesm` at every plan.
     let storages = fs::canonicalize(bed.on(NODES[0], "etc/pve/storage.cfg")).unwrap();
     let text = fs::read_to_string(&storages).unwrap();

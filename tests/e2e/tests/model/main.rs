@@ -4,6 +4,7 @@
 
 mod admin;
 mod draw;
+mod expiries;
 mod file;
 mod furnish;
 mod menus;

@@ -13,6 +13,7 @@ pub const OPENINGS: Menu = &[
     (1, "spread on"),
     (1, "storage nfs"),
     (1, "linked on"),
+    (4, "hooks on"),
 ];
 
 pub const EDITS: Menu = &[
@@ -33,6 +34,9 @@ pub const EDITS: Menu = &[
     (2, "tag {number}"),
     (2, "hotplug {switch}"),
     (10, "bad-probe off"),
+    (1, "hooks {switch}"),
+    (1, "expires {switch}"),
+    (1, "scaled {switch}"),
     (2, "undo"),
 ];
 
@@ -88,6 +92,8 @@ pub const VERBS: &[(usize, Verb)] = &[
     (1, Verb::Retry),
     (1, Verb::Start),
     (2, Verb::Stop),
+    (3, Verb::Restart),
+    (3, Verb::Roll),
     (1, Verb::Release),
     (1, Verb::Prune),
     (1, Verb::Doctor),
@@ -97,6 +103,7 @@ pub const VERBS: &[(usize, Verb)] = &[
 pub const SEQUELS: Menu = &[
     (5, "drover retry {allow}"),
     (2, "drover apply {allow}"),
+    (1, "{edit}; drover apply {allow} --vm {vm}"),
     (5, "edit undo; drover apply {allow}"),
     (5, "{edit}; drover apply {allow}"),
     (3, "drover destroy {allow} {target}; drover apply {allow}"),
@@ -116,6 +123,31 @@ pub const STRAINS: Menu = &[
     (2, "edit grow-disk {held}; drover apply yes"),
     (1, "edit grow-system; drover apply yes"),
 ];
+
+/// What comes between a VM's expiry being set and its time being up.
+pub const MEANWHILE: Menu = &[
+    (2, ""),
+    (4, "admin {vm} {chore}"),
+    (2, "drover extend yes {target}"),
+    (2, "backup; drover extend yes; restore"),
+    (2, "drover replace {enough} {target}"),
+    (3, "{edit}; drover apply {allow}"),
+    (1, "edit protect on; drover apply {allow}"),
+    (1, "edit expires off; drover apply yes"),
+    (1, "lose-journal {loss}; resume"),
+    (1, "drover move {allow} --storage {storage}"),
+];
+
+pub const SCALES: Menu = &[
+    (3, "drover scale {allow} --size {number}"),
+    (3, "drover scale yes --size 3; drover scale {allow} --size 2 --vm {number}"),
+    (
+        2,
+        "drover scale yes --size 2; drover scale {enough} --until destroy:{edge}; drover cancel yes; resume",
+    ),
+];
+
+pub const POINTS_OF_A_RESTART: Menu = &[(1, "shutdown:{edge}"), (1, "start:{edge}")];
 
 pub const INTERRUPTIONS: Menu = &[
     (12, "drover cancel yes"),
@@ -193,6 +225,8 @@ pub enum Episode {
     LostJournal,
     Move,
     LostNode,
+    Expiry,
+    Scaling,
 }
 
 pub const EPISODES: &[(usize, Episode)] = &[
@@ -204,4 +238,6 @@ pub const EPISODES: &[(usize, Episode)] = &[
     (1, Episode::LostJournal),
     (5, Episode::Move),
     (2, Episode::LostNode),
+    (4, Episode::Expiry),
+    (3, Episode::Scaling),
 ];

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::oracle::{Consent, Promise, Reach};
 use crate::plan::{self, IN_PROSE, text};
+use crate::scene::Print;
 use crate::step::{Allow, Order, Verb, word};
 use crate::world::{Taken, World};
 
@@ -21,8 +22,14 @@ fn command_line(order: &Order, node: &str, detach: bool) -> String {
     };
     let (yes, detach) = (allow.get(..5).unwrap_or_default(), if detach { "--detach" } else { "" });
     let target = order.vm.map_or("f".to_owned(), |vm| format!("f/g-{vm}"));
+    let only = |flag: &str| order.vm.map(|vm| format!("{flag} g-{vm}")).unwrap_or_default();
     match order.verb {
-        Verb::Apply => format!("apply fleet.yaml {allow} {detach} --json"),
+        Verb::Apply => format!("apply fleet.yaml {} {allow} {detach} --json", only("--target")),
+        Verb::Roll => format!("replace {target} --rolling {allow} {detach} --json"),
+        Verb::Scale => {
+            format!("scale f/g {} {} {allow} {detach} --json", order.size, only("--remove"))
+        }
+        Verb::Extend => format!("extend {target} 2d {allow} --json"),
         Verb::Recover => format!("recover fleet.yaml {yes} --json"),
         Verb::Prune => format!("image prune {yes} --json"),
         Verb::Doctor if yes.is_empty() => "doctor --json".to_owned(),
@@ -51,6 +58,7 @@ fn least_consent(verb: Verb, action: &Value, after_cancel: bool) -> Allow {
         (Verb::Apply, "retry") if *IN_PROSE => Allow::Yes,
         (Verb::Apply, _) => Allow::Replace,
         (Verb::Lost, "replace") => Allow::Replace,
+        (Verb::Scale, _) => Allow::Delete,
         (Verb::Retry, _) if after_cancel => Allow::Replace,
         _ => Allow::Yes,
     }
@@ -73,7 +81,15 @@ impl World {
         let waits = matches!(order.verb, Verb::Recover | Verb::Prune | Verb::Doctor);
         let is_new = matches!(
             order.verb,
-            Verb::Move | Verb::Drain | Verb::Return | Verb::Lost | Verb::Rebalance
+            Verb::Move
+                | Verb::Drain
+                | Verb::Return
+                | Verb::Lost
+                | Verb::Rebalance
+                | Verb::Restart
+                | Verb::Roll
+                | Verb::Scale
+                | Verb::Extend
         );
         if !self.trouble.has_coordinator()
             || waits && !self.trouble.is_over()
@@ -109,6 +125,9 @@ impl World {
         let reply = ran.json();
         self.note(&reply);
         let ordered = self.grant(order, &reply);
+        let has_succeeded = |vm: &&Value| matches!(text(vm, "phase"), "Ready" | "Stopped");
+        self.succeeded =
+            items(&reply, "vms").iter().filter(has_succeeded).filter_map(plan::vmid).collect();
         if order.verb == Verb::Apply && reply.get("actions").is_some() {
             let reach = if failing.is_some() { Reach::Store } else { Reach::Node };
             self.note_applied(order, &reply, was_at_rest, reach);
@@ -175,6 +194,8 @@ impl World {
         for action in items(reply, "actions") {
             let Some(vmid) = plan::vmid(action) else { continue };
             let mut prints = plan::named_by(action, &self.oracle);
+            let later = self.note_expiry(order, action, vmid);
+            prints.retain(|print| !later.contains(print));
             if order.allow < least_consent(order.verb, action, self.cancelled.contains(&vmid)) {
                 prints.clear();
             }
@@ -200,6 +221,29 @@ impl World {
         !items(reply, "actions").is_empty()
     }
 
+    /// Gives the fingerprints that the action names only for when its VM expires.
+    fn note_expiry(&mut self, order: &Order, action: &Value, vmid: u32) -> BTreeSet<Print> {
+        let later = plan::named_for_expiry(action, &self.oracle);
+        let now = plan::named_by(action, &self.oracle);
+        let expiries = &mut self.oracle.expiries;
+        let is_new = action["kind"] == "create" || !self.oracle.scene.configs.contains_key(&vmid);
+        let has_lifetime = items(action, "changes").iter().any(|it| it["field"] == "expires");
+        expiries.end(|other| {
+            other == vmid && (has_lifetime || (is_new && action.get("expires").is_some()))
+        });
+        match order.verb {
+            Verb::Extend => expiries.extend(vmid),
+            _ if action.get("expires").is_some()
+                && (order.allow >= Allow::Delete || order.verb == Verb::Scale) =>
+            {
+                expiries.agree(vmid, now)
+            }
+            Verb::Replace | Verb::Roll if self.succeeded.contains(&vmid) => expiries.close(vmid),
+            _ => {}
+        }
+        later
+    }
+
     /// `binding` is false where a VM may have been left out, as on a silent node.
     fn note_applied(&mut self, order: &Order, reply: &Value, binding: bool, reach: Reach) {
         self.desk.note_applied();
@@ -214,8 +258,14 @@ impl World {
             let (Some(vmid), Some(index)) = (plan::vmid(vm), vm["index"].as_u64()) else {
                 continue;
             };
+            if order.vm.is_some_and(|only| u64::from(only) != index + 1) {
+                continue;
+            }
             self.oracle.lift(vmid, file.protect, &unkept);
-            if binding && index < file.count.into() {
+            let is_deleted = items(reply, "actions")
+                .iter()
+                .any(|it| it["kind"] == "delete" && it["vmid"] == vmid);
+            if binding && if file.scaled { !is_deleted } else { index < file.count.into() } {
                 self.oracle.promise(
                     vmid,
                     Promise { keep: names(true), protect: file.protect },

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::expiries::Expiries;
 use crate::scene::{Print, Scene, Volume, WORKSHOP, serial};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,6 +84,7 @@ pub struct Oracle {
     /// These take effect when the work has come to rest, as only then are the disks known.
     promises: BTreeMap<u32, (Promise, Reach)>,
     protected: BTreeMap<u32, Reach>,
+    pub expiries: Expiries,
     /// How many fingerprints drover has erased with consent.
     pub erased: u64,
 }
@@ -133,7 +135,7 @@ impl Oracle {
         let (rule, what) =
             if let Some(user) = before.foreign_owner(volume).or(before.borrower(volume)) {
                 (Rule::Foreign, format!("is gone, though VM {user} used it"))
-            } else if naming.is_empty() {
+            } else if naming.is_empty() && !self.expiries.allow(volume.owner, print) {
                 (Rule::Unannounced, "is gone, and no consented and valid plan named it".to_owned())
             } else if record.kept.is_some() && !naming.iter().any(|consent| consent.data) {
                 (Rule::Kept, "was applied as `keep`, and is gone without `delete-data`".to_owned())
@@ -167,6 +169,9 @@ impl Oracle {
             self.scene.drive_of(&self.scene.volumes[index]).filter(|_| maker == Maker::Drover);
         let serial = drive.and_then(|(_, drive)| serial(drive)).map(str::to_owned);
         self.records.insert(print, Record { maker, serial, kept: None, reverted: false });
+        if maker == Maker::Drover {
+            self.expiries.note_made(self.scene.volumes[index].owner, print);
+        }
         self.scene.volumes[index].print = Some(print);
         print
     }
@@ -264,6 +269,7 @@ impl Oracle {
 
     pub fn restore(&mut self) {
         self.void(|_| true);
+        self.expiries.end(|_| true);
         self.promises.clear();
         self.protected.retain(|_, reach| *reach == Reach::Node);
         for record in self.records.values_mut() {

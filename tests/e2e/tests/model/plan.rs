@@ -34,6 +34,11 @@ pub fn named_by(item: &Value, oracle: &Oracle) -> BTreeSet<Print> {
     erases.iter().filter_map(|it| resolve(text(it, "volume"), item, &oracle.scene)).collect()
 }
 
+pub fn named_for_expiry(action: &Value, oracle: &Oracle) -> BTreeSet<Print> {
+    let erases = action["expires"]["erases"].as_array().into_iter().flatten();
+    erases.filter_map(|it| resolve(text(it, "volume"), action, &oracle.scene)).collect()
+}
+
 /// Two nodes may each have a volume of one name. A VM's is on the node that has its config.
 fn resolve(id: &str, item: &Value, scene: &Scene) -> Option<Print> {
     let home = vmid(item).and_then(|vmid| scene.configs.get(&vmid)).map(|it| it.node.as_str());

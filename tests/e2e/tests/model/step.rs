@@ -30,6 +30,8 @@ pub enum Step {
     },
     Backup,
     Restore,
+    /// Lets a day and a half pass for expiry, once all is at rest.
+    Elapse,
     /// Lets work run into a held lock.
     Wait,
     /// Ends every pause and hold, starts what is down, and waits for the work to end.
@@ -106,6 +108,18 @@ pub enum Edit {
     Spread {
         spread: Switch,
     },
+    /// Whether `scale` sets the count, from 1 to 3.
+    Scaled {
+        scaled: Switch,
+    },
+    /// Whether VMs expire after a day.
+    Expires {
+        expires: Switch,
+    },
+    /// Whether every event has a hook, which passes.
+    Hooks {
+        hooks: Switch,
+    },
     /// Goes back to the file that was applied before this one.
     Undo,
 }
@@ -144,7 +158,7 @@ pub enum Storage {
 pub struct Order {
     pub verb: Verb,
     pub allow: Allow,
-    /// Only this VM, where the verb takes a target.
+    /// Only this VM, where the verb takes a target. For `scale`, the one to remove.
     #[arg(long)]
     pub vm: Option<u8>,
     /// Pauses the work at `VERB:POINT`, if it gets there, until `resume`.
@@ -158,6 +172,9 @@ pub struct Order {
     pub failing: Option<String>,
     #[arg(long)]
     pub storage: Option<Storage>,
+    /// For `scale`.
+    #[arg(long, default_value_t = 1)]
+    pub size: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -182,6 +199,12 @@ pub enum Verb {
     /// That same node.
     Lost,
     Rebalance,
+    Restart,
+    /// `replace --rolling`.
+    Roll,
+    Scale,
+    /// By two days.
+    Extend,
 }
 
 /// How far the operator consents. Each includes those before it.

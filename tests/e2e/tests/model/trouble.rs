@@ -11,7 +11,7 @@ use drover_e2e::eventually;
 use serde_json::Value;
 
 use crate::oracle::Breach;
-use crate::plan::text;
+use crate::plan::{IN_PROSE, text};
 use crate::rest::{self, POLL, Running};
 use crate::scene::NODES;
 use crate::step::{Loss, Victim};
@@ -19,6 +19,7 @@ use crate::world::{Taken, World};
 
 const COORDINATOR: &str = "coordinator";
 const STORE: &str = "--dir sandbox/coordinator";
+const ELAPSE_HOURS: i64 = 36;
 /// An order that has not changed a node's assignment in this time is taken not to have reached it.
 const DELIVERY: Duration = Duration::from_secs(2);
 
@@ -194,6 +195,20 @@ impl World {
         } else {
             self.expire_where_heard(&before)?
         }
+        Ok(true)
+    }
+
+    pub fn elapse(&mut self) -> Taken {
+        if !self.is_at_rest() || *IN_PROSE {
+            return Ok(false);
+        }
+        let before = self.oracle.erased;
+        self.oracle.expiries.hours += ELAPSE_HOURS;
+        self.stir();
+        self.bed.let_hours_pass(ELAPSE_HOURS);
+        self.settle()?;
+        *self.counts.entry("fingerprints erased at expiry".to_owned()).or_default() +=
+            self.oracle.erased - before;
         Ok(true)
     }
 

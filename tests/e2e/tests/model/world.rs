@@ -32,6 +32,8 @@ pub struct World {
     pub busy: BTreeSet<u32>,
     /// The VMs whose latest order was a `cancel`.
     pub cancelled: BTreeSet<u32>,
+    /// The VMs that the last command left ready or stopped.
+    pub succeeded: BTreeSet<u32>,
     /// The VMs that an administrator's step left with no boot disk.
     pub unbooted: BTreeSet<u32>,
     /// The node that was last drained or killed.
@@ -51,6 +53,7 @@ impl World {
             trouble: Trouble::default(),
             busy: BTreeSet::new(),
             cancelled: BTreeSet::new(),
+            succeeded: BTreeSet::new(),
             unbooted: BTreeSet::new(),
             vacated: NODES[1].to_owned(),
             counts: Counts::new(),
@@ -73,6 +76,7 @@ impl World {
             Step::Backup => self.backup(),
             Step::Restore => self.restore()?,
             Step::Wait => self.wait(),
+            Step::Elapse => self.elapse()?,
             Step::Resume => self.resume()?,
         };
         self.count(&if taken {

@@ -4,12 +4,25 @@ use drover_proto::pb::action::Kind;
 
 use super::operation::{Context, Decision, Operation, action, revised};
 use crate::server::prelude::*;
+use crate::server::target::full_name;
 
 pub const CANCEL: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
 
 fn decide(vm: &GuestRecord, _: &Context) -> Decision {
     let end_work = |why| (why, revised(vm, Goal::Cancelled));
     let (why, record) = match vm.lifecycle().work() {
+        None if vm.hooks_in_turn().is_none()
+            && let Some(call) = vm.next_hook() =>
+        {
+            let message = format!("hook {} ({}) was cancelled", call.hook, call.event);
+            let hint = format!(
+                "`drover retry {}` runs it again; with `--allow skip-hooks` it does without",
+                full_name(vm)
+            );
+            let mut record = GuestRecord { queued: None, ..vm.clone() };
+            record.hooks.failure = Some(Failure::new(Reason::Cancelled, message, hint));
+            ("a hook has yet to end", record)
+        }
         Some(Work::Build) => end_work("still being built"),
         Some(Work::Update) if vm.errand.moving().is_some() => end_work("still being moved"),
         Some(Work::Adopt | Work::Update) => end_work("still being changed"),

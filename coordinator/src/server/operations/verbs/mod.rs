@@ -3,10 +3,12 @@
 
 mod cancel;
 mod destroy;
+mod extend;
 mod operation;
 mod power;
 mod release;
 mod replace;
+mod restart;
 mod retry;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,9 @@ pub fn operation(verb: Verb) -> Option<Operation> {
         Verb::Destroy => destroy::DESTROY,
         Verb::Release => release::RELEASE,
         Verb::Replace => replace::REPLACE,
+        Verb::ReplaceRolling => replace::ROLLING,
+        Verb::Restart => restart::RESTART,
+        Verb::Extend => extend::EXTEND,
         Verb::Retry => retry::RETRY,
         Verb::Start => power::START,
         Verb::Stop => power::STOP,

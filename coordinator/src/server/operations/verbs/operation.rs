@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use crate::period::Period;
 use crate::plan::{self, Policy, Refusal, Snapshots};
 use crate::server::prelude::*;
 
@@ -22,6 +23,8 @@ pub struct Context<'a> {
     pub snapshots: Snapshots,
     /// Seeds the ids of new guests.
     pub nonce: [u8; 16],
+    /// For `extend`.
+    pub extension: Period,
 }
 
 /// The action to show for one VM and the records to store, or nothing if the verb does not apply to it.

@@ -12,7 +12,10 @@ pub const RETRY: Operation =
 
 fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     if vm.lifecycle().end() != Some(EndState::Failed) {
-        return Ok(None);
+        // Every command on a VM lets its hooks run again.
+        let again =
+            |failure: &Failure| (action(vm, Kind::Retry, &failure.message), vec![vm.clone()]);
+        return Ok(vm.hooks.failure.as_ref().map(again));
     }
     let erasure =
         plan::retry_erasure(vm, &context.records, context.inventories, context.snapshots)?;

@@ -16,6 +16,7 @@ fn decide(verb: Verb, vm: &GuestRecord, others: &[GuestRecord]) -> Option<Vec<Gu
         inventories: &Default::default(),
         policy: &Default::default(),
         snapshots: Snapshots::deleted_if(false),
+        extension: crate::period::Period(60),
         nonce: [0; 16],
     };
     let decision = (operation(verb).unwrap().decide)(vm, &context).ok()?;

@@ -1,8 +1,11 @@
 //! What the end of one VM's work means for the rest of its group: a canary has passed, or the rollout halts.
 
+use std::time::Duration;
+
 use drover_proto::pb::report;
 
-use super::queue::GroupOrder;
+use super::halt::halt;
+use crate::fleet::Rollout;
 use crate::server::prelude::*;
 
 /// `vm` has just taken a report. The caller stores it along with the changes to other records.
@@ -31,8 +34,11 @@ pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {
         Vec::new()
     } else if vm.lifecycle().end() == Some(EndState::Ready) {
         // A stopped VM is no canary: it shows nothing of whether the change works.
-        let others = queued_in_group(records, vm).filter(|other| other.uid != vm.uid);
-        others.filter_map(with_one_canary_fewer).collect()
+        vm.settling = vm.next_hook().is_some() || pause_after(records, vm).is_some();
+        if vm.settling { Vec::new() } else { pass_canary(records, vm) }
+    } else if vm.hooks_in_turn().is_some() {
+        // A later command has taken the place of this work, and only waits for hooks.
+        Vec::new()
     } else if requeue_if_stranded(records, vm) {
         vec![Change::log(&vm.uid, "waits for new disks on the node it has moved to")]
     } else if vm.is_lost_cause() {
@@ -47,6 +53,21 @@ pub fn after_turn(records: &Records, vm: &mut GuestRecord) -> Vec<Change> {
     } else {
         Vec::new()
     }
+}
+
+pub(super) fn pass_canary(records: &Records, vm: &GuestRecord) -> Vec<Change> {
+    let others = queued_in_group(records, vm).filter(|other| other.uid != vm.uid);
+    others.filter_map(with_one_canary_fewer).collect()
+}
+
+/// The pause of the VM's group, if any other VM of its fleet waits for a turn.
+pub(super) fn pause_after(records: &Records, vm: &GuestRecord) -> Option<Duration> {
+    let seconds =
+        Some(records.rollout_of(vm.vm()?).pause_seconds).filter(|seconds| *seconds > 0)?;
+    let is_waiting = |it: &GuestRecord| it.queued.is_some() && it.hooks_in_turn().is_none();
+    let mut others =
+        records.guests.values().filter(|it| it.fleet() == vm.fleet() && it.uid != vm.uid);
+    others.any(is_waiting).then(|| Duration::from_secs(seconds.into()))
 }
 
 fn queued_in_group<'a>(
@@ -76,48 +97,7 @@ fn requeue_if_stranded(records: &Records, vm: &mut GuestRecord) -> bool {
         return false;
     }
     vm.revise(Goal::Present);
-    vm.queued = Some(Box::new(QueuedChange { version, errand, canary, max_unavailable, consent }));
+    let rollout = Rollout { canary, max_unavailable, ..Rollout::default() };
+    vm.queued = Some(Box::new(QueuedChange::new(version, errand, consent, rollout)));
     true
-}
-
-/// For a queued replace whose scratch VM has failed, or cannot be planned.
-pub fn halt_without_disks(records: &Records, at: &GuestRecord, failure: Failure) -> Vec<Change> {
-    let message = format!("its new disks could not be made: {failure}");
-    halt(records, at, &Failure { message, ..failure }, None)
-}
-
-/// The VMs that have not begun stay as they are, in the group of `at` and in those after it.
-/// `skip` is a record that the caller stores itself.
-fn halt(records: &Records, at: &GuestRecord, why: &Failure, skip: Option<&Uid>) -> Vec<Change> {
-    let Some(vm) = at.vm() else { return Vec::new() };
-    let (order, halted) = (GroupOrder::of(records), vm.group_key());
-    let is_affected = |group| group == halted || order.earlier(group).contains(&halted);
-    let mut left = Vec::from_iter(records.guests.values().filter(|it| it.queued.is_some()));
-    left.retain(|it| {
-        Some(&it.uid) != skip
-            && !it.queued_move().is_some_and(|to| to.lost)
-            && it.vm().map(VmRole::group_key).is_some_and(is_affected)
-    });
-    let Some(mut fleet) = records.fleets.get(&vm.fleet).cloned() else { return Vec::new() };
-    let untouched = match left.len() {
-        0 => return Vec::new(),
-        1 => "1 VM is".to_owned(),
-        count => format!("{count} VMs are"),
-    };
-    let message = format!(
-        "the rollout of {}/{} halted at {}, and {untouched} untouched: {why}",
-        vm.fleet, vm.group, at.name
-    );
-    let hint = match at.errand.kind() {
-        pb::errand::Kind::Move => "run the command again when the cause is gone",
-        _ => "apply the old file to go back, or a corrected one to go on",
-    };
-    fleet.halts.push(Failure::new(why.reason(), message, hint));
-    let event = format!("left untouched, because the rollout halted at {}", at.name);
-    let mut changes = vec![Change::PutFleet(fleet)];
-    for record in left {
-        changes.push(Change::log(&record.uid, &event));
-        changes.push(GuestRecord { queued: None, ..record.clone() }.into());
-    }
-    changes
 }

@@ -7,7 +7,7 @@ use drover_proto::pb::Destination;
 use drover_proto::pb::errand::{Kind, Power};
 
 use super::Rollouts;
-use super::whose_turn::{begin_turn, donor_failure, max_down};
+use super::whose_turn::{begin_turn, donor_failure, hooks_first, max_down};
 use crate::plan::rules::{Layout, PlacedVm};
 use crate::server::prelude::*;
 
@@ -58,9 +58,14 @@ pub fn advance_moves(
                 })
             };
             // Only a change of the file rolls through the groups in the order of `after`.
-            let is_due = || {
-                down < max_down(change)
-                    && (change.errand.kind() == Kind::Move || rollouts.ahead_of(*key).is_none())
+            let is_due = || match vm.hooks_in_turn() {
+                Some(hooks) => hooks.is_empty(),
+                None => {
+                    down < max_down(change)
+                        && !vm.settling
+                        && vm.next_hook().is_none()
+                        && (change.errand.kind() == Kind::Move || rollouts.ahead_of(*key).is_none())
+                }
             };
             let target = records.node_of(vm, &to.node);
             let turn = match () {
@@ -76,8 +81,12 @@ pub fn advance_moves(
                 Turn::Never(why) => {
                     dropped.push((vm, format!("was not moved to {}: {why}", to.node)))
                 }
-                Turn::Now => {
+                Turn::Now if let Some(next) = hooks_first(vm) => {
                     down += 1;
+                    changes.push(next.into());
+                }
+                Turn::Now => {
+                    down += usize::from(vm.hooks_in_turn().is_none());
                     ends(vm, to).for_each(|node| *busy.entry(node).or_default() += 1);
                     changes.push(Change::log(&vm.uid, "its turn to move has come"));
                     changes.push(begin_move(records, vm, to).into());
@@ -129,7 +138,9 @@ fn move_turn<'a>(
     if let Some(other) =
         ahead.clone().find(|it| it.node() == to.node && it.pending_move().is_none())
     {
-        return Turn::Never(format!("{} has not made room there", other.name));
+        // The fleet's operators may not be allowed to see other fleets.
+        let name = if other.fleet() == vm.fleet() { &other.name } else { "a VM of another fleet" };
+        return Turn::Never(format!("{name} has not made room there"));
     }
     if ahead.clone().any(|other| other.pending_move().is_some()) {
         return Turn::Later;

@@ -9,7 +9,7 @@ pub(super) struct GroupRollout<'a> {
     pub queued: Vec<&'a GuestRecord>,
     /// Queued too, and given their turn by other rules.
     pub moves: Vec<&'a GuestRecord>,
-    /// The VMs whose turn it is: they are down, or may go down.
+    /// The VMs whose turn it is: they are down, may go down, or have only just come back.
     pub in_turn: Vec<&'a GuestRecord>,
     /// Scratch VMs that are not made yet. No VM is stopped before all are.
     pub unmade_donors: Vec<&'a GuestRecord>,
@@ -18,24 +18,34 @@ pub(super) struct GroupRollout<'a> {
 pub struct Rollouts<'a> {
     pub(super) groups: BTreeMap<GroupKey<'a>, GroupRollout<'a>>,
     needed_donors: BTreeSet<&'a str>,
+    /// The VMs whose `before_` hooks have passed, but for those that are to move.
+    pub(super) released: Vec<&'a GuestRecord>,
     order: GroupOrder<'a>,
 }
 
 impl<'a> Rollouts<'a> {
     pub fn of(records: &'a Records) -> Self {
         let (mut groups, mut needed_donors) = (BTreeMap::<_, GroupRollout>::new(), BTreeSet::new());
+        let mut released = Vec::new();
         for (record, vm) in records.vms() {
             if still_needs_donor(record) {
                 needed_donors.insert(record.errand.donor_uid.as_str());
             }
             let disturbs = record.errand.may_restart || record.errand.moving().is_some();
-            if disturbs && record.is_underway() && !record.is_leaving() {
+            let has_turn = record.settling || record.hooks_in_turn().is_some();
+            if (has_turn || (disturbs && record.is_underway())) && !record.is_to_leave() {
                 groups.entry(vm.group_key()).or_default().in_turn.push(record);
             }
             if let Some(queued) = &record.queued {
                 needed_donors.insert(&queued.errand.donor_uid);
+                if let Some(hooks) =
+                    queued.hooks.as_ref().filter(|_| record.queued_move().is_none())
+                {
+                    released.extend(hooks.is_empty().then_some(record));
+                    continue;
+                }
                 let group = groups.entry(vm.group_key()).or_default();
-                if queued.errand.moving().is_some() {
+                if record.queued_move().is_some() {
                     group.moves.push(record);
                     continue;
                 }
@@ -44,7 +54,7 @@ impl<'a> Rollouts<'a> {
                 group.unmade_donors.extend(donor.filter(|donor| donor.is_underway()));
             }
         }
-        Self { groups, needed_donors, order: GroupOrder::of(records) }
+        Self { groups, needed_donors, released, order: GroupOrder::of(records) }
     }
 
     pub fn needs(&self, scratch: &GuestRecord) -> bool {
@@ -91,6 +101,10 @@ impl<'a> Rollouts<'a> {
             format!("untouched until group {group} is done")
         } else if self.group_of(record).is_some_and(|group| !group.unmade_donors.is_empty()) {
             "untouched until the new disks are made".to_owned()
+        } else if let Some(vm) =
+            self.in_turn_beside(record).iter().find(|it| it.settling && it.next_hook().is_none())
+        {
+            format!("untouched during the pause after {}", vm.name)
         } else if record.queued.as_ref().is_some_and(|queued| queued.canary > 0) {
             "untouched until the canary is ready".to_owned()
         } else {

@@ -1,5 +1,7 @@
 //! Which queued VMs may go down next, within `canary`, `max_unavailable` and `after`.
 
+use drover_proto::pb::errand::{Kind, Power};
+
 use super::{Rollouts, halt_without_disks};
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::failure_of;
@@ -10,6 +12,7 @@ pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec
     let scratches = records.guests.values().filter(|it| matches!(it.role, Role::Scratch { .. }));
     let unneeded = scratches.filter(|it| it.goal != Goal::Absent && !rollouts.needs(it));
     let mut changes: Vec<Change> = unneeded.map(|it| it.revised(Goal::Absent)).collect();
+    changes.extend(rollouts.released.iter().map(|vm| begin_turn(records, (*vm).clone()).into()));
     for (key, group) in &rollouts.groups {
         let failed = group.queued.iter().find_map(|vm| Some((vm, donor_failure(records, vm)?)));
         if let Some((vm, failure)) = failed {
@@ -21,14 +24,21 @@ pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec
             continue;
         }
         let mut next = group.queued.clone();
-        next.retain(|vm| !vm.is_underway() && is_connected(&vm.driver_id()));
+        next.retain(|vm| {
+            !vm.is_underway()
+                && !vm.settling
+                && vm.next_hook().is_none()
+                && is_connected(&vm.driver_id())
+        });
         next.retain(|vm| !vm.needs_another_donor(records));
         // A VM that is down already goes first, since that costs nothing more.
         next.sort_by_key(|vm| (!vm.is_lost_cause(), vm.vm().map(|role| role.index)));
         for (down, vm) in (group.in_turn.len()..).zip(next) {
             if vm.queued.as_deref().is_some_and(|queued| down < max_down(queued)) {
                 changes.push(Change::log(&vm.uid, "its turn in the rollout has come"));
-                changes.push(begin_turn(records, vm.clone()).into());
+                changes.push(
+                    hooks_first(vm).unwrap_or_else(|| begin_turn(records, vm.clone())).into(),
+                );
             }
         }
     }
@@ -48,12 +58,30 @@ pub(super) fn donor_failure(records: &Records, vm: &GuestRecord) -> Option<Failu
     })
 }
 
+/// The record of a VM whose turn has come, if hooks must pass before its change begins.
+pub(super) fn hooks_first(vm: &GuestRecord) -> Option<GuestRecord> {
+    let queued = vm.queued.as_ref().filter(|queued| queued.hooks.is_none())?;
+    let calls = Some(vm.hooks_before(&queued.errand)).filter(|calls| !calls.is_empty())?;
+    let mut vm = vm.clone();
+    vm.run_hooks_first(calls);
+    Some(vm)
+}
+
 /// Makes the queued change the VM's next revision.
 pub(super) fn begin_turn(records: &Records, mut vm: GuestRecord) -> GuestRecord {
     let (Some(queued), Some(role)) = (vm.queued.take(), vm.vm()) else { return vm };
     let before = vm.version(role);
+    vm.hooks.drained |= queued.hooks.is_some();
+    if queued.deletes {
+        vm.revise_with(Goal::Absent, queued.consent.unwrap_or_default());
+        return vm;
+    }
     vm.install(queued.version);
     vm.errand = queued.errand;
+    if vm.errand.kind() == Kind::Power && vm.errand.power() == Power::Off {
+        // `drover stop` holds only from when it is carried out.
+        vm.held_running = vm.recipe.start.then_some(false);
+    }
     if let Some(donor) = records.guest(&vm.errand.donor_uid) {
         vm.errand.donor_vmid = donor.vmid.get();
         // After a replace that failed, the disks to go back to are still those from before it.

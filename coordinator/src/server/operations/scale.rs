@@ -1,0 +1,248 @@
+//! `scale`: makes or deletes VMs of one group, by its definition as last applied, and touches no other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use drover_proto::pb::action::Kind;
+use drover_proto::pb::apply_reply::Outcome;
+use drover_proto::pb::{ScaleReply, ScaleRequest};
+
+use super::facts::{self, Facts, needed_images};
+use super::{command, consent, history, scaled_groups};
+use crate::fleet::{Fleet, Group, Parsed, Redactions};
+use crate::plan::{self, Joined, Plan, Snapshots, scaling};
+use crate::server::auth::Caller;
+use crate::server::hooks::gate;
+use crate::server::prelude::*;
+use crate::server::target::list;
+use crate::store::ScaledGroup;
+
+pub async fn run(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    request: &ScaleRequest,
+) -> Result<ScaleReply> {
+    let (held, size, source) = {
+        let records = &coordinator.read().records;
+        let held = find(records, &caller.scope, request)?;
+        let Some(size) = request.size else { return Ok(reply(records, request, held)) };
+        // Under the lock, so that no apply drops this definition first.
+        (held.clone(), size, scaled_groups::load_definition(coordinator, held)?)
+    };
+    let ScaledGroup { min, max, .. } = held;
+    if !(min..=max).contains(&size) {
+        let ScaleRequest { fleet, group, .. } = request;
+        return Err(Status::invalid_argument(format!(
+            "{fleet}/{group} may have {min} to {max} VMs, not {size}; its `count` sets those bounds"
+        )));
+    }
+    let Parsed { fleet, errors, redactions, .. } = facts::parse(coordinator, &source);
+    let fleet = fleet.filter(|_| errors.is_empty()).ok_or_else(|| {
+        Status::failed_precondition(
+            "this release cannot read the fleet's files as last applied; apply them again",
+        )
+    })?;
+    let only = own_cluster(coordinator, &fleet, &request.group);
+    let facts = Facts::gather_from(coordinator, &source, fleet, |it| {
+        only.as_ref().is_none_or(|only| only == it)
+    })
+    .await;
+
+    coordinator.write(|state| {
+        let records = &state.records;
+        let now = find(records, &caller.scope, request)?;
+        let mut reply = ScaleReply { size, ..reply(records, request, now) };
+        if (&now.definition, now.min, now.max) != (&held.definition, min, max) {
+            return Ok(ScaleReply { outcome: Outcome::Stale.into(), ..reply });
+        }
+        check_removals(records, request)?;
+        let plan = match plan(&facts, &redactions, caller, records, request, size)? {
+            Ok(plan) => plan,
+            Err(refusals) => {
+                return Ok(ScaleReply {
+                    outcome: Outcome::Refused.into(),
+                    refusals,
+                    size: now.size,
+                    ..reply
+                });
+            }
+        };
+        let vms = || plan.guests.iter().filter(|it| it.vm().is_some()).map(|it| it.uid.to_string());
+        let deleted = String::from_iter(vms().filter(|uid| records.guest(uid).is_some()));
+        reply.digest = consent::digest(&deleted, &plan.actions);
+        (reply.actions, reply.uids) = (plan.actions.clone(), vms().collect());
+        let is_unchanged = plan.actions.is_empty() && now.size == size;
+        reply.set_outcome(match () {
+            () if request.dry_run => Outcome::Applied,
+            () if consent::is_stale(&request.digest, &reply.digest) => Outcome::Stale,
+            () if !consent::covers(&request.allow, &reply.actions) => Outcome::NeedsConsent,
+            () if is_unchanged => Outcome::Applied,
+            () => store(state, &facts, plan, &caller.name, request, size)
+                .map(|()| Outcome::Applied)?,
+        });
+        Ok(reply)
+    })
+}
+
+/// A fleet outside the scope is not found, whether or not it exists.
+fn find<'a>(
+    records: &'a Records,
+    scope: &Scope,
+    request: &ScaleRequest,
+) -> Result<&'a ScaledGroup> {
+    let ScaleRequest { fleet, group, .. } = request;
+    let held = records.fleets.get(fleet.as_str()).filter(|it| scope.covers(&it.name));
+    held.and_then(|it| it.scaled.get(group.as_str())).ok_or_else(|| {
+        let visible = records.fleets.values().filter(|it| scope.covers(&it.name));
+        let known = list(visible.flat_map(|it| it.scaled.keys().map(|group| format!("{}/{group}", it.name))));
+        let known = if known.is_empty() { known } else { format!("; these can: {known}") };
+        Status::not_found(format!("`{fleet}/{group}` is no group that can be scaled, which takes `count: {{min: 1, max: 9}}` in its fleet file{known}"))
+    })
+}
+
+fn members<'a>(
+    records: &'a Records,
+    request: &'a ScaleRequest,
+) -> impl Iterator<Item = &'a GuestRecord> {
+    let key = (request.fleet.as_str(), request.group.as_str());
+    records.vms().filter(move |(_, vm)| vm.group_key() == key).map(|(record, _)| record)
+}
+
+fn reply(
+    records: &Records,
+    request: &ScaleRequest,
+    &ScaledGroup { min, max, size, .. }: &ScaledGroup,
+) -> ScaleReply {
+    let staying = members(records, request).filter(|it| !it.is_to_leave()).count();
+    let vms_before = staying.try_into().unwrap_or(u32::MAX);
+    ScaleReply {
+        outcome: Outcome::Applied.into(),
+        min,
+        max,
+        size,
+        vms_before,
+        ..Default::default()
+    }
+}
+
+/// The only cluster that has to be asked. Unset if the group's VMs get addresses or MACs, which a guest of any may hold.
+fn own_cluster(coordinator: &Coordinator, fleet: &Fleet, name: &str) -> Option<ClusterName> {
+    let group = fleet.groups.iter().find(|group| group.name.as_str() == name)?;
+    let has_pools = group
+        .specs()
+        .flat_map(|spec| spec.networks.iter().flatten())
+        .any(|it| !it.pools.is_empty());
+    let has_macs = group.possible_vms().any(|vm| vm.mac.is_some());
+    Joined::of(&coordinator.read().records)
+        .cluster_of(group)
+        .ok()
+        .filter(|_| !has_pools && !has_macs)
+}
+
+/// A mistyped name must not cost the group another VM instead.
+fn check_removals(records: &Records, request: &ScaleRequest) -> Result<()> {
+    let names = BTreeSet::from_iter(members(records, request).map(|it| it.name.as_str()));
+    match request.remove.iter().find(|name| !names.contains(name.as_str())) {
+        None => Ok(()),
+        Some(name) => {
+            let ScaleRequest { fleet, group, .. } = request;
+            Err(Status::not_found(format!(
+                "{fleet}/{group} has no VM `{}`; `drover status {fleet}/{group}` lists its VMs",
+                name.escape_debug()
+            )))
+        }
+    }
+}
+
+fn plan(
+    facts: &Facts,
+    redactions: &Redactions,
+    caller: &Caller,
+    records: &Records,
+    request: &ScaleRequest,
+    size: u32,
+) -> Result<Result<Plan, Vec<Failure>>> {
+    let sizes = BTreeMap::from([(request.group.clone(), size)]);
+    let fleet = scaling::with_members(&facts.fleet, records, &sizes, &request.remove);
+    let group = fleet.groups.iter().filter(|group| group.name.as_str() == request.group);
+    let wanted =
+        BTreeSet::from_iter(group.flat_map(|it: &Group| &it.vms).map(|vm| vm.name.as_str()));
+    let had = BTreeSet::from_iter(
+        members(records, request).filter(|it| !it.is_to_leave()).map(|it| it.name.as_str()),
+    );
+    if wanted.len() < size as usize {
+        let message = "the group would be above its `max` until the removed VMs are gone";
+        return Ok(Err(vec![Failure::new(
+            Reason::Locked,
+            message,
+            "first scale down with --remove, and then up again",
+        )]));
+    }
+    let changed = BTreeSet::from_iter(wanted.symmetric_difference(&had).copied());
+    let input = facts.input(&fleet, records, random().map_err(internal)?);
+    let refusals = |mut problems: Vec<pb::Problem>| {
+        redactions.apply(&mut problems);
+        let failure = |it: pb::Problem| {
+            Failure::new(it.reason(), [&[it.message][..], &it.notes].concat().join("; "), it.hint)
+        };
+        Vec::from_iter(problems.into_iter().map(failure))
+    };
+    let mut plan = match plan::plan_part(
+        &input,
+        Snapshots::SkipVm,
+        &caller.scope,
+        Some(&|_, vm| changed.contains(vm)),
+    ) {
+        Ok(plan) => plan,
+        Err(errors) => return Ok(Err(refusals(errors))),
+    };
+    // The planner only warns of a VM that it leaves out, as on a disconnected node.
+    if plan.guests.iter().filter(|it| it.vm().is_some()).count() < changed.len() {
+        return Ok(Err(refusals(plan.warnings)));
+    }
+    for action in &mut plan.actions {
+        if action.kind() == Kind::Create {
+            // The apply that stored `expires` has agreed to it for the VMs to come.
+            action.needs.clear();
+        }
+    }
+    gate::announce(records, &plan.guests, &mut plan.actions);
+    let mut failures = facts.over_quota(caller, records, &plan);
+    let lacking =
+        needed_images(&plan).into_iter().filter(|key| facts.coordinator.images.get(key).is_none());
+    for image in lacking.filter_map(|key| facts.images.records.get(key)) {
+        failures.extend(refusals(Vec::from_iter(facts.images.unobtainable(&image.key, &fleet))));
+        if let ImageSource::File { path } = &image.source {
+            let message = format!("this coordinator does not have the image {path}");
+            failures.push(Failure::new(
+                Reason::ImageUnavailable,
+                message,
+                "apply the fleet file, which uploads it",
+            ));
+        }
+    }
+    Ok(if failures.is_empty() { Ok(plan) } else { Err(failures) })
+}
+
+fn store(
+    state: &mut WriteGuard,
+    facts: &Facts,
+    plan: Plan,
+    operator: &str,
+    request: &ScaleRequest,
+    size: u32,
+) -> Result<()> {
+    let (records, fleet) = (&state.records, &facts.fleet.name.value);
+    tracing::info!("{operator} scales {fleet}/{} to {size}", request.group);
+    facts.save_secrets(&plan)?;
+    let mut record = records.commanded(fleet, operator);
+    record.scaled.get_mut(request.group.as_str()).into_iter().for_each(|group| group.size = size);
+    let mut changes = facts.image_changes(records, &needed_images(&plan));
+    changes.extend([
+        history::entry(fleet, operator, "scale", &plan.actions),
+        Change::PutFleet(record),
+    ]);
+    for record in plan.guests {
+        changes.extend([Change::log(&record.uid, format!("scaled by {operator}")), record.into()]);
+    }
+    command::commit(state, changes, command::hooks(&request.allow))
+}
