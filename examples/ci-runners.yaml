@@ -1,10 +1,10 @@
-# Two runners by day. At night: drover apply ci-runners.yaml --count runner=12 --yes
+# Two runners by day. At night: drover scale ci/runner 12 --yes
 version: 1
 fleet: ci
 
 groups:
   runner:
-    count: 2
+    count: { min: 2, max: 12 }
     image: ./runner.qcow2
     storage: local-lvm
     cores: 4

@@ -2,24 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+use strum::{Display, EnumString, IntoStaticStr};
 
 use crate::pb;
 
 /// Ordered from the mildest, as plans list them.
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Display,
-    EnumString,
-    IntoStaticStr,
-    VariantArray,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, IntoStaticStr,
 )]
 #[strum(serialize_all = "kebab-case")]
 pub enum Allow {
@@ -34,7 +23,9 @@ pub enum Allow {
 }
 
 impl Allow {
-    pub const ALL: &[Self] = Self::VARIANTS;
+    /// Every consent that an action may need. A caller that grants them all still has its hooks run.
+    pub const ALL: &[Self] =
+        &[Self::Restart, Self::Replace, Self::Delete, Self::DeleteData, Self::DeleteSnapshots];
 
     pub fn name(self) -> &'static str {
         self.into()

@@ -1,4 +1,5 @@
-//! One VM from its making to its release: changed, replaced, put back, moved and adopted.
+//! One VM from its making to its release: changed, restarted, replaced, put back, moved and adopted.
+//! Then another in its place, from `scale` to its expiry.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use crate::site::Site;
 use crate::tally::{Tally, interrupted};
 use crate::teardown::{self, ByHand, Made};
 
-/// How long drover is given to notice a migration.
+/// How long drover is given to notice a migration, or to delete a VM that has expired.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Life<'a> {
@@ -40,7 +41,7 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
     }
     let fleet = format!("{}-life", site.run);
     let mut life = Life { site, made, fleet, group, node: String::new() };
-    let chapters: [(&str, Chapter<'a>, Option<&str>); 10] = [
+    let chapters: [(&str, Chapter<'a>, Option<&str>); 12] = [
         ("apply makes a VM with a kept disk", Life::build, None),
         (
             "its user data is a snippet on its node",
@@ -48,7 +49,8 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
             (!has_snippets).then_some("no storage holds snippets"),
         ),
         ("a change of memory, tags and a disk's size reaches it", Life::change, None),
-        ("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
+        ("restart gives it a new process", Life::restart, site.args.no_start.then_some("--no-start")),
+("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
         ("a replace gives it a new system disk, and keeps the other", Life::replace, None),
         (
             "move takes it to another node",
@@ -67,6 +69,7 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
             (site.nodes.len() == 1).then_some("there is one node"),
         ),
         ("release and adopt change nothing but its notes", Life::hand_over, None),
+("scale makes a VM, which expires with its disks", Life::expire, None),
     ];
     for (claim, chapter, obstacle) in chapters.into_iter().take_while(|_| !interrupted()) {
         match obstacle {
@@ -140,6 +143,20 @@ impl Life<'_> {
         let grown = |drive: &str| ["size=1003M", "size=1004M"].iter().any(|it| has_part(drive, it));
         config.only_drive(grown)?;
         self.site.proxmox.expect_status(&self.node, self.vmid(), self.site.power())?;
+        self.expect_settled()
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        let (site, vmid) = (self.site, self.vmid().to_string());
+        let process = || {
+            let list = site.proxmox.run(&self.node, &["qm", "list"])?;
+            let row = list.lines().map(str::split_whitespace).find(|it| it.clone().next() == Some(&vmid));
+            row.and_then(Iterator::last).map(str::to_owned).context("`qm list` lacks it")
+        };
+        let before = process()?;
+        site.drover.call(&["restart", "--yes", &self.fleet])?;
+        site.proxmox.expect_status(&self.node, self.vmid(), "running")?;
+        ensure!(process()? != before, "it is still process {before}");
         self.expect_settled()
     }
 
@@ -265,6 +282,28 @@ impl Life<'_> {
         self.config()?.expect_same(&released)?;
         self.made.by_hand.last().map_or(Ok(()), |vm| teardown::remove(site, vm))?;
         self.made.by_hand.pop();
+        Ok(())
+    }
+
+    fn expire(&mut self) -> Result<()> {
+        let (site, vmid) = (self.site, self.vmid());
+        let group = json!({
+            "count": {"min": 0, "max": 1}, "expires": "2s", "image": site.run, "storage": site.args.storage,
+            "cores": 1, "memory": "128M", "networks": ["dhcp"], "data_disks": [{"name": "work", "size": "4M"}],
+        });
+        let body = json!({"images": image::images(site)?, "groups": {"brief": group}});
+        let file = site.write_fleet(self.made, "brief", &(vmid..=vmid), body)?;
+        site.drover.call(&["apply", "--yes", &file.to_string_lossy(), "--allow", "delete"])?;
+        let fleet = format!("{}-brief", site.run);
+        let scaled = site.drover.call(&["scale", "--yes", &format!("{fleet}/brief"), "1"])?;
+        ensure!(scaled["vms"][0]["vmid"] == vmid, "scale gave {}", scaled["vms"]);
+        let began = Instant::now();
+        while site.drover.has_fleet(&fleet)? {
+            ensure!(began.elapsed() < PATIENCE, "it is still there");
+            std::thread::sleep(Duration::from_millis(250));
+        }
+        let left = site.occupants(&Vec::from_iter(site.vmids.all.clone().filter(|it| *it != vmid)))?;
+        ensure!(left.is_empty(), "there is {}", left.join(", "));
         Ok(())
     }
 }

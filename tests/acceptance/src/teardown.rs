@@ -71,7 +71,8 @@ fn release(site: &Site, fleet: &str) -> Result<()> {
 }
 
 fn destroy(site: &Site, fleet: &str) -> Result<()> {
-    if site.drover.has_fleet(fleet)? {
+    // A fleet that can be scaled is known without a VM too.
+    if site.drover.has_fleet(fleet)? || site.drover.vms(fleet).is_ok() {
         site.drover.call(&["destroy", "--yes", "--allow", "delete-data", fleet])?;
     }
     ensure!(!site.drover.has_fleet(fleet)?, "drover still lists it");

@@ -1,30 +1,22 @@
 //! Light agents against one real coordinator, while the real `drover status` is run over and over.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use drover_proto::{Size, pb};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::runtime::Runtime;
+use anyhow::{Context, Result, anyhow, bail};
+use drover_proto::Size;
 
+use crate::Options;
+use crate::crowd::Crowd;
 use crate::figures::Figure::{Count, Memory, Time};
 use crate::figures::{Figures, median, timed};
-use crate::light_agent::{Agent, Traffic};
-use crate::light_node::{Cluster, Node};
-use crate::programs::{Operator, Process, binary, count, run};
-use crate::{Options, estate};
+use crate::programs::{Operator, Process, await_that, binary, count, run};
 
-const JOINS_AT_ONCE: usize = 32;
 const BETWEEN_SAMPLES: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Killed when dropped.
 struct Coordinator(Child);
@@ -61,15 +53,6 @@ impl Drop for Coordinator {
     }
 }
 
-fn await_that(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    let began = Instant::now();
-    while !holds()? {
-        ensure!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    Ok(())
-}
-
 /// Below the ephemeral range, so that no agent's connection takes it while the coordinator is down.
 fn free_address() -> Result<SocketAddr> {
     let mut addresses = (17_443..18_443).map(|port| (Ipv4Addr::LOCALHOST, port).into());
@@ -98,8 +81,7 @@ struct Load<'a> {
     options: &'a Options,
     operator: &'a Operator,
     address: SocketAddr,
-    runtime: Runtime,
-    traffic: Arc<Traffic>,
+    crowd: Crowd<'a>,
     /// When each part of the run began.
     parts: Vec<(&'static str, Instant)>,
 }
@@ -111,63 +93,31 @@ impl Load<'_> {
         self.parts.push((part, Instant::now()));
     }
 
-    fn join(&self) -> Result<()> {
-        let (nodes, size) = (self.options.nodes.get(), self.options.cluster_size.get());
-        let ids =
-            (0..nodes).map(|index| estate::node_id(index, size)).collect::<Result<Vec<_>>>()?;
-        let mut clusters: BTreeMap<_, Cluster> = BTreeMap::new();
-        for id in &ids {
-            let member =
-                pb::Member { name: id.name.to_string(), online: true, ..Default::default() };
-            clusters.entry(&id.cluster).or_default().members.push(member);
-        }
-        let clusters: BTreeMap<_, _> =
-            clusters.into_iter().map(|(name, cluster)| (name, Arc::new(cluster))).collect();
-        let token = self.operator.json(&["token", "--uses", &nodes.to_string()])?;
-        let token = token["token"].as_str().context("`drover token` printed no token")?;
-        let pace = Duration::from_millis(self.options.step_ms.get().into());
-        let joins = ids.iter().zip(0..).map(|(id, index)| {
-            let node = Node::new(id.clone(), index, clusters[&id.cluster].clone());
-            Agent::join(node, token, pace, self.traffic.clone())
-        });
-        let joined = stream::iter(joins).buffer_unordered(JOINS_AT_ONCE);
-        self.runtime
-            .block_on(joined.map_ok(|agent| drop(tokio::spawn(agent.run()))).try_collect::<()>())?;
-        self.await_attachments(ids.len())
-    }
-
-    fn await_attachments(&self, total: usize) -> Result<()> {
-        await_that("all agents are connected", || {
-            Ok(self.traffic.attachments.load(Relaxed) >= total)
-        })
-    }
-
     /// Gives the coordinator back, because the sampling has to end before it does.
     fn play(&mut self, first: Coordinator, figures: &mut Figures) -> Result<Coordinator> {
         let (options, operator) = (self.options, self.operator);
         let (vms, nodes) = (options.vms.get(), options.nodes.get());
         let (all_vms, all_nodes) = (usize::try_from(vms)?, usize::try_from(nodes)?);
-        let clusters = nodes.div_ceil(options.cluster_size.get());
-        let fleet = estate::Fleet { vms, groups: vms / 10, sizes: 12, clusters }.text();
+        let fleet = self.crowd.fleet();
 
-        figures.note("join and connect", Time(timed(|| self.join())?.1));
+        figures.note("join and connect", Time(timed(|| self.crowd.join(operator))?.1));
         self.begin("during the apply");
         let (ready, took) = timed(|| operator.apply(&fleet, "Ready"))?;
         figures.note("apply, at the pace of the light agents", Time(took));
         figures.all("VMs Ready", ready, all_vms);
-        figures.note("assignments sent", Count(self.traffic.assignments.load(Relaxed)));
-        figures.note("reports taken", Count(self.traffic.reports.load(Relaxed)));
+        figures.note("assignments sent", Count(self.crowd.traffic.assignments.load(Relaxed)));
+        figures.note("reports taken", Count(self.crowd.traffic.reports.load(Relaxed)));
         figures.note("coordinator's CPU time so far", Time(first.process().cpu_time()?));
         let peak = first.process().peak_resident()?;
 
-        let attached = self.traffic.attachments.load(Relaxed);
+        let attached = self.crowd.traffic.attachments.load(Relaxed);
         self.begin(DOWN);
         let killed = Instant::now();
         drop(first);
         let second = Coordinator::start(&operator.dir, self.address)?;
         figures.note("from SIGKILL until it listens again", Time(killed.elapsed()));
         self.begin("while the agents returned");
-        self.await_attachments(attached + all_nodes)?;
+        self.crowd.await_attachments(attached + all_nodes)?;
         figures.note("from SIGKILL until the last agent is back", Time(killed.elapsed()));
         let ready = count(&operator.json(&["status"])?["vms"], "phase", "Ready");
         figures.all("VMs Ready after the restart", ready, all_vms);
@@ -223,23 +173,13 @@ pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<(
     figures.heading(&format!(
         "{nodes} agents in clusters of {cluster_size}, {vms} VMs, and a restart"
     ));
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    ensure!(
-        most_files > u64::from(nodes.get()) + 100,
-        "`ulimit -Hn` is {most_files}, too low for {nodes} agents; raise it, or lower --nodes"
-    );
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-
+    let crowd = Crowd::new(options)?;
     let operator = &Operator { dir: dir.to_owned(), config: dir.join("operator.toml") };
     let address = free_address()?;
     run(&mut operator.command(&["init", "--dir", "state", "--listen", &address.to_string()])?)?;
     operator.make_small_image()?;
     let coordinator = Coordinator::start(dir, address)?;
-    // One thread, so that the agents leave the coordinator a core.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let traffic = Arc::default();
-    let mut load = Load { options, operator, address, runtime, traffic, parts: Vec::new() };
+    let mut load = Load { options, operator, address, crowd, parts: Vec::new() };
 
     load.begin("while the agents joined");
     let done = AtomicBool::new(false);

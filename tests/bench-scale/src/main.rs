@@ -2,6 +2,7 @@
 
 #![allow(clippy::needless_update, reason = "the protocol's messages gain fields")]
 
+mod crowd;
 mod estate;
 mod figures;
 mod idle;
@@ -11,6 +12,7 @@ mod light_node;
 mod load;
 mod planning;
 mod programs;
+mod scaling;
 mod stages;
 
 use std::num::NonZeroU32;
@@ -29,6 +31,8 @@ enum Scenario {
     Plan,
     /// Light agents against a real coordinator: join, apply, restart, destroy
     Load,
+    /// `drover scale` on a sandbox node, beside the agents and VMs of `load`
+    Scale,
     /// A real agent in the sandbox whose VMs are all at rest
     Idle,
     /// A compressed image from a loopback URL onto a sandbox node
@@ -40,13 +44,13 @@ enum Scenario {
 struct Options {
     /// [default: all]
     scenarios: Vec<Scenario>,
-    /// For `plan` and `load`
+    /// For `plan`, `load` and `scale`
     #[arg(long, default_value = "10000")]
     vms: NonZeroU32,
-    /// For `plan` and `load`
+    /// For `plan`, `load` and `scale`
     #[arg(long, default_value = "1000")]
     nodes: NonZeroU32,
-    /// Nodes per cluster in `load`
+    /// Nodes per cluster in `load` and `scale`
     #[arg(long, default_value = "25")]
     cluster_size: NonZeroU32,
     /// How often a light agent takes its VMs a step further
@@ -81,6 +85,7 @@ fn measure(options: &Options, figures: &mut Figures) -> anyhow::Result<()> {
         match scenario {
             Scenario::Plan => planning::measure(options, figures),
             Scenario::Load => load::measure(options, dir.path(), figures),
+            Scenario::Scale => scaling::measure(options, dir.path(), figures),
             Scenario::Idle => idle::measure(options, dir.path(), figures),
             Scenario::Image => image::measure(options, dir.path(), figures),
         }?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use drover_proto::Size;
@@ -80,8 +80,13 @@ impl Sandbox {
 
     fn command(&self, verb: &str) -> Result<Command> {
         let mut command = Command::new(binary("drover-sandbox")?);
-        command.arg(verb).arg(&self.dir);
+        command.arg(verb).arg(&self.dir).env("DROVER_LOG", "info,calls=debug");
         Ok(command)
+    }
+
+    /// With a line for the beginning and the end of each command.
+    pub fn agent_log(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.dir.join("logs/pve1.log"))?)
     }
 
     /// When the node's first task began.
@@ -134,4 +139,15 @@ impl Process {
         // Linux counts these in hundredths of a second on every architecture.
         Ok(Duration::from_millis(ticks.sum::<Result<u64, _>>()? * 10))
     }
+}
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn await_that(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let began = Instant::now();
+    while !holds()? {
+        ensure!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use crate::driver::observe::failure_at_rest;
 use crate::pve::cluster::Holder;
 
 fn foreign() -> Presence {
-    Presence::Foreign("VM x on a".into())
+    Presence::Foreign("another VM on a".into())
 }
 
 #[test]

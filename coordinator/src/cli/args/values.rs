@@ -7,7 +7,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use drover_proto::{Allow, FleetName, Size, Vmid};
 
 pub fn allow() -> impl TypedValueParser<Value = Allow> {
-    PossibleValuesParser::new(Allow::ALL.iter().map(|it| it.name())).try_map(|name| name.parse())
+    PossibleValuesParser::new(Allow::ALL.iter().chain([&Allow::SkipHooks]).map(|it| it.name()))
+        .try_map(|name| name.parse())
 }
 
 pub fn target(text: &str) -> Result<String, &'static str> {

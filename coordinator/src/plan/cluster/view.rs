@@ -1,7 +1,7 @@
 //! One cluster: its nodes, guests, storages and records.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use drover_proto::{ClusterName, NodeId, pb};
 
@@ -45,13 +45,29 @@ pub struct Node<'a> {
 
 impl<'a> Cluster<'a> {
     pub fn all(records: &'a Records, inventories: &'a Inventories) -> Clusters<'a> {
-        let joined = records.nodes.keys().map(|node| &node.cluster);
-        let recorded = records.guests.values().map(|record| &record.cluster);
-        let names: BTreeSet<_> = joined.chain(recorded).collect();
-        names.into_iter().map(|name| (name, Cluster::new(name, records, inventories))).collect()
+        let mut guests = records.guests_by_cluster();
+        records.nodes.keys().for_each(|node| _ = guests.entry(&node.cluster).or_default());
+        guests
+            .into_iter()
+            .map(|(name, own)| (name, Cluster::of(name, own, records, inventories)))
+            .collect()
     }
 
     pub fn new(name: &'a ClusterName, records: &'a Records, inventories: &'a Inventories) -> Self {
+        Self::of(
+            name,
+            records.guests.values().filter(|it| it.cluster == *name).collect(),
+            records,
+            inventories,
+        )
+    }
+
+    fn of(
+        name: &'a ClusterName,
+        own: Vec<&'a GuestRecord>,
+        records: &'a Records,
+        inventories: &'a Inventories,
+    ) -> Self {
         let connected = inventories.iter().filter(|(id, _)| id.cluster == *name);
         let node = |(index, (id, inventory))| {
             let cordoned = records.nodes.get(id).is_some_and(|node| node.cordoned);
@@ -92,9 +108,9 @@ impl<'a> Cluster<'a> {
             }
         }
 
-        let mut records: Vec<_> = records.guests.values().filter(|r| r.cluster == *name).collect();
+        let mut records = own;
         records.retain(|record| !has_ended(record, EndState::Gone));
-        records.sort_by_key(|record| record.vmid);
+        records.sort_by_cached_key(|record| record.vmid);
 
         let copies = records.iter().filter(|record| record.vm().is_none());
         let copies = copies.map(|record| (record.uid.as_str(), *record)).collect();
@@ -144,10 +160,12 @@ impl<'a> Cluster<'a> {
 
     /// Like `target_of`, for a guest.
     pub fn describe(&self, guest: &pb::Guest) -> String {
-        describe_guest_as(
-            guest,
-            if self.hides_name_of(guest) { "not of your fleets" } else { &guest.name },
-        )
+        let name = match (self.hides_name_of(guest), &guest.mark) {
+            (false, _) => &guest.name,
+            (true, Some(_)) => "of another fleet",
+            (true, None) => "",
+        };
+        describe_guest_as(guest, name)
     }
 
     pub fn records_at(&self, vmid: u32) -> impl Iterator<Item = &'a GuestRecord> {

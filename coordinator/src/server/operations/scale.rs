@@ -1,6 +1,8 @@
 //! `scale`: makes or deletes VMs of one group, by its definition as last applied, and touches no other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
 
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::apply_reply::Outcome;
@@ -15,6 +17,8 @@ use crate::server::hooks::gate;
 use crate::server::prelude::*;
 use crate::server::target::list;
 use crate::store::ScaledGroup;
+
+const ADDRESSES_TRUSTED_FOR: Duration = Duration::from_secs(600);
 
 pub async fn run(
     coordinator: &Coordinator,
@@ -41,11 +45,8 @@ pub async fn run(
             "this release cannot read the fleet's files as last applied; apply them again",
         )
     })?;
-    let only = own_cluster(coordinator, &fleet, &request.group);
-    let facts = Facts::gather_from(coordinator, &source, fleet, |it| {
-        only.as_ref().is_none_or(|only| only == it)
-    })
-    .await;
+    let skipped = unconcerned_clusters(&coordinator.read(), &fleet, &request.group);
+    let facts = Facts::gather_from(coordinator, &source, fleet, |it| !skipped.contains(it)).await;
 
     coordinator.write(|state| {
         let records = &state.records;
@@ -124,18 +125,35 @@ fn reply(
     }
 }
 
-/// The only cluster that has to be asked. Unset if the group's VMs get addresses or MACs, which a guest of any may hold.
-fn own_cluster(coordinator: &Coordinator, fleet: &Fleet, name: &str) -> Option<ClusterName> {
-    let group = fleet.groups.iter().find(|group| group.name.as_str() == name)?;
-    let has_pools = group
-        .specs()
-        .flat_map(|spec| spec.networks.iter().flatten())
-        .any(|it| !it.pools.is_empty());
-    let has_macs = group.possible_vms().any(|vm| vm.mac.is_some());
-    Joined::of(&coordinator.read().records)
-        .cluster_of(group)
-        .ok()
-        .filter(|_| !has_pools && !has_macs)
+/// The clusters that need not be asked: each other one whose nodes have lately shown no address in the group's subnets.
+fn unconcerned_clusters(state: &State, fleet: &Fleet, name: &str) -> BTreeSet<ClusterName> {
+    let group = fleet.groups.iter().find(|group| group.name.as_str() == name);
+    let group = group.filter(|it| it.possible_vms().all(|vm| vm.mac.is_none()));
+    let Some((group, Ok(own))) = group.map(|it| (it, Joined::of(&state.records).cluster_of(it)))
+    else {
+        return BTreeSet::new();
+    };
+    let networks = group.specs().flat_map(|spec| spec.networks.iter().flatten());
+    let subnets =
+        BTreeSet::from_iter(networks.flat_map(|it| &it.pools).map(|pool| pool.subnet.value));
+    let is_shared = |ip: IpAddr| subnets.iter().any(|subnet| subnet.contains(&ip));
+    let mut clusters =
+        BTreeSet::from_iter(state.links.keys().map(|node| &node.cluster).filter(|it| **it != own));
+    if !subnets.is_empty() {
+        for (node, link) in &state.links {
+            let recent =
+                link.addresses.as_ref().filter(|(at, _)| at.elapsed() < ADDRESSES_TRUSTED_FOR);
+            if recent.is_none_or(|(_, ips)| ips.iter().copied().any(is_shared)) {
+                clusters.remove(&node.cluster);
+            }
+        }
+        for record in
+            state.records.guests.values().filter(|it| plan::addresses_of(it).any(is_shared))
+        {
+            clusters.remove(&record.cluster);
+        }
+    }
+    clusters.into_iter().cloned().collect()
 }
 
 /// A mistyped name must not cost the group another VM instead.

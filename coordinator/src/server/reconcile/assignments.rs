@@ -67,12 +67,16 @@ pub(super) struct Desired<'a> {
 }
 
 impl<'a> Desired<'a> {
-    /// `supply` says where a base's node can read its image.
-    pub fn of(records: &'a Records, supply: impl Fn(&GuestRecord) -> Option<ImageSupply>) -> Self {
+    /// For the clusters that pass the test. `supply` says where a base's node can read its image.
+    pub fn of(
+        records: &'a Records,
+        is_wanted: impl Fn(&ClusterName) -> bool,
+        supply: impl Fn(&GuestRecord) -> Option<ImageSupply>,
+    ) -> Self {
         let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
         let mut ha_rules = ha_rules::by_vm(records);
         desired.address_sets = address_sets::by_key(records);
-        for record in records.guests.values() {
+        for record in records.guests.values().filter(|it| is_wanted(&it.cluster)) {
             for snippet in record.recipe.snippets() {
                 desired.snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
             }
@@ -133,10 +137,20 @@ impl<'a> Desired<'a> {
 /// Sends its assignment to every connected node whose work has changed.
 pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
     let records = &state.records;
-    let desired = Desired::of(records, |base| supply::for_base(&coordinator.images, records, base));
+    let mut clusters = state.changed.clusters(records);
+    let new_links = state.links.iter().filter(|(_, link)| link.assignment.borrow().is_none());
+    clusters.extend(new_links.map(|(node, _)| &node.cluster));
+    if clusters.is_empty() {
+        return;
+    }
+    let desired = Desired::of(
+        records,
+        |it| clusters.contains(it),
+        |base| supply::for_base(&coordinator.images, records, base),
+    );
     let mut generation = state.generation;
     let mut read: HashMap<String, Option<Vec<u8>>> = HashMap::new();
-    for (node, link) in &state.links {
+    for (node, link) in state.links.iter().filter(|(node, _)| clusters.contains(&node.cluster)) {
         let changed = desired.if_changed(node, link.assignment.borrow().as_ref());
         let Some(assignment) = changed else { continue };
         let specs = assignment.orders.iter().flat_map(|order| &order.recipe);
@@ -154,9 +168,7 @@ pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
         let assignment = Assignment { epoch, generation, secrets, ..assignment };
         link.assignment.send_replace(Some(assignment));
     }
-    if generation > state.generation {
-        state.edit(|state| state.generation = generation);
-    }
+    state.edit(|state| (state.generation, state.changed) = (generation, Default::default()));
 }
 
 fn snippet_key(snippet: &Snippet) -> SnippetKey<'_> {

@@ -114,6 +114,13 @@ async fn listen(
         match message.body {
             Some(Up::Answer(pb::Answer { id, body: Some(body) })) => {
                 link.overdue = false;
+                if let pb::answer::Body::Inventory(inventory) = &body {
+                    let addresses = inventory.guests.iter().flat_map(|guest| &guest.addresses);
+                    link.addresses = Some((
+                        Instant::now(),
+                        addresses.filter_map(|it| it.parse().ok()).collect(),
+                    ));
+                }
                 if let Some(asker) = link.awaited.remove(&id) {
                     _ = asker.send(body);
                 }

@@ -1,7 +1,9 @@
 //! The coordinator's end of one agent's stream.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use drover_proto::pb::{self, answer, query};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -28,6 +30,8 @@ pub struct AgentLink {
     pub inventory_error: Option<String>,
     /// The uids of marked guests on this node that it has no order for.
     pub sightings: Vec<String>,
+    /// The static addresses of the guests in its last inventory, and when that came.
+    pub addresses: Option<(Instant, Vec<IpAddr>)>,
 }
 
 pub struct Outbox {
@@ -48,6 +52,7 @@ impl AgentLink {
             overdue: false,
             inventory_error: None,
             sightings: Vec::new(),
+            addresses: None,
         };
         (link, Outbox { assignment: assignments, queries: unsent })
     }

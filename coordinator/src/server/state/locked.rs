@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tonic::{Result, Status};
 
+use super::changed::Changed;
 use super::{AgentLink, HookTask};
 use crate::store::{Change, Records, Store};
 
@@ -21,6 +22,7 @@ pub struct State {
     store: Mutex<Box<dyn Store>>,
     /// Applied to `records` already, and stored with the next commit.
     unsaved: Vec<Change>,
+    pub changed: Changed,
     pub links: BTreeMap<NodeId, AgentLink>,
     /// When each node's link broke. A node that has had none counts from `started`.
     pub disconnected_at: BTreeMap<NodeId, Instant>,
@@ -94,6 +96,7 @@ impl State {
             records,
             store: Mutex::new(store),
             unsaved: Vec::new(),
+            changed: Changed::default(),
             links: BTreeMap::new(),
             disconnected_at: BTreeMap::new(),
             started: Instant::now(),
@@ -128,13 +131,18 @@ impl State {
             self.unsaved = unsaved;
             status
         })?;
-        changes.into_iter().for_each(|change| self.records.apply(change));
+        changes.into_iter().for_each(|change| self.apply(change));
         Ok(())
     }
 
     /// For what an agent has reported and would report again, so that many reports share one write.
     pub fn apply_unsaved(&mut self, change: Change) {
         self.unsaved.push(change.clone());
+        self.apply(change);
+    }
+
+    fn apply(&mut self, change: Change) {
+        self.changed.note(&self.records, &change);
         self.records.apply(change);
     }
 

@@ -1,6 +1,7 @@
 //! What all parts of a leading coordinator share.
 
 mod agent_link;
+mod changed;
 mod coordinator;
 mod hook_task;
 mod locked;

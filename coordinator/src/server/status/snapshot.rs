@@ -70,26 +70,31 @@ pub(super) fn warn_of_broken_rules(
 }
 
 fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::VmStatus]) {
-    let mut holders: HashMap<(&str, &str), Vec<&GuestRecord>> = HashMap::new();
-    for record in records.guests.values().filter(|it| it.lifecycle().end() == Some(EndState::Ready))
-    {
+    let ips = vms
+        .iter()
+        .flat_map(|vm| vm.ips.iter().map(|ip| ((vm.cluster.as_str(), ip.as_str()), Vec::new())));
+    let mut holders: HashMap<(&str, &str), Vec<&GuestRecord>> = ips.collect();
+    let clusters = BTreeSet::from_iter(holders.keys().map(|(cluster, _)| *cluster));
+    let neighbours = records.guests.values().filter(|it| clusters.contains(it.cluster.as_str()));
+    for record in neighbours.filter(|it| it.lifecycle().end() == Some(EndState::Ready)) {
         for ip in record.report.iter().flat_map(|report| &report.ips) {
-            holders.entry((&record.cluster, ip)).or_default().push(record);
+            holders.entry((&record.cluster, ip)).and_modify(|all| all.push(record));
         }
     }
-    for vm in vms.iter_mut().filter(|vm| vm.phase() == Phase::Ready) {
-        let shared = vm.ips.iter().find_map(|ip| {
+    let warning = |vm: &pb::VmStatus| {
+        let (ip, other) = vm.ips.iter().filter(|_| vm.phase() == Phase::Ready).find_map(|ip| {
             let holders = holders.get(&(vm.cluster.as_str(), ip.as_str()))?;
             Some((ip, *holders.iter().find(|other| *other.uid != *vm.uid)?))
-        });
-        let Some((ip, other)) = shared else { continue };
+        })?;
         let cause = "clones that share /etc/machine-id get one DHCP lease, so empty that file in the template";
         // Whoever asks may not be allowed to see other fleets.
         let may_name = target.contains(other) || other.fleet_name() == vm.fleet;
         let other = if may_name { other.name.as_str() } else { "a VM of another fleet" };
         let (first, second) = (other.min(&vm.name), other.max(&vm.name));
-        vm.warnings.push(format!("{first} and {second} both have the address {ip}; {cause}"));
-    }
+        Some(format!("{first} and {second} both have the address {ip}; {cause}"))
+    };
+    let warnings = Vec::from_iter(vms.iter().map(warning));
+    vms.iter_mut().zip(warnings).for_each(|(vm, warning)| vm.warnings.extend(warning));
 }
 
 const MIN_PAUSE: Duration = Duration::from_millis(50);
@@ -98,6 +103,7 @@ const PAUSE_FACTOR: u32 = 8;
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Downloads and disconnected nodes change the status without a report.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const FEW_VMS: usize = 16;
 
 /// An update is worked out only when the last has been taken, so nothing piles up for a slow watcher.
 pub fn watch(
@@ -107,9 +113,12 @@ pub fn watch(
     let watcher = (coordinator.wake.watchers.subscribe(), coordinator, target, None, MIN_PAUSE);
     stream::unfold(watcher, |(mut changes, coordinator, target, sent, mut pause)| async move {
         loop {
-            if sent.is_some() {
-                tokio::time::sleep(pause).await;
-                _ = tokio::time::timeout(POLL_INTERVAL, changes.changed()).await;
+            if let Some(sent) = &sent {
+                let next_change = async {
+                    tokio::time::sleep(pause).await;
+                    _ = tokio::time::timeout(POLL_INTERVAL, changes.changed()).await;
+                };
+                tokio::select! { () = next_change => {}, () = last_vms_end(&coordinator, sent) => {} }
             }
             let began = Instant::now();
             let now = snapshot(&coordinator, &target);
@@ -120,6 +129,25 @@ pub fn watch(
             }
         }
     })
+}
+
+/// Returns as soon as the last few VMs that were being worked on are done, so that no command waits out a pause.
+async fn last_vms_end(coordinator: &Coordinator, sent: &pb::StatusReply) {
+    let is_in_progress = |vm: &&pb::VmStatus| {
+        matches!(
+            vm.phase(),
+            Phase::Pending | Phase::Provisioning | Phase::Updating | Phase::Deleting
+        )
+    };
+    let last = Vec::from_iter(sent.vms.iter().filter(is_in_progress).take(FEW_VMS + 1));
+    if !(1..=FEW_VMS).contains(&last.len()) {
+        return std::future::pending().await;
+    }
+    let mut changes = coordinator.wake.watchers.subscribe();
+    let is_busy = |vm: &&pb::VmStatus| {
+        coordinator.read().records.guest(&vm.uid).is_some_and(GuestRecord::is_busy)
+    };
+    while last.iter().any(is_busy) && changes.changed().await.is_ok() {}
 }
 
 fn difference(sent: &pb::StatusReply, now: &pb::StatusReply) -> pb::StatusReply {

@@ -78,9 +78,10 @@ fn ci_runners_scale_for_the_night() {
     image(&bed, "runner.qcow2", 1);
     bed.apply(&file, &[]).ok();
     let by_day = bed.guests();
-    assert_eq!(bed.apply(&file, &["--count", "runner=12"]).ok().vms().len(), 12);
-    bed.apply(&file, &[]).exits(5);
-    bed.apply(&file, &["--allow", "delete"]).ok();
+    let scale = |rest: &[&str]| bed.drover(&[&["scale", "ci/runner", "--yes", "--json"], rest].concat());
+    assert_eq!(scale(&["12"]).ok().vms().len(), 12);
+    scale(&["2"]).exits(5);
+    scale(&["2", "--allow", "delete"]).ok();
     assert_eq!((bed.guests(), bed.tasks("qmcreate").len()), (by_day, 2));
 }
 

@@ -26,6 +26,7 @@ const CALLERS: &[(&str, &str)] = &[
     ("Leadership/", "OLVAJC-"),
     ("Monitor/", "OLV"),
     ("Moves/", "O"),
+    ("Scaling/", "OLV"),
     ("Upkeep/Versions", "OLV"),
     ("Upkeep/Recover", "O"),
     ("Renewal/", "OLVA"),
@@ -170,6 +171,8 @@ async fn each_role_is_refused_every_call_but_its_own() {
         }
     }
     bed.drover(&["--config", "eye.toml", "doctor", "--fix"]).exits(1).says("needs an operator");
+    // An empty `Scale` only looks.
+    bed.drover(&["--config", "eye.toml", "scale", "f/web", "2", "--yes"]).exits(1).says("needs an operator");
 }
 
 #[tokio::test]
