@@ -125,7 +125,7 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         host_options: context.settings.allow_host_options,
         preloaded: context.runner.is_preloaded(),
         agent_version: drover_proto::Version::own().to_string(),
-        live_cas: super::peers::live_cas(node),
+        live_cas: super::peers::live_cas(context),
         cpu_model,
         cpu_flags,
         host: Some(pb::Host { qemu_version, refused, ..node.describe_host()? }),

@@ -7,7 +7,7 @@ use drover_proto::files::create_private_dir;
 use tonic::metadata::MetadataMap;
 
 use crate::context::Context;
-use crate::pve::{Node, file_names};
+use crate::pve::file_names;
 
 /// One file per CA, locked while an agent is connected to that coordinator. It lies outside the
 /// state folder, since each coordinator's agent has its own.
@@ -29,8 +29,8 @@ pub fn on_attach(context: &Context, headers: &MetadataMap) -> anyhow::Result<Opt
     Ok(lock.ok())
 }
 
-pub fn live_cas(node: &Node) -> Vec<String> {
+pub fn live_cas(Context { node, ca: own, .. }: &Context) -> Vec<String> {
     let mut cas = file_names(&node.path(LIVE)).unwrap_or_default();
-    cas.retain(|ca| node.flock(&format!("{LIVE}/{ca}")).is_some());
+    cas.retain(|ca| ca == own || node.flock(&format!("{LIVE}/{ca}")).is_some());
     cas
 }

@@ -471,6 +471,11 @@ impl Fleet {
 }
 
 impl VmSpec {
+    pub(crate) fn hook_names(&self) -> BTreeMap<HookEvent, Vec<String>> {
+        let names = |hooks: &[Spanned<String>]| hooks.iter().map(|it| it.value.clone()).collect();
+        self.hooks.iter().map(|(event, hooks)| (*event, names(hooks))).collect()
+    }
+
     /// The defaults: the spec of a group that names nothing but its source.
     #[rustfmt::skip]
     pub fn of_source(source: Source) -> Self {

@@ -11,7 +11,7 @@ use crate::store::Scope;
 /// A fleet outside `scope` counts for nothing, since even its VMs' names are not the operator's to know.
 pub fn warning(input: &Input, scope: &Scope) -> Option<pb::Problem> {
     let fleet = &input.fleet.name;
-    if input.records.vms().any(|(_, vm)| vm.fleet == fleet.value) {
+    if input.records.of_fleet(fleet).next().is_some() {
         return None;
     }
     let vms = input.fleet.groups.iter().flat_map(|group| &group.vms);

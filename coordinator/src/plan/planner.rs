@@ -1,7 +1,9 @@
 //! Runs the stages of a plan in order.
 
-use drover_proto::pb;
+use std::collections::BTreeSet;
+
 use drover_proto::pb::action::Kind;
+use drover_proto::{ClusterName, pb};
 
 use super::adopt::adopt_vms;
 use super::allocate::{IdAllocator, VmidAllocator, assign_addresses};
@@ -33,17 +35,19 @@ pub fn plan_within(
     snapshots: Snapshots,
     scope: &Scope,
 ) -> Result<Plan, Vec<pb::Problem>> {
-    plan_part(input, snapshots, scope, None)
+    plan_part(input, &BTreeSet::new(), snapshots, scope, None)
 }
 
 /// The same for some VMs. What the file would change of the others is neither planned nor checked.
+/// The clusters in `left_out` must hold nothing that the fleet has or could clash with.
 pub fn plan_part(
     input: &Input,
+    left_out: &BTreeSet<ClusterName>,
     snapshots: Snapshots,
     scope: &Scope,
     part: Part,
 ) -> Result<Plan, Vec<pb::Problem>> {
-    let mut clusters = Cluster::all(input.records, input.inventories);
+    let mut clusters = Cluster::all_but(left_out, input.records, input.inventories);
     clusters.values_mut().for_each(|cluster| cluster.scope = Some(scope));
     let mut problems = Problems::default();
     let mut plan = Plan::default();

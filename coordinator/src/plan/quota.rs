@@ -9,16 +9,14 @@ use super::diff::applied_config::TEMPLATE_CONTENT;
 use super::model::{Inventories, list, settings_of};
 use crate::store::{GuestRecord, Records, Reservation, Scope};
 
-/// A VM with a queued change counts with the larger of its two sizes, and a replicated one once per holder.
+/// A VM whose change is queued or has yet to succeed counts with the larger of its sizes, and a replicated one once per holder.
 fn of_vm(record: &GuestRecord) -> pb::QuotaUse {
     let queued = record.queued.iter().map(|it| (&it.version.promise, &it.version.recipe));
-    let versions = queued.chain([(&record.promise, &record.recipe)]);
+    let held = record.shrinks_from.as_deref().into_iter().chain([&record.promise]);
+    let versions = queued.chain(held.map(|it| (it, &record.recipe)));
     let disk = |(held, spec): (&Reservation, &pb::Recipe)| {
         let holders = settings_of(spec).replication.as_ref().map_or(1, |it| it.nodes.len().max(1));
-        held.disks
-            .values()
-            .fold(0, |sum, size| size.0.saturating_add(sum))
-            .saturating_mul(holders as u64)
+        held.disk_bytes().saturating_mul(holders as u64)
     };
     let memory_bytes = versions.clone().map(|(held, _)| held.memory.0).max().unwrap_or(0);
     pb::QuotaUse { vms: 1, memory_bytes, disk_bytes: versions.map(disk).max().unwrap_or(0) }

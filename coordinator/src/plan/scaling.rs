@@ -7,7 +7,7 @@ use crate::fleet::{Bounds, Fleet, Group};
 use crate::store::{GuestRecord, Records};
 
 /// The fleet with the members of each such group chosen. A group that `sizes` leaves out keeps the
-/// size that was last set. The VMs named in `remove` are no members.
+/// size that was last set, and any VM above that whose deletion has not happened. The VMs named in `remove` are no members.
 pub fn with_members<'a>(
     fleet: &'a Fleet,
     records: &Records,
@@ -17,14 +17,16 @@ pub fn with_members<'a>(
     if fleet.groups.iter().all(|group| group.bounds.is_none()) {
         return Cow::Borrowed(fleet);
     }
-    let own = records.vms().filter(|(_, vm)| vm.fleet == *fleet.name);
+
     let recorded: HashMap<&str, &GuestRecord> =
-        own.map(|(record, _)| (record.name.as_str(), record)).collect();
+        records.of_fleet(&fleet.name).map(|record| (record.name.as_str(), record)).collect();
     let (remembered, mut fleet) = (records.fleets.get(&fleet.name.value), fleet.clone());
     for group in &mut fleet.groups {
         let Some(bounds) = group.bounds else { continue };
         let last = remembered.and_then(|it| it.scaled.get(&group.name.value)).map(|it| it.size);
-        let size = sizes.get(group.name.as_str()).copied().or(last);
+        let size = |existing: u32| {
+            sizes.get(group.name.as_str()).copied().unwrap_or(existing.max(last.unwrap_or(0)))
+        };
         let members = members(group, bounds, size, &recorded, remove);
         group.choose_vms(|vm| members.contains(&vm.index));
     }
@@ -42,7 +44,7 @@ enum Claim {
 fn members(
     group: &Group,
     Bounds { min, max }: Bounds,
-    size: Option<u32>,
+    size: impl Fn(u32) -> u32,
     recorded: &HashMap<&str, &GuestRecord>,
     remove: &[String],
 ) -> BTreeSet<u32> {
@@ -55,12 +57,12 @@ fn members(
     }));
     ranked.sort();
     let existing = ranked.partition_point(|(claim, _)| *claim == Claim::Exists);
-    let size = size.map_or(existing, |it| it as usize).clamp(min as usize, max as usize);
-    ranked.into_iter().take(size).map(|(_, index)| index).collect()
+    let size = size(existing.try_into().unwrap_or(max)).clamp(min, max);
+    ranked.into_iter().take(size as usize).map(|(_, index)| index).collect()
 }
 
 /// One more than the highest index that a VM of the group has.
 pub fn reach(records: &Records, fleet: &str, group: &str) -> u32 {
-    let vms = records.vms().filter(|(_, vm)| vm.group_key() == (fleet, group));
-    vms.map(|(_, vm)| vm.index.saturating_add(1)).max().unwrap_or(0)
+    let vms = records.of_fleet(fleet).filter_map(GuestRecord::vm).filter(|vm| *vm.group == *group);
+    vms.map(|vm| vm.index.saturating_add(1)).max().unwrap_or(0)
 }

@@ -32,7 +32,7 @@ pub fn begin(records: &Records) -> Vec<Change> {
         }
         (expiry != *held).then(|| GuestRecord { expiry: Some(expiry), ..vm.clone() }.into())
     };
-    let mut changes = Vec::from_iter(records.guests.values().filter_map(next));
+    let mut changes = Vec::from_iter(records.expiring().filter_map(next));
     if !changes.is_empty() {
         changes.push(Change::SetClock(clock));
     }
@@ -41,7 +41,7 @@ pub fn begin(records: &Records) -> Vec<Change> {
 
 /// The VMs that nothing but their deadline keeps from expiring. Work under way ends first.
 fn expiring(state: &State) -> impl Iterator<Item = (&GuestRecord, &Expiry, i64)> {
-    state.records.guests.values().filter_map(|vm| {
+    state.records.expiring().filter_map(|vm| {
         let expiry = vm.expiry.as_deref().filter(|it| it.voided.is_none())?;
         let is_at_rest = !vm.is_busy() && !vm.is_leaving() && state.is_connected(&vm.driver_id());
         Some((vm, expiry, expiry.deadline().filter(|_| is_at_rest)?))
@@ -90,7 +90,7 @@ pub async fn run(coordinator: Arc<Coordinator>) {
 /// False if no VM has an expiry, and so nothing was stored.
 fn store_clock(coordinator: &Coordinator) -> Result<bool> {
     coordinator.write_without_waking(|state| {
-        if state.records.guests.values().all(|vm| vm.expiry.is_none()) {
+        if state.records.expiring().next().is_none() {
             return Ok(false);
         }
         let clock = state.records.clock.now();

@@ -88,7 +88,11 @@ impl Target {
 
     /// Sorted by fleet, group and index.
     pub fn vms<'a>(&self, records: &'a Records) -> Vec<&'a GuestRecord> {
-        let mut vms = Vec::from_iter(records.guests.values().filter(|it| self.contains(it)));
+        let mut vms = match self {
+            Self::Fleet(fleet) | Self::Part(fleet, _) => Vec::from_iter(records.of_fleet(fleet)),
+            Self::All(_) | Self::Pattern { .. } => Vec::from_iter(records.guests.values()),
+        };
+        vms.retain(|it| self.contains(it));
         vms.sort_by_key(|record| record.vm().map(|vm| (&vm.fleet, &vm.group, vm.index)));
         vms
     }
@@ -109,9 +113,13 @@ impl Target {
             Self::Part(fleet, _) | Self::Fleet(fleet) => {
                 format!("there is no fleet `{fleet}`, nor any other; `drover apply FILE` makes one")
             }
-            Self::Pattern { fleet, part, .. } => {
-                let part = part.as_ref().map(|part| format!("/{part}")).unwrap_or_default();
-                format!("no VM matches `{fleet}{part}`; `drover status` lists them")
+            Self::Pattern { fleet, part: None, .. } => {
+                format!(
+                    "no fleet matches `{fleet}`; for VMs or groups of that name, write `*/{fleet}`"
+                )
+            }
+            Self::Pattern { fleet, part: Some(part), .. } => {
+                format!("no VM matches `{fleet}/{part}`; `drover status` lists them")
             }
             Self::All(_) => "there are no VMs".to_owned(),
         })

@@ -205,6 +205,14 @@ impl GuestRecord {
         self.revise(Goal::Present);
     }
 
+    /// Longer than the replace is under way: one that has failed keeps its scratch VM for a retry.
+    pub(crate) fn still_needs_donor(&self) -> bool {
+        !self.errand.donor_uid.is_empty()
+            && self.current_report().is_none_or(|report| report.settled_revision < self.revision)
+            && !self.is_leaving()
+            && self.lifecycle().end() != Some(EndState::Missing)
+    }
+
     /// Whether it has migrated away from the scratch VM that holds the new disks for this replace.
     pub fn has_left_donor(&self, replace: &pb::Errand, records: &Records) -> bool {
         let donor = records.guest(&replace.donor_uid).filter(|_| replace.recovering().is_none());

@@ -3,6 +3,7 @@
 mod backend;
 mod change;
 mod hook_calls;
+mod index;
 mod lease;
 mod lifecycle;
 mod model;
@@ -16,6 +17,7 @@ pub(crate) mod tests;
 
 pub use backend::Store;
 pub use change::{Change, SealedSecret};
+pub use index::Index;
 pub use lease::Lease;
 pub use lifecycle::{EndState, Lifecycle, MAX_COLLISIONS, Work};
 pub use model::clock::Clock;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use drover_proto::{ClusterName, FleetName, ImageKey, NodeId, Uid};
 
 use super::{
-    Change, Clock, FleetRecord, GuestRecord, ImageRecord, NodeRecord, OperatorRecord, Row,
+    Change, Clock, FleetRecord, GuestRecord, ImageRecord, Index, NodeRecord, OperatorRecord, Row,
     TokenRecord, VmRole,
 };
 use crate::fleet::Rollout;
@@ -22,6 +22,7 @@ pub struct Records {
     /// Rises with every start of a coordinator.
     pub epoch: u64,
     pub clock: Clock,
+    pub index: Index,
 }
 
 impl Records {
@@ -88,8 +89,14 @@ impl Records {
 
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::PutGuest(record) => _ = self.guests.insert(record.uid.clone(), *record),
-            Change::DropGuest(uid) => _ = self.guests.remove(&uid),
+            Change::PutGuest(record) => {
+                self.guests.get(&record.uid).into_iter().for_each(|old| self.index.remove(old));
+                self.index.add(&record);
+                self.guests.insert(record.uid.clone(), *record);
+            }
+            Change::DropGuest(uid) => {
+                self.guests.remove(&uid).iter().for_each(|old| self.index.remove(old))
+            }
             Change::PutNode(record) => _ = self.nodes.insert(record.id.clone(), record),
             Change::DropNode(id) => _ = self.nodes.remove(&id),
             Change::PutFleet(record) => _ = self.fleets.insert(record.name.clone(), record),

@@ -39,6 +39,7 @@ pub fn guest(name: &str, role: Role) -> GuestRecord {
         home: None,
         hooks: Default::default(),
         settling: false,
+        shrinks_from: None,
         expiry: None,
     }
 }

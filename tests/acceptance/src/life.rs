@@ -49,8 +49,12 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
             (!has_snippets).then_some("no storage holds snippets"),
         ),
         ("a change of memory, tags and a disk's size reaches it", Life::change, None),
-        ("restart gives it a new process", Life::restart, site.args.no_start.then_some("--no-start")),
-("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
+        (
+            "restart gives it a new process",
+            Life::restart,
+            site.args.no_start.then_some("--no-start"),
+        ),
+        ("a replace that fails keeps its old disk, and the old file goes back", Life::revert, None),
         ("a replace gives it a new system disk, and keeps the other", Life::replace, None),
         (
             "move takes it to another node",
@@ -69,7 +73,7 @@ pub fn run<'a>(site: &'a Site, tally: &mut Tally, made: &'a mut Made) {
             (site.nodes.len() == 1).then_some("there is one node"),
         ),
         ("release and adopt change nothing but its notes", Life::hand_over, None),
-("scale makes a VM, which expires with its disks", Life::expire, None),
+        ("scale makes a VM, which expires with its disks", Life::expire, None),
     ];
     for (claim, chapter, obstacle) in chapters.into_iter().take_while(|_| !interrupted()) {
         match obstacle {
@@ -150,7 +154,8 @@ impl Life<'_> {
         let (site, vmid) = (self.site, self.vmid().to_string());
         let process = || {
             let list = site.proxmox.run(&self.node, &["qm", "list"])?;
-            let row = list.lines().map(str::split_whitespace).find(|it| it.clone().next() == Some(&vmid));
+            let row =
+                list.lines().map(str::split_whitespace).find(|it| it.clone().next() == Some(&vmid));
             row.and_then(Iterator::last).map(str::to_owned).context("`qm list` lacks it")
         };
         let before = process()?;
@@ -302,7 +307,8 @@ impl Life<'_> {
             ensure!(began.elapsed() < PATIENCE, "it is still there");
             std::thread::sleep(Duration::from_millis(250));
         }
-        let left = site.occupants(&Vec::from_iter(site.vmids.all.clone().filter(|it| *it != vmid)))?;
+        let left =
+            site.occupants(&Vec::from_iter(site.vmids.all.clone().filter(|it| *it != vmid)))?;
         ensure!(left.is_empty(), "there is {}", left.join(", "));
         Ok(())
     }

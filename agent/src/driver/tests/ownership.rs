@@ -68,7 +68,7 @@ fn a_stub_is_waited_for_only_while_our_lost_command_may_be_making_it() {
     let mut case = Case::new();
     case.presence = foreign();
     case.node.configs.insert(100, config("lock: clone"));
-    let taken = "VmidTaken: VMID 100 is taken by VM x on a";
+    let taken = "VmidTaken: VMID 100 is taken by another VM on a";
     case.node.worked_on = true;
     assert_eq!(case.need(Step::Clone), taken);
     case.guest.order.last_report.step = "clone".into();

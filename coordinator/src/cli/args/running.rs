@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
-use drover_proto::FleetName;
+use drover_proto::VmName;
 use ipnet::IpNet;
 
 use super::values::{group, target};
@@ -54,7 +54,7 @@ pub struct RunArgs {
     pub image: String,
     /// The name of the VM, and of its fleet [default: vm- and four random characters]
     #[arg(long)]
-    pub name: Option<FleetName>,
+    pub name: Option<VmName>,
     #[arg(long, value_name = "SIZE", default_value = "2G")]
     pub memory: String,
     #[arg(long, default_value_t = 1)]

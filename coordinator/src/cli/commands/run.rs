@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use drover_client::{Allow, Scope};
-use drover_proto::{FleetName, pb};
+use drover_proto::{VmName, pb};
 use serde_json::{Value, json};
 
 use super::{apply, ssh};
@@ -23,7 +23,7 @@ pub async fn run(session: &Session, mut args: RunArgs) -> Result<Reply> {
             "leave out one of the two",
         ));
     }
-    let name = args.name.as_ref().map_or_else(random_name, FleetName::to_string);
+    let name = args.name.as_ref().map_or_else(random_name, VmName::to_string);
     let text = format!("{:#}\n", fleet_file(&args, &name, &public_keys(&args.ssh_keys)?));
     let source =
         fleet::load_text(FILE_NAME, text).map_err(|it| Error::usage(it.message, it.hint))?;
@@ -31,7 +31,7 @@ pub async fn run(session: &Session, mut args: RunArgs) -> Result<Reply> {
     // An apply would change that fleet, or delete its VMs.
     let client = session.connect().await?;
     if client.status(&name).await.is_ok_and(|it| it.vms.iter().all(|vm| vm.fleet == name)) {
-        let hint = format!("`drover ssh {name}` logs in to it; for a new VM, give another --name");
+        let hint = format!("`drover status {name}` shows it; for a new VM, give another --name");
         return Err(Error::new(
             Reason::FLEET_EXISTS,
             format!("fleet {name} exists; nothing was changed"),

@@ -156,7 +156,8 @@ impl<'a> VmidAllocator<'a> {
         let number = vmid.get();
         if let Some(record) = self.recorded.get(&vmid) {
             let target = self.cluster.target_of(record);
-            let remedy = record.vm().map(|_| format!(", or first run `drover destroy {target}`"));
+            let own = record.vm().filter(|vm| !self.cluster.hides(&vm.fleet));
+            let remedy = own.map(|_| format!(", or first run `drover destroy {target}`"));
             (format!("{target} on {}", record.node()), remedy.unwrap_or_default())
         } else if let Some(guest) = self.cluster.guests.get(&number) {
             (self.cluster.describe(guest), String::new())

@@ -1,7 +1,7 @@
 //! One cluster: its nodes, guests, storages and records.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::{ClusterName, NodeId, pb};
 
@@ -53,13 +53,21 @@ impl<'a> Cluster<'a> {
             .collect()
     }
 
+    pub fn all_but(
+        left_out: &BTreeSet<ClusterName>,
+        records: &'a Records,
+        inventories: &'a Inventories,
+    ) -> Clusters<'a> {
+        if left_out.is_empty() {
+            return Self::all(records, inventories);
+        }
+        let names = BTreeSet::from_iter(records.nodes.keys().map(|node| &node.cluster));
+        let wanted = names.into_iter().filter(|name| !left_out.contains(*name));
+        wanted.map(|name| (name, Self::new(name, records, inventories))).collect()
+    }
+
     pub fn new(name: &'a ClusterName, records: &'a Records, inventories: &'a Inventories) -> Self {
-        Self::of(
-            name,
-            records.guests.values().filter(|it| it.cluster == *name).collect(),
-            records,
-            inventories,
-        )
+        Self::of(name, records.of_cluster(name).collect(), records, inventories)
     }
 
     fn of(
@@ -132,7 +140,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn hides(&self, fleet: &str) -> bool {
+    pub fn hides(&self, fleet: &str) -> bool {
         !fleet.is_empty() && self.scope.is_some_and(|scope| !scope.covers(fleet))
     }
 

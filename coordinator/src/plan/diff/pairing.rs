@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use drover_proto::pb::action::Kind;
+use drover_proto::vm_settings::Key;
 use drover_proto::{ClusterName, Uid, pb};
 
 use super::adoption::{Adoption, adoptable_guest, adoption_failed};
@@ -14,7 +15,7 @@ use crate::plan::cluster::{Cluster, Clusters, Joined, UnrecordedGuest, unrecorde
 use crate::plan::erasure::{ObservedGuest, plan_delete};
 use crate::plan::model::{Input, Plan, Problems};
 use crate::plan::model::{has_ended, lost_its_marker, problem_at, stop_reason};
-use crate::store::{EndState, GuestRecord, VmRole};
+use crate::store::{EndState, GuestRecord, Role, VmRole};
 
 /// A VM that should exist and does not.
 pub struct NewVm<'a> {
@@ -356,7 +357,10 @@ impl<'a> Differ<'a, '_> {
         let guest = cluster.marked_guest(record);
         let inventory = cluster.node(&record.driver).map(|node| node.inventory);
         match plan_delete(ObservedGuest { record, guest, inventory, template: None }, &why) {
-            Ok((action, ordered)) => {
+            Ok((action, mut ordered)) => {
+                if let Some(group) = group {
+                    take_hooks_of(group, &mut ordered);
+                }
                 self.diff.deleted.push(record);
                 self.plan.add(action, ordered);
             }
@@ -369,5 +373,18 @@ impl<'a> Differ<'a, '_> {
                 self.problems.errors.of_guest(&role.group, &record.name, cause, problem);
             }
         }
+    }
+}
+
+/// A VM that its group loses leaves by the hooks that the file gives that group now.
+fn take_hooks_of(group: &Group, record: &mut GuestRecord) {
+    let own = group.possible_vms().find(|vm| vm.name.value == record.name);
+    let hooks = own.map_or(&group.spec, |vm| &vm.spec).hook_names();
+    if let Role::Vm(role) = &mut record.role
+        && role.hooks != hooks
+    {
+        // Should the VM stay after all, the next plan sets them anew.
+        role.asked.retain(|key, _| !key.starts_with(Key::Hooks.name()));
+        role.hooks = hooks;
     }
 }

@@ -34,12 +34,7 @@ pub fn vm_role(fleet: &FleetName, group: &Group, vm: &Vm, asked: AppliedConfig) 
         index: vm.index,
         protect: vm.spec.protect,
         after: group.after.iter().map(|name| name.value.clone()).collect(),
-        hooks: vm
-            .spec
-            .hooks
-            .iter()
-            .map(|(event, names)| (*event, names.iter().map(|it| it.value.clone()).collect()))
-            .collect(),
+        hooks: vm.spec.hook_names(),
         asked,
     }
 }

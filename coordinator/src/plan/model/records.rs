@@ -36,6 +36,7 @@ pub fn new_record(uid: Uid, driver: &NodeId, vmid: Vmid, name: VmName, role: Rol
         home: None,
         hooks: Default::default(),
         settling: false,
+        shrinks_from: None,
         expiry: None,
     }
 }

@@ -15,18 +15,26 @@ pub enum Hooks {
     /// They run, and are told that the deletions are expiries.
     RunForExpiry,
     Skip,
+    /// It gives no VM work, and so has no say in the hooks of earlier work.
+    Leave,
 }
 
 /// Holds back each new revision that would stop or delete a VM with hooks for that. Hooks that had
 /// failed may run again.
 pub fn admit(records: &Records, changes: &mut [Change], hooks: Hooks) {
-    for change in changes {
+    for change in changes.iter_mut().filter(|_| hooks != Hooks::Leave) {
         let Change::PutGuest(next) = change else { continue };
         let held = records.guest(&next.uid);
         (next.hooks.skipped, next.hooks.refusal) = (hooks == Hooks::Skip, None);
-        next.hooks.failure.take_if(|_| held.is_some_and(|it| it.hooks.failure.is_some()));
+        let had_failed = held.is_some_and(|it| it.hooks.failure.is_some());
+        next.hooks.failure.take_if(|_| had_failed);
         let mut owed = std::mem::take(&mut next.hooks.after);
         owed.retain(|call| hooks != Hooks::Skip && next.hooks_for(call.event).contains(&call.hook));
+        // It is out of service until that hook has passed, and so has its turn in the rollout again.
+        next.settling |= had_failed
+            && owed
+                .iter()
+                .any(|call| matches!(call.cause, Cause::Restart | Cause::Replace | Cause::Move));
         next.hooks.after = owed;
         if let Some(held) = held.filter(|held| next.revision > held.revision) {
             let cause = if hooks == Hooks::RunForExpiry { Cause::Expire } else { Cause::Delete };

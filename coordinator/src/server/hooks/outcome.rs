@@ -2,6 +2,7 @@
 
 use crate::fleet::HookEvent;
 use crate::period::Period;
+use crate::plan;
 use crate::server::prelude::*;
 use crate::server::reconcile::rollout;
 use crate::server::target::full_name;
@@ -31,6 +32,9 @@ pub fn changes(
                 before
                     .chain([&mut next.hooks.after])
                     .for_each(|calls| calls.retain(|it| it.id != *id));
+                if call.cause == Cause::Expire {
+                    take_back_if_suspended(&mut next);
+                }
             }
             Some(error) => {
                 let message = format!("hook {hook} ({event}) {error}{}", last_line(&run.output));
@@ -43,6 +47,15 @@ pub fn changes(
     next.hooks.runs.drain(..next.hooks.runs.len().saturating_sub(RUNS_KEPT));
     changes.push(next.into());
     changes
+}
+
+/// A VM may gain a disk while the hooks of its expiry run.
+fn take_back_if_suspended(vm: &mut GuestRecord) {
+    let mut kept = GuestRecord { queued: None, ..vm.clone() };
+    kept.expiry.iter_mut().for_each(|expiry| expiry.voided = None);
+    if vm.queued.as_ref().is_some_and(|it| it.deletes) && plan::expiry::obstacle(&kept).is_some() {
+        *vm = kept;
+    }
 }
 
 fn last_line(output: &str) -> String {

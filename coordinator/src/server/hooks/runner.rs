@@ -23,7 +23,7 @@ pub fn start_and_stop(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) ->
             task.stop.cancel();
         }
     }
-    let due = records.guests.values().filter_map(|vm| Some((vm, vm.next_hook()?)));
+    let due = records.restless().filter_map(|vm| Some((vm, vm.next_hook()?)));
     let mut due = Vec::from_iter(due.filter(|(vm, _)| !state.hook_tasks.contains_key(&vm.uid)));
     // By index first, so that a large fleet does not keep a small one waiting.
     due.sort_by_key(|(vm, _)| vm.vm().map(|role| role.index));

@@ -18,7 +18,7 @@ use crate::server::state::ImageFetch;
 
 /// The bases that cannot begin their import before their image is fetched.
 fn waiting_bases<'a>(images: &ImageStore, records: &'a Records) -> Vec<&'a GuestRecord> {
-    let bases = records.guests.values().filter(|it| it.base_image().is_some());
+    let bases = records.restless().filter(|it| it.base_image().is_some());
     let unmade = bases.filter(|base| base.is_being_built() && !base.was_made());
     unmade.filter(|base| supply::for_base(images, records, base).is_none()).collect()
 }

@@ -10,7 +10,7 @@ pub fn importing_bases<'a>(
     records: &'a Records,
     key: &'a ImageKey,
 ) -> impl Iterator<Item = &'a GuestRecord> {
-    records.guests.values().filter(move |it| it.base_image() == Some(key) && it.is_being_built())
+    records.restless().filter(move |it| it.base_image() == Some(key) && it.is_being_built())
 }
 
 /// Unset while the image has yet to be fetched.

@@ -124,6 +124,7 @@ fn decide(
     );
     let held = records.commanded(&fleet.name, &caller.name);
     let scaled = scaled_groups::after_apply(facts, fleet, &targets, &held.scaled);
+    reply.left.extend(scaled_groups::left(facts, fleet, &targets, &scaled));
     let rollouts = rollouts(fleet, &targets, &held);
     let mut lacking = images_to_hold(&plan, &scaled);
     lacking.retain(|key| facts.coordinator.images.get(key).is_none());
@@ -177,8 +178,13 @@ fn plan_targets(
     if !unknown.is_empty() {
         return Err(unknown);
     }
-    let mut plan =
-        plan::plan_part(input, snapshots, scope, Some(&|group, vm| targets.covers(group, vm)))?;
+    let mut plan = plan::plan_part(
+        input,
+        &Default::default(),
+        snapshots,
+        scope,
+        Some(&|group, vm| targets.covers(group, vm)),
+    )?;
     match whole {
         Ok(whole) => reply.left.extend(
             whole

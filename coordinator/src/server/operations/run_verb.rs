@@ -91,8 +91,12 @@ pub async fn run(
             () if !consent::covers(&request.allow, &reply.actions) => Outcome::NeedsConsent,
             () => {
                 tracing::info!("{operator}: {verb} {path}, {} VMs", reply.actions.len());
-                command::commit(state, changes, command::hooks(&request.allow))
-                    .map(|()| Outcome::Applied)?
+                let hooks = if verb == Verb::Extend {
+                    gate::Hooks::Leave
+                } else {
+                    command::hooks(&request.allow)
+                };
+                command::commit(state, changes, hooks).map(|()| Outcome::Applied)?
             }
         });
         Ok(reply)

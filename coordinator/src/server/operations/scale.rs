@@ -56,7 +56,7 @@ pub async fn run(
             return Ok(ScaleReply { outcome: Outcome::Stale.into(), ..reply });
         }
         check_removals(records, request)?;
-        let plan = match plan(&facts, &redactions, caller, records, request, size)? {
+        let plan = match plan(&facts, &redactions, caller, state, request, size)? {
             Ok(plan) => plan,
             Err(refusals) => {
                 return Ok(ScaleReply {
@@ -96,7 +96,7 @@ fn find<'a>(
         let visible = records.fleets.values().filter(|it| scope.covers(&it.name));
         let known = list(visible.flat_map(|it| it.scaled.keys().map(|group| format!("{}/{group}", it.name))));
         let known = if known.is_empty() { known } else { format!("; these can: {known}") };
-        Status::not_found(format!("`{fleet}/{group}` is no group that can be scaled, which takes `count: {{min: 1, max: 9}}` in its fleet file{known}"))
+        Status::not_found(format!("`{fleet}/{group}` is no group that can be scaled, which takes an `apply` of its file with `count: {{min: 1, max: 9}}`{known}"))
     })
 }
 
@@ -104,8 +104,9 @@ fn members<'a>(
     records: &'a Records,
     request: &'a ScaleRequest,
 ) -> impl Iterator<Item = &'a GuestRecord> {
-    let key = (request.fleet.as_str(), request.group.as_str());
-    records.vms().filter(move |(_, vm)| vm.group_key() == key).map(|(record, _)| record)
+    records
+        .of_fleet(&request.fleet)
+        .filter(|it| it.vm().is_some_and(|vm| *vm.group == *request.group))
 }
 
 fn reply(
@@ -119,7 +120,7 @@ fn reply(
         outcome: Outcome::Applied.into(),
         min,
         max,
-        size,
+        size: size.max(vms_before.min(max)),
         vms_before,
         ..Default::default()
     }
@@ -175,10 +176,11 @@ fn plan(
     facts: &Facts,
     redactions: &Redactions,
     caller: &Caller,
-    records: &Records,
+    state: &State,
     request: &ScaleRequest,
     size: u32,
 ) -> Result<Result<Plan, Vec<Failure>>> {
+    let records = &state.records;
     let sizes = BTreeMap::from([(request.group.clone(), size)]);
     let fleet = scaling::with_members(&facts.fleet, records, &sizes, &request.remove);
     let group = fleet.groups.iter().filter(|group| group.name.as_str() == request.group);
@@ -204,8 +206,18 @@ fn plan(
         };
         Vec::from_iter(problems.into_iter().map(failure))
     };
+    // Asked again under the lock, since another fleet may have taken an address meanwhile.
+    let mut left_out = unconcerned_clusters(state, &fleet, &request.group);
+    records.of_fleet(&request.fleet).for_each(|vm| _ = left_out.remove(&vm.cluster));
+    let joined = Joined::of(records);
+    fleet
+        .groups
+        .iter()
+        .flat_map(|it| joined.cluster_of(it))
+        .for_each(|it| _ = left_out.remove(&it));
     let mut plan = match plan::plan_part(
         &input,
+        &left_out,
         Snapshots::SkipVm,
         &caller.scope,
         Some(&|_, vm| changed.contains(vm)),

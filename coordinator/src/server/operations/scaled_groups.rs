@@ -71,6 +71,22 @@ pub fn after_apply(
     groups
 }
 
+/// For each group that keeps its older definition, although the targets name VMs of it.
+pub fn left(
+    facts: &Facts,
+    fleet: &Fleet,
+    targets: &Targets,
+    stored: &ScaledGroups,
+) -> Vec<pb::Action> {
+    let is_left = |group: &&Group| {
+        !targets.covers_group(&group.name)
+            && group.vms.iter().any(|vm| targets.covers(&group.name, &vm.name))
+            && stored.get(&group.name.value).is_some_and(|it| it.definition != definition(facts).0)
+    };
+    let why = "`scale` still makes its VMs as the group was last applied";
+    fleet.groups.iter().filter(is_left).map(|it| of_group_itself(&it.name, why.into())).collect()
+}
+
 /// An action for each group whose bounds, size or `expires` change without any action on its VMs to show it.
 pub fn actions(
     fleet: &Fleet,

@@ -13,16 +13,20 @@ pub fn named_by(record: &GuestRecord) -> impl Iterator<Item = String> {
     firewall.flat_map(|it| &it.peer_groups).map(|group| set_key(record.fleet_name(), group))
 }
 
-/// A VM is in its group's set for as long as it holds its addresses, so that no other VM has one that is in it.
-pub fn by_key(records: &Records) -> BTreeMap<String, pb::AddressSet> {
-    let mut sets = BTreeMap::from_iter(
-        records.guests.values().flat_map(named_by).map(|key| (key, BTreeSet::new())),
-    );
-    if !sets.is_empty() {
-        for (record, vm) in records.vms().filter(|(it, _)| it.state() != pb::report::State::Gone) {
-            if let Some(set) = sets.get_mut(&set_key(&vm.fleet, &vm.group)) {
-                set.extend(addresses_of(record));
-            }
+/// The sets that `guests` name. A VM is in its group's set for as long as it holds its addresses, so that no
+/// other VM has one that is in it.
+pub fn by_key(records: &Records, guests: &[&GuestRecord]) -> BTreeMap<String, pb::AddressSet> {
+    let (mut sets, mut fleets) = (BTreeMap::new(), BTreeSet::new());
+    for guest in guests {
+        for key in named_by(guest) {
+            sets.insert(key, BTreeSet::new());
+            fleets.insert(guest.fleet_name());
+        }
+    }
+    let members = fleets.into_iter().flat_map(|fleet| records.of_fleet(fleet));
+    for record in members.filter(|it| it.state() != pb::report::State::Gone) {
+        if let Some(set) = record.vm().and_then(|vm| sets.get_mut(&set_key(&vm.fleet, &vm.group))) {
+            set.extend(addresses_of(record));
         }
     }
     let listed = |set: BTreeSet<std::net::IpAddr>| pb::AddressSet {

@@ -67,16 +67,16 @@ pub(super) struct Desired<'a> {
 }
 
 impl<'a> Desired<'a> {
-    /// For the clusters that pass the test. `supply` says where a base's node can read its image.
+    /// For whole clusters, of which these are the `guests`. `supply` says where a base's node can read its image.
     pub fn of(
         records: &'a Records,
-        is_wanted: impl Fn(&ClusterName) -> bool,
+        guests: &[&'a GuestRecord],
         supply: impl Fn(&GuestRecord) -> Option<ImageSupply>,
     ) -> Self {
         let (mut desired, unready) = (Self::default(), UnreadyGroups::of(records));
-        let mut ha_rules = ha_rules::by_vm(records);
-        desired.address_sets = address_sets::by_key(records);
-        for record in records.guests.values().filter(|it| is_wanted(&it.cluster)) {
+        let mut ha_rules = ha_rules::by_vm(records, guests);
+        desired.address_sets = address_sets::by_key(records, guests);
+        for &record in guests {
             for snippet in record.recipe.snippets() {
                 desired.snippets.entry(&record.cluster).or_default().insert(snippet_key(snippet));
             }
@@ -143,11 +143,9 @@ pub fn send(coordinator: &Coordinator, state: &mut WriteGuard) {
     if clusters.is_empty() {
         return;
     }
-    let desired = Desired::of(
-        records,
-        |it| clusters.contains(it),
-        |base| supply::for_base(&coordinator.images, records, base),
-    );
+    let guests = Vec::from_iter(clusters.iter().flat_map(|name| records.of_cluster(name)));
+    let desired =
+        Desired::of(records, &guests, |base| supply::for_base(&coordinator.images, records, base));
     let mut generation = state.generation;
     let mut read: HashMap<String, Option<Vec<u8>>> = HashMap::new();
     for (node, link) in state.links.iter().filter(|(node, _)| clusters.contains(&node.cluster)) {

@@ -1,6 +1,5 @@
 //! The reconciler's tasks. A wake-up carries no data, so start-up is just another pass.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,7 @@ pub async fn run(coordinator: Arc<Coordinator>) {
         if or_log(passed).is_none() {
             tokio::time::sleep(RETRY_DELAY).await;
         } else {
-            // A pass looks at every record, so a large fleet gets fewer of them.
+            // A pass looks at every record with work, so a large command gets fewer of them.
             tokio::time::sleep((began.elapsed() * 2).clamp(MIN_PAUSE, MAX_PAUSE)).await;
             let (woken, pause_ends) = (
                 coordinator.wake.reconciler.notified(),
@@ -63,31 +62,37 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     state.edit(|state| images::fetch::start_and_stop(coordinator, state));
     assignments::send(coordinator, state);
     hooks::runner::start_and_stop(coordinator, state)?;
-    if state.records.guests.values().any(|record| record.expiry.is_some()) {
+    if state.records.expiring().next().is_some() {
         state.commit(expiry::begin(&state.records))?;
         coordinator.wake.expiry.notify_one();
     }
 
-    let guests = || state.records.guests.values();
+    let guests = || state.records.restless();
     if guests().any(GuestRecord::awaits_vmid) {
         coordinator.wake.vmid_collisions.notify_one();
     }
     if guests().any(|record| is_stranded(state, record)) {
         coordinator.wake.stranded_replaces.notify_one();
     }
-    let fleets: BTreeSet<_> = guests().filter_map(GuestRecord::fleet).collect();
-    let emptied =
-        state.records.fleets.values().filter(|it| {
-            !fleets.contains(&it.name) && it.forgotten.is_empty() && it.scaled.is_empty()
-        });
+
+    let emptied = state.records.fleets.values().filter(|it| {
+        it.forgotten.is_empty()
+            && it.scaled.is_empty()
+            && state.records.of_fleet(&it.name).next().is_none()
+    });
     let emptied = emptied.map(|it| Change::DropFleet(it.name.clone())).collect();
     state.commit(emptied)?;
+    if state.secrets_are_tidy {
+        return Ok(());
+    }
     let specs = state.records.guests.values().flat_map(GuestRecord::recipes);
     let definitions = state.records.fleets.values().flat_map(FleetRecord::secrets);
     coordinator
         .secrets
         .keep_only(&specs.flat_map(pb::Recipe::secrets).chain(definitions).collect())
-        .map_err(internal)
+        .map_err(internal)?;
+    state.edit(|state| state.secrets_are_tidy = true);
+    Ok(())
 }
 
 /// Gives another VMID to each guest whose own was taken.

@@ -19,7 +19,7 @@ pub struct UnreadyGroups<'a>(HashMap<GroupKey<'a>, UnreadyVms<'a>>);
 impl<'a> UnreadyGroups<'a> {
     pub fn of(records: &'a Records) -> Self {
         let mut groups: HashMap<_, UnreadyVms> = HashMap::new();
-        for (record, vm) in records.vms() {
+        for (record, vm) in records.restless().filter_map(|it| Some((it, it.vm()?))) {
             // Unlike one that is being deleted, a VM that is being released is still waited for.
             let has_failed_hook = record.hooks.failure.is_some();
             let owes_hook = has_failed_hook

@@ -1,5 +1,6 @@
 //! Ends every wait that can no longer succeed, and work that nobody waits for any more.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::dependencies::{UnreadyGroups, failure_of};
@@ -10,10 +11,11 @@ const GROUP_FAILURE_THRESHOLD: usize = 5;
 
 /// Only the groups in `new_failures` are checked for having failed as a whole.
 pub fn changes(records: &Records, new_failures: &BTreeSet<(FleetName, GroupName)>) -> Vec<Change> {
-    let guests = || records.guests.values();
+    let guests = || records.restless();
     let unready = UnreadyGroups::of(records);
     let failed_groups = failed_groups(records, new_failures);
-    let referenced: HashSet<&str> = guests().filter_map(GuestRecord::source_uid).collect();
+    let referenced =
+        LazyCell::new(|| records.guests.values().filter_map(GuestRecord::source_uid).collect());
     let awaited: HashSet<&str> = (guests().filter(|record| record.is_being_built()))
         .flat_map(|record| record.source_uid().into_iter().chain(record.preset_uid()))
         .collect();
@@ -62,12 +64,12 @@ fn failed_groups<'a>(
     records: &'a Records,
     candidates: &'a BTreeSet<(FleetName, GroupName)>,
 ) -> BTreeMap<GroupKey<'a>, Failure> {
-    let mut groups: BTreeMap<GroupKey, _> =
-        candidates.iter().map(|(fleet, group)| ((&**fleet, &**group), Vec::new())).collect();
-    for (record, vm) in records.vms() {
-        groups.entry(vm.group_key()).and_modify(|members| members.push(record));
-    }
-    groups.into_iter().filter_map(|(key, vms)| Some((key, group_failure(key.1, &vms)?))).collect()
+    let failure = |(fleet, group): &'a (FleetName, GroupName)| {
+        let members =
+            records.of_fleet(fleet).filter(|it| it.vm().is_some_and(|vm| vm.group == *group));
+        Some(((&**fleet, &**group), group_failure(group, &Vec::from_iter(members))?))
+    };
+    candidates.iter().filter_map(failure).collect()
 }
 
 /// Set if enough VMs have failed for one reason, and more than have succeeded.

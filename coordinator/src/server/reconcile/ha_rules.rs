@@ -1,16 +1,23 @@
 //! The rules of Proxmox's HA that each VM with `ha: {rules: true}` belongs in, from its placement rules.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use sha2::{Digest, Sha256};
 
 use crate::plan::rules::{Layout, PlacedVm};
 use crate::server::prelude::*;
 
-pub fn by_vm(records: &Records) -> HashMap<&Uid, Vec<pb::HaRule>> {
+/// For the fleets of `guests`.
+pub fn by_vm<'a>(
+    records: &'a Records,
+    guests: &[&GuestRecord],
+) -> HashMap<&'a Uid, Vec<pb::HaRule>> {
     let asks =
         |record: &&GuestRecord| record.recipe.settings.as_ref().is_some_and(|it| it.ha_rules);
-    let vms = Vec::from_iter(records.guests.values().filter(asks).filter_map(PlacedVm::of));
+    let fleets =
+        BTreeSet::from_iter(guests.iter().copied().filter(asks).map(GuestRecord::fleet_name));
+    let members = fleets.into_iter().flat_map(|fleet| records.of_fleet(fleet));
+    let vms = Vec::from_iter(members.filter(asks).filter_map(PlacedVm::of));
     let layout = Layout::new(vms.iter().copied());
     vms.iter().map(|vm| (&vm.record.uid, rules_of(vm, &layout))).collect()
 }

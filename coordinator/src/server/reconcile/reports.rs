@@ -101,6 +101,9 @@ pub(super) fn effects(records: &Records, mut record: GuestRecord, report: pb::Re
         && before.failure.is_none();
     owe_hooks(&mut record, &report);
     record.report = Some(report);
+    if record.has_succeeded() {
+        record.shrinks_from = None;
+    }
     if record.state() == Reported::Failed
         || record.current_report().is_some_and(|it| it.state() == Reported::Moved)
     {
@@ -120,7 +123,7 @@ pub(super) fn effects(records: &Records, mut record: GuestRecord, report: pb::Re
 
 /// Before the record takes the report. Reports may be merged, so a restart may show only as a new time of `Ready`.
 fn owe_hooks(record: &mut GuestRecord, report: &pb::Report) {
-    record.hooks.drained &= report.state() != Reported::Ready;
+    record.hooks.drained &= matches!(report.state(), Reported::Working | Reported::Moved);
     if !record.is_being_built() {
         return;
     }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tonic::{Result, Status};
 
-use super::changed::Changed;
+use super::changed::{Changed, may_free_secrets};
 use super::{AgentLink, HookTask};
 use crate::store::{Change, Records, Store};
 
@@ -23,6 +23,8 @@ pub struct State {
     /// Applied to `records` already, and stored with the next commit.
     unsaved: Vec<Change>,
     pub changed: Changed,
+    /// No secret has been written or given up since those that no record names were removed.
+    pub secrets_are_tidy: bool,
     pub links: BTreeMap<NodeId, AgentLink>,
     /// When each node's link broke. A node that has had none counts from `started`.
     pub disconnected_at: BTreeMap<NodeId, Instant>,
@@ -90,6 +92,7 @@ impl State {
     /// Reads the records and begins a new epoch.
     pub fn load(mut store: Box<dyn Store>) -> anyhow::Result<Self> {
         let mut records = store.load()?;
+        records.keep_index();
         records.epoch += 1;
         store.commit(&[Change::SetEpoch(records.epoch)])?;
         Ok(Self {
@@ -97,6 +100,7 @@ impl State {
             store: Mutex::new(store),
             unsaved: Vec::new(),
             changed: Changed::default(),
+            secrets_are_tidy: false,
             links: BTreeMap::new(),
             disconnected_at: BTreeMap::new(),
             started: Instant::now(),
@@ -128,7 +132,7 @@ impl State {
 
     fn apply_written(&mut self, written: Written) -> Result<()> {
         let changes = written.map_err(|(status, unsaved)| {
-            self.unsaved = unsaved;
+            (self.unsaved, self.secrets_are_tidy) = (unsaved, false);
             status
         })?;
         changes.into_iter().for_each(|change| self.apply(change));
@@ -143,6 +147,7 @@ impl State {
 
     fn apply(&mut self, change: Change) {
         self.changed.note(&self.records, &change);
+        self.secrets_are_tidy &= !may_free_secrets(&self.records, &change);
         self.records.apply(change);
     }
 

@@ -25,7 +25,7 @@ pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
         Role::Scratch { vm } => records.guest(vm).is_some_and(|vm| target.contains(vm)),
         _ => false,
     };
-    let scratches: Vec<&GuestRecord> = records.guests.values().filter(is_theirs).collect();
+    let scratches: Vec<&GuestRecord> = records.restless().filter(is_theirs).collect();
     let guests = || members.iter().chain(&scratches);
     // A cancelled import is not over until it has been rolled back.
     let used = members.iter().flat_map(|vm| [vm.source_uid(), vm.preset_uid()]);
@@ -58,9 +58,7 @@ pub(super) fn warn_of_broken_rules(
     vms: &mut [pb::VmStatus],
 ) {
     let fleets = BTreeSet::from_iter(members.iter().filter_map(|vm| vm.fleet()));
-    let broken = broken_rules(
-        records.guests.values().filter(|it| it.fleet().is_some_and(|it| fleets.contains(it))),
-    );
+    let broken = broken_rules(fleets.iter().flat_map(|fleet| records.of_fleet(fleet)));
     for (record, vm) in members.iter().zip(vms) {
         for BrokenRule { key, clause } in broken.get(&record.uid).into_iter().flatten() {
             vm.broken_rules.push(key.to_string());
@@ -75,7 +73,8 @@ fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::V
         .flat_map(|vm| vm.ips.iter().map(|ip| ((vm.cluster.as_str(), ip.as_str()), Vec::new())));
     let mut holders: HashMap<(&str, &str), Vec<&GuestRecord>> = ips.collect();
     let clusters = BTreeSet::from_iter(holders.keys().map(|(cluster, _)| *cluster));
-    let neighbours = records.guests.values().filter(|it| clusters.contains(it.cluster.as_str()));
+    let names = clusters.into_iter().filter_map(|name| name.parse::<ClusterName>().ok());
+    let neighbours = names.flat_map(|name| records.of_cluster(&name));
     for record in neighbours.filter(|it| it.lifecycle().end() == Some(EndState::Ready)) {
         for ip in record.report.iter().flat_map(|report| &report.ips) {
             holders.entry((&record.cluster, ip)).and_modify(|all| all.push(record));

@@ -70,6 +70,9 @@ pub struct GuestRecord {
     pub settling: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expiry: Option<Box<Expiry>>,
+    /// A larger reservation that it had, and may use until its work has succeeded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shrinks_from: Option<Box<Reservation>>,
 }
 
 /// The parts of a VM's record that a change replaces.
@@ -170,6 +173,12 @@ pub struct Reservation {
     pub disks: BTreeMap<StorageId, Size>,
 }
 
+impl Reservation {
+    pub fn disk_bytes(&self) -> u64 {
+        self.disks.values().fold(0, |sum, size| size.0.saturating_add(sum))
+    }
+}
+
 impl GuestRecord {
     pub fn vm(&self) -> Option<&VmRole> {
         match &self.role {
@@ -265,6 +274,16 @@ impl GuestRecord {
         let VmVersion { role, recipe, promise, source } = version;
         (self.role, self.recipe) = (Role::Vm(role), recipe);
         (self.promise, self.source) = (promise, source);
+    }
+
+    /// Notes what it had reserved before its current revision, if that was more.
+    pub(crate) fn note_shrinking(&mut self, before: &Reservation) {
+        let mut most = self.shrinks_from.as_deref().unwrap_or(&self.promise).clone();
+        most.memory = most.memory.max(before.memory);
+        if before.disk_bytes() > most.disk_bytes() {
+            most.disks = before.disks.clone();
+        }
+        self.shrinks_from = (most != self.promise).then(|| Box::new(most));
     }
 
     pub fn swap(&self) -> Option<&pb::Swap> {

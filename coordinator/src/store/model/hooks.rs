@@ -16,7 +16,7 @@ pub struct HookState {
     pub failure: Option<pb::Failure>,
     /// Why a `before_` hook has left the VM as it is, until the next command on it.
     pub refusal: Option<String>,
-    /// Its `before_stop` hooks have passed, and it has not been ready since.
+    /// Its `before_stop` hooks have passed, and the work that they were for has not ended.
     pub drained: bool,
     /// The last command on it was given `--allow skip-hooks`.
     pub skipped: bool,

@@ -78,7 +78,8 @@ fn ci_runners_scale_for_the_night() {
     image(&bed, "runner.qcow2", 1);
     bed.apply(&file, &[]).ok();
     let by_day = bed.guests();
-    let scale = |rest: &[&str]| bed.drover(&[&["scale", "ci/runner", "--yes", "--json"], rest].concat());
+    let scale =
+        |rest: &[&str]| bed.drover(&[&["scale", "ci/runner", "--yes", "--json"], rest].concat());
     assert_eq!(scale(&["12"]).ok().vms().len(), 12);
     scale(&["2"]).exits(5);
     scale(&["2", "--allow", "delete"]).ok();

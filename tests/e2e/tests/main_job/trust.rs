@@ -172,7 +172,9 @@ async fn each_role_is_refused_every_call_but_its_own() {
     }
     bed.drover(&["--config", "eye.toml", "doctor", "--fix"]).exits(1).says("needs an operator");
     // An empty `Scale` only looks.
-    bed.drover(&["--config", "eye.toml", "scale", "f/web", "2", "--yes"]).exits(1).says("needs an operator");
+    bed.drover(&["--config", "eye.toml", "scale", "f/web", "2", "--yes"])
+        .exits(1)
+        .says("needs an operator");
 }
 
 #[tokio::test]

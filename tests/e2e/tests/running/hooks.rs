@@ -261,3 +261,89 @@ fn a_url_is_posted_to_and_only_a_success_of_that_very_request_counts() {
     let log = std::fs::read_to_string(bed.dir().join("logs/coordinator.log")).unwrap();
     assert!(![refused.stdout, refused.stderr, log].concat().contains("hunter2"));
 }
+
+#[test]
+fn a_vm_whose_after_ready_has_failed_keeps_its_turn_when_the_command_is_given_again() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    let group =
+        |cores| fleet(&format!("web: {{count: 2, vmid: 200, cores: {cores}, {ALL_HOOKS}}}"));
+    bed.apply(&group(1), &[]).ok();
+    bed.write("fail", "after_ready web-1");
+    for _ in 0..2 {
+        bed.apply(&group(2), &["--allow", "restart"]).exits(1).says("halted at web-1");
+    }
+    drover(&bed, "restart lab --yes").exits(1).says("halted at web-1");
+    assert_eq!(bed.boots(201), 1);
+    bed.write("fail", "");
+    bed.apply(&group(2), &["--allow", "restart"]).ok();
+    assert_eq!(bed.boots(201), 2);
+}
+
+#[test]
+fn a_vm_that_runs_on_after_failed_work_gets_its_hook_before_the_next_stop() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    bed.apply(&fleet(&format!("web: {{{ALL_HOOKS}}}")), &[]).ok();
+    for command in ["shutdown", "stop"] {
+        bed.fault(&["fail", command, "boom", "--count", "9"]);
+    }
+    drover(&bed, "restart lab --yes").exits(1);
+    bed.fault(&["clear"]);
+    take_calls(&bed);
+    drover(&bed, "destroy lab --yes").ok();
+    assert_eq!(take_calls(&bed), ["before_stop web-1 delete", "before_delete web-1 delete"]);
+}
+
+#[test]
+fn a_vm_that_its_group_loses_leaves_by_the_hooks_that_the_group_has_now() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    bed.apply(&fleet("web: {count: 3}"), &[]).ok();
+    bed.apply(&fleet(&format!("web: {{count: 2, {ALL_HOOKS}}}")), &["--allow", "delete"]).ok();
+    assert_eq!(take_calls(&bed), ["before_stop web-3 delete", "before_delete web-3 delete"]);
+    bed.apply(&fleet("web: {count: 1}"), &["--allow", "delete"]).ok();
+    assert_eq!((take_calls(&bed).len(), names(&bed).as_str()), (0, "web-1"));
+}
+
+#[test]
+fn no_other_vm_goes_for_one_that_a_hook_has_kept_from_a_shrink() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    let file = fleet(&format!("web: {{count: {{min: 1, max: 3}}, {ALL_HOOKS}}}"));
+    bed.apply(&file, &["--count", "web=2"]).ok();
+    bed.write("fail", "before_stop web-1");
+    drover(&bed, "scale lab/web 1 --remove web-1 --yes --allow delete").exits(1);
+    drover(&bed, "scale lab/web").ok().says("has 2 VMs; its size is 2");
+    bed.apply(&file, &["--allow", "delete"]).ok();
+    assert_eq!(names(&bed), "web-1 web-2");
+}
+
+#[test]
+fn an_extension_has_no_say_in_the_hooks_of_a_rollout() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    bed.apply(
+        &fleet(&format!("web: {{count: 2, expires: 1h, {ALL_HOOKS}}}")),
+        &["--allow", "delete"],
+    )
+    .ok();
+    hold(&bed, "before_stop web-1", "restart lab");
+    drover(&bed, "extend lab 1h --yes --allow skip-hooks").ok();
+    bed.write("hold", "");
+    drover(&bed, "watch lab").ok();
+    assert!(take_calls(&bed).contains(&"before_stop web-2 restart".to_owned()));
+}
+
+#[test]
+fn a_disk_that_is_added_during_the_hooks_of_an_expiry_suspends_it() {
+    let bed = with_recorder(&["--nodes", "1"], "");
+    bed.write("hold", "before_delete");
+    bed.apply(
+        &fleet(&format!("web: {{vmid: 200, memory: 1G, expires: 1s, {ALL_HOOKS}}}")),
+        &["--allow", "delete", "--detach"],
+    )
+    .ok();
+    waiting_hook(&bed);
+    bed.qm("pve1", &["set", "200", "--scsi3", "nfs:1", "--memory", "512"]).ok();
+    bed.await_vm("web-1", |vm| vm.more["restart_owed"] == true);
+    bed.write("hold", "");
+    let vm = bed.await_vm("web-1", |vm| vm.phase == "Ready");
+    assert!(vm.more["expires"]["suspended"].as_str().unwrap().contains("vm-200-disk"));
+    assert_eq!(take_calls(&bed).last().unwrap(), "after_ready web-1 expire");
+}

@@ -43,6 +43,22 @@ fn a_quota_counts_all_its_fleets_and_there_is_no_way_round_it() {
 }
 
 #[test]
+fn a_vm_counts_with_its_old_size_until_it_has_shrunk() {
+    let bed = cluster(&["--nodes", "1"]);
+    drover(&bed, "operator add ci --max-memory 4G").ok();
+    let file = |name, memory| named_fleet(name, &format!("web: {{memory: {memory}}}"));
+    bed.apply(&file("a", "4G"), AS_CI).ok();
+    for command in ["shutdown", "stop"] {
+        bed.fault(&["fail", command, "boom", "--count", "9"]);
+    }
+    bed.apply(&file("a", "1G"), &["--allow", "restart"]).exits(1);
+    bed.plan(&file("b", "3G"), AS_CI).exits(2).says("with 4G in use");
+    bed.fault(&["clear"]);
+    bed.apply(&file("a", "1G"), &["--allow", "restart"]).ok();
+    bed.plan(&file("b", "3G"), AS_CI).ok();
+}
+
+#[test]
 fn twenty_pipelines_at_once_never_exceed_one_quota_and_leave_nothing() {
     const QUOTA: usize = 12;
     let bed = cluster(&["--nodes", "2"]);

@@ -83,7 +83,7 @@ fn a_pattern_names_fleets_or_their_parts_and_only_those_of_the_operator() {
     }
     assert_eq!(drover(&bed, "status */d? --json").vms().len(), 4);
     drover(&bed, "operator add ci --fleets ci-1,ci-2").ok();
-    drover(&bed, "destroy pro* --yes --config ci.toml").exits(2).says("no VM matches `pro*`");
+    drover(&bed, "destroy pro* --yes --config ci.toml").exits(2).says("no fleet matches `pro*`");
     drover(&bed, "destroy ci-* --config ci.toml").exits(5).says("ci-2/web-1");
     drover(&bed, "destroy * --yes --config ci.toml").ok().says("Destroyed 4 VMs");
     assert_eq!(

@@ -32,6 +32,10 @@ fn the_size_is_remembered_and_names_stay_around_a_gap() {
     assert_eq!(bed.apply(&file, &[]).ok().json()["actions"].as_array().unwrap().len(), 1);
     assert_eq!(names(&bed), "db-1 run-1 run-3 run-4");
 
+    bed.plan(&runners("{min: 2, max: 6}"), &["--target", "run-*"])
+        .ok()
+        .says("as the group was last applied");
+
     // A lower `max` takes no VM away while the size fits.
     bed.apply(&runners("{min: 1, max: 3}"), &[]).ok().says("may give it 1 to 3");
     drover(&bed, "scale lab/run").ok().says("has 3 VMs; its size is 3, and may be 1 to 3");

@@ -16,7 +16,10 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
         return Ok(None);
     };
     if vm.is_to_leave() {
-        let hint = format!("`drover cancel {}` ends that, if it is not too late", full_name(vm));
+        let hint = match vm.is_lost_cause() {
+            true => "that has failed; to keep the VM, apply its fleet's file".to_owned(),
+            false => format!("`drover cancel {}` ends that, if it is not too late", full_name(vm)),
+        };
         return Err(Refusal::Alone(Failure::new(
             Reason::Locked,
             format!("{} is being deleted", vm.name),

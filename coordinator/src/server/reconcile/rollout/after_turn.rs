@@ -65,8 +65,7 @@ pub(super) fn pause_after(records: &Records, vm: &GuestRecord) -> Option<Duratio
     let seconds =
         Some(records.rollout_of(vm.vm()?).pause_seconds).filter(|seconds| *seconds > 0)?;
     let is_waiting = |it: &GuestRecord| it.queued.is_some() && it.hooks_in_turn().is_none();
-    let mut others =
-        records.guests.values().filter(|it| it.fleet() == vm.fleet() && it.uid != vm.uid);
+    let mut others = records.of_fleet(vm.fleet_name()).filter(|it| it.uid != vm.uid);
     others.any(is_waiting).then(|| Duration::from_secs(seconds.into()))
 }
 
@@ -74,7 +73,7 @@ fn queued_in_group<'a>(
     records: &'a Records,
     vm: &'a GuestRecord,
 ) -> impl Iterator<Item = &'a GuestRecord> {
-    let queued = records.guests.values().filter(|other| other.queued.is_some());
+    let queued = records.restless().filter(|other| other.queued.is_some());
     queued.filter(|other| other.vm().map(VmRole::group_key) == vm.vm().map(VmRole::group_key))
 }
 

@@ -41,9 +41,9 @@ pub(super) fn halt(
     skip: Option<&Uid>,
 ) -> Vec<Change> {
     let Some(vm) = at.vm() else { return Vec::new() };
-    let (order, halted) = (GroupOrder::of(records), vm.group_key());
+    let (order, halted) = (GroupOrder::of(records, [&*vm.fleet].into()), vm.group_key());
     let is_affected = |group| group == halted || order.earlier(group).contains(&halted);
-    let mut left = Vec::from_iter(records.guests.values().filter(|it| it.queued.is_some()));
+    let mut left = Vec::from_iter(records.restless().filter(|it| it.queued.is_some()));
     left.retain(|it| {
         Some(&it.uid) != skip
             && it.hooks_in_turn().is_none()

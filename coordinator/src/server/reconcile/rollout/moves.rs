@@ -24,7 +24,7 @@ pub fn advance_moves(
     is_connected: impl Fn(&NodeId) -> bool,
     limit: usize,
 ) -> Vec<Change> {
-    if !records.guests.values().any(|record| record.queued_move().is_some()) {
+    if !records.restless().any(|record| record.queued_move().is_some()) {
         return Vec::new();
     }
     let rollouts = Rollouts::of(records);
@@ -36,7 +36,7 @@ pub fn advance_moves(
             }))
         });
     let mut busy: HashMap<NodeId, usize> = HashMap::new();
-    for record in records.guests.values().filter(|it| is_connected(&it.driver_id())) {
+    for record in records.restless().filter(|it| is_connected(&it.driver_id())) {
         record
             .move_under_way()
             .into_iter()

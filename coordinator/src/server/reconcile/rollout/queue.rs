@@ -27,8 +27,8 @@ impl<'a> Rollouts<'a> {
     pub fn of(records: &'a Records) -> Self {
         let (mut groups, mut needed_donors) = (BTreeMap::<_, GroupRollout>::new(), BTreeSet::new());
         let mut released = Vec::new();
-        for (record, vm) in records.vms() {
-            if still_needs_donor(record) {
+        for (record, vm) in records.restless().filter_map(|it| Some((it, it.vm()?))) {
+            if record.still_needs_donor() {
                 needed_donors.insert(record.errand.donor_uid.as_str());
             }
             let disturbs = record.errand.may_restart || record.errand.moving().is_some();
@@ -54,7 +54,8 @@ impl<'a> Rollouts<'a> {
                 group.unmade_donors.extend(donor.filter(|donor| donor.is_underway()));
             }
         }
-        Self { groups, needed_donors, released, order: GroupOrder::of(records) }
+        let order = GroupOrder::of(records, groups.keys().map(|(fleet, _)| *fleet).collect());
+        Self { groups, needed_donors, released, order }
     }
 
     pub fn needs(&self, scratch: &GuestRecord) -> bool {
@@ -113,23 +114,15 @@ impl<'a> Rollouts<'a> {
     }
 }
 
-/// Longer than the replace is under way: one that has failed keeps its scratch VM for a retry.
-fn still_needs_donor(vm: &GuestRecord) -> bool {
-    !vm.errand.donor_uid.is_empty()
-        && vm.current_report().is_none_or(|report| report.settled_revision < vm.revision)
-        && !vm.is_leaving()
-        && vm.lifecycle().end() != Some(EndState::Missing)
-}
-
 /// Which groups roll before which, by `after`.
 pub struct GroupOrder<'a>(BTreeMap<GroupKey<'a>, &'a [GroupName]>);
 
 impl<'a> GroupOrder<'a> {
     /// The `after` of a queued change overrides the one last applied.
-    pub fn of(records: &'a Records) -> Self {
-        let applied = records.vms().map(|(_, vm)| vm).filter(|vm| !vm.after.is_empty());
-        let queued =
-            records.guests.values().filter_map(|it| Some(&it.queued.as_ref()?.version.role));
+    pub fn of(records: &'a Records, fleets: BTreeSet<&str>) -> Self {
+        let vms = || fleets.iter().flat_map(|fleet| records.of_fleet(fleet));
+        let applied = vms().filter_map(GuestRecord::vm).filter(|vm| !vm.after.is_empty());
+        let queued = vms().filter_map(|it| Some(&it.queued.as_ref()?.version.role));
         Self(applied.chain(queued).map(|vm| (vm.group_key(), &vm.after[..])).collect())
     }
 

@@ -17,7 +17,7 @@ pub struct Settled {
 /// `pauses` are those of the last call.
 pub fn settle(records: &Records, pauses: &BTreeMap<Uid, Instant>, now: Instant) -> Settled {
     let (mut settled, mut changed_fleets) = (Settled::default(), BTreeSet::new());
-    for vm in records.guests.values().filter(|it| it.settling) {
+    for vm in records.restless().filter(|it| it.settling) {
         let (is_superseded, failure) =
             (vm.is_underway() || vm.hooks_in_turn().is_some(), failure(vm));
         if !is_superseded && failure.is_none() {
@@ -36,6 +36,8 @@ pub fn settle(records: &Records, pauses: &BTreeMap<Uid, Instant>, now: Instant) 
             settled.changes.extend(match failure {
                 _ if is_superseded => Vec::new(),
                 Some(why) => halt(records, vm, &why, Some(&vm.uid)),
+                // It has yet to take the change that the others wait for.
+                None if vm.queued.is_some() => Vec::new(),
                 None => pass_canary(records, vm),
             });
             settled.changes.push(GuestRecord { settling: false, ..vm.clone() }.into());

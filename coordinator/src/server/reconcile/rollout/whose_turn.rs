@@ -9,7 +9,7 @@ use crate::server::reconcile::dependencies::failure_of;
 /// Gives VMs their turn, and removes scratch VMs that nobody needs.
 pub fn advance(records: &Records, is_connected: impl Fn(&NodeId) -> bool) -> Vec<Change> {
     let rollouts = Rollouts::of(records);
-    let scratches = records.guests.values().filter(|it| matches!(it.role, Role::Scratch { .. }));
+    let scratches = records.restless().filter(|it| matches!(it.role, Role::Scratch { .. }));
     let unneeded = scratches.filter(|it| it.goal != Goal::Absent && !rollouts.needs(it));
     let mut changes: Vec<Change> = unneeded.map(|it| it.revised(Goal::Absent)).collect();
     changes.extend(rollouts.released.iter().map(|vm| begin_turn(records, (*vm).clone()).into()));
@@ -77,6 +77,7 @@ pub(super) fn begin_turn(records: &Records, mut vm: GuestRecord) -> GuestRecord 
         return vm;
     }
     vm.install(queued.version);
+    vm.note_shrinking(&before.promise);
     vm.errand = queued.errand;
     if vm.errand.kind() == Kind::Power && vm.errand.power() == Power::Off {
         // `drover stop` holds only from when it is carried out.

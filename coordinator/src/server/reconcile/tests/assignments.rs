@@ -3,7 +3,8 @@ use crate::server::reconcile::assignments::Desired;
 
 fn assignment(bed: &Bed, name: &str, sent: Option<&pb::Assignment>) -> Option<pb::Assignment> {
     let supply = |base: &GuestRecord| (*base.name == *"fetched").then(pb::ImageSupply::default);
-    Desired::of(&bed.records, |_| true, supply).if_changed(&node(name), sent)
+    Desired::of(&bed.records, &Vec::from_iter(bed.records.guests.values()), supply)
+        .if_changed(&node(name), sent)
 }
 
 fn ordered(bed: &Bed, name: &str) -> BTreeSet<String> {
