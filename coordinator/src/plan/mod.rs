@@ -51,7 +51,6 @@ pub(crate) use amendments::add_clause;
 pub use cluster::{Joined, UnreadGuests};
 pub use erasure::{Erasure, Refusal, Snapshots, check_old_agent_power, protected, protection_of};
 pub use erasure::{delete_action, delete_now, retry_erasure, retry_may_erase, volumes_of};
-pub(crate) use model::addresses_of;
 pub use model::{ImageFacts, ImageLookups, Input, Inventories, Plan, SecretKey, action};
 pub use model::{NodePolicy, Policy, Ratio};
 pub use moves::{MoveInput, MovePlan, drain};

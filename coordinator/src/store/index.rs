@@ -1,8 +1,10 @@
-//! Finds the guests of one fleet or cluster, and those with work, without looking at all the others.
+//! Finds the guests of one fleet, cluster or subnet, and those with work, without looking at all the others.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use drover_proto::{ClusterName, Uid};
+use ipnet::IpNet;
 
 use super::{EndState, GuestRecord, Lifecycle, Records, Role};
 
@@ -24,6 +26,7 @@ impl PartialEq for Index {
 enum Key {
     Fleet(String),
     Cluster(ClusterName),
+    Address(IpAddr),
     Restless,
     Expiring,
 }
@@ -32,13 +35,14 @@ impl Key {
     fn all_of(guest: &GuestRecord) -> impl Iterator<Item = Self> {
         let fleet = Self::Fleet(guest.fleet_name().to_owned());
         let keys = [fleet, Self::Cluster(guest.cluster.clone()), Self::Restless, Self::Expiring];
-        keys.into_iter().filter(|key| key.fits(guest))
+        keys.into_iter().filter(|key| key.fits(guest)).chain(guest.addresses().map(Self::Address))
     }
 
     fn fits(&self, guest: &GuestRecord) -> bool {
         match self {
             Self::Fleet(name) => guest.fleet().is_some_and(|it| **it == **name),
             Self::Cluster(name) => guest.cluster == *name,
+            Self::Address(ip) => guest.addresses().any(|it| it == *ip),
             Self::Restless => !is_at_rest(guest),
             Self::Expiring => guest.expiry.is_some(),
         }
@@ -90,6 +94,20 @@ impl Records {
         self.with_key(Key::Cluster(name.clone()))
     }
 
+    /// Those with a static address there.
+    pub(crate) fn in_subnet(&self, subnet: IpNet) -> Vec<&GuestRecord> {
+        let Some(sets) = &self.index.0 else {
+            return self
+                .guests
+                .values()
+                .filter(|it| it.addresses().any(|ip| subnet.contains(&ip)))
+                .collect();
+        };
+        let held = sets.range(Key::Address(subnet.network())..=Key::Address(subnet.broadcast()));
+        let uids = BTreeSet::from_iter(held.flat_map(|(_, uids)| uids));
+        uids.into_iter().filter_map(|uid| self.guests.get(uid)).collect()
+    }
+
     /// All but those that have succeeded and have nothing queued, owed or to clear up.
     pub(crate) fn restless(&self) -> impl Iterator<Item = &GuestRecord> {
         self.with_key(Key::Restless)
@@ -116,6 +134,8 @@ impl Records {
 
 #[cfg(test)]
 mod tests {
+    use drover_proto::pb;
+
     use super::*;
     use crate::store::Change;
     use crate::store::tests::vm;
@@ -136,5 +156,32 @@ mod tests {
             (records.of_fleet(moved.fleet_name()).count(), records.restless().count()),
             (19, 19)
         );
+    }
+
+    #[test]
+    fn a_subnet_has_the_guests_up_to_both_of_its_ends() {
+        let mut records = Records::default();
+        for (n, address) in
+            (1..).zip(["192.0.1.255/16", "192.0.2.0/16", "192.0.2.255/16", "192.0.3.0/16"])
+        {
+            let mut record = vm("web", n);
+            let nic = pb::Nic { ipv4: Some(address.into()), ..Default::default() };
+            record.recipe.settings = Some(pb::Settings {
+                nics: Some(pb::Nics { list: vec![nic], ..Default::default() }),
+                ..Default::default()
+            });
+            records.apply(record.into());
+        }
+        let names = |records: &Records| {
+            Vec::from_iter(
+                records
+                    .in_subnet("192.0.2.0/24".parse().unwrap())
+                    .iter()
+                    .map(|it| it.name.to_string()),
+            )
+        };
+        let scanned = names(&records);
+        records.keep_index();
+        assert_eq!((scanned.len(), names(&records)), (2, scanned));
     }
 }

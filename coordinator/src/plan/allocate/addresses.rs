@@ -10,7 +10,7 @@ use super::unverified_addresses::UnverifiedAddresses;
 use crate::fleet::{AddressPool, Group, Network, Vm, VmSpec};
 use crate::plan::cluster::{Cluster, Clusters, addresses_in};
 use crate::plan::diff::Diff;
-use crate::plan::model::{Input, Problems, addresses_of, count};
+use crate::plan::model::{Input, Problems, count};
 use crate::store::GuestRecord;
 
 pub struct Addresses {
@@ -154,7 +154,7 @@ impl<'a> Claim<'a> {
         guest: Option<&pb::Guest>,
     ) -> Self {
         let configured = guest.into_iter().flat_map(addresses_in);
-        let own = record.into_iter().flat_map(addresses_of).chain(configured).collect();
+        let own = record.into_iter().flat_map(GuestRecord::addresses).chain(configured).collect();
         let macs = record.into_iter().flat_map(macs_of).chain(guest.iter().flat_map(|g| &g.macs));
         let macs = macs.map(|mac| mac.to_uppercase()).collect();
         Self { cluster: None, group, vm, own, macs, previous: None }
@@ -217,7 +217,7 @@ impl<'a> AddressBook<'a> {
             }
             for record in cluster.records.iter().filter(|r| !diff.recreated.contains(&r.uid)) {
                 let holder = Holder::Record(cluster, record);
-                book.ips.extend(addresses_of(record).map(|ip| (ip, holder)));
+                book.ips.extend(record.addresses().map(|ip| (ip, holder)));
                 book.macs.extend(macs_of(record).map(|mac| (mac.to_uppercase(), holder)));
             }
         }
@@ -256,7 +256,7 @@ impl<'a> AddressBook<'a> {
         let Some(previous) = claim.previous else { return };
         let open = pools_of(&claim.vm.spec).zip(slots).filter(|(_, slot)| slot.is_none());
         for ((network, pool), slot) in open {
-            *slot = addresses_of(previous).find(|ip| {
+            *slot = previous.addresses().find(|ip| {
                 let in_range = pool.range.as_ref().is_some_and(|range| range.contains(ip));
                 in_range && self.blocked_until(network, pool, *ip).is_none()
             });

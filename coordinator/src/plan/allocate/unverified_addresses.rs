@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use crate::fleet::{AddressPool, Group, Network, Spanned, Vm};
 use crate::plan::cluster::{Cluster, Clusters, UnreadGuests, addresses_in};
-use crate::plan::model::{Input, Problems, addresses_of};
+use crate::plan::model::{Input, Problems};
 
 const REMEDY: &str = "`drover doctor` says which nodes are in trouble";
 
@@ -78,6 +78,6 @@ impl<'a> UnverifiedAddresses<'a> {
 
 fn has_address_in(cluster: &Cluster, subnet: IpNet) -> bool {
     let seen = cluster.guests.values().flat_map(|guest| addresses_in(guest));
-    let recorded = cluster.records.iter().flat_map(|record| addresses_of(record));
+    let recorded = cluster.records.iter().flat_map(|record| record.addresses());
     seen.chain(recorded).any(|ip| subnet.contains(&ip))
 }

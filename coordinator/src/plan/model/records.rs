@@ -1,6 +1,5 @@
 //! Builds the records of new guests, and answers questions about existing records.
 
-use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use drover_proto::{NodeId, Uid, VmName, Vmid, pb};
@@ -94,10 +93,6 @@ pub fn target_of(record: &GuestRecord) -> String {
         Some(vm) => format!("{}/{}", vm.fleet, record.name),
         None => record.name.to_string(),
     }
-}
-
-pub fn addresses_of(record: &GuestRecord) -> impl Iterator<Item = IpAddr> {
-    record.recipes().flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
 }
 
 pub fn settings_of(guest_spec: &pb::Recipe) -> &pb::Settings {

@@ -148,9 +148,7 @@ fn unconcerned_clusters(state: &State, fleet: &Fleet, name: &str) -> BTreeSet<Cl
                 clusters.remove(&node.cluster);
             }
         }
-        for record in
-            state.records.guests.values().filter(|it| plan::addresses_of(it).any(is_shared))
-        {
+        for record in subnets.iter().flat_map(|subnet| state.records.in_subnet(*subnet)) {
             clusters.remove(&record.cluster);
         }
     }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::firewall::set_key;
 
-use crate::plan::addresses_of;
 use crate::server::prelude::*;
 
 /// The keys of the sets that a record's firewall names.
@@ -26,7 +25,7 @@ pub fn by_key(records: &Records, guests: &[&GuestRecord]) -> BTreeMap<String, pb
     let members = fleets.into_iter().flat_map(|fleet| records.of_fleet(fleet));
     for record in members.filter(|it| it.state() != pb::report::State::Gone) {
         if let Some(set) = record.vm().and_then(|vm| sets.get_mut(&set_key(&vm.fleet, &vm.group))) {
-            set.extend(addresses_of(record));
+            set.extend(record.addresses());
         }
     }
     let listed = |set: BTreeSet<std::net::IpAddr>| pb::AddressSet {

@@ -260,6 +260,11 @@ impl GuestRecord {
         std::iter::once(&self.recipe).chain(others.map(|version| &version.recipe))
     }
 
+    /// Its static addresses, in any of those.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = std::net::IpAddr> {
+        self.recipes().flat_map(pb::Recipe::addresses).filter_map(|address| address.parse().ok())
+    }
+
     /// The VM as it is now, in this role.
     pub fn version(&self, role: &VmRole) -> VmVersion {
         VmVersion {

@@ -335,13 +335,13 @@ fn a_disk_that_is_added_during_the_hooks_of_an_expiry_suspends_it() {
     let bed = with_recorder(&["--nodes", "1"], "");
     bed.write("hold", "before_delete");
     bed.apply(
-        &fleet(&format!("web: {{vmid: 200, memory: 1G, expires: 1s, {ALL_HOOKS}}}")),
+        &fleet(&format!("web: {{vmid: 200, tags: [own], expires: 1s, {ALL_HOOKS}}}")),
         &["--allow", "delete", "--detach"],
     )
     .ok();
     waiting_hook(&bed);
-    bed.qm("pve1", &["set", "200", "--scsi3", "nfs:1", "--memory", "512"]).ok();
-    bed.await_vm("web-1", |vm| vm.more["restart_owed"] == true);
+    bed.qm("pve1", &["set", "200", "--scsi3", "nfs:1", "--tags", "other"]).ok();
+    bed.await_vm("web-1", |vm| vm.more["drifted"] == true);
     bed.write("hold", "");
     let vm = bed.await_vm("web-1", |vm| vm.phase == "Ready");
     assert!(vm.more["expires"]["suspended"].as_str().unwrap().contains("vm-200-disk"));
