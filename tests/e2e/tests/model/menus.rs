@@ -109,6 +109,7 @@ pub const SEQUELS: Menu = &[
     (3, "drover destroy {allow} {target}; drover apply {allow}"),
     (3, "drover replace {allow} {target}"),
     (3, "drover stop yes; drover start yes"),
+    (3, "drover restart yes {target}"),
     (1, "drover release yes {target}; drover apply {allow}"),
     (1, "drover doctor yes"),
     (1, "drover prune yes"),
@@ -117,6 +118,7 @@ pub const SEQUELS: Menu = &[
 /// Commands that erase disks or write to them.
 pub const STRAINS: Menu = &[
     (4, "drover replace {enough} {target}"),
+    (2, "drover restart yes {target}"),
     (3, "edit source {bootable}; drover apply {enough}"),
     (3, "drover destroy {allow} {target}; drover apply {allow}"),
     (2, "edit drop-disk {held}; drover apply {enough}"),

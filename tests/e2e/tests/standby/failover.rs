@@ -104,3 +104,31 @@ fn the_standby_finishes_the_apply_of_a_frozen_leader_which_thaws_into_a_standby(
     pair.await_roles("standby", "leader");
     finish(&pair, apply, &planned);
 }
+
+#[test]
+fn the_standby_repeats_a_hook_under_its_id_before_the_vm_stops() {
+    // Only its first run hangs.
+    let script = r#"cat >>"$0"; [ "$(wc -l <"$0")" -gt 1 ] || sleep 600"#;
+    let pair = Pair::with_settings("1", |bed| {
+        let command = serde_json::json!(["/bin/sh", "-c", script, bed.path("calls")]);
+        format!("[hooks.drain]\ncommand = {command}\nfleets = ['f']")
+    });
+    let bed = &pair.bed;
+    bed.image("a.qcow2", 64);
+    let group = "web: {image: ./a.qcow2, vmid: 200, hooks: {before_stop: drain}}";
+    bed.apply(&format!("version: 1\nfleet: f\ngroups: {{{group}}}"), &[]).ok();
+    bed.drover(&["restart", "f", "--yes", "--detach"]).ok();
+    let ids = || {
+        let text = std::fs::read_to_string(bed.path("calls")).unwrap_or_default();
+        let calls =
+            text.lines().filter_map(|it| serde_json::from_str::<serde_json::Value>(it).ok());
+        Vec::from_iter(calls.map(|it| it["id"].clone()))
+    };
+    let first = eventually("the hook", || ids().pop());
+    bed.sandbox("kill", &["coordinator"]).ok();
+    assert_eq!(bed.boots(200), 1);
+    pair.await_second_leading();
+    bed.await_agents();
+    bed.drover(&["watch", "f"]).ok();
+    assert_eq!((ids(), bed.boots(200)), (vec![first.clone(), first], 2));
+}

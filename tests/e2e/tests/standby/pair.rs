@@ -41,11 +41,16 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Each coordinator's sessions have its name: `first` or `second`.
     pub fn up(nodes: &str) -> Self {
+        Self::with_settings(nodes, |_| String::new())
+    }
+
+    /// Each coordinator's sessions have its name: `first` or `second`.
+    pub fn with_settings(nodes: &str, settings: impl FnOnce(&Bed) -> String) -> Self {
         let (bed, database) = (Bed::up(&["--nodes", nodes]), Database::up());
         let url = |name: &str| format!("{}?application_name={name}", database.url());
         bed.sandbox("kill", &["coordinator"]).ok();
+        bed.add_settings(&settings(&bed));
         bed.drover(&["store", "move", &url("first"), "--dir", FIRST]).ok();
         bed.sandbox("up", &[]).ok();
 
