@@ -25,6 +25,10 @@ fn a_restart_takes_running_vms_in_turn_and_a_vm_that_goes_down_in_the_pause_halt
     bed.qm("pve1", &["stop", "200"]).ok();
     drover(&bed, "watch lab").exits(1).says("halted at web-1").says("went down again");
     assert_eq!(boots(), [4, 2, 1]);
+    // The failed VM goes first, so that no second one is down beside it.
+    pause();
+    drover(&bed, "cancel lab --yes").ok();
+    assert_eq!(boots(), [5, 2, 1]);
 
     bed.apply(&file("all, protect: true"), &[]).ok();
     drover(&bed, "restart lab --yes").exits(1).says("protect: true");

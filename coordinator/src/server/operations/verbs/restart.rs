@@ -22,6 +22,8 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     };
     let role = match (vm.lifecycle().end(), vm.vm()) {
         (Some(EndState::Ready), Some(role)) => role,
+        // It takes the first turn, so that repeating the command takes no second VM down beside it.
+        (Some(EndState::Failed), Some(role)) if vm.errand.kind() == errand::Kind::Restart => role,
         (Some(EndState::Failed), _) => {
             return alone(
                 Reason::Locked,
