@@ -12,7 +12,7 @@ fn destroy_spares_a_stranger_under_our_old_vmid() {
     let bed = built(&[]);
     admin(&bed, "qm stop 700 && qm destroy 700");
     let theirs = stranger(&bed, 700);
-    bed.await_vm("web-1", |vm| vm.phase == "Missing" && detail(vm).contains("VM theirs on pve1"));
+    bed.await_vm("web-1", |vm| vm.phase == "Missing" && detail(vm).contains("another VM on pve1"));
 
     drover(&bed, "destroy f --yes").ok().says("already gone");
     theirs.assert_untouched(&bed);
@@ -64,7 +64,11 @@ fn a_fixed_vmid_taken_after_the_plan_fails_and_is_never_acted_on() {
     let bed = one_node(&[]);
     let (apply, theirs) = lose_the_race(&bed, "vmid: 700");
     assert_failed(&apply.exits(1).vms()[0], "VmidTaken", "700");
-    assert_failed(&drover(&bed, "retry f --yes --json").exits(1).vms()[0], "VmidTaken", "theirs");
+    assert_failed(
+        &drover(&bed, "retry f --yes --json").exits(1).vms()[0],
+        "VmidTaken",
+        "by another VM on pve1",
+    );
     drover(&bed, "doctor --fix");
     drover(&bed, "destroy f --yes").ok();
     theirs.assert_untouched(&bed);

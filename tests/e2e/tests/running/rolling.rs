@@ -25,14 +25,24 @@ fn a_restart_takes_running_vms_in_turn_and_a_vm_that_goes_down_in_the_pause_halt
     bed.qm("pve1", &["stop", "200"]).ok();
     drover(&bed, "watch lab").exits(1).says("halted at web-1").says("went down again");
     assert_eq!(boots(), [4, 2, 1]);
-    // The failed VM goes first, so that no second one is down beside it.
-    pause();
-    drover(&bed, "cancel lab --yes").ok();
-    assert_eq!(boots(), [5, 2, 1]);
 
     bed.apply(&file("all, protect: true"), &[]).ok();
     drover(&bed, "restart lab --yes").exits(1).says("protect: true");
     drover(&bed, "plan fleet.yaml --check").ok();
+}
+
+#[test]
+fn a_vm_whose_restart_has_failed_goes_first_so_that_no_second_one_is_down_beside_it() {
+    let bed = cluster(&["--nodes", "1"]);
+    let boots = || [200, 201].map(|vmid| bed.boots(vmid));
+    bed.apply(&fleet("web: {count: 2, vmid: 200}"), &[]).ok();
+    bed.fault(&["fail", "start", "no memory", "--count", "2", "--vmid", "200"]);
+    for _ in 0..2 {
+        drover(&bed, "restart lab --yes").exits(1).says("halted at web-1");
+        assert_eq!(boots(), [1, 1]);
+    }
+    drover(&bed, "restart lab --yes").ok();
+    assert_eq!(boots(), [2, 2]);
 }
 
 #[test]

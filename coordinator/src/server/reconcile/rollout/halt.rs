@@ -62,7 +62,7 @@ pub(super) fn halt(
     );
     let hint = match at.errand.kind() {
         _ if why.reason() == Reason::HookFailed => &why.hint,
-        pb::errand::Kind::Restart => "fix that VM and run the command again; it goes first",
+        pb::errand::Kind::Restart => "fix that VM, and then run the command again",
         pb::errand::Kind::Move => "run the command again when the cause is gone",
         _ => "apply the old file to go back, or a corrected one to go on",
     };
