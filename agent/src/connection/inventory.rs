@@ -61,7 +61,9 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         let (other_ca, other_mark) =
             other.filter(|_| mark.is_none()).map(|it| (it.ca, it.mark)).unzip();
         let ours = match mark.as_ref().filter(|_| here) {
-            Some(mark) => describe_ours(context, (&mark.uid, vmid, &config), began).await?,
+            Some(mark) => {
+                describe_ours(context, &enabled, (&mark.uid, vmid, &config), began).await?
+            }
             None => pb::Guest::default(),
         };
         let lock_holder = config.lock().filter(|_| here).and_then(|_| node.lock_holder(vmid));
@@ -156,6 +158,7 @@ async fn date_replicas(context: &Context, enabled: &[Storage], described: &mut [
 /// The drift, disks and protection of a guest that carries our marker.
 async fn describe_ours(
     context: &Context,
+    enabled: &[Storage],
     (uid, vmid, config): (&str, Vmid, &Config),
     since: Instant,
 ) -> io::Result<pb::Guest> {
@@ -165,7 +168,7 @@ async fn describe_ours(
     }
     let read = async |since| {
         let stamps = disks::read_stamps(&context.storages, vmid, config, since).await?;
-        disks::read(&context.node, (uid, vmid, config), &stamps, &history)
+        disks::read(&context.node, enabled, (uid, vmid, config), &stamps, &history)
             .map_err(|it| it.to_string())
     };
     // The listing that all guests share may be older than this one's newest disk.

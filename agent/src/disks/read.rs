@@ -12,6 +12,7 @@ use super::identify::identify;
 use super::ledger::Ledger;
 use super::list::Disks;
 use super::volume::{Volume, volumes_in};
+use crate::pve::storage::Storage;
 use crate::pve::{Config, Holder, Node, Stamps, StorageAccess};
 
 /// The stamps of a guest's own volumes, from reads of the storages that began no earlier than `since`.
@@ -39,9 +40,10 @@ pub fn are_all_stamped(stamps: &Stamps, vmid: Vmid, config: &Config) -> bool {
     !volumes_in(vmid, config, stamps).iter().any(|it| it.missing)
 }
 
-/// `config` is that of the guest with this uid, on this node.
+/// `config` is that of the guest with this uid, on this node, which has these `storages`.
 pub fn read(
     node: &Node,
+    storages: &[Storage],
     (uid, vmid, config): (&str, Vmid, &Config),
     stamps: &Stamps,
     history: &History,
@@ -53,7 +55,7 @@ pub fn read(
         _ => None,
     };
     let migrated = ledger.as_ref().is_some_and(|ledger| ledger.node != *node.name);
-    let evidence = CopyEvidence { node, storages: &node.storages()?, vmid, migrated };
+    let evidence = CopyEvidence { node, storages, vmid, migrated };
     let mut volumes = volumes_in(vmid, config, stamps);
     for Volume { drive, .. } in &mut volumes {
         let is_boot = || config.boot_disk().is_some_and(|boot| boot.key == drive.key);

@@ -13,7 +13,7 @@ use crate::figures::Figure::Time;
 use crate::figures::{Figures, median, timed};
 use crate::programs::{Sandbox, count};
 
-const RUNS: u32 = 15;
+const RUNS: usize = 15;
 /// Lets the coordinator and the node finish with the last command.
 const BETWEEN_RUNS: Duration = Duration::from_millis(500);
 
@@ -48,15 +48,14 @@ pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<(
         "`drover scale` by one VM, beside {vms} VMs on {nodes} nodes; medians of {RUNS}"
     ));
     let (crowd, sandbox) = (Crowd::new(options)?, Sandbox::up(dir, &[])?);
-    let (operator, mut size) = (&sandbox.operator, 1);
+    let operator = &sandbox.operator;
     operator.make_small_image()?;
     operator.apply(FLEET, "Ready")?;
     // The whole command, and what of it was not `qm`.
-    let mut grow = || {
+    let grow = || {
         let (mut wholes, mut rests) = (Vec::new(), Vec::new());
-        for _ in 0..RUNS {
+        for size in 2..=RUNS + 1 {
             std::thread::sleep(BETWEEN_RUNS);
-            size += 1;
             let logged = sandbox.agent_log()?.len();
             let (reply, took) =
                 timed(|| operator.json(&["scale", "ci/runner", &size.to_string(), "--yes"]))?;
@@ -67,6 +66,8 @@ pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<(
             rests.push(took.saturating_sub(time_in_qm(&sandbox.agent_log()?[logged..])?));
             wholes.push(took);
         }
+        // The node's survey grows with its VMs, so both rounds begin with one.
+        operator.json(&["scale", "ci/runner", "1", "--allow", "delete", "--yes"])?;
         Ok((wholes, rests))
     };
     figures.note("beyond its qm calls, with no other VMs", Time(median(grow()?.1)));

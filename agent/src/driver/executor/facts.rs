@@ -152,7 +152,8 @@ pub async fn disks(exec: &mut Executor, config: &Config) -> Result<Disks> {
         }
     };
     let vm = (exec.guest.order.uid.as_str(), vmid, config);
-    let disks = disks::read(&exec.context.node, vm, &cached.stamps, &exec.disk_history())?;
+    let node = &exec.context.node;
+    let disks = disks::read(node, &node.storages()?, vm, &cached.stamps, &exec.disk_history())?;
     exec.guest.stamps = Some(cached);
     exec.guest.entry.report.holdings = Some(disks.holdings(config));
     Ok(disks)

@@ -36,11 +36,14 @@ pub struct Activity<'a> {
 
 impl<'a> Activity<'a> {
     pub fn of(state: &'a State) -> Self {
+        let mut nodes = state.records.nodes.keys();
+        // Comparing the two lists is much quicker than looking each node up.
+        let all_connected = nodes.clone().eq(state.links.keys());
         Self {
             state,
             rollouts: Rollouts::of(&state.records),
             unready: UnreadyGroups::of(&state.records),
-            any_disconnected: !state.records.nodes.keys().all(|node| state.is_expected(node)),
+            any_disconnected: !all_connected && !nodes.all(|node| state.is_expected(node)),
             blocking_nodes: GroupCache::default(),
             rollout_can_advance: GroupCache::default(),
         }
