@@ -25,6 +25,10 @@ use drover_proto::Size;
 
 use crate::figures::Figures;
 
+// The planner is timed in this process, and so with the coordinator's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Scenario {
     /// The planner alone, on one cluster, at the full size and at a tenth
