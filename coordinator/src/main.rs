@@ -1,4 +1,4 @@
-// glibc keeps freed memory in each thread's own arena, which doubles a busy coordinator's size.
+// glibc keeps freed memory in each thread's own arena, where it is half of a busy coordinator's size.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
