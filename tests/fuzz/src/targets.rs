@@ -20,8 +20,13 @@ fn everything() -> pb::Settings {
         ipv4: Some("192.0.2.9/24".into()),
         ..Default::default()
     };
-    let disk =
-        pb::DataDisk { name: "data".into(), storage: "nas".into(), bytes: 1 << 30, keep: true };
+    let disk = pb::DataDisk {
+        name: "data".into(),
+        storage: "nas".into(),
+        bytes: 1 << 30,
+        keep: true,
+        ..Default::default()
+    };
     pb::Settings {
         memory_mib: Some(1024),
         cpu: Some("max".into()),
