@@ -23,12 +23,20 @@ pub fn identify(
     let mut made: Vec<Option<LedgerEntry>> = vec![None; volumes.len()];
     let mut lost: Vec<&LedgerEntry> = entries.iter().collect();
     let is_recorded = |it: &Volume| entries.iter().any(|entry| entry.is_of(it));
+    // A data disk may have the slot or the name of a system disk that is gone, and has the better claim.
+    let may_hold_data = |it: &Volume| {
+        let is_data =
+            |name: String| history.data_disks.contains(&name) || history.protection.keeps(&name);
+        it.drive.serial().is_some_and(is_data)
+            || entries.iter().any(|entry| !entry.name.is_empty() && entry.could_be_copied_to(it))
+    };
     let is_copy = |entry: &LedgerEntry, it: &Volume| {
         let remains = volumes.iter().any(|it| entry.is_of(it));
         let original = if remains { Original::Remains } else { Original::Gone };
         // A replace puts a new disk where the old one was, and leaves that as unused too.
         let is_replaced = remains && history.open_swap().is_some();
         entry.could_be_copied_to(it)
+            && !(entry.name.is_empty() && may_hold_data(it))
             && !is_recorded(it)
             && !is_replaced
             && was_copied(entry, it, original)

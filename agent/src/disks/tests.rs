@@ -91,6 +91,24 @@ fn a_copy_that_proxmox_made_is_the_same_disk_and_its_original_is_not() {
 }
 
 #[test]
+fn the_copy_of_a_data_disk_is_never_taken_for_a_system_disk_that_is_gone() {
+    // The roles after a migration, with the data disk recorded where the boot disk once was, or not yet recorded.
+    let copied = |config: &str, is_recorded: bool| {
+        let mut entries = built().entries();
+        entries.sort_by_key(|it| it.name.clone());
+        let data = entries.pop().filter(|_| is_recorded);
+        let (slot, volume) = ("scsi0".to_owned(), "s:vm-100-disk-0".to_owned());
+        entries.extend(data.map(|it| LedgerEntry { slot, volume, ..it }));
+        let volumes = volumes_in(Vmid::MIN, &Config::parse(config.as_bytes()), &stamps(&[(0, 9)]));
+        roles(&identify(&entries, volumes, &history(), |_, _, _| true))
+    };
+    let attached = "scsi0: s:vm-100-disk-0,serial=db,size=4G\n";
+    assert_eq!(copied(attached, true), "scsi0 kept");
+    assert_eq!(copied(attached, false), "scsi0 kept");
+    assert_eq!(copied("unused0: s:vm-100-disk-0\n", true), "unused0 kept");
+}
+
+#[test]
 fn without_a_ledger_a_disk_that_is_younger_than_the_build_stays() {
     assert_eq!(roles(&built()), "scsi0 system, scsi1 system, scsi2 kept");
     let config = format!("{VM}tpmstate0: s:vm-100-disk-3\n");
