@@ -36,7 +36,7 @@ pub fn identify(
         // A replace puts a new disk where the old one was, and leaves that as unused too.
         let is_replaced = remains && history.open_swap().is_some();
         entry.could_be_copied_to(it)
-            && !(entry.name.is_empty() && may_hold_data(it))
+            && (!entry.name.is_empty() || !may_hold_data(it))
             && !is_recorded(it)
             && !is_replaced
             && was_copied(entry, it, original)
