@@ -180,19 +180,14 @@ impl<'a> Differ<'a, '_> {
             let overridden = (!Arc::ptr_eq(&vm.spec, &group.spec)).then(of_spec);
             let desired = applied_config::of_vm(overridden.as_ref().unwrap_or(&common), vm);
             let is_covered = self.covers(&group.name, &vm.name);
+            let existing =
+                |RecordedVm { cluster, record, role }: RecordedVm<'a>, desired, status| {
+                    let guest = cluster.guest_of(record);
+                    ExistingVm { group, vm, record, role, guest, desired, status, is_covered }
+                };
             let (kind, why, previous) = match self.recorded.remove(vm.name.as_str()) {
-                Some(RecordedVm { cluster, record, role }) if !is_covered => {
-                    let (guest, status) = (cluster.guest_of(record), VmStatus::Normal);
-                    self.diff.existing.push(ExistingVm {
-                        group,
-                        vm,
-                        record,
-                        role,
-                        guest,
-                        desired,
-                        status,
-                        is_covered,
-                    });
+                Some(old) if !is_covered => {
+                    self.diff.existing.push(existing(old, desired, VmStatus::Normal));
                     continue;
                 }
                 None if !is_covered => continue,
@@ -220,19 +215,7 @@ impl<'a> Differ<'a, '_> {
                     }
                     VmStatus::Absent(kind, why) => (kind, why, Some(old.record)),
                     status => {
-                        let RecordedVm { cluster, record, role } = old;
-                        let guest = cluster.guest_of(record);
-                        let it = ExistingVm {
-                            group,
-                            vm,
-                            record,
-                            role,
-                            guest,
-                            desired,
-                            status,
-                            is_covered,
-                        };
-                        self.diff.existing.push(it);
+                        self.diff.existing.push(existing(old, desired, status));
                         continue;
                     }
                 },

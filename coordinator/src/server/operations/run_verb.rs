@@ -37,8 +37,7 @@ pub async fn run(
     let (needs_inventories, target) = {
         let records = &coordinator.read().records;
         let target = Target::exact(records, scope, &path)?;
-        let mut vms = records.guests.values().filter(|vm| target.contains(vm));
-        (vms.any(operation.needs_inventories), target)
+        (target.vms(records).into_iter().any(operation.needs_inventories), target)
     };
     let inventories =
         if needs_inventories { agents::inventories(coordinator).await } else { Inventories::new() };

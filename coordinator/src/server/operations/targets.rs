@@ -43,7 +43,7 @@ impl<'a> Targets<'a> {
         let groups = || fleet.groups.iter().map(|group| group.name.as_str());
         let names = || {
             let vms = fleet.groups.iter().flat_map(|group| &group.vms).map(|vm| vm.name.as_str());
-            let recorded = records.vms().filter(|(_, vm)| vm.fleet == *fleet.name);
+            let recorded = records.of_fleet(&fleet.name).filter_map(|it| Some((it, it.vm()?)));
             groups()
                 .chain(vms)
                 .chain(recorded.flat_map(|(it, vm)| [vm.group.as_str(), it.name.as_str()]))
