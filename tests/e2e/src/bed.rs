@@ -21,6 +21,15 @@ impl Bed {
         bed
     }
 
+    /// Has the template 900, whose disk is on `nfs`.
+    pub fn with_template(options: &[&str]) -> Self {
+        let bed = Self::up(options);
+        let template = "boot: order=scsi0\nmemory: 1024\nname: gold\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n\
+                        scsi0: nfs:900/base-900-disk-0.raw,size=8M\ntemplate: 1\n";
+        bed.place("pve1", 900, template);
+        bed
+    }
+
     pub(crate) fn unmade() -> Self {
         Self { home: tempfile::Builder::new().prefix("drover-").tempdir().unwrap() }
     }

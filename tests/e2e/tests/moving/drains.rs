@@ -5,7 +5,7 @@ use std::fs;
 
 use drover_e2e::Bed;
 
-use crate::{assert_tidy, cluster, drover, fleet};
+use crate::{assert_tidy, drover, fleet};
 
 const SIXTY: &str = "\
 cp: {count: 3, spread: node, storage: local-lvm}
@@ -33,7 +33,7 @@ fn assert_rules_always_held(bed: &Bed) {
 
 #[test]
 fn every_node_is_drained_and_returned_in_turn_with_no_rule_broken_and_no_vm_stopped() {
-    let bed = cluster(&["--nodes", "4"]);
+    let bed = Bed::with_template(&["--nodes", "4"]);
     let homes = || BTreeMap::from_iter(bed.guests().into_iter().map(|(vmid, it)| (vmid, it.node)));
     let vms = bed.apply(&fleet(SIXTY), &[]).ok().vms();
     let (before, replicas) = (homes(), bed.tasks("qmigrate").len());
@@ -52,8 +52,10 @@ fn every_node_is_drained_and_returned_in_turn_with_no_rule_broken_and_no_vm_stop
 
 #[test]
 fn a_group_that_would_break_its_rule_stays_until_relaxed_and_is_then_reported_until_mended() {
-    let (bed, file) =
-        (cluster(&["--nodes", "2"]), fleet("cp: {count: 2, spread: node}\n  web: {count: 2}"));
+    let (bed, file) = (
+        Bed::with_template(&["--nodes", "2"]),
+        fleet("cp: {count: 2, spread: node}\n  web: {count: 2}"),
+    );
     bed.apply(&file, &[]).ok();
     drover(&bed, "node drain pve2 --yes")
         .exits(1)
@@ -80,7 +82,7 @@ fn a_group_that_would_break_its_rule_stays_until_relaxed_and_is_then_reported_un
 
 #[test]
 fn a_vm_that_cannot_move_live_is_stopped_only_with_consent() {
-    let bed = cluster(&["--nodes", "2", "--node", "pve2:cpu=milan"]);
+    let bed = Bed::with_template(&["--nodes", "2", "--node", "pve2:cpu=milan"]);
     bed.apply(&fleet("a: {vmid: 200, cpu: host}"), &[]).ok();
     let drain = format!("node drain {} --yes", bed.guest(200).node);
     drover(&bed, &drain).says("--allow restart");

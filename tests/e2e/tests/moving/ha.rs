@@ -4,7 +4,7 @@ use std::fs;
 
 use drover_e2e::Bed;
 
-use crate::{cluster, drover, fleet};
+use crate::{drover, fleet};
 
 const GROUPS: &str = "\
 db: {count: 2, vmid: 200, spread: node, ha: {rules: true}}
@@ -32,7 +32,7 @@ fn ha_manager(bed: &Bed, line: &str) {
 
 #[test]
 fn ve_9_gets_rules_that_follow_the_file_and_other_rules_stay() {
-    let bed = cluster(&["--nodes", "4", "--pve", "9"]);
+    let bed = Bed::with_template(&["--nodes", "4", "--pve", "9"]);
     bed.place("pve1", 500, "name: theirs\n");
     ha_manager(&bed, "add vm:500 --state stopped");
     ha_manager(&bed, "rules add node-affinity theirs --resources vm:500 --nodes pve1");
@@ -62,7 +62,7 @@ fn ve_9_gets_rules_that_follow_the_file_and_other_rules_stay() {
 
 #[test]
 fn ve_8_gets_a_group_for_the_nodes_and_a_warning_for_the_rest() {
-    let bed = cluster(&["--nodes", "4"]);
+    let bed = Bed::with_template(&["--nodes", "4"]);
     bed.apply(&fleet(GROUPS), &[]).ok().says("on Proxmox VE 8 it knows `nodes`, but not `spread`");
     let groups = entries(&bed, "groups", "drover-");
     assert!(

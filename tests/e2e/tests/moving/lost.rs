@@ -2,7 +2,7 @@
 
 use drover_e2e::{Bed, eventually};
 
-use crate::{cluster, drover, fleet, found, label, pause};
+use crate::{drover, fleet, found, label, pause};
 
 const ON_PVE2: &str = "\
 shared: {vmid: 200, storage: nfs, onboot: true}
@@ -10,7 +10,7 @@ shared: {vmid: 200, storage: nfs, onboot: true}
 const LOST: &str = "node lost pve2 --powered-off --yes";
 
 fn on_pve2(groups: &str) -> Bed {
-    let bed = cluster(&["--nodes", "3"]);
+    let bed = Bed::with_template(&["--nodes", "3"]);
     let others =
         |verb| ["pve1", "pve3"].map(|node| drover(&bed, &format!("node {verb} {node}")).ok());
     others("cordon");
@@ -131,7 +131,7 @@ fn a_vm_whose_node_died_while_it_migrated_is_started_afresh_and_runs_once() {
 
 #[test]
 fn a_vm_is_recovered_again_when_the_node_that_took_it_dies_too() {
-    let bed = cluster(&["--nodes", "5"]);
+    let bed = Bed::with_template(&["--nodes", "5"]);
     bed.apply(&fleet("a: {vmid: 200, nodes: [pve2, pve3, pve4]}"), &[]).ok();
     lose(&bed, "node-down", "pve2");
     pause(&bed, "start", "begin", "node lost pve2 --powered-off");

@@ -9,15 +9,6 @@ mod replicas;
 
 use drover_e2e::{Bed, Ran, eventually};
 
-/// Has the template 900, whose disk is on `nfs`.
-fn cluster(options: &[&str]) -> Bed {
-    let bed = Bed::up(options);
-    let template = "boot: order=scsi0\nmemory: 1024\nname: gold\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n\
-                    scsi0: nfs:900/base-900-disk-0.raw,size=8M\ntemplate: 1\n";
-    bed.place("pve1", 900, template);
-    bed
-}
-
 fn fleet(groups: &str) -> String {
     format!(
         "version: 1\nfleet: lab\ndefaults: {{template: 900, clone: full}}\ngroups:\n  {groups}\n"

@@ -2,14 +2,14 @@
 
 use drover_e2e::Bed;
 
-use crate::{assert_tidy, cluster, drover, fleet, found, label, pause};
+use crate::{assert_tidy, drover, fleet, found, label, pause};
 
 const DB: &str = "db: {vmid: 200, storage: local-lvm, pool: lab, cloud_init: {packages: [htop]}, \
                   data_disks: [{name: data, size: 8M, keep: true}]}";
 
 /// `DB` on `pve1` of two nodes.
 fn one_vm() -> Bed {
-    let bed = cluster(&["--nodes", "2"]);
+    let bed = Bed::with_template(&["--nodes", "2"]);
     bed.sandbox("run", &["pve1", "pvesh", "create", "/pools", "--poolid", "lab"]).ok();
     drover(&bed, "node cordon pve2").ok();
     bed.apply(&fleet(DB), &[]).ok();

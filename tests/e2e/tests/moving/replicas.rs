@@ -5,7 +5,7 @@ use std::fs;
 use drover_e2e::{Bed, eventually};
 
 use crate::lost::lose;
-use crate::{assert_tidy, cluster, drover, fleet, found, label};
+use crate::{assert_tidy, drover, fleet, found, label};
 
 const DB: &str = "db: {vmid: 200, storage: local-zfs, replicate: {to: 1, schedule: '*/5'}, data_disks: [{name: data, size: 8M, keep: true}]}";
 
@@ -25,7 +25,7 @@ fn holders(bed: &Bed) -> Vec<String> {
 
 #[test]
 fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_it_goes() {
-    let bed = cluster(&["--nodes", "3"]);
+    let bed = Bed::with_template(&["--nodes", "3"]);
     bed.apply(&fleet(DB), &[]).ok();
     let (home, target) = (bed.guest(200).node, replicate(&bed));
     let third = bed.nodes().into_iter().find(|it| ![&home, &target].contains(&it)).unwrap();
@@ -56,7 +56,7 @@ fn a_replicated_vm_moves_between_its_holders_and_takes_its_replica_with_it_when_
 
 #[test]
 fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
-    let bed = cluster(&["--nodes", "3"]);
+    let bed = Bed::with_template(&["--nodes", "3"]);
     bed.apply(&fleet(&DB.replace("vmid", "nodes: [pve2, pve3], protect: true, vmid")), &[]).ok();
     label(&bed, 200, "scsi1", "replicated");
     let (home, target) = (bed.guest(200).node, replicate(&bed));
@@ -74,7 +74,7 @@ fn a_lost_node_s_vm_runs_from_its_replica_and_no_disk_is_asked_for() {
 #[test]
 fn a_kept_disk_comes_from_its_replica_when_the_system_disk_has_none_and_a_failing_job_is_a_warning()
 {
-    let bed = cluster(&["--nodes", "3"]);
+    let bed = Bed::with_template(&["--nodes", "3"]);
     bed.apply(&fleet(&DB.replace("vmid", "nodes: [pve2, pve3], vmid")), &[]).ok();
     label(&bed, 200, "scsi1", "accounts");
     let (home, target) = (bed.guest(200).node, replicate(&bed));

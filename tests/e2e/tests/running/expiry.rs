@@ -11,7 +11,7 @@ fn hours_left(bed: &Bed, name: &str) -> u64 {
 
 #[test]
 fn a_vm_goes_when_its_time_is_up_and_the_next_apply_makes_it_again() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     bed.apply(&fleet("old: {vmid: 200}"), &[]).ok();
     let file = fleet(
         "old: {vmid: 200, expires: 2d}\n  new: {expires: 4h, data_disks: [{name: tmp, size: 8M}]}",
@@ -47,7 +47,7 @@ fn a_vm_goes_when_its_time_is_up_and_the_next_apply_makes_it_again() {
 
 #[test]
 fn it_takes_nothing_protected_or_kept_and_no_volume_that_its_plan_has_not_named_or_made() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let groups = |protect| {
         format!(
             "added: {{vmid: 200, expires: 1h}}\n  flagged: {{vmid: 201, expires: 1h}}\n  replaced: {{expires: 1h}}\n  \
@@ -77,7 +77,7 @@ fn it_takes_nothing_protected_or_kept_and_no_volume_that_its_plan_has_not_named_
 
 #[test]
 fn neither_a_jump_of_the_date_nor_an_older_store_deletes_early() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let file = fleet("web: {expires: 1h}");
     bed.apply(&file, DELETE).ok();
     let (state, copy) = (bed.dir().join("coordinator"), bed.path("copy"));

@@ -186,7 +186,7 @@ fn a_cancel_ends_the_hook_takes_back_the_deletion_and_announces_the_vm_again() {
 
 #[test]
 fn a_hook_is_bounded_in_time_and_output_and_only_its_fleets_may_name_it() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let flood = script(
         &bed,
         "flood",
@@ -238,7 +238,7 @@ fn a_url_is_posted_to_and_only_a_success_of_that_very_request_counts() {
             .unwrap();
         }
     });
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     bed.without_coordinator(|| {
         bed.add_settings(&format!(
             "[hooks.dns]\nurl = 'http://me:hunter2@{address}/in?key=hunter2'\nfleets = ['*']"

@@ -15,15 +15,6 @@ use std::path::PathBuf;
 use drover_e2e::{Bed, Ran, eventually};
 use serde_json::Value;
 
-/// Has the template 900, whose disk is on `nfs`.
-fn cluster(options: &[&str]) -> Bed {
-    let bed = Bed::up(options);
-    let template = "boot: order=scsi0\nmemory: 1024\nname: gold\nnet0: virtio=BC:24:11:00:00:01,bridge=vmbr0\n\
-                    scsi0: nfs:900/base-900-disk-0.raw,size=8M\ntemplate: 1\n";
-    bed.place("pve1", 900, template);
-    bed
-}
-
 fn named_fleet(name: &str, groups: &str) -> String {
     format!(
         "version: 1\nfleet: {name}\ndefaults: {{template: 900, clone: full}}\ngroups:\n  {groups}\n"
@@ -63,7 +54,7 @@ const ALL_HOOKS: &str =
 
 /// A cluster whose coordinator has the hook `note`, with these further settings.
 fn with_recorder(options: &[&str], more: &str) -> Bed {
-    let bed = cluster(options);
+    let bed = Bed::with_template(options);
     let (program, folder) = (script(&bed, "recorder", RECORDER), bed.path(""));
     bed.without_coordinator(|| {
         bed.add_settings(&format!(

@@ -9,7 +9,7 @@ const AS_CI: &[&str] = &["--config", "ci.toml"];
 
 #[test]
 fn a_quota_counts_all_its_fleets_and_there_is_no_way_round_it() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     drover(&bed, "operator add ci --max-memory 128").exits(2).says("a number and a unit");
     drover(&bed, "operator add ci --max-vms 3 --max-memory 4G --max-disk 1G --bridges vmbr1").ok();
     let file = |name, keys: &str| {
@@ -44,7 +44,7 @@ fn a_quota_counts_all_its_fleets_and_there_is_no_way_round_it() {
 
 #[test]
 fn a_vm_counts_with_its_old_size_until_it_has_shrunk() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     drover(&bed, "operator add ci --max-memory 4G").ok();
     let file = |name, memory| named_fleet(name, &format!("web: {{memory: {memory}}}"));
     bed.apply(&file("a", "4G"), AS_CI).ok();
@@ -61,7 +61,7 @@ fn a_vm_counts_with_its_old_size_until_it_has_shrunk() {
 #[test]
 fn twenty_pipelines_at_once_never_exceed_one_quota_and_leave_nothing() {
     const QUOTA: usize = 12;
-    let bed = cluster(&["--nodes", "2"]);
+    let bed = Bed::with_template(&["--nodes", "2"]);
     drover(&bed, &format!("operator add ci --fleets ci-* --max-vms {QUOTA}")).ok();
     let (is_over, refusals) = (AtomicBool::new(false), AtomicUsize::new(0));
     let pipeline = |number: usize| {
@@ -113,7 +113,7 @@ fn twenty_pipelines_at_once_never_exceed_one_quota_and_leave_nothing() {
 
 #[test]
 fn no_error_or_warning_tells_a_limited_operator_the_name_of_another_vm() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     bed.place(
         "pve1",
         300,

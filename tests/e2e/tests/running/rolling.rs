@@ -4,7 +4,7 @@ use crate::*;
 
 #[test]
 fn a_restart_takes_running_vms_in_turn_and_a_vm_that_goes_down_in_the_pause_halts_it() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let file = |rollout: &str| fleet(&format!("web: {{count: 3, vmid: 200, rollout: {rollout}}}"));
     let boots = || [200, 201, 202].map(|vmid| bed.boots(vmid));
     bed.apply(&file("{pause: 1s}"), &[]).ok();
@@ -33,7 +33,7 @@ fn a_restart_takes_running_vms_in_turn_and_a_vm_that_goes_down_in_the_pause_halt
 
 #[test]
 fn a_vm_whose_restart_has_failed_goes_first_so_that_no_second_one_is_down_beside_it() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let boots = || [200, 201].map(|vmid| bed.boots(vmid));
     bed.apply(&fleet("web: {count: 2, vmid: 200}"), &[]).ok();
     bed.fault(&["fail", "start", "no memory", "--count", "2", "--vmid", "200"]);
@@ -47,7 +47,7 @@ fn a_vm_whose_restart_has_failed_goes_first_so_that_no_second_one_is_down_beside
 
 #[test]
 fn a_restart_that_is_cancelled_after_the_shutdown_starts_the_vm_again() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     bed.apply(&fleet("web: {count: 2, vmid: 200}"), &[]).ok();
     bed.fault(&["pause", "shutdown", "end"]);
     drover(&bed, "restart lab --yes --detach").ok();
@@ -63,7 +63,7 @@ fn a_restart_that_is_cancelled_after_the_shutdown_starts_the_vm_again() {
 
 #[test]
 fn a_target_limits_the_apply_whatever_the_rest_would_need_and_says_what_is_left() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     bed.apply(&fleet("web: {count: 2, vmid: 200}\n  db: {protect: true}\n  old: {}"), &[]).ok();
     let next = |db: &str| {
         fleet(&format!(
@@ -91,7 +91,7 @@ fn a_target_limits_the_apply_whatever_the_rest_would_need_and_says_what_is_left(
 
 #[test]
 fn a_pattern_names_fleets_or_their_parts_and_only_those_of_the_operator() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     for name in ["ci-1", "ci-2", "ci-x", "prod"] {
         bed.apply(&named_fleet(name, "web: {start: false}\n  db: {start: false}"), &[]).ok();
     }

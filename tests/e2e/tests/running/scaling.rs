@@ -14,7 +14,7 @@ fn runners(bounds: &str) -> String {
 
 #[test]
 fn the_size_is_remembered_and_names_stay_around_a_gap() {
-    let bed = cluster(&["--nodes", "1"]);
+    let bed = Bed::with_template(&["--nodes", "1"]);
     let file = runners("{min: 2, max: 5}");
     bed.apply(&file, &[]).ok();
     // Neither drift nor a missing VM of another group is any of its business.
@@ -98,7 +98,7 @@ fn it_needs_no_file_or_secret_from_zero_after_a_prune_and_a_restore_and_destroy_
 
 #[test]
 fn callers_at_once_never_overshoot_not_even_while_a_vm_is_still_being_deleted() {
-    let bed = cluster(&["--nodes", "2"]);
+    let bed = Bed::with_template(&["--nodes", "2"]);
     bed.apply(&runners("{min: 0, max: 4}"), &[]).ok();
     std::thread::scope(|scope| {
         (0..6).for_each(|_| _ = scope.spawn(|| drover(&bed, "scale lab/run 4 --yes").ok()));
