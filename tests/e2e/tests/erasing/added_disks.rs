@@ -24,8 +24,14 @@ fn cloned_from(template: &str) -> Bed {
         bed.place("pve1", vmid, format!("name: {name}\n{boot}\n{more}template: 1\n"));
     }
     bed.apply(&clone_of(template), &[]).ok();
-    qm(&bed, "stop 100");
+    by_hand(&bed, "stop 100", "Stopped");
     bed
+}
+
+/// Waits for the coordinator to hear of it, or a later look could still find the phase before.
+fn by_hand(bed: &Bed, line: &str, phase: &str) {
+    qm(bed, line);
+    bed.await_vm("web-1", |vm| vm.phase == phase);
 }
 
 /// Proxmox gives the administrator's disk the name that the template's had.
@@ -33,7 +39,7 @@ fn with_own_disk_for_the_templates() -> Bed {
     let bed = cloned_from("two-disks");
     qm(&bed, "set 100 --delete scsi1 --force 1");
     qm(&bed, "set 100 --scsi1 local-lvm:2");
-    qm(&bed, "start 100");
+    by_hand(&bed, "start 100", "Ready");
     fingerprint(&bed, VM, "scsi1");
     bed
 }
@@ -41,7 +47,7 @@ fn with_own_disk_for_the_templates() -> Bed {
 fn with_added_tpm() -> Bed {
     let bed = cloned_from("plain");
     qm(&bed, ADD_TPM);
-    qm(&bed, "start 100");
+    by_hand(&bed, "start 100", "Ready");
     fingerprint(&bed, VM, "tpmstate0");
     bed
 }
