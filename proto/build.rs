@@ -18,6 +18,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)]")
         .message_attribute(".", "#[serde(default)]")
         .field_attribute(".drover.v1.Failure.message", PROSE)
+        .field_attribute(
+            ".drover.v1.Failure.output",
+            r#"#[serde(skip_serializing_if = "Vec::is_empty")]"#,
+        )
         .field_attribute(".drover.v1.Report.detail", PROSE)
         .skip_debug(
             ["Assignment", "LocalValue", "JoinToken", "Readiness"]

@@ -55,7 +55,15 @@ pub fn with_failure(document: Value, failure: Option<&pb::Failure>) -> Value {
         "message": failure.map(|it| &it.message),
         "hint": failure.and_then(|it| non_empty(&it.hint)),
     });
-    merged(document, fields)
+    failure.into_iter().fold(merged(document, fields), with_output)
+}
+
+/// Adds what a guest has printed, if the failure has any.
+pub fn with_output(document: Value, failure: &pb::Failure) -> Value {
+    match failure.output.is_empty() {
+        true => document,
+        false => merged(document, json!({"output": failure.output})),
+    }
 }
 
 pub fn bytes(progress: Option<pb::Progress>) -> Value {
@@ -81,7 +89,7 @@ pub fn vm(vm: &pb::VmStatus) -> Value {
         "progress": vm.progress.map(|it| bytes(Some(it))),
         "ips": vm.ips, "warnings": vm.warnings, "conditions": conditions,
         "drift": each(&vm.drift, difference), "drifted": has_drifted(vm),
-        "restart_owed": owes_restart(vm), "broken_rules": vm.broken_rules, "expires": vm.expiry.as_ref().map(expiry),
+        "bakes": vm.bakes, "restart_owed": owes_restart(vm), "broken_rules": vm.broken_rules, "expires": vm.expiry.as_ref().map(expiry),
     });
     with_failure(document, vm.failure.as_ref())
 }

@@ -1,5 +1,6 @@
 //! What cloud-init needs outside a VM's config: snippet files, and the password's hash.
 
+pub mod bake_report;
 mod password;
 pub mod snippets;
 

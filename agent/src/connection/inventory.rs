@@ -130,7 +130,7 @@ pub async fn take(context: &Context, request: &pb::Survey) -> io::Result<pb::Inv
         live_cas: super::peers::live_cas(context),
         cpu_model,
         cpu_flags,
-        host: Some(pb::Host { qemu_version, refused, ..node.describe_host()? }),
+        host: Some(pb::Host { qemu_version, refused, can_bake: true, ..node.describe_host()? }),
         trouble: context.save_failure.lock().clone().unwrap_or_default().message,
     })
 }

@@ -137,6 +137,17 @@ impl Guest {
         self.is_new() && !self.has(Condition::Configured)
     }
 
+    /// A baking VM has said that its disk is finished. It must never boot again.
+    pub fn has_baked(&self) -> bool {
+        self.order.bakes() && self.condition(Condition::Ready).is_some()
+    }
+
+    /// A baking VM has booted, and has not finished.
+    pub fn is_half_baked(&self) -> bool {
+        let has_booted = self.entry.booted || self.condition(Condition::Started).is_some();
+        self.order.bakes() && has_booted && !self.has_baked()
+    }
+
     /// From now on only this very machine is ours, not a copy of it under the same VMID.
     pub fn note_created(&mut self, config: &Config) {
         // A migrating replica may be made more than once, and its target may hear of only the first.
@@ -154,7 +165,7 @@ impl Guest {
         (report.smbios_uuid, report.conditions, report.ips, report.settled_revision) =
             Default::default();
         (report.swap, report.system_disks, report.holdings, report.protection) = Default::default();
-        self.stamps = None;
+        (self.stamps, self.entry.booted) = (None, false);
         self.merge_protection();
     }
 

@@ -135,9 +135,13 @@ impl Order {
         self.operation.moving()
     }
 
-    /// A base, preset, replica or scratch VM, which holds no user's data.
+    pub fn bakes(&self) -> bool {
+        !self.spec.bakes.is_empty()
+    }
+
+    /// A base, preset, replica, scratch VM or baking VM, which holds no user's data.
     pub fn is_disposable(&self) -> bool {
-        self.spec.template || self.spec.scratch
+        self.spec.template || self.spec.scratch || self.bakes()
     }
 
     /// The guest as commands name it, such as `prod/web-3`.

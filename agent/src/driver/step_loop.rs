@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::executor::{
-    Executor, claim, command, crash_point, decide, erase_gate, firewall, image, readiness,
+    Executor, bake, claim, command, crash_point, decide, erase_gate, firewall, image, readiness,
 };
 use super::rollback::{self, reopen};
 use super::steps::{self, Action, Need, Seen};
@@ -21,7 +21,7 @@ const MAX_DECISION_AGE: Duration = Duration::from_millis(20);
 pub async fn run_step(exec: &mut Executor, step: Step) -> Result {
     exec.guest.entry.report.step = step.to_string();
     exec.guest.entry.report.progress = None;
-    if !matches!(step, Step::Fetch | Step::Snippets | Step::Ready | Step::Claim | Step::Firewall) {
+    if step.is_done_by_commands() {
         return run_commands(exec, step).await;
     }
     // Snippets are written in a moment, or time out.
@@ -30,6 +30,8 @@ pub async fn run_step(exec: &mut Executor, step: Step) -> Result {
     match step {
         Step::Fetch => image::fetch(exec).await?,
         Step::Snippets => place_snippets(exec).await?,
+        Step::Bake => bake::watch(exec).await?,
+        Step::Export => bake::export(exec).await?,
         Step::Claim => claim::claim(exec).await?,
         Step::Firewall => {
             // It has no command, but is held to the same checks of owner and locks.

@@ -90,7 +90,7 @@ impl ImageCache {
 }
 
 /// Gives what `qemu-img` printed, or its stderr.
-async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::Failure> {
+pub(super) async fn qemu_img(arguments: &[&OsStr]) -> Result<Result<Vec<u8>, String>, pb::Failure> {
     let mut command = tokio::process::Command::new("qemu-img");
     let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|error| {

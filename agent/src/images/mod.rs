@@ -1,5 +1,6 @@
 //! The node's copies of images, and the files on its storages that serve as images.
 
+mod export;
 mod import;
 mod prefetch;
 mod pull;
@@ -126,8 +127,8 @@ impl ImageCache {
         if free.0 >= needed.saturating_add(KEEP_FREE.0) {
             return Ok(());
         }
-        let message =
-            format!("it needs {}; {free} is left, and {KEEP_FREE} is kept free", Size(needed));
+        let needs = if needed > 0 { format!("it needs {}; ", Size(needed)) } else { String::new() };
+        let message = format!("{needs}{free} is left, and {KEEP_FREE} is kept free");
         Err(io::Error::new(io::ErrorKind::StorageFull, message))
     }
 }

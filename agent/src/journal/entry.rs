@@ -22,6 +22,9 @@ pub struct Entry {
     /// The last revision in which it was seen shut down, so that a restart that is resumed is not made twice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stopped_in: Option<u64>,
+    /// A baking VM's one boot has been begun.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub booted: bool,
     pub open: Option<OpenStep>,
     /// The last step, if its command was killed before its worker could be seen, which may have gone on for a while.
     pub cut_short: Option<OpenStep>,

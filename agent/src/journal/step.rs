@@ -40,11 +40,19 @@ pub enum Step {
     CloudInit,
     Firewall,
     Replicate,
+    Bake,
+    Export,
 }
 
 impl Step {
     pub(crate) fn creates_guest(self) -> bool {
         matches!(self, Self::Import | Self::Clone)
+    }
+
+    /// The others are the agent's own work.
+    pub(crate) fn is_done_by_commands(self) -> bool {
+        use Step::{Bake, Claim, Export, Fetch, Firewall, Ready, Snippets};
+        !matches!(self, Fetch | Snippets | Ready | Claim | Firewall | Bake | Export)
     }
 
     /// For a while its guest's config is only a lock, with nothing that says who owns it.
@@ -69,7 +77,7 @@ mod tests {
     fn the_names_are_a_stored_format() {
         let names = "fetch import clone migrate template snippets configure grow start ready pool ha \
                      shutdown restore detach move fit discard mark unmark leave-ha stop destroy record \
-                     delete-snapshots claim move-disk move-vm ha-rules cloud-init firewall replicate";
+                     delete-snapshots claim move-disk move-vm ha-rules cloud-init firewall replicate bake export";
         assert_eq!(Vec::from_iter(Step::iter().map(|step| step.to_string())).join(" "), names);
         for (step, name) in Step::iter().zip(names.split(' ')) {
             assert_eq!(serde_json::to_value(step).unwrap(), name);

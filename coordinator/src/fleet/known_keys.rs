@@ -57,6 +57,20 @@ pub const IMAGE: &[MapKey] = &[
     ("file", "A path relative to the fleet file; uploaded once", Text),
     ("volume", "A file already on a node, as in local:iso/x.img", Text),
     ("checksum", "sha256:HEX, sha512:HEX or the URL of a checksum list", Text),
+    ("from", "The image to bake this one from", Text),
+    ("bake", "What one VM does to that image, once", Map("bake")),
+];
+
+pub const BAKE: &[MapKey] = &[
+    ("packages", "Installed first", List(&Text)),
+    ("upgrade", "Upgrade all packages", Flag),
+    ("run", "Shell commands or scripts, run in turn as root", List(&SECRET)),
+    ("disk", "Grow the image to this size; a bare number is GiB", Size),
+    ("network", "A key of networks, for the baking VM", Text),
+    ("storage", "For the baking VM's disk", Text),
+    ("memory", "Of the baking VM; a bare number is MiB", Size),
+    ("cores", "Of the baking VM", Number(1, 512)),
+    ("timeout", "How long it may take, as in 20m", Text),
 ];
 
 fn with_options(keys: &[MapKey], table: &[Tuning]) -> Vec<MapKey> {

@@ -21,6 +21,8 @@ pub const NODES: usize = 250_000;
 pub const EXPANDED_BYTES: usize = 16 * MIB;
 /// Files and inherited settings, counted once for each group or override that uses them.
 pub const SETTINGS_BYTES: usize = 96 * MIB;
+/// Images with `bake`.
+pub const BAKES: usize = 100;
 pub const GROUPS: usize = 1_000;
 pub const VMS: u32 = drover_proto::vm_settings::MAX_VMS;
 /// A longer line, as in minified JSON, is not quoted: that takes far more memory than the line.

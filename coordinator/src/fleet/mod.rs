@@ -5,6 +5,7 @@
 //! each group and each override as a layer, and the layers are merged into one `VmSpec` per VM. Every
 //! step notes its errors in the `Reader` and goes on.
 
+pub mod bake;
 pub mod firewall;
 mod input;
 mod known_keys;
@@ -71,6 +72,7 @@ mod read {
 /// The parts of a fleet file, and how they combine.
 mod sections {
     mod availability;
+    pub mod bakes;
     pub mod cloud_init;
     pub mod cross_checks;
     mod firewall;

@@ -14,7 +14,7 @@ use super::read::{Field, Fields, Layered, Reader, references, values};
 use super::sections::group::{self, FleetContext, GroupDraft};
 use super::sections::layers::{Definitions, GroupLayer};
 use super::sections::operating::Count;
-use super::sections::{cross_checks, images, networks};
+use super::sections::{bakes, cross_checks, images, networks};
 use super::text::{has_private_key, quoted, suggest};
 use super::yaml::tree::{Node, Position};
 use super::{Bounds, Fleet, Input, Redactions, Secret, Span, Spanned, known_keys, limits};
@@ -123,10 +123,17 @@ fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource, reach: Reach) -
     let vmids = f.read("vmids", |it| r.value(it, values::vmid_range)).into_option();
     let base_vmids = f.read("base_vmids", |it| r.value(it, values::vmid_range)).into_option();
     let vars = section(f.read("vars", |it| vars(r, it))).unwrap_or_default();
-    let definitions = Definitions {
-        images: section(f.read("images", |it| images::section(r, it))),
-        networks: section(f.read("networks", |it| networks::section(r, it))),
-    };
+    let (networks, mut baked) =
+        (section(f.read("networks", |it| networks::section(r, it))), Vec::new());
+    let images =
+        section(f.read("images", |it| images::section(r, it, networks.as_ref(), &mut baked)));
+    let request = source.bake.as_ref();
+    // An entry with an error may be the one that was asked for.
+    let is_broken = |name: &str| images.as_ref().is_none_or(|all| all.get(name) == Some(&None));
+    if let Some(request) = request.filter(|it| !is_broken(&it.image)) {
+        bakes::check_request(r, request, &baked);
+    }
+    let definitions = Definitions { images, networks };
     let defaults = section(f.read("defaults", |it| GroupLayer::read(r, it, &definitions)));
     let defaults = defaults.unwrap_or_else(GroupLayer::unreadable);
 
@@ -172,7 +179,11 @@ fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource, reach: Reach) -
     // The checks between groups are worth having even when the fleet's name is not.
     let named = name.is_some();
     let name = name.or_else(|| "fleet".parse().ok().map(Spanned::nowhere))?;
-    let mut fleet = Fleet { name, vmids, base_vmids, vars, groups, broken_groups, flawed: false };
+    let users =
+        bakes::Users { groups: &groups, defaults: &defaults, cluster: cluster.as_ref(), request };
+    let bakes = bakes::in_use(baked, &users);
+    let mut fleet =
+        Fleet { name, vmids, base_vmids, vars, groups, bakes, broken_groups, flawed: false };
     cross_checks::check(r, &mut fleet);
     for group in &mut fleet.groups {
         if let Some(Bounds { min, .. }) = group.bounds {
@@ -181,6 +192,9 @@ fn fleet(r: &mut Reader, root: &Field, source: &pb::FleetSource, reach: Reach) -
         }
     }
     mark_flawed_groups(&mut fleet, r.errors.paths());
+    if let Some(request) = request {
+        fleet.keep_only_bake(&request.image);
+    }
     named.then_some(fleet)
 }
 

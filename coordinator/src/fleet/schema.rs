@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use super::known_keys::{self, MapKey};
 
 /// Each `Shape::Map`: its name, its keys, and which of them it requires.
-fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 21] {
+fn definitions() -> [(&'static str, &'static [MapKey], &'static [&'static str]); 22] {
     [
         ("group", &known_keys::GROUP, &[]),
         ("override", &known_keys::OVERRIDE, &[]),
         ("image", known_keys::IMAGE, &[]),
+        ("bake", known_keys::BAKE, &[]),
         ("network", &known_keys::NETWORK, &["bridge"]),
         ("cloud_init", known_keys::CLOUD_INIT, &[]),
         ("ready", known_keys::READY, &[]),
@@ -152,6 +153,7 @@ mod tests {
     fn the_manual_names_every_key() {
         let manual = concat!(
             include_str!("../../../docs/fleet-file.md"),
+            include_str!("../../../docs/baking.md"),
             include_str!("../../../docs/hardware.md"),
             include_str!("../../../docs/firewall.md")
         );

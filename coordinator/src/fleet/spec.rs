@@ -9,16 +9,20 @@ use std::time::Duration;
 
 use drover_proto::vm_settings::{Plain, Value};
 use drover_proto::{
-    ClusterName, FleetName, GroupName, NodeName, Size, StorageId, VmName, Vmid, VmidRange, WebUrl,
-    pb,
+    ClusterName, FleetName, GroupName, ImageKey, NodeName, Size, StorageId, VmName, Vmid,
+    VmidRange, WebUrl, pb,
 };
 use ipnet::IpNet;
 use strum::{Display, EnumString};
 
+use super::bake::Bake;
 use super::firewall::Firewall;
 use super::{Span, Spanned, placeholders};
 
-const GUEST_AGENT: &str = "qemu-guest-agent";
+/// Whether an entry of `packages` is QEMU's guest agent, in whatever version.
+pub(crate) fn is_guest_agent(package: &str) -> bool {
+    package.split(['=', '/', ':']).next() == Some("qemu-guest-agent")
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fleet {
@@ -29,6 +33,8 @@ pub struct Fleet {
     pub vars: BTreeMap<String, Secret>,
     /// In the file's order. A key that had an error is left out of its group, so the rest is still checked.
     pub groups: Vec<Group>,
+    /// The baked images that it uses, each after the one that it is baked from.
+    pub bakes: Vec<Bake>,
     /// Groups too broken to check further. Their VMs must not be taken for removed.
     pub broken_groups: BTreeSet<String>,
     /// The file has errors, so a plan of it serves only to find more.
@@ -168,6 +174,8 @@ pub struct VmSpec {
     pub expires: Option<Spanned<u32>>,
     /// The VM exists already, under its VMID, and its name is only drover's handle for it.
     pub adopted: bool,
+    /// The key of the image that the VM exists to bake.
+    pub bakes: Option<ImageKey>,
     /// Keys left out because of an error. The planner reports nothing that only their defaults would cause.
     pub broken: Vec<&'static str>,
 }
@@ -252,6 +260,13 @@ pub enum Source {
     None,
 }
 
+impl Source {
+    /// Whether it was baked with the guest agent among its `packages`.
+    pub fn has_guest_agent(&self) -> bool {
+        matches!(self, Self::Image(it) if matches!(*it.origin, ImageOrigin::Baked(Baked { has_guest_agent: true, .. })))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {
     /// Its key under `images`, or else its file name.
@@ -266,6 +281,15 @@ pub enum ImageOrigin {
     /// As the first file would write it; a key of `FleetSource.images`.
     File(String),
     Volume(String),
+    /// By one of `Fleet::bakes`.
+    Baked(Baked),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Baked {
+    /// Its key under `images`.
+    pub name: String,
+    pub has_guest_agent: bool,
 }
 
 impl fmt::Display for ImageOrigin {
@@ -273,6 +297,7 @@ impl fmt::Display for ImageOrigin {
         match self {
             Self::Url(url) => url.fmt(f),
             Self::File(text) | Self::Volume(text) => f.write_str(text),
+            Self::Baked(baked) => write!(f, "baked {}", baked.name),
         }
     }
 }
@@ -419,8 +444,7 @@ impl CloudInit {
     }
 
     pub fn installs_guest_agent(&self) -> bool {
-        !self.raw
-            && self.packages.iter().any(|it| it.split(['=', '/', ':']).next() == Some(GUEST_AGENT))
+        !self.raw && self.packages.iter().any(|it| is_guest_agent(it))
     }
 }
 
@@ -455,9 +479,9 @@ impl Vm {
 }
 
 impl Fleet {
-    /// Every use of an image, by a group or by an override in it.
+    /// Every use of an image, by a group, an override in it or a bake.
     pub fn images(&self) -> impl Iterator<Item = (&Group, &Arc<Image>)> {
-        self.groups.iter().flat_map(|group| {
+        self.groups.iter().chain(self.bakes.iter().map(|bake| &bake.group)).flat_map(|group| {
             let overridden = group.possible_vms().map(|vm| &vm.spec);
             let overridden = overridden.filter(|spec| spec.source != group.spec.source);
             std::iter::once(&group.spec).chain(overridden).filter_map(move |spec| {
@@ -467,6 +491,16 @@ impl Fleet {
                 }
             })
         })
+    }
+
+    /// For `image bake`: leaves no group, and only the bakes that lead to that image, which comes last.
+    pub(crate) fn keep_only_bake(&mut self, name: &str) {
+        let is_named =
+            |it: &&Bake| matches!(&*it.image.origin, ImageOrigin::Baked(it) if it.name == name);
+        let source_of = |bake: &&Bake| self.bakes.iter().find(|it| it.image == bake.from);
+        let chain = std::iter::successors(self.bakes.iter().find(is_named), source_of);
+        (self.bakes, self.groups) = (chain.cloned().collect(), Vec::new());
+        self.bakes.reverse();
     }
 }
 
@@ -495,7 +529,7 @@ impl VmSpec {
             protect: false, options: BTreeMap::new(), adopted: false, broken: Vec::new(),
             boot_disk_options: Options::default(), ha_options: Options::default(), replicate: None,
             firewall: None, smbios: BTreeMap::new(),
-            hooks: BTreeMap::new(), expires: None,
+            hooks: BTreeMap::new(), expires: None, bakes: None,
         }
     }
 

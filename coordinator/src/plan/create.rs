@@ -47,7 +47,9 @@ pub fn create_vms<'a>(
         let Draft { new, vmid, ips, .. } = draft;
         let namesake = foreign.get(new.vm.name.as_str()).map(|guest| cluster.describe(guest));
         check_name_and_mac(new, namesake, &mut cx.problems);
-        let Some(vmid) = vmid else { continue };
+        let own = new.vm.spec.bakes.as_ref().map(|_| resources.ids.base_vmid());
+        let own = own.and_then(|vmid| vmid.map_err(|problem| cx.problems.errors.add(problem)).ok());
+        let Some(vmid) = vmid.or(own) else { continue };
         let template = draft.placement.as_ref().and_then(|it| it.fit().strategy.template_guest());
         windows_vms.extend(is_windows(&new.vm.spec, template).then_some(new));
         let documents = cx.documents(new.group, new.vm, vmid, ips, template);
@@ -114,7 +116,10 @@ fn vm_record<'a>(
     let role = Role::Vm(vm_role(&input.fleet.name, group, vm, config));
     let uid = ids.vm_uid(vmid, input.fleet, vm);
     let mut record = GuestRecord {
-        vmids: may_be_renumbered(vm).then(|| ids.vmids.range(input)),
+        vmids: match spec.bakes {
+            Some(_) => Some(ids.base_vmids),
+            None => may_be_renumbered(vm).then(|| ids.vmids.range(input)),
+        },
         recipe: pb::Recipe {
             origin: Some(clone.origin),
             node: strategy.node.name().to_owned(),

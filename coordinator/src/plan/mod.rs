@@ -12,7 +12,7 @@
 //! `recover/` is a second entry point, which rebuilds lost records from the VMs' markers, and `moves/`
 //! a third, for the commands that move VMs without a file. `rules.rs` says which placement rules are broken.
 //!
-//! `scaling.rs` first chooses the VMs of a group with bounds. `expiry.rs` comes last, and `quota.rs` judges the result.
+//! `scaling.rs` first chooses the VMs of a group with bounds, and `bakes.rs` adds those that bake. `expiry.rs` comes last, and `quota.rs` judges the result.
 //!
 //! Every stage continues after an error, so that one run reports them all. Groups are planned in
 //! the order of their names, so their order in the file decides nothing.
@@ -20,6 +20,7 @@
 mod adopt;
 mod allocate;
 mod amendments;
+pub(crate) mod bakes;
 mod cluster;
 mod context;
 mod create;

@@ -17,7 +17,7 @@ use super::model::{Input, Plan, Problems, list};
 use super::placement::{Capacity, Forecast, place_vms};
 use super::sources::TemplateCopies;
 use super::update::{check_rules, update_vms};
-use super::{expiry, namesakes};
+use super::{bakes, expiry, namesakes};
 use crate::store::Scope;
 
 /// What it would take to make the clusters match the fleet, or every reason why they cannot.
@@ -56,6 +56,7 @@ pub fn plan_part(
     if let Some(warning) = namesakes::warning(input, scope) {
         problems.warnings.add(warning);
     }
+    bakes::suggest(&diff, &mut problems);
     let addresses = assign_addresses(input, &clusters, &diff, &mut problems);
     let mut cx = Context { input, diff: &diff, addresses: &addresses, plan, problems };
     for cluster in clusters.values().filter(|cluster| diff.clusters.contains(cluster.name)) {

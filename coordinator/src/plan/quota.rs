@@ -76,7 +76,8 @@ pub fn check(
             "the size of the disk of {} is not known, so it cannot be held against your quota",
             vm.name
         );
-        failures.push(refuse(message, "set `disk`"));
+        let hint = if vm.baked_image().is_some() { "set `disk` in `bake`" } else { "set `disk`" };
+        failures.push(refuse(message, hint));
     }
     let gained = vms()
         .filter(|_| !quota.bridges.is_empty())
@@ -88,7 +89,10 @@ pub fn check(
             list(&quota.bridges),
             list(forbidden)
         );
-        failures.push(refuse(message, "give each group `networks` on those bridges"));
+        failures.push(refuse(
+            message,
+            "give each group `networks`, and each `bake` a `network`, on those bridges",
+        ));
     }
     failures
 }

@@ -40,11 +40,12 @@ impl Target {
             None => Self::Fleet(path.trim_end_matches('/').to_owned()),
             Some((fleet, part)) => Self::Part(fleet.to_owned(), part.to_owned()),
         };
-        let is_scaled = |fleet: &FleetRecord| {
-            scope.covers(&fleet.name)
-                && fleet.scaled.keys().any(|group| target.has_group(&fleet.name, group))
+        let stands_alone = |fleet: &FleetRecord| {
+            let has_failed = !fleet.failed_bakes.is_empty() && target.has_fleet(&fleet.name);
+            let is_scaled = fleet.scaled.keys().any(|group| target.has_group(&fleet.name, group));
+            scope.covers(&fleet.name) && (has_failed || is_scaled)
         };
-        let exists = records.fleets.values().any(is_scaled)
+        let exists = records.fleets.values().any(stands_alone)
             || visible(records, scope).any(|record| target.contains(record));
         if exists { Ok(target) } else { Err(target.not_found(records, scope)) }
     }

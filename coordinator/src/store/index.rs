@@ -52,6 +52,7 @@ impl Key {
 fn is_at_rest(guest: &GuestRecord) -> bool {
     matches!(guest.lifecycle(), Lifecycle::Idle(EndState::Ready | EndState::Stopped))
         && !matches!(guest.role, Role::Scratch { .. })
+        && !guest.is_baking()
         && !guest.settling
         && !guest.still_needs_donor()
         && guest.hooks.failure.is_none()

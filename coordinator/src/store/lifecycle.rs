@@ -115,7 +115,14 @@ impl GuestRecord {
 
     /// Whether work is under way or queued, or a hook is due.
     pub fn is_busy(&self) -> bool {
-        !matches!(self.lifecycle(), Lifecycle::Idle(_)) || self.next_hook().is_some()
+        !matches!(self.lifecycle(), Lifecycle::Idle(_))
+            || self.next_hook().is_some()
+            || self.is_baking()
+    }
+
+    /// Whether it is a baking VM whose deletion has yet to be ordered, which follows any end of its work.
+    pub fn is_baking(&self) -> bool {
+        self.baked_image().is_some() && !self.is_leaving()
     }
 
     /// Whether it is being brought to its guest spec, and so may wait for an image, a template or a

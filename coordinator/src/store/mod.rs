@@ -25,7 +25,7 @@ pub use model::expiry::Expiry;
 pub use model::fleet::{FleetRecord, ScaledGroup};
 pub use model::guest::{GroupKey, GuestRecord, QueuedChange, Reservation, Role, VmRole, VmVersion};
 pub use model::hooks::{Cause, HookCall, HookState};
-pub use model::image::{ImageRecord, ImageSource};
+pub use model::image::{BakeRecord, BakeState, ImageRecord, ImageSource};
 pub use model::node::{NodeRecord, TokenRecord, TokenScope};
 pub use model::operator::{OperatorRecord, Scope};
 pub use model::url_key::UrlKey;

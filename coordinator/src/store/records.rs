@@ -60,6 +60,11 @@ impl Records {
         })
     }
 
+    /// The VM that is baking an image.
+    pub(crate) fn baker_of(&self, key: &str) -> Option<&GuestRecord> {
+        self.restless().find(|it| it.is_baking() && it.baked_image() == Some(key))
+    }
+
     /// A node of the guest's cluster.
     pub(crate) fn node_of(&self, guest: &GuestRecord, name: &str) -> Option<&NodeRecord> {
         self.nodes.get(&guest.node_id(name)?)

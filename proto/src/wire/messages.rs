@@ -9,7 +9,7 @@ impl pb::Failure {
         // A message often ends in the words of a library or of Proxmox.
         let mut message = message.into();
         crate::web_url::hide_credentials(&mut message);
-        Self { reason: reason.into(), message, hint: hint.into() }
+        Self { reason: reason.into(), message, hint: hint.into(), output: Vec::new() }
     }
 }
 

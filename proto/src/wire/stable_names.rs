@@ -45,6 +45,7 @@ stable_names! { action::Kind {
     Unspecified "unspecified", Create "create", Delete "delete", Retry "retry", Amend "amend",
     Import "import", Replicate "replicate", Cancel "cancel", Change "change", Restart "restart",
     Replace "replace", Revert "revert", Start "start", Stop "stop", Adopt "adopt", Release "release", Move "move",
+    Bake "bake",
 }}
 
 stable_names! { act_request::Verb {
@@ -92,9 +93,9 @@ mod tests {
             "Unspecified Pending Provisioning Ready Stopped Updating Deleting Failed Missing Unknown"
         );
         assert_eq!(
-            names::<action::Kind>(16),
+            names::<action::Kind>(18),
             "unspecified create delete retry amend import replicate cancel change restart replace \
-             revert start stop adopt release"
+             revert start stop adopt release move bake"
         );
         assert_eq!(
             names::<act_request::Verb>(11),

@@ -12,6 +12,7 @@ mod light_node;
 mod load;
 mod planning;
 mod programs;
+mod replacing;
 mod scaling;
 mod stages;
 
@@ -37,6 +38,8 @@ enum Scenario {
     Load,
     /// `drover scale` on a sandbox node, beside the agents and VMs of `load`
     Scale,
+    /// `drover replace` of a whole fleet on a sandbox node, and of a tenth of it
+    Replace,
     /// A real agent in the sandbox whose VMs are all at rest
     Idle,
     /// A compressed image from a loopback URL onto a sandbox node
@@ -60,6 +63,8 @@ struct Options {
     /// How often a light agent takes its VMs a step further
     #[arg(long, default_value = "500")]
     step_ms: NonZeroU32,
+    #[arg(long, default_value = "300")]
+    replace_vms: NonZeroU32,
     #[arg(long, default_value = "200")]
     idle_vms: NonZeroU32,
     /// How long the idle agent is measured
@@ -90,6 +95,7 @@ fn measure(options: &Options, figures: &mut Figures) -> anyhow::Result<()> {
             Scenario::Plan => planning::measure(options, figures),
             Scenario::Load => load::measure(options, dir.path(), figures),
             Scenario::Scale => scaling::measure(options, dir.path(), figures),
+            Scenario::Replace => replacing::measure(options, dir.path(), figures),
             Scenario::Idle => idle::measure(options, dir.path(), figures),
             Scenario::Image => image::measure(options, dir.path(), figures),
         }?;

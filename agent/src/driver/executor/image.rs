@@ -6,7 +6,7 @@ use drover_proto::pb::image_supply::Source;
 use drover_proto::{ImageKey, pb};
 
 use super::Executor;
-use crate::driver::{Halt, Presence, Reason, Result, Wait, fail, invalid, retry};
+use crate::driver::{Halt, Presence, Reason, Result, fail, invalid, retry};
 use crate::images::{FetchError, peek};
 
 pub async fn fetch(exec: &mut Executor) -> Result {
@@ -50,10 +50,7 @@ async fn pull(exec: &mut Executor, blob: &pb::Blob) -> Result<PathBuf> {
     if let Some(path) = context.images.cached(blob) {
         return Ok(path);
     }
-    exec.show_wait(Wait::Other, "waiting for the coordinator, which has the image");
-    let mut channels = context.channel.subscribe();
-    let connected = async { channels.wait_for(Option::is_some).await.ok()?.clone() };
-    let channel = exec.unless_superseded(connected).await?.ok_or(Halt::Superseded)?;
+    let channel = exec.channel("which has the image").await?;
     exec.show("receiving the image");
     let (vmid, report) = (exec.guest.vmid().get(), &exec.guest.entry.report);
     let show = |progress| {

@@ -1,6 +1,7 @@
 //! A driver's I/O: reads the facts that steps ask for, passes their commands through the erase gate,
 //! records each in the journal, and runs and follows it.
 
+pub mod bake;
 pub mod claim;
 pub mod command;
 pub mod erase_gate;

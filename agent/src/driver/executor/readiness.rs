@@ -9,8 +9,7 @@ use drover_proto::{WebUrl, pb};
 use serde_json::Value;
 
 use super::Executor;
-use crate::driver::ownership::{Presence, marker_lost};
-use crate::driver::{Condition, Goal, Halt, OperationKind, Reason, Result, fail};
+use crate::driver::{Condition, Goal, OperationKind, Reason, Result, fail};
 use crate::pve::{Config, GuestAgent};
 use crate::settings::format_duration;
 
@@ -25,11 +24,7 @@ pub async fn wait(exec: &mut Executor) -> Result {
     let agent = GuestAgent { node: &context.node, vmid };
     let mut probe = Probe { ready, agent, ips: Vec::new(), answered: false, command: None };
     loop {
-        let config = match exec.presence()? {
-            Presence::Ours(config) => config,
-            Presence::MarkerLost => return Err(Halt::Failed(marker_lost(&exec.guest))),
-            _ => return Err(Halt::Lost),
-        };
+        let config = exec.own_config()?;
         if !exec.is_running() && config.lock().is_none() {
             let message = "it stopped before it was ready";
             return fail(Reason::GuestFailed, message, "`drover retry` starts it again");

@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use drover_proto::{Vmid, logging, now_ms};
 use tokio::sync::watch;
+use tonic::transport::Channel;
 
 use crate::context::Context;
 use crate::disks::History;
 use crate::driver::steps::checks::WHEN_DONE_HINT;
-use crate::driver::{Goal, Guest, Halt, Order, Presence, Reason, Result, Wait, retry};
+use crate::driver::{Goal, Guest, Halt, Order, Presence, Reason, Result, Wait, marker_lost, retry};
 use crate::journal::{CallRecord, Target};
 use crate::pve::{Config, Holder, remote};
 use crate::queue::Permit;
@@ -58,6 +59,23 @@ impl Executor {
             biased;
             _ = orders.wait_for(|order| order.as_ref().is_none_or(|order| order.revision > revision)) => Err(Halt::Superseded),
             done = work => Ok(done),
+        }
+    }
+
+    /// Waits for a connection to the coordinator. `purpose` says what for.
+    pub async fn channel(&mut self, purpose: &str) -> Result<Channel> {
+        self.show_wait(Wait::Other, format!("waiting for the coordinator, {purpose}"));
+        let mut channels = self.context.channel.subscribe();
+        let connected = async { channels.wait_for(Option::is_some).await.ok()?.clone() };
+        self.unless_superseded(connected).await?.ok_or(Halt::Superseded)
+    }
+
+    /// The guest's config, for a step that waits on a guest which has been started.
+    pub fn own_config(&self) -> Result<Config> {
+        match self.presence()? {
+            Presence::Ours(config) => Ok(config),
+            Presence::MarkerLost => Err(Halt::Failed(marker_lost(&self.guest))),
+            _ => Err(Halt::Lost),
         }
     }
 

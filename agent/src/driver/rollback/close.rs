@@ -11,8 +11,9 @@ use crate::pve::{Config, Upid, no_quorum};
 /// Closes the step that an earlier agent or attempt left open. The steps then find what is still to do.
 pub async fn recover(exec: &mut Executor) -> Result {
     if exec.guest.entry.open.is_none() {
-        exec.guest.entry.open =
-            reopen::unfinished_arrival(exec)?.or(reopen::unfinished_move(exec)?);
+        exec.guest.entry.open = (reopen::unfinished_arrival(exec)?)
+            .or(reopen::unfinished_move(exec)?)
+            .or(reopen::interrupted_bake(exec)?);
     }
     let Some(open) = &exec.guest.entry.open else { return Ok(()) };
     exec.guest.entry.report.step = open.step.to_string();

@@ -2,7 +2,7 @@
 
 use crate::disks::Ledger;
 use crate::driver::executor::Executor;
-use crate::driver::{Guest, Presence, Reason, Result, retry};
+use crate::driver::{Goal, Guest, Presence, Reason, Result, retry};
 use crate::journal::{Footprint, OpenStep, Step};
 use crate::pve::{Config, Drive};
 
@@ -66,6 +66,16 @@ pub fn unfinished_move(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
         Ledger::find(&config.description, &order.uid).is_some_and(|it| it.node == **node);
     Ok(((config.lock() == Some("migrate") || exec.is_running()) && !has_rested)
         .then(|| open(exec, Step::MoveVm, std::iter::empty())))
+}
+
+/// A bake that stopped while nobody watched, as in a power cut, begins again with a fresh clone.
+pub fn interrupted_bake(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
+    let guest = &exec.guest;
+    if guest.order.goal != Goal::Present || !guest.is_half_baked() || exec.is_running() {
+        return Ok(None);
+    }
+    let is_ours = matches!(exec.presence()?, Presence::Ours(config) if config.lock().is_none());
+    Ok(is_ours.then(|| OpenStep { scrapping: true, ..open(exec, Step::Bake, std::iter::empty()) }))
 }
 
 fn open<'a>(exec: &Executor, step: Step, storages: impl Iterator<Item = &'a str>) -> OpenStep {

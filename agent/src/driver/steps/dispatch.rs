@@ -67,6 +67,8 @@ fn for_own_guest(step: Step, guest: &mut Guest, seen: &Seen) -> Decision {
         | Step::Fetch
         | Step::Snippets
         | Step::Ready
+        | Step::Bake
+        | Step::Export
         | Step::Claim
         | Step::Firewall => Ok(Need::Done),
     }

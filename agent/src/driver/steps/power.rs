@@ -30,7 +30,8 @@ pub fn start(guest: &mut Guest, seen: &Seen) -> Decision {
         guest.set(Condition::Started, true);
         return Ok(Need::Done);
     }
-    if !should_start(guest) {
+    // A second boot would give a baked disk an identity again.
+    if !should_start(guest) || guest.has_baked() {
         return Ok(Need::Done);
     }
     if guest.is_half_swapped() {
@@ -55,6 +56,7 @@ pub fn start(guest: &mut Guest, seen: &Seen) -> Decision {
         return Err(Halt::Failed(no_boot_disk(guest, &why)).into());
     }
     guest.set(Condition::Ready, false);
+    guest.entry.booted = guest.order.bakes();
     if !guest.is_building() {
         guest.entry.report.ips = config.with_pending().cloud_init_addresses();
     }

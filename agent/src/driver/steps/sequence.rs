@@ -6,6 +6,7 @@
 //! preset   Clone ─ Configure ─ Grow ─ Template
 //! VM       Clone ┄ Snippets ─ Configure ─ Record ─ Grow ─ Start ─ Ready ─ Pool ─ Ha
 //! scratch  Clone ┄ Configure
+//! baking   Clone ┄ Snippets ─ Configure ─ Grow ─ Start ─ Bake ─ Export
 //!
 //! update   Snippets ─ Configure ─ Record ─ Grow ─ Shutdown ─ Start ─ Ready ─ Discard ─ Record ─ Pool ─ Ha
 //! replace  Shutdown ─ DeleteSnapshots ─ Restore ─ Detach ─ Move ─ Fit ─ as update
@@ -70,8 +71,10 @@ pub fn steps_for(order: &Order) -> Vec<Step> {
         (Step::Template, spec.template),
         // Settings go in first, so that one which Proxmox refuses costs no downtime.
         (Step::Shutdown, runs && !builds),
-        (Step::Start, runs),
+        (Step::Start, runs || order.bakes()),
         (Step::Ready, runs),
+        (Step::Bake, order.bakes()),
+        (Step::Export, order.bakes()),
         (Step::Discard, runs && !builds && !only_moves),
         (Step::Record, !builds),
         (Step::Pool, configures && settings.pool.is_some()),

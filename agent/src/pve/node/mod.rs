@@ -138,7 +138,7 @@ impl Node {
         self.process_of(vmid).is_some()
     }
 
-    /// Connects to one of a running VM's sockets: `qga` or `qmp`.
+    /// Connects to one of a running VM's sockets: `qga`, `qmp` or a serial port.
     pub(crate) async fn connect(
         &self,
         vmid: Vmid,

@@ -2,6 +2,7 @@
 #
 # abilities         what each storage can do
 # owners VOLUME...  the VMID that each volume belongs to, or null
+# activate VOLUME   makes it readable, as before a copy, and gives its path and format
 use strict;
 use warnings;
 
@@ -45,12 +46,22 @@ sub owner_of {
     return $vmid ? int $vmid : undef;
 }
 
+sub activate {
+    my ($config, $volume) = @_;
+    PVE::Storage::activate_volumes($config, [$volume]);
+    my $format = (PVE::Storage::parse_volname($config, $volume))[6];
+    return { path => scalar PVE::Storage::path($config, $volume), format => $format // 'raw' };
+}
+
 my ($question, @volumes) = @ARGV;
 PVE::Cluster::cfs_update(1);
 my $config = PVE::Storage::config();
 my %answers;
 if ($question eq 'owners') {
     $answers{$_} = eval { owner_of($config, $_) } for @volumes;
+}
+elsif ($question eq 'activate') {
+    $answers{$_} = activate($config, $_) for @volumes;
 }
 else {
     $answers{$_} = eval { abilities_of($config, $_) } for keys %{ $config->{ids} };

@@ -1,4 +1,5 @@
-//! The node's storages, and what their plugins say through `plugins.pl`: what each can do, and who owns a volume.
+//! The node's storages, and what their plugins say through `plugins.pl`: what each can do, who owns a volume,
+//! and where it can be read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -20,6 +21,14 @@ use crate::pve::storage::{self, IMAGE_CONTENT, Storage};
 
 const SCRIPT: &str = include_str!("plugins.pl");
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
+
+/// A volume as `qemu-img` opens it.
+#[derive(serde::Deserialize)]
+pub(crate) struct OpenVolume {
+    /// A file, a device, or a specification such as `rbd:POOL/NAME`.
+    pub path: String,
+    pub format: String,
+}
 
 /// Plugins may print as they load, so the answer is the last line.
 fn answer<T: DeserializeOwned>(printed: &str) -> Result<BTreeMap<String, Option<T>>, String> {
@@ -87,6 +96,18 @@ impl Node {
         };
         *asked = Some((setup, failed));
         Ok(())
+    }
+
+    /// Makes a stopped VM's volume readable. It stays active until Proxmox next stops or destroys the VM.
+    pub(crate) async fn activate(
+        &self,
+        runner: &Runner,
+        volume: &str,
+    ) -> Result<OpenVolume, String> {
+        let args = ["-e", SCRIPT, "activate", volume].map(str::to_owned).into();
+        let call = Call { program: "perl", args, ..Call::default() };
+        let mut answers = answer(&runner.query(&call, LOADING_LIMIT).await?)?;
+        answers.remove(volume).flatten().ok_or_else(|| "its storage gave no path".to_owned())
     }
 
     /// Adds the owners that only a plugin can tell. Proxmox erases by those too, so they must not be guessed.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
+use super::fleet::{FleetValues, RunOptions};
 use super::moves::{DrainArgs, LostArgs, UncordonArgs};
 use super::values::{address, operator_name, seconds};
 
@@ -74,6 +75,8 @@ pub enum NodeCommand {
 pub enum ImageCommand {
     /// Show stored images, base templates and replicas, and what uses them
     List,
+    /// Bake an image of a fleet file now; no VM of the fleet is touched
+    Bake(BakeArgs),
     /// Remove those that nothing uses
     Prune {
         /// Only those with these names or ids
@@ -92,6 +95,26 @@ pub enum ImageCommand {
         #[arg(value_name = "NAME")]
         names: Vec<String>,
     },
+}
+
+#[derive(Args)]
+pub struct BakeArgs {
+    /// The fleet file, or several, each merged over those before it; - is stdin
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    /// The image's key under `images`
+    #[arg(value_name = "NAME")]
+    pub image: String,
+    /// Although its recipe has been baked; the next apply offers to replace the VMs
+    #[arg(long)]
+    pub again: bool,
+    /// Bake nothing, and go back to the bake before the last --again
+    #[arg(long, conflicts_with = "again")]
+    pub previous: bool,
+    #[command(flatten)]
+    pub values: FleetValues,
+    #[command(flatten)]
+    pub run: RunOptions,
 }
 
 #[derive(Args)]

@@ -57,7 +57,7 @@ pub async fn read_valid(definition: &Definition) -> Result<(pb::FleetSource, Fle
 pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &Spanned<ImageOrigin>> {
     let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {
         ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),
-        ImageOrigin::Url(_) | ImageOrigin::Volume(_) => None,
+        ImageOrigin::Url(_) | ImageOrigin::Volume(_) | ImageOrigin::Baked(_) => None,
     });
     files.collect()
 }

@@ -29,7 +29,8 @@ struct Host<'a> {
 }
 
 pub async fn run(session: &Session, target: &str, format: InventoryFormat) -> Result<Reply> {
-    let vms = session.connect().await?.status(target).await?.vms;
+    let mut vms = session.connect().await?.status(target).await?.vms;
+    vms.retain(|vm| !vm.bakes);
     let hosts = hosts(&vms);
     let document =
         json!({"vms": Value::from_iter(hosts.iter().map(Host::fields)), "groups": groups(&hosts)});

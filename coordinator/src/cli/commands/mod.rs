@@ -3,6 +3,7 @@
 mod adopt;
 mod apply;
 mod backup;
+mod bake;
 mod doctor;
 mod fleet_file;
 mod images;

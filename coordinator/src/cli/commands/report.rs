@@ -4,19 +4,26 @@ use drover_client::Health;
 use drover_proto::pb;
 use serde_json::json;
 
+use crate::cli::render::text::printable;
 use crate::cli::{Exit, Reply, Session, json, render};
 
 /// The table of VMs and the next step. Fails if a VM is not healthy or a rollout has halted.
 pub fn of_status(session: &Session, pb::StatusReply { vms, halts, .. }: &pb::StatusReply) -> Reply {
     // Built only when needed: for a large fleet, the JSON takes longer than all the rest.
     let document = json::vms(if session.json { vms } else { &[] });
-    let halted: String =
-        halts.iter().map(|halt| format!("error: {halt}\n  hint: {}\n", halt.hint)).collect();
     let failed = !halts.is_empty() || vms.iter().any(|vm| Health::of(vm) != Health::Healthy);
     Reply::new(render::vms::status(vms, session.all), document)
         .with_fields(json!({"halts": json::failures(halts)}))
-        .note(halted + &render::vms::next_step(vms))
+        .note(self::halts(halts) + &render::vms::next_step(vms))
         .exit(Exit::failed_if(failed))
+}
+
+pub fn halts(halts: &[pb::Failure]) -> String {
+    let paragraph = |it: &pb::Failure| {
+        let (message, hint) = (printable(&it.message), printable(&it.hint));
+        format!("error: {message}\n{}  hint: {hint}\n", render::failures::output(it))
+    };
+    halts.iter().map(paragraph).collect()
 }
 
 pub fn detached(target: &str, vms: &[pb::VmStatus]) -> Reply {

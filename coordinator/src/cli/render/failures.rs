@@ -22,6 +22,11 @@ pub fn hint(vm: &pb::VmStatus) -> Option<String> {
     (!hint.is_empty()).then(|| format!("hint: {}", printable(hint)))
 }
 
+/// What a guest has printed, set off from drover's own words.
+pub fn output(failure: &pb::Failure) -> String {
+    failure.output.iter().map(|line| format!("  | {}\n", printable(line))).collect()
+}
+
 /// Such as `Failed (TaskFailed)`.
 pub fn label(vm: &pb::VmStatus) -> String {
     match &vm.failure {
@@ -49,6 +54,7 @@ pub fn report(vms: &[pb::VmStatus]) -> String {
     let unhealthy = vms.iter().filter(|vm| Health::of(vm) == Health::Unhealthy);
     for (_, alike) in grouped(unhealthy, |vm| group_key(vm)) {
         text += &format!("\n{}\n  {}\n", heading(&alike), describe(alike[0]));
+        text.extend(alike[0].failure.as_ref().map(output));
         text.extend(hint(alike[0]).map(|hint| format!("  {hint}\n")));
     }
     let warnings = vms.iter().flat_map(|vm| vm.warnings.iter().map(move |warning| (vm, warning)));

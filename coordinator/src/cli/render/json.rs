@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::text::{is_unsafe, timestamp};
 use crate::fleet::Input;
-use crate::vm_document::{bytes, each, vm, with_failure};
+use crate::vm_document::{bytes, each, vm, with_failure, with_output};
 pub use crate::vm_document::{merged, non_empty};
 
 pub fn text(value: &Value, one_line: bool) -> String {
@@ -57,7 +57,7 @@ fn erases(volumes: &[pb::OwnedVolume]) -> Value {
 }
 
 pub fn failures(failures: &[pb::Failure]) -> Value {
-    each(failures, |it| error(it.reason().name(), &it.message, &it.hint))
+    each(failures, |it| with_output(error(it.reason().name(), &it.message, &it.hint), it))
 }
 
 pub fn actions(actions: &[pb::Action]) -> Value {

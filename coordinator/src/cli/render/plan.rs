@@ -83,7 +83,7 @@ pub fn holder(fleet: &str, holder: &pb::Holder) -> String {
 
 /// The kinds of action under their signs, from the mildest to the gravest.
 const SIGNS: [(char, &[Kind]); 4] = [
-    ('+', &[Kind::Create, Kind::Import, Kind::Replicate, Kind::Adopt]),
+    ('+', &[Kind::Create, Kind::Bake, Kind::Import, Kind::Replicate, Kind::Adopt]),
     ('~', &[Kind::Retry, Kind::Amend, Kind::Change, Kind::Move, Kind::Start, Kind::Release]),
     ('!', &[Kind::Cancel, Kind::Stop, Kind::Restart, Kind::Revert, Kind::Replace]),
     ('-', &[Kind::Delete]),
@@ -246,11 +246,12 @@ fn single(action: &pb::Action, name_cluster: bool) -> Vec<Vec<String>> {
     let changes = action.changes.iter().map(|it| change(action, it, true));
     let mut clauses: Vec<_> = changes.chain(reasons(action).map(str::to_owned)).collect();
     let unmentioned: Vec<_> = action.ips.iter().filter(|ip| !action.why.contains(*ip)).collect();
-    if action.kind() == Kind::Create && !unmentioned.is_empty() {
+    if matches!(action.kind(), Kind::Create | Kind::Bake) && !unmentioned.is_empty() {
         clauses.push(format!("address {}", joined(unmentioned)));
     }
     // Their names are long and generated, and the reason names the source.
     let name = match action.kind() {
+        Kind::Bake => "(image)",
         Kind::Import => "(base)",
         Kind::Replicate => "(copy)",
         _ => &action.name,

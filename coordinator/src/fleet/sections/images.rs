@@ -5,42 +5,115 @@ use std::sync::Arc;
 
 use drover_proto::{StorageId, VmName};
 
+use super::bakes::{BakeDraft, BakeLayer};
+use super::networks::Networks;
 use crate::fleet::read::values::{self, Checked, invalid, is_digits};
-use crate::fleet::read::{Field, Reader};
+use crate::fleet::read::{Field, Fields, Reader};
 use crate::fleet::text::{excerpt, has_credentials, has_login, nearest, suggest};
-use crate::fleet::{ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef, known_keys};
+use crate::fleet::{Baked, ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef};
+use crate::fleet::{known_keys, limits};
 
 /// By key; `None` for one whose error has been reported.
 pub type Images = BTreeMap<String, Option<Arc<Image>>>;
 
-pub fn section(r: &mut Reader, field: &Field) -> Option<Images> {
-    let entries = r.entries(field)?.into_iter();
-    Some(entries.map(|(name, entry)| (name.to_owned(), image(r, name, &entry))).collect())
+/// The drafts have each baked image after the one that it is baked from.
+pub fn section(
+    r: &mut Reader,
+    field: &Field,
+    networks: Option<&Networks>,
+    drafts: &mut Vec<BakeDraft>,
+) -> Option<Images> {
+    let (mut images, mut pending) = (Images::new(), Vec::new());
+    for (name, entry) in r.entries(field)? {
+        let image = match read_entry(r, &entry, networks) {
+            Some(Entry::Plain(origin, checksum)) => {
+                Some(Arc::new(Image { name: excerpt(name), origin, checksum }))
+            }
+            Some(Entry::Baked(from, layer)) => {
+                pending.push((name, entry, from, layer));
+                None
+            }
+            None => None,
+        };
+        images.insert(name.to_owned(), image);
+    }
+    if pending.len() > limits::BAKES {
+        let message = format!("{} bakes {} images", field.path, pending.len());
+        return r.refuse(field, message, format!("a fleet bakes at most {}", limits::BAKES));
+    }
+    let names_one_of = |from: &Field, names: &[&str]| {
+        from.node.text().is_some_and(|text| names.contains(&text.trim()))
+    };
+    loop {
+        let names = Vec::from_iter(pending.iter().map(|(name, ..)| *name));
+        let next = pending.iter().position(|(_, _, from, _)| !names_one_of(from, &names));
+        let Some((name, entry, from, layer)) = next.map(|at| pending.remove(at)) else { break };
+        let Some(from) = used(r, &from, Some(&images)) else { continue };
+        let has_guest_agent = layer.recipe.installs_guest_agent() || from.has_guest_agent();
+        let baked = ImageOrigin::Baked(Baked { name: name.to_owned(), has_guest_agent });
+        let origin = Spanned { value: baked, place: r.key_span(&entry) };
+        let image = Arc::new(Image { name: excerpt(name), origin, checksum: None });
+        images.insert(name.to_owned(), Some(image.clone()));
+        drafts.push(BakeDraft { image, from, layer: *layer });
+    }
+    for (_, _, from, _) in pending {
+        let message = format!("{} leads in a circle", from.path);
+        r.error(&r.span(&from), message, "bake from a `url`, `file` or `volume` in the end");
+    }
+    Some(images)
 }
 
-fn image(r: &mut Reader, name: &str, field: &Field) -> Option<Arc<Image>> {
-    let name = excerpt(name);
+enum Entry<'a> {
+    Plain(Spanned<ImageOrigin>, Option<Spanned<ChecksumSpec>>),
+    /// Its `from`, which may name a later entry.
+    Baked(Field<'a>, Box<BakeLayer>),
+}
+
+fn read_entry<'a>(
+    r: &mut Reader,
+    field: &Field<'a>,
+    networks: Option<&Networks>,
+) -> Option<Entry<'a>> {
     if field.node.text().is_some() {
-        return Some(Arc::new(Image {
-            name,
-            origin: read_origin(r, field, origin)?,
-            checksum: None,
-        }));
+        return Some(Entry::Plain(read_origin(r, field, origin)?, None));
     }
     let fields = r.map(field, known_keys::IMAGE)?;
     let checksum = fields.read("checksum", |it| r.value(it, checksum)).into_option();
-    let kinds = ["url", "file", "volume"];
+    let kinds = ["url", "file", "volume", "from"];
     let origin = match fields.any_of(&kinds).as_slice() {
+        [("from", from)] => return read_baked(r, field, &fields, from, networks),
+        [(kind, _)] if let [(_, bake)] = fields.any_of(&["bake"])[..] => {
+            let hint = format!(
+                "write `from` for `{kind}`; a source with a `checksum` needs an entry of its own"
+            );
+            r.error(&r.key_span(bake), format!("{} needs `from`", bake.path), hint);
+            None
+        }
         [("url", it)] => r.value(it, url),
         [("file", it)] => read_origin(r, it, file),
         [(_, it)] => r.value(it, volume),
         [] if kinds.iter().any(|kind| fields.is_misspelt(kind)) => None,
         found => {
             let message = format!("{} has {} sources", field.path, found.len());
-            r.refuse(field, message, "give it exactly one of `url`, `file` and `volume`")
+            r.refuse(field, message, "give it exactly one of `url`, `file`, `volume` and `from`")
         }
     }?;
-    Some(Arc::new(Image { name, origin, checksum }))
+    Some(Entry::Plain(origin, checksum))
+}
+
+fn read_baked<'a>(
+    r: &mut Reader,
+    field: &Field<'a>,
+    fields: &Fields<'a>,
+    from: &Field<'a>,
+    networks: Option<&Networks>,
+) -> Option<Entry<'a>> {
+    if let [(_, checksum)] = fields.any_of(&["checksum"])[..] {
+        let message = format!("{} cannot be known before the image is baked", checksum.path);
+        r.error(&r.key_span(checksum), message, "give it to the entry that `from` names");
+    }
+    let bake = r.required(field, fields, "bake", "{packages: [nginx]}")?;
+    Some(Entry::Baked(from.clone(), Box::new(BakeLayer::read(r, bake, networks)?)))
 }
 
 /// A local file's path is relative to the input that wrote it.

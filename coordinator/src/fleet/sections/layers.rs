@@ -294,7 +294,7 @@ fn template(r: &mut Reader, field: &Field) -> Option<Spanned<Source>> {
     Some(r.spanned(tags, Source::Template(TemplateRef::Tags(list.join(";")))))
 }
 
-fn memory(r: &mut Reader, field: &Field) -> Option<Spanned<Size>> {
+pub fn memory(r: &mut Reader, field: &Field) -> Option<Spanned<Size>> {
     let size = r.value(field, values::memory)?;
     if size.mib() <= 128 && field.node.text().is_some_and(values::is_digits) {
         let mib = size.mib();

@@ -42,7 +42,7 @@ pub fn build(
     Some(Arc::new(spec))
 }
 
-fn with_defaults(
+pub fn with_defaults(
     layer: &SpecLayer,
     source: Spanned<Source>,
     cloud_init: Option<Spanned<CloudInit>>,
@@ -115,6 +115,7 @@ fn with_defaults(
         adopted: layer.adopted.cloned().unwrap_or(false),
         broken: checked.iter().filter(|(_, invalid)| *invalid).map(|(key, _)| key.name()).collect(),
         place: here,
+        bakes: None,
     }
 }
 

@@ -20,7 +20,9 @@ pub fn another_vmid(
     let mut vmids = VmidAllocator::new(&cluster, &HashSet::new());
     vmids.given.insert(record.vmid);
     let bases = cluster.records.iter().find(|other| other.vm().is_none());
-    let bases = bases.and_then(|base| base.vmids).filter(|_| record.vm().is_some());
+    let bases = bases
+        .and_then(|base| base.vmids)
+        .filter(|_| record.vm().is_some() && record.baked_image().is_none());
     vmids.lowest(range, bases)
 }
 
@@ -86,7 +88,7 @@ impl<'a> VmidAllocator<'a> {
         found
     }
 
-    /// A VMID for each new VM: fixed ones first, then those that VMs had before, then the lowest free.
+    /// A VMID for each new VM but those that bake: fixed ones first, then those that VMs had before, then the lowest free.
     pub fn assign(
         &mut self,
         input: &Input,
@@ -119,7 +121,7 @@ impl<'a> VmidAllocator<'a> {
         }
         let mut short = 0;
         for (new, slot) in new_vms.iter().zip(&mut vmids) {
-            if slot.is_none() && new.vm.vmid.is_none() {
+            if slot.is_none() && new.vm.vmid.is_none() && new.vm.spec.bakes.is_none() {
                 *slot = self.lowest(range, Some(bases));
                 short += usize::from(slot.is_none());
             }

@@ -36,7 +36,7 @@ pub type Part<'a> = Option<&'a dyn Fn(&str, &str) -> bool>;
 pub struct Diff<'a> {
     /// The clusters that the fleet has or wants VMs on.
     pub clusters: BTreeSet<&'a ClusterName>,
-    /// Sorted by name.
+    /// Sorted by name. Those that bake come last, so that they take no VM's place or address.
     pub groups: Vec<(&'a Group, &'a ClusterName)>,
     /// In the order of `groups`.
     pub new_vms: Vec<NewVm<'a>>,
@@ -65,6 +65,10 @@ pub fn diff_fleet<'a>(
             let Some(role) = record.vm().filter(|vm| vm.fleet == *input.fleet.name) else {
                 continue;
             };
+            // It goes by itself, once its image is baked.
+            if record.baked_image().is_some() {
+                continue;
+            }
             diff.clusters.insert(cluster.name);
             if !record.is_leaving() {
                 *diff.group_sizes.entry(&role.group).or_default() += 1;
@@ -77,7 +81,7 @@ pub fn diff_fleet<'a>(
     let unrecorded = unrecorded_vms(input, clusters);
 
     let mut groups: Vec<_> = input.fleet.groups.iter().collect();
-    groups.sort_by_key(|group| &group.name.value);
+    groups.sort_by_key(|group| (group.spec.bakes.is_some(), &group.name.value));
     let joined = Joined::of(input.records);
     let mut differ = Differ { input, part, recorded, unrecorded, diff, plan, problems };
     for group in groups {

@@ -13,7 +13,8 @@ pub fn seconds(duration: Duration) -> u32 {
 }
 
 fn installs_guest_agent(spec: &VmSpec) -> bool {
-    spec.cloud_init.as_ref().is_some_and(|init| init.installs_guest_agent())
+    let is_baked_in = spec.source.has_guest_agent() && spec.bakes.is_none();
+    is_baked_in || spec.cloud_init.as_ref().is_some_and(|init| init.installs_guest_agent())
 }
 
 pub fn has_guest_agent(spec: &VmSpec, template: Option<&pb::Guest>) -> bool {

@@ -23,6 +23,7 @@ pub fn vm_guest_spec(spec: &VmSpec, settings: pb::Settings, ready: pb::Readiness
         start: spec.start,
         ready: Some(ready),
         stop_timeout_seconds: seconds(spec.stop_timeout),
+        bakes: spec.bakes.as_ref().map(ToString::to_string).unwrap_or_default(),
         ..Default::default()
     }
 }

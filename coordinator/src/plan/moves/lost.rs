@@ -173,6 +173,11 @@ fn assess<'a>(
             target_of(record)
         ));
     }
+    if record.is_baking() {
+        let hint =
+            format!("end that with `drover cancel {}`, and run this again", target_of(record));
+        return Blocked::err("it was baking an image", hint);
+    }
     if record.goal == Goal::Released {
         return Blocked::err(
             "it is being released",

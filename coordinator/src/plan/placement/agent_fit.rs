@@ -33,6 +33,12 @@ impl FitCheck<'_> {
                 refuse(place, what, format!("upgrade the agent on {}, or {otherwise}", old.name()));
             }
         }
+        let cannot_bake =
+            |node: &&&Node| !node.inventory.host.as_ref().is_some_and(|it| it.can_bake);
+        if let Some(old) = nodes.iter().find(cannot_bake).filter(|_| spec.bakes.is_some()) {
+            let what = "baking needs a newer drover-agent than the one".to_owned();
+            refuse(&spec.place.place, what, format!("upgrade the agent on {}", old.name()));
+        }
         let Some(old) = nodes.iter().find(|node| node.inventory.host.is_none()) else { return };
         for place in unknown_to_old_agents(spec) {
             let what = format!("{} needs a newer drover-agent than the one", place.path);

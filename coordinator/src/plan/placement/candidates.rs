@@ -116,6 +116,7 @@ pub struct Requirements<'a> {
     /// All else that decides whether a node's agent knows it and its Proxmox starts it, as text.
     devices: Vec<String>,
     start: bool,
+    bakes: bool,
     broken: &'a [&'static str],
 }
 
@@ -165,6 +166,7 @@ impl<'a> Requirements<'a> {
             hooks: _,
             expires: _,
             adopted: _,
+            bakes,
         } = spec;
         let snippets = cloud_init.as_ref().filter(|init| init.needs_snippet());
         let nics = networks
@@ -208,6 +210,7 @@ impl<'a> Requirements<'a> {
             other_plain: other_plain.keys().copied().collect(),
             devices: devices.collect(),
             start: *start,
+            bakes: bakes.is_some(),
             broken,
         }
     }

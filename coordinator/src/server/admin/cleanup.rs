@@ -31,8 +31,10 @@ pub async fn run(coordinator: Arc<Coordinator>) {
 
 fn remove_unused_images(images: &ImageStore, records: &Records) {
     let of_bases = records.guests.values().filter_map(GuestRecord::base_image);
-    let used =
-        BTreeSet::from_iter(of_bases.chain(records.images_for_scaling().map(|(key, _)| key)));
+    // Only `image prune` removes a bake, since nothing could bring it back as it was.
+    let baked = records.images.values().filter(|it| it.bake().is_some()).map(|it| &it.key);
+    let for_scaling = records.images_for_scaling().map(|(key, _)| key);
+    let used = BTreeSet::from_iter(of_bases.chain(baked).chain(for_scaling));
     let stored = images.list().into_iter().flat_map(|it| it.blob.key.parse::<ImageKey>());
     for key in stored.filter(|key| !used.contains(key) && images.age(key) > UNUSED_IMAGE_LIFE) {
         match images.remove(&key) {

@@ -10,12 +10,16 @@ use crate::plan;
 use crate::server::agents;
 use crate::server::prelude::*;
 use crate::server::status::phase;
+use crate::store::{BakeRecord, BakeState};
 
 fn origin(image: &ImageRecord) -> String {
     match &image.source {
         ImageSource::Url { url, .. } => url.to_string(),
         ImageSource::File { path } => path.clone(),
         ImageSource::Volume { file, .. } => file.volume.clone(),
+        ImageSource::Baked(BakeRecord { fleet, serial, summary, .. }) => {
+            format!("bake {} of {summary}, for fleet {fleet}", u64::from(*serial) + 1)
+        }
     }
 }
 
@@ -171,9 +175,15 @@ pub async fn prune(coordinator: &Coordinator, request: &PruneRequest) -> Result<
             entries.push(entry);
         }
         // A URL's record stays: it holds the pin, and tells the next download from the earlier ones.
+        // So does a bake's, while its fleet has VMs that another bake would replace.
+        let counts = |it: &BakeRecord| {
+            it.state != BakeState::Planned && records.fleets.contains_key(&it.fleet)
+        };
         let in_use = |image: &ImageRecord| {
             records.guests.values().any(|record| record.base_image() == Some(&image.key))
                 || images.get(&image.key).is_some()
+                || records.baker_of(&image.key).is_some()
+                || image.bake().is_some_and(counts)
                 || matches!(image.source, ImageSource::Url { checksum: Some(_), .. })
         };
         let unused = records.images.values().filter(|image| !in_use(image));

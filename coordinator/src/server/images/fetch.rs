@@ -15,9 +15,10 @@ use crate::images::{Checksum, ImageStore, StoredImage};
 use crate::server::agents::{QueryError, ask_untimed};
 use crate::server::prelude::*;
 use crate::server::state::ImageFetch;
+use crate::store::{BakeRecord, BakeState};
 
 /// The bases that cannot begin their import before their image is fetched.
-fn waiting_bases<'a>(images: &ImageStore, records: &'a Records) -> Vec<&'a GuestRecord> {
+pub fn waiting_bases<'a>(images: &ImageStore, records: &'a Records) -> Vec<&'a GuestRecord> {
     let bases = records.restless().filter(|it| it.base_image().is_some());
     let unmade = bases.filter(|base| base.is_being_built() && !base.was_made());
     unmade.filter(|base| supply::for_base(images, records, base).is_none()).collect()
@@ -31,7 +32,8 @@ pub fn start_and_stop(coordinator: &Arc<Coordinator>, state: &mut State) {
     for key in BTreeSet::from_iter(waiting.filter_map(GuestRecord::base_image)) {
         let image = records.images.get(key);
         let from = image.and_then(ImageRecord::node).cloned();
-        if !state.image_fetches.contains_key(key) && from.iter().all(|it| state.is_connected(it)) {
+        let is_coming = state.image_fetches.contains_key(key) || records.baker_of(key).is_some();
+        if !is_coming && from.iter().all(|it| state.is_connected(it)) {
             let (source, progress) = (image.map(|it| it.source.clone()), watch::Sender::default());
             let invited = invite_importers(coordinator.clone(), key.clone(), progress.subscribe());
             let fetched = fetch(coordinator.clone(), key.clone(), source, progress.clone());
@@ -120,12 +122,15 @@ async fn transfer(
             let message = format!("this coordinator does not have the image {path}");
             fail(&message, "run `drover apply` again, which uploads it")
         }
+        Some(ImageSource::Baked(_)) => {
+            fail("its image is not baked", "run `drover apply` again, which bakes it")
+        }
         None => fail("the coordinator no longer has the image's file", "apply again"),
     }
 }
 
 /// Notes what only the whole image could tell, and fails the VMs whose disk it would not fit.
-fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Change> {
+pub fn arrived(records: &Records, key: &ImageKey, stored: &StoredImage) -> Vec<Change> {
     let Some(image) = records.images.get(key) else { return Vec::new() };
     let mut changes = vec![Change::PutImage(completed(records, image.clone(), stored))];
     let imports_it = |base: &GuestRecord| base.base_image() == Some(key) && base.is_being_built();
@@ -149,6 +154,11 @@ pub fn completed(records: &Records, mut image: ImageRecord, stored: &StoredImage
         checksum.get_or_insert_with(|| format!("sha256:{}", stored.sha256));
         *pinned |= lookup::pinned(records, url).is_none();
     }
+    if let ImageSource::Baked(BakeRecord { state: state @ BakeState::Planned, .. }) =
+        &mut image.source
+    {
+        *state = BakeState::Done;
+    }
     image
 }
 
@@ -163,8 +173,9 @@ pub async fn receive_from_node(
     let (progress, image) = {
         let state = coordinator.lock();
         let fetch = state.image_fetches.get(&key).filter(|it| it.from.as_ref() == Some(node));
-        let asked =
-            fetch.map(|it| it.progress.clone()).zip(state.records.images.get(&key).cloned());
+        let baker = state.records.baker_of(&key).filter(|it| it.driver_id() == *node);
+        let progress = fetch.map(|it| it.progress.clone()).or(baker.map(|_| Default::default()));
+        let asked = progress.zip(state.records.images.get(&key).cloned());
         let unasked = || Status::permission_denied(format!("{node} was not asked for that image"));
         asked.ok_or_else(unasked)?
     };

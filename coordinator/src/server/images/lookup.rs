@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use drover_proto::WebUrl;
+use drover_proto::pb::bake_request::Choice;
 use drover_proto::pb::{answer, query};
 use futures_util::future::join_all;
 use sha2::{Digest, Sha256};
 
+use super::bakes::{BakeLookup, Chosen};
+use crate::fleet::bake::Bake;
 use crate::fleet::{ChecksumSpec, Fleet, Image, ImageOrigin};
 use crate::images::{Probe, probe_peek, probe_url, resolve_checksum, verify_local};
 use crate::plan::{self, ImageFacts, ImageLookups};
@@ -20,9 +23,47 @@ pub struct FleetImages {
     pub lookups: ImageLookups,
     /// To be stored for those that the plan turns out to need.
     pub records: BTreeMap<ImageKey, ImageRecord>,
+    /// The key of each baked image whose source was found.
+    pub baked: BTreeMap<ImageOrigin, ImageKey>,
 }
 
 impl FleetImages {
+    pub fn key_of(&self, bake: &Bake) -> Option<&ImageKey> {
+        self.baked.get(&bake.image.origin)
+    }
+
+    fn add(&mut self, usage: (ImageOrigin, ClusterName), record: Found) {
+        let facts = record.map(|record| {
+            let (key, on_node) = (record.key.clone(), record.node().cloned());
+            let facts = ImageFacts { key: key.clone(), virtual_size: record.virtual_size, on_node };
+            self.records.insert(key, record);
+            facts
+        });
+        self.lookups.insert(usage, facts);
+    }
+
+    /// Its source is the one on the cluster where it is `baked_on`, so that all clusters get one image.
+    fn find_bake(
+        &mut self,
+        lookup: &BakeLookup,
+        bake: &Bake,
+        baked_on: &ClusterName,
+        choice: Choice,
+    ) -> Option<Found> {
+        let from = self.lookups.get(&(bake.from.origin.value.clone(), baked_on.clone()))?;
+        let chosen = match from {
+            Ok(from) => lookup.choose(bake, self.records.get(&from.key)?, choice),
+            Err(failure) => Err(failure.clone()),
+        };
+        Some(chosen.map(|Chosen { image, withdrawn }| {
+            self.baked.insert(bake.image.origin.value.clone(), image.key.clone());
+            self.records.extend(
+                withdrawn.into_iter().chain([image.clone()]).map(|it| (it.key.clone(), it)),
+            );
+            image
+        }))
+    }
+
     /// Why a base cannot be made from an image that the store lacks.
     pub fn unobtainable(&self, key: &ImageKey, fleet: &Fleet) -> Option<pb::Problem> {
         let ImageSource::Volume { node, file, gone: true, .. } = &self.records.get(key)?.source
@@ -48,7 +89,7 @@ pub async fn images(
     inventories: &Inventories,
 ) -> FleetImages {
     let mut uses: BTreeMap<_, Vec<&Image>> = BTreeMap::new();
-    let known = {
+    let (known, baked_on) = {
         let records = &coordinator.read().records;
         let joined = plan::Joined::of(records);
         for (group, image) in fleet.images() {
@@ -56,20 +97,33 @@ pub async fn images(
                 uses.entry((image.origin.value.clone(), cluster)).or_default().push(image);
             }
         }
-        Records { images: records.images.clone(), ..Records::default() }
+        let baked_on =
+            Vec::from_iter(fleet.bakes.iter().map(|it| joined.cluster_of(&it.group).ok()));
+        (Records { images: records.images.clone(), ..Records::default() }, baked_on)
     };
+    let (baked, uses): (BTreeMap<_, _>, BTreeMap<_, _>) =
+        uses.into_iter().partition(|((origin, _), _)| matches!(origin, ImageOrigin::Baked(_)));
     let lookup = Lookup { coordinator, known, source, inventories };
     let lookups = uses.iter().map(|((origin, cluster), it)| lookup.any(origin, cluster, it));
     let records = join_all(Vec::from_iter(lookups)).await;
     let mut found = FleetImages::default();
-    for (usage, record) in uses.into_keys().zip(records) {
-        let facts = record.map(|record| {
-            let (key, on_node) = (record.key.clone(), record.node().cloned());
-            let facts = ImageFacts { key: key.clone(), virtual_size: record.virtual_size, on_node };
-            found.records.insert(key, record);
-            facts
-        });
-        found.lookups.insert(usage, facts);
+    uses.into_keys().zip(records).for_each(|(usage, record)| found.add(usage, record));
+
+    let (store, secrets) = (&coordinator.images, &coordinator.secret_key);
+    let bakes = BakeLookup { fleet: &fleet.name, known: &lookup.known, store, secrets };
+    for (bake, home) in fleet.bakes.iter().zip(&baked_on) {
+        let Some(home) = home else { continue };
+        let request = source
+            .bake
+            .as_ref()
+            .filter(|_| fleet.bakes.last().is_some_and(|it| std::ptr::eq(it, bake)));
+        let choice = request.map_or(Choice::IfMissing, pb::BakeRequest::choice);
+        let Some(record) = found.find_bake(&bakes, bake, home, choice) else { continue };
+        let origin = &bake.image.origin.value;
+        let used_on = baked.keys().filter(|(it, _)| it == origin).map(|(_, cluster)| cluster);
+        for cluster in used_on.chain([home]) {
+            found.add((origin.clone(), cluster.clone()), record.clone());
+        }
     }
     found
 }
@@ -115,6 +169,11 @@ impl Lookup<'_> {
             ImageOrigin::File(path) => self.file(image, path).await,
             ImageOrigin::Url(url) => self.url(image, url).await,
             ImageOrigin::Volume(id) => self.volume(image, id, cluster).await,
+            ImageOrigin::Baked(_) => Err(Failure::new(
+                Reason::ImageUnavailable,
+                "it is baked, and has no source of its own",
+                "",
+            )),
         }
     }
 
@@ -127,6 +186,10 @@ impl Lookup<'_> {
         let local = source.images.get(path).ok_or_else(unread)?;
         local.failure.clone().map_or(Ok(()), Err)?;
         let key: ImageKey = local.sha256.parse().map_err(|_| unread())?;
+        // No file has the key of a baked image for its checksum, and claiming so must not give one away.
+        if self.known.images.get(&key).is_some_and(|it| it.bake().is_some()) {
+            return Err(unread());
+        }
         if let Some(spec) = image.checksum.as_deref() {
             verify_local(local, &resolve_checksum(&coordinator.http, spec, path).await?, path)?;
         }

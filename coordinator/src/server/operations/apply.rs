@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 use super::facts::{self, Facts, needed_images};
 use super::scaled_groups::{self, ScaledGroups};
 use super::targets::Targets;
-use super::{command, consent, history};
+use super::{bakes, command, consent, history};
 use crate::fleet::{self, Fleet, Redactions, Rollout};
 use crate::plan::{self, Input, Plan, Snapshots, scaling};
 use crate::server::auth::Caller;
@@ -109,21 +109,27 @@ fn decide(
     reply: &mut pb::PlanReply,
 ) -> Result<Decision> {
     let fleet = &*scaling::with_members(&facts.fleet, records, &facts.source.counts, &[]);
-    let input = facts.input(fleet, records, random().map_err(internal)?);
-    let targets = Targets::new(facts.source, &fleet.name);
-    let mut plan =
-        plan_targets(facts, &input, &targets, &caller.scope, reply).unwrap_or_else(|errors| {
-            reply.errors.extend(errors);
-            Plan::default()
-        });
+    let (targets, nonce) = (Targets::new(facts.source, &fleet.name), random().map_err(internal)?);
+    let held = records.commanded(&fleet.name, &caller.name);
+    let scaled = scaled_groups::after_apply(facts, fleet, &targets, &held.scaled);
+    let for_scaling =
+        scaled.iter().filter(|(name, _)| targets.covers_group(name)).flat_map(|(_, it)| &it.images);
+    let planned = bakes::plan_with_bakes(facts, fleet, records, &for_scaling.collect(), |fleet| {
+        plan_targets(facts, &facts.input(fleet, records, nonce), &targets, &caller.scope, reply)
+    });
+    let mut plan = planned.unwrap_or_else(|errors| {
+        reply.errors.extend(errors);
+        Plan::default()
+    });
+    reply
+        .errors
+        .extend(bakes::request_error(facts, records).filter(|it| !reply.errors.contains(it)));
     reply.errors.extend(
         facts
             .over_quota(caller, records, &plan)
             .into_iter()
             .map(|it| fleet.name.place.problem(&it.message).because(it.reason()).hint(it.hint)),
     );
-    let held = records.commanded(&fleet.name, &caller.name);
-    let scaled = scaled_groups::after_apply(facts, fleet, &targets, &held.scaled);
     reply.left.extend(scaled_groups::left(facts, fleet, &targets, &scaled));
     let rollouts = rollouts(fleet, &targets, &held);
     let mut lacking = images_to_hold(&plan, &scaled);
@@ -156,6 +162,10 @@ fn decide(
         || (is_stored && (&rollouts, &scaled) != (&held.rollouts, &held.scaled));
     (reply.actions, reply.loads) = (plan.actions.clone(), plan.loads.clone());
     reply.digest = consent::digest(&inputs_digest(facts, records, &plan), &reply.actions);
+    if let Some(key) = bakes::requested(facts) {
+        (reply.baked_image, reply.is_baked) =
+            (key.to_string(), facts.coordinator.images.get(key).is_some());
+    }
     reply.removed_groups = removed_groups(&facts.fleet, &reply.actions);
     (reply.unchanged, reply.halted) = (plan.unchanged, is_halted(records, facts));
     Ok(Decision { plan, rollouts, scaled })
@@ -170,28 +180,26 @@ fn plan_targets(
     reply: &mut pb::PlanReply,
 ) -> Result<Plan, Vec<pb::Problem>> {
     let snapshots = Snapshots::deleted_if(facts.source.delete_snapshots);
-    let whole = plan::plan_within(input, snapshots, scope);
+    let whole = || plan::plan_within(input, snapshots, scope);
     if targets.is_everything() {
-        return whole;
+        return whole();
     }
     let unknown = targets.check(input.fleet, input.records);
     if !unknown.is_empty() {
         return Err(unknown);
     }
-    let mut plan = plan::plan_part(
-        input,
-        &Default::default(),
-        snapshots,
-        scope,
-        Some(&|group, vm| targets.covers(group, vm)),
-    )?;
-    match whole {
-        Ok(whole) => reply.left.extend(
-            whole
-                .actions
-                .into_iter()
-                .filter(|it| !it.group.is_empty() && !targets.covers(&it.group, &it.name)),
-        ),
+    let baking = input.fleet.groups.iter().filter(|group| group.spec.bakes.is_some());
+    let baking = BTreeSet::from_iter(baking.map(|group| group.name.as_str()));
+    let covers = |group: &str, vm: &str| baking.contains(group) || targets.covers(group, vm);
+    let mut plan = plan::plan_part(input, &Default::default(), snapshots, scope, Some(&covers))?;
+    if targets.is_nothing {
+        return Ok(plan);
+    }
+    match whole() {
+        Ok(whole) => {
+            reply.left = whole.actions;
+            reply.left.retain(|it| !it.group.is_empty() && !covers(&it.group, &it.name));
+        }
         Err(errors) => {
             plan.warnings.extend(errors.into_iter().map(|it| pb::Problem {
                 message: format!("outside --target: {}", it.message),
@@ -203,7 +211,10 @@ fn plan_targets(
 }
 
 fn is_halted(records: &Records, facts: &Facts) -> bool {
-    records.fleets.get(&facts.fleet.name.value).is_some_and(|fleet| !fleet.halts.is_empty())
+    records
+        .fleets
+        .get(&facts.fleet.name.value)
+        .is_some_and(|fleet| fleet.troubles().next().is_some())
 }
 
 fn images_to_hold<'a>(plan: &'a Plan, scaled: &'a ScaledGroups) -> BTreeSet<&'a ImageKey> {
@@ -283,14 +294,22 @@ fn store(
     allow: &[String],
 ) -> Result<()> {
     let (records, fleet) = (&state.records, &facts.fleet.name.value);
-    let mut changes = facts.image_changes(records, &images_to_hold(&plan, &scaled));
+    let mut images = images_to_hold(&plan, &scaled);
+    images.extend(bakes::requested(facts));
+    let mut changes = facts.image_changes(records, &images);
     scaled_groups::save_definition(facts, &scaled)?;
     facts.save_secrets(&plan)?;
     let mut fleet_record = records.fleets.get(fleet).cloned();
     if !plan.actions.is_empty() || is_halted(records, facts) {
         tracing::info!("{operator} applies fleet {fleet}: {} actions", plan.actions.len());
-        changes.push(history::entry(fleet, operator, "apply", &plan.actions));
-        fleet_record = Some(records.commanded(fleet, operator));
+        let command = if facts.source.bake.is_some() { "image bake" } else { "apply" };
+        changes.push(history::entry(fleet, operator, command, &plan.actions));
+        // A bake touches no VM, so a halted rollout's message stands.
+        let halts = fleet_record.filter(|_| facts.source.bake.is_some()).map(|it| it.halts);
+        fleet_record = Some(FleetRecord {
+            halts: halts.unwrap_or_default(),
+            ..records.commanded(fleet, operator)
+        });
     }
     let fleet_record =
         fleet_record.map(|it| without_gone(FleetRecord { rollouts, scaled, ..it }, facts));

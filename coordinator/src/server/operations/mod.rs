@@ -2,6 +2,7 @@
 //! which need none. Each decides and stores under one lock, and leaves the rest to the reconciler.
 
 pub mod apply;
+mod bakes;
 pub mod command;
 mod consent;
 mod facts;

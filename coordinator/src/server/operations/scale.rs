@@ -239,14 +239,16 @@ fn plan(
         needed_images(&plan).into_iter().filter(|key| facts.coordinator.images.get(key).is_none());
     for image in lacking.filter_map(|key| facts.images.records.get(key)) {
         failures.extend(refusals(Vec::from_iter(facts.images.unobtainable(&image.key, &fleet))));
-        if let ImageSource::File { path } = &image.source {
-            let message = format!("this coordinator does not have the image {path}");
-            failures.push(Failure::new(
-                Reason::ImageUnavailable,
-                message,
-                "apply the fleet file, which uploads it",
-            ));
-        }
+        let (name, verb) = match &image.source {
+            ImageSource::File { path } => (path, "uploads"),
+            ImageSource::Baked(_) if records.baker_of(&image.key).is_none() => {
+                (&image.name, "bakes")
+            }
+            _ => continue,
+        };
+        let message = format!("this coordinator does not have the image {name}");
+        let hint = format!("apply the fleet file, which {verb} it");
+        failures.push(Failure::new(Reason::ImageUnavailable, message, hint));
     }
     Ok(if failures.is_empty() { Ok(plan) } else { Err(failures) })
 }

@@ -54,8 +54,10 @@ pub fn after_apply(
         let Some(Bounds { min, max }) = group.bounds else { continue };
         let images =
             fleet.images().filter(|(of, _)| of.name == group.name).filter_map(|(_, image)| {
-                let ImageOrigin::File(path) = &image.origin.value else { return None };
-                facts.source.images.get(path)?.sha256.parse().ok()
+                match &image.origin.value {
+                    ImageOrigin::File(path) => facts.source.images.get(path)?.sha256.parse().ok(),
+                    origin => facts.images.baked.get(origin).cloned(),
+                }
             });
         let expires = group.specs().filter_map(|spec| spec.expires.as_deref().copied()).collect();
         let scaled = ScaledGroup {

@@ -8,7 +8,11 @@ use crate::server::target::list;
 const MAX_TARGETS: usize = 100;
 const MAX_LENGTH: usize = 512;
 
-pub struct Targets<'a>(Vec<&'a str>);
+pub struct Targets<'a> {
+    names: Vec<&'a str>,
+    /// For `image bake`, which covers no group or VM of the file.
+    pub is_nothing: bool,
+}
 
 impl<'a> Targets<'a> {
     /// Each may begin with `FLEET/`, as the targets of other commands do.
@@ -16,25 +20,29 @@ impl<'a> Targets<'a> {
         let bare = |target: &'a String| {
             target.strip_prefix(fleet).and_then(|it| it.strip_prefix('/')).unwrap_or(target)
         };
-        Self(source.targets.iter().map(bare).collect())
+        let is_nothing = source.bake.is_some();
+        Self {
+            names: source.targets.iter().filter(|_| !is_nothing).map(bare).collect(),
+            is_nothing,
+        }
     }
 
     pub fn is_everything(&self) -> bool {
-        self.0.is_empty()
+        self.names.is_empty() && !self.is_nothing
     }
 
     pub fn covers_group(&self, group: &str) -> bool {
-        self.is_everything() || self.0.iter().any(|target| matches(target, group))
+        self.is_everything() || self.names.iter().any(|target| matches(target, group))
     }
 
     pub fn covers(&self, group: &str, vm: &str) -> bool {
-        self.covers_group(group) || self.0.iter().any(|target| matches(target, vm))
+        self.covers_group(group) || self.names.iter().any(|target| matches(target, vm))
     }
 
     /// An error for each that names nothing, in the file or on record.
     pub fn check(&self, fleet: &Fleet, records: &Records) -> Vec<pb::Problem> {
         let place = Span { path: "--target".into(), ..Span::default() };
-        if self.0.len() > MAX_TARGETS || self.0.iter().any(|it| it.len() > MAX_LENGTH) {
+        if self.names.len() > MAX_TARGETS || self.names.iter().any(|it| it.len() > MAX_LENGTH) {
             let message = format!(
                 "--target takes up to {MAX_TARGETS} names of up to {MAX_LENGTH} characters"
             );
@@ -49,7 +57,7 @@ impl<'a> Targets<'a> {
                 .chain(recorded.flat_map(|(it, vm)| [vm.group.as_str(), it.name.as_str()]))
         };
         let unknown = self
-            .0
+            .names
             .iter()
             .filter(|target| !fleet.flawed && !names().any(|name| matches(target, name)));
         let problems = unknown.map(|target| {

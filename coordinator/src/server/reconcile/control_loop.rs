@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::{assignments, give_up, reports, rollout, vmid_collisions};
+use super::{assignments, bakes, give_up, reports, rollout, vmid_collisions};
 use crate::plan;
 use crate::server::prelude::*;
 use crate::server::{agents, expiry, hooks, images};
@@ -49,6 +49,7 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     commit(reports::handovers(&state.records, &state.links), state)?;
     let groups = state.edit(|state| std::mem::take(&mut state.groups_with_failures));
     commit(give_up::changes(&state.records, &groups), state)?;
+    commit(bakes::changes(&coordinator.images, &state.records), state)?;
     let rollout::Settled { changes, pauses } =
         rollout::settle(&state.records, &state.pauses, Instant::now());
     commit(changes, state)?;
@@ -78,6 +79,7 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
     let emptied = state.records.fleets.values().filter(|it| {
         it.forgotten.is_empty()
             && it.scaled.is_empty()
+            && it.failed_bakes.is_empty()
             && state.records.of_fleet(&it.name).next().is_none()
     });
     let emptied = emptied.map(|it| Change::DropFleet(it.name.clone())).collect();

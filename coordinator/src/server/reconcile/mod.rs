@@ -5,6 +5,7 @@
 
 mod address_sets;
 mod assignments;
+mod bakes;
 pub mod control_loop;
 pub mod dependencies;
 mod give_up;

@@ -54,6 +54,7 @@ impl<'a> Activity<'a> {
         match (record.lifecycle(), record.vm()) {
             // The coordinator runs hooks and pauses itself.
             _ if record.settling || record.next_hook().is_some() => true,
+            _ if record.is_baking() => self.blocking_node(record).is_none(),
             _ if record.hooks_in_turn().is_some() && record.queued_move().is_none() => true,
             _ if let Some(to) = record.queued_move() => self.can_move(record, to),
             (Lifecycle::Queued(_), Some(vm)) => {
@@ -107,13 +108,15 @@ impl<'a> Activity<'a> {
         })
     }
 
-    /// Among its own node, that of its template, and the one that has the template's image.
+    /// Among its own node, that of its template, and the one that has or bakes the template's image.
     fn disconnected_node_of(&self, record: &GuestRecord) -> Option<NodeId> {
         let records = &self.state.records;
         let source = pending_source(records, record);
         let unbegun = source.filter(|source| source.current_report().is_none());
         let image_node = unbegun.and_then(|base| records.image_of(base)?.node().cloned());
         let needed = [Some(record.driver_id()), source.map(GuestRecord::driver_id), image_node];
-        needed.into_iter().flatten().find(|node| !self.state.is_expected(node))
+        let baker = || records.baker_of(unbegun.filter(|_| self.any_disconnected)?.base_image()?);
+        (needed.into_iter().flatten().find(|node| !self.state.is_expected(node)))
+            .or_else(|| self.disconnected_node_of(baker()?))
     }
 }

@@ -66,6 +66,7 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
         drift: last.drift.clone(),
         tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
         broken_rules: Vec::new(),
+        bakes: record.baked_image().is_some(),
         user: record.recipe.cloud_init().and_then(|it| it.user.clone()).unwrap_or_default(),
     }
 }
@@ -96,11 +97,20 @@ fn describe_wait<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> Option
         }
         Lifecycle::AwaitingVmid(_) => Some(format!("VMID {vmid} was taken; getting another")),
         Lifecycle::Working(_) => pending_source(records, record).map(|source| {
+            if baker_for(records, source).is_some() {
+                return format!("waiting for {} to be baked", origin(records, source));
+            }
             let work = if matches!(source.role, Role::Replica { .. }) { "copy" } else { "import" };
             let (origin, node) = (origin(records, source), &source.recipe.node);
             format!("waiting for the {work} of {origin} on {node}")
         }),
     }
+}
+
+fn baker_for<'a>(records: &'a Records, base: &GuestRecord) -> Option<&'a GuestRecord> {
+    // Asked for every waiting VM, so the quick test comes first.
+    let image = records.image_of(base).filter(|it| it.bake().is_some())?;
+    records.baker_of(&image.key).filter(|_| base.current_report().is_none())
 }
 
 /// The image or template that a base or replica is made from.
@@ -123,6 +133,12 @@ pub fn transfer(images: &ImageStore, state: &State, source: &GuestRecord) -> pb:
         };
         let progress = Some(*fetch.progress.borrow());
         return pb::Transfer { id: key.to_string(), name, node, activity, progress };
+    }
+    if let Some(baker) = baker_for(records, source) {
+        let doing = baker.current_report().map(|it| it.detail.as_str()).filter(|it| !it.is_empty());
+        let activity = format!("baking, {}", doing.unwrap_or("waiting"));
+        let (id, node) = (baker.uid.to_string(), baker.driver.to_string());
+        return pb::Transfer { id, name, node, activity, progress: None };
     }
     let now = source.current_report().cloned().unwrap_or_default();
     let activity = if now.detail.is_empty() { "waiting".to_owned() } else { now.detail };

@@ -46,8 +46,9 @@ pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
         && !scratches.iter().any(is_spent)
         && !guests().any(|record| activity.is_active(record));
     let fleets: BTreeSet<_> = members.iter().filter_map(|vm| vm.fleet()).collect();
-    let fleets = fleets.into_iter().filter_map(|fleet| records.fleets.get(fleet));
-    let halts = fleets.flat_map(|fleet| fleet.halts.clone()).collect();
+    let fleets = (records.fleets.values())
+        .filter(|it| fleets.contains(&it.name) || target.has_fleet(&it.name));
+    let halts = fleets.flat_map(|fleet| fleet.troubles().cloned()).collect();
     pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
 }
 

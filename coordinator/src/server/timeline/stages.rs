@@ -133,7 +133,7 @@ fn stage(report: &pb::Report) -> Stage {
         _ if wait == Wait::Template => Stage::Image,
         _ if wait == Wait::Other => Stage::Waiting,
         "" => Stage::Waiting,
-        "fetch" | "import" | "template" => Stage::Image,
+        "fetch" | "import" | "template" | "bake" | "export" => Stage::Image,
         "clone" | "migrate" | "move-vm" | "move-disk" => Stage::Clone,
         "shutdown" | "stop" | "destroy" => Stage::Stop,
         "start" => Stage::Start,

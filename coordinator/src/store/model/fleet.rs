@@ -16,6 +16,9 @@ pub struct FleetRecord {
     /// Why rollouts have halted since that command.
     #[serde(default)]
     pub halts: Vec<pb::Failure>,
+    /// Since that command too, and only those that no VM waited for, which would show them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_bakes: Vec<pb::Failure>,
     /// As last applied, for the commands that have no file. A group with the default is left out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rollouts: BTreeMap<GroupName, Rollout>,
@@ -34,7 +37,7 @@ pub struct ScaledGroup {
     pub size: u32,
     /// The digest of a secret: the fleet's source as last applied to this group.
     pub definition: String,
-    /// Its local images, which nobody could upload again.
+    /// Its local and baked images, which `scale` could not get again.
     pub images: BTreeSet<ImageKey>,
     /// The `expires` that was agreed to for the VMs to come, in seconds.
     pub expires: BTreeSet<u32>,
@@ -44,8 +47,22 @@ impl FleetRecord {
     /// The record after a command given now, which clears earlier halts.
     pub fn commanded_by(name: &FleetName, operator: &str) -> Self {
         let (name, operator) = (name.clone(), operator.to_owned());
-        let (halts, rollouts, forgotten, scaled) = Default::default();
-        Self { name, operator, since_ms: now_ms(), halts, rollouts, forgotten, scaled }
+        let (halts, failed_bakes, rollouts, forgotten, scaled) = Default::default();
+        Self {
+            name,
+            operator,
+            since_ms: now_ms(),
+            halts,
+            failed_bakes,
+            rollouts,
+            forgotten,
+            scaled,
+        }
+    }
+
+    /// What has gone wrong since the last command, beside its VMs' own failures.
+    pub fn troubles(&self) -> impl Iterator<Item = &pb::Failure> {
+        self.halts.iter().chain(&self.failed_bakes)
     }
 
     /// The digests of the secrets that it names.

@@ -200,6 +200,11 @@ impl GuestRecord {
         if let Role::Base { image, .. } = &self.role { Some(image) } else { None }
     }
 
+    /// The key of the image that it exists to bake. Such a VM is in its fleet, but not in the file.
+    pub fn baked_image(&self) -> Option<&str> {
+        Some(self.recipe.bakes.as_str()).filter(|key| !key.is_empty())
+    }
+
     pub fn driver_id(&self) -> NodeId {
         NodeId { cluster: self.cluster.clone(), name: self.driver.clone() }
     }

@@ -1,6 +1,6 @@
 //! Where an image comes from. Its bytes are in the image store, or on their way there.
 
-use drover_proto::{ImageKey, NodeId, Size, pb};
+use drover_proto::{FleetName, ImageKey, NodeId, Size, pb};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,34 @@ impl ImageRecord {
     pub fn node(&self) -> Option<&NodeId> {
         if let ImageSource::Volume { node, .. } = &self.source { Some(node) } else { None }
     }
+
+    pub fn bake(&self) -> Option<&BakeRecord> {
+        if let ImageSource::Baked(bake) = &self.source { Some(bake) } else { None }
+    }
+}
+
+/// One baking of a recipe. The fleet uses the last that is `Done`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BakeRecord {
+    pub fleet: FleetName,
+    /// A keyed digest of the fleet's name, the source's key and the recipe.
+    pub recipe: String,
+    /// Counts the recipe's bakes, from 0.
+    pub serial: u32,
+    pub state: BakeState,
+    /// The source and the recipe, in words.
+    pub summary: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BakeState {
+    /// It is under way, or has failed.
+    Planned,
+    /// Also once its bytes are pruned.
+    Done,
+    /// By `image bake --previous`.
+    Withdrawn,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,4 +76,5 @@ pub enum ImageSource {
         #[serde(default)]
         gone: bool,
     },
+    Baked(BakeRecord),
 }

@@ -115,7 +115,9 @@ impl Stage {
             self.site.fault(act.doom);
         }
         if !act.group.is_empty() {
-            let fleet = "version: 1\nfleet: f\nvmids: 700-799\ngroups:\n  vm: ";
+            let fleet = "version: 1\nfleet: f\nvmids: 700-799\n\
+                images: {baked: {from: ./a.qcow2, bake: {packages: [qemu-guest-agent], disk: 2G}}}\n\
+                groups:\n  vm: ";
             self.site.write("fleet.yaml", format!("{fleet}{{{}}}\n", act.group));
         }
         let (copies, boots) = (self.copies(), self.site.boots(701));

@@ -54,6 +54,10 @@ const APPLY: &str = "apply fleet.yaml --allow restart,replace,delete,delete-snap
 
 #[rustfmt::skip]
 const MOVE: &[&str] = &["move-vm", "migrate", "snippets", "start", "ready"];
+#[rustfmt::skip]
+const BAKE: &[&str] = &[
+    "clone", "snippets", "configure", "set", "grow", "resize", "start", "bake", "export", "stop", "destroy",
+];
 const PRESET: &[&str] = &["clone", "configure", "set", "grow", "resize", "template"];
 
 fn run(name: &'static str, command: &'static str, focus: &'static [&'static str]) -> Act {
@@ -271,6 +275,16 @@ pub fn all() -> Vec<Story> {
                 Act { first_only: true, ..apply("make", &alike(17), PRESET) },
                 apply("clone", &alike(18), &[]),
             ],
+        },
+        Story {
+            name: "bake",
+            nodes: 1,
+            prepare: |_| {},
+            // The baking VM is the first to pass each point.
+            acts: vec![Act {
+                first_only: true,
+                ..apply("build", "image: baked, storage: local-lvm", BAKE)
+            }],
         },
         Story {
             name: "undo-import",

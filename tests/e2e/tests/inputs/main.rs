@@ -1,6 +1,7 @@
 //! What users really bring: images, templates, cloud-init and guests of every kind, and their mistakes.
 #![cfg(test)]
 
+mod baking;
 mod cloud_init;
 mod firewall;
 mod hardware;

@@ -47,8 +47,26 @@ sub volume_transfer_formats {
 
 sub parse_volname {
     my (undef, $volume) = @_;
+    if (my ($name, $vmid, $format) = $volume =~ m{[:/]((?:vm|base)-(\d+)-[\w-]+(?:[.](\w+))?)\z}) {
+        return ('images', $name, $vmid, undef, undef, undef, $format // 'raw');
+    }
     my ($name, $vmid) = $volume =~ /:(pm-[\da-f]{8}_(\d+))\z/ or die "unable to parse '$volume'\n";
     return ('images', $name, $vmid);
+}
+
+sub activate_volumes {
+    my ($config, $volumes) = @_;
+    storage_of($config, $_) for @{$volumes};
+    return;
+}
+
+sub path {
+    my (undef, $volume) = @_;
+    open(my $printed, '-|', 'pvesm', 'path', $volume) or die "cannot run pvesm: $!\n";
+    my $path = <$printed>;
+    close $printed or die "unable to parse volume ID '$volume'\n";
+    chomp $path;
+    return $path;
 }
 
 1;

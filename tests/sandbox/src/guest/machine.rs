@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
+use super::bake::{self, Bake};
 use super::ports::Ports;
 use super::state::{self, State};
 use super::{RUN_DIR, qga, qmp, run_file};
@@ -45,6 +46,7 @@ pub struct Machine {
     /// The node that it is migrating from.
     pub source: Option<String>,
     pub nics: Vec<Interface>,
+    bake: Option<Bake>,
 }
 
 impl Machine {
@@ -56,17 +58,19 @@ impl Machine {
         let nics: Vec<_> =
             (0..32).filter_map(|index| interface(node, vmid, config, index)).collect();
         let addresses = nics.iter().flat_map(|nic| &nic.addresses).map(|(address, _)| *address);
-        let serves = |address: &IpAddr| {
-            address.is_ipv4()
-                && address.is_loopback()
-                && !boot_disk(node, config).as_ref().is_some_and(is_broken)
-        };
+        let disk = boot_disk(node, config);
+        let holds = |sector, byte| disk.as_ref().is_some_and(|disk| is_filled(disk, sector, byte));
+        // Such a disk stands for a system that never comes up.
+        let is_broken = || holds(0, 0xdd);
+        let serves = |address: &IpAddr| address.is_ipv4() && address.is_loopback() && !is_broken();
         Self {
             vmid,
             name: config.get("name").map_or(format!("vm{vmid}"), str::to_owned),
             has_socket: config.enables_agent(),
             runs_agent: super::has_agent(node, vmid)
-                || config.snippets().iter().any(installs_agent),
+                || config.snippets().iter().any(installs_agent)
+                || (config.enables_agent() && holds(bake::AGENT_SECTOR, 1)),
+            bake: disk.as_ref().and_then(|disk| Bake::of(node, config, disk, is_broken)),
             served: addresses.filter(serves).collect(),
             booted: SystemTime::now(),
             source: None,
@@ -81,10 +85,9 @@ fn boot_disk(node: &Node, config: &Config) -> Option<PathBuf> {
     Some(Volume::parse(node, &drive.head).ok()?.path())
 }
 
-/// A disk whose first sector is all 0xDD stands for a system that never comes up.
-fn is_broken(disk: &PathBuf) -> bool {
-    let read =
-        Command::new("qemu-io").args(["-r", "-U", "-c", "read -P 0xdd 0 512"]).arg(disk).output();
+fn is_filled(disk: &PathBuf, sector: u64, byte: u8) -> bool {
+    let check = format!("read -P {byte} {} 512", sector * 512);
+    let read = Command::new("qemu-io").args(["-r", "-U", "-c", &check]).arg(disk).output();
     read.is_ok_and(|read| read.status.success())
 }
 
@@ -129,7 +132,7 @@ pub fn main(node: &Node, words: &[String]) -> Result<()> {
         say!("Copyright (c) 2003-2025 Fabrice Bellard and the QEMU Project developers");
         return Ok(());
     }
-    let machine: Machine = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
+    let mut machine: Machine = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
     let (vmid, pid_file) = (machine.vmid, run_file(node, machine.vmid, "pid"));
     let source = machine.source.as_ref().map(|id| Node::find(&node.sandbox, id)).transpose()?;
     let (socket, ports_socket) = (format!("{vmid}.qga"), format!("{vmid}.ports"));
@@ -143,6 +146,7 @@ pub fn main(node: &Node, words: &[String]) -> Result<()> {
     let sharer =
         (!machine.served.is_empty()).then(|| UnixListener::bind(ports_socket)).transpose()?;
     let monitor = UnixListener::bind(format!("{vmid}.qmp"))?;
+    let serial_ports = machine.bake.as_ref().map(|_| bake::Ports::bind(vmid)).transpose()?;
     unistd::setsid()?;
     if let Some(pid) = sys::fork()? {
         Process::find(pid).context("the guest died")?.register(&node.sandbox, &node.spec.id)?;
@@ -165,6 +169,9 @@ pub fn main(node: &Node, words: &[String]) -> Result<()> {
     let cloud_init_done = Instant::now() + (boot_time * 2).saturating_sub(age);
     thread::sleep(boot_time.saturating_sub(age));
     machine.served.iter().for_each(|address| ports.open(*address));
+    if let Some((bake, ports)) = machine.bake.take().zip(serial_ports) {
+        bake.begin(node, vmid, ports)?;
+    }
     if let Some(listener) = listener {
         thread::spawn(move || {
             let mut agent = qga::Agent::new(&machine, cloud_init_done);

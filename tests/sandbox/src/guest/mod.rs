@@ -1,5 +1,6 @@
 //! Running guests, as the node sees them: a process, a pid file and an agent socket.
 
+mod bake;
 pub mod held;
 mod machine;
 mod ports;
@@ -88,7 +89,8 @@ pub fn spawn_incoming(node: &Node, vmid: Vmid, source: &Node) -> Result<()> {
 }
 
 fn clear_files(node: &Node, vmid: Vmid) -> Result<()> {
-    let extensions = ["pid", "qga", "qmp", "ports", "machine", "state", "sender", "held"];
+    let extensions =
+        ["pid", "qga", "qmp", "serial0", "serial1", "ports", "machine", "state", "sender", "held"];
     extensions.iter().try_for_each(|extension| files::remove(&run_file(node, vmid, extension)))
 }
 
