@@ -33,12 +33,62 @@ pub struct Summary {
     pub data_bytes: u64,
 }
 
+/// Takes a file's digest from front to back.
+pub struct Digest {
+    context: Context,
+    position: u64,
+    data_bytes: u64,
+}
+
+impl Default for Digest {
+    fn default() -> Self {
+        Self { context: Context::new(&SHA256), position: 0, data_bytes: 0 }
+    }
+}
+
+impl Digest {
+    /// Takes in the whole blocks that a growing file has gained. False if there were none.
+    pub fn catch_up(&mut self, file: &File) -> io::Result<bool> {
+        let (length, before) = (file.metadata()?.len(), self.position);
+        self.read_to(file, length - length % BLOCK_BYTES).map(|()| self.position > before)
+    }
+
+    /// Takes in the rest of a file that is complete.
+    pub fn read_rest(mut self, file: &File) -> io::Result<Summary> {
+        let length = file.metadata()?.len();
+        self.read_to(file, length).map(|()| self.finish(length))
+    }
+
+    fn read_to(&mut self, file: &File, end: u64) -> io::Result<()> {
+        let mut buffer = vec![0; CHUNK];
+        while self.position < end {
+            let start = next_data(file, self.position..end);
+            let data = &mut buffer[..chunk_size(end - start)];
+            file.read_exact_at(data, start)?;
+            runs(data).into_iter().for_each(|run| self.count(start + run.start as u64, &data[run]));
+            self.position = start + data.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, offset: u64, run: &[u8]) {
+        for (start, block) in (offset..).step_by(BLOCK).zip(run.chunks(BLOCK)) {
+            self.context.update(&start.to_le_bytes());
+            self.context.update(block);
+        }
+        self.data_bytes += run.len() as u64;
+    }
+
+    fn finish(mut self, bytes: u64) -> Summary {
+        self.context.update(&bytes.to_le_bytes());
+        Summary { digest: hex::encode(self.context.finish()), bytes, data_bytes: self.data_bytes }
+    }
+}
+
 /// Writes a file from front to back, leaving holes for zeros and taking its digest on the way.
 pub struct Writer {
     file: File,
-    digest: Context,
-    position: u64,
-    data_bytes: u64,
+    digest: Digest,
     /// The flush under way, and `data_bytes` when it began.
     flush: Option<JoinHandle<io::Result<()>>>,
     flushed: u64,
@@ -48,20 +98,9 @@ impl Writer {
     /// Carries on after the first `keep` bytes of `file`, and drops the rest.
     pub fn after(file: File, keep: u64) -> io::Result<Self> {
         file.set_len(keep)?;
-        let held = Chunks::new(file.try_clone()?, 0)?;
-        let mut writer = Self {
-            file,
-            digest: Context::new(&SHA256),
-            position: keep,
-            data_bytes: 0,
-            flush: None,
-            flushed: 0,
-        };
-        for chunk in held {
-            let chunk = chunk?;
-            writer.count(chunk.offset, &chunk.data);
-        }
-        Ok(writer)
+        let mut digest = Digest::default();
+        digest.read_to(&file, keep)?;
+        Ok(Self { file, digest, flush: None, flushed: 0 })
     }
 
     /// Carries on after the last whole block of `file`, which may be empty.
@@ -72,33 +111,33 @@ impl Writer {
 
     /// Where the last write ended.
     pub fn position(&self) -> u64 {
-        self.position
+        self.digest.position
     }
 
     pub fn data_bytes(&self) -> u64 {
-        self.data_bytes
+        self.digest.data_bytes
     }
 
     /// `offset` must be the start of a block, and not before the end of the last write.
     pub fn write_at(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
-        let in_order = offset >= self.position && offset.is_multiple_of(BLOCK_BYTES);
+        let in_order = offset >= self.position() && offset.is_multiple_of(BLOCK_BYTES);
         let Some(end) = offset.checked_add(data.len() as u64).filter(|_| in_order) else {
-            let message = format!("a chunk at {offset} cannot follow byte {}", self.position);
+            let message = format!("a chunk at {offset} cannot follow byte {}", self.position());
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         };
         for run in runs(data) {
             let start = offset + run.start as u64;
             self.file.write_all_at(&data[run.clone()], start)?;
-            self.count(start, &data[run]);
+            self.digest.count(start, &data[run]);
         }
-        self.position = end;
-        if self.data_bytes - self.flushed >= FLUSH_EVERY
+        self.digest.position = end;
+        if self.data_bytes() - self.flushed >= FLUSH_EVERY
             && self.flush.as_ref().is_none_or(JoinHandle::is_finished)
         {
             self.await_flush()?;
             let file = self.file.try_clone()?;
             self.flush = Some(thread::Builder::new().spawn(move || file.sync_data())?);
-            self.flushed = self.data_bytes;
+            self.flushed = self.data_bytes();
         }
         Ok(())
     }
@@ -114,21 +153,23 @@ impl Writer {
         self.await_flush()?;
         self.file.set_len(bytes)?;
         self.file.sync_all()?;
-        self.digest.update(&bytes.to_le_bytes());
-        Ok(Summary {
-            digest: hex::encode(self.digest.finish()),
-            bytes,
-            data_bytes: self.data_bytes,
-        })
+        Ok(self.digest.finish(bytes))
     }
+}
 
-    fn count(&mut self, offset: u64, run: &[u8]) {
-        for (start, block) in (offset..).step_by(BLOCK).zip(run.chunks(BLOCK)) {
-            self.digest.update(&start.to_le_bytes());
-            self.digest.update(block);
-        }
-        self.data_bytes += run.len() as u64;
+/// The start of the first block in the range that is no hole, or its end.
+fn next_data(file: &File, within: Range<u64>) -> u64 {
+    let from = i64::try_from(within.start).unwrap_or(i64::MAX);
+    match lseek(file, from, Whence::SeekData).map(u64::try_from) {
+        Ok(Ok(found)) => (found - found % BLOCK_BYTES).clamp(within.start, within.end),
+        Err(Errno::ENXIO) => within.end,
+        // The file system cannot tell, so its holes are read as zeros.
+        _ => within.start,
     }
+}
+
+fn chunk_size(left: u64) -> usize {
+    usize::try_from(left).map_or(CHUNK, |left| left.min(CHUNK))
 }
 
 /// The stretches of `data` made of blocks that are not all zero.
@@ -161,19 +202,9 @@ impl Chunks {
         Ok(Self { file, position: offset, length, ready: Vec::new().into_iter() })
     }
 
-    fn next_data(&self) -> u64 {
-        let from = i64::try_from(self.position).unwrap_or(i64::MAX);
-        match lseek(&self.file, from, Whence::SeekData).map(u64::try_from) {
-            Ok(Ok(found)) => (found - found % BLOCK_BYTES).clamp(self.position, self.length),
-            Err(Errno::ENXIO) => self.length,
-            // The file system cannot tell, so its holes are read as zeros.
-            _ => self.position,
-        }
-    }
-
     fn refill(&mut self) -> io::Result<()> {
-        let start = self.next_data();
-        let size = usize::try_from(self.length - start).map_or(CHUNK, |left| left.min(CHUNK));
+        let start = next_data(&self.file, self.position..self.length);
+        let size = chunk_size(self.length - start);
         let mut buffer = vec![0; size];
         self.file.read_exact_at(&mut buffer, start)?;
         self.position = start + size as u64;

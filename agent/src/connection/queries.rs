@@ -42,7 +42,10 @@ async fn look_up(
             Answer::Sent(pb::UploadReply {})
         }
         Query::Follow(request) => {
-            context.images.follow(channel, &request.key.parse()?).await?;
+            let (key, arriving) = (request.key.parse()?, context.node.path(&request.arriving_at));
+            if !context.images.follow_here(&key, &arriving).await? {
+                context.images.follow(channel, &key).await?;
+            }
             Answer::Sent(pb::UploadReply {})
         }
         Query::TaskLog(request) => {

@@ -4,6 +4,7 @@ mod export;
 mod import;
 mod prefetch;
 mod pull;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod volume;
@@ -42,6 +43,7 @@ pub struct ImageCache {
     locks: Mutex<BTreeMap<ImageKey, Weak<WriterLock>>>,
     /// What `follow` has written, until a fetch carries on from it.
     prefetches: Mutex<BTreeMap<ImageKey, Prefetch>>,
+    followed: Mutex<BTreeMap<ImageKey, shared::Followed>>,
 }
 
 impl ImageCache {
@@ -60,7 +62,8 @@ impl ImageCache {
                 fs::remove_file(path)?;
             }
         }
-        Ok(Self { dir, locks: Mutex::default(), prefetches: Mutex::default() })
+        let (locks, prefetches, followed) = Default::default();
+        Ok(Self { dir, locks, prefetches, followed })
     }
 
     /// The blob's file, if all of it has arrived and passed its digest.
@@ -71,6 +74,7 @@ impl ImageCache {
 
     /// Removes the files of every other image, except one that is being fetched or converted.
     pub fn keep_only(&self, keys: &BTreeSet<String>) -> io::Result<()> {
+        self.forget_followed();
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             let name = entry.file_name();

@@ -335,3 +335,56 @@ async fn a_volume_is_shown_by_its_ends_and_pushed_whole() {
     assert_eq!((pushed[0].key.as_str(), pushed[0].total_bytes), ("k", LENGTH + 3));
     assert!(pushed.iter().map(|chunk| &chunk.data[..]).collect::<Vec<_>>().concat() == data);
 }
+
+impl Bench {
+    /// Puts the image where a coordinator's store would have it.
+    fn store(&self) -> PathBuf {
+        let stored = self.path(key().as_str());
+        self.sh(&format!("cp disk {0}; touch {0}.json", key()));
+        stored
+    }
+}
+
+#[tokio::test]
+async fn a_file_on_this_machine_is_linked_and_no_longer_writable() {
+    let bench = Bench::new().await;
+    let (stored, arriving) = (bench.store(), bench.path("arriving"));
+    fs::rename(&stored, &arriving).unwrap();
+    let (key, arrive) = (key(), async {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        fs::rename(&arriving, &stored).unwrap();
+    });
+    assert!(tokio::join!(bench.cache.follow_here(&key, &arriving), arrive).0.unwrap());
+    let path = bench.cache.link(&bench.blob, &stored).await.unwrap();
+    let (linked, original) = (path.metadata().unwrap(), stored.metadata().unwrap());
+    assert_eq!((linked.ino(), linked.mode() & 0o777), (original.ino(), 0o440));
+    assert_eq!(
+        (bench.cache.cached(&bench.blob), bench.files()),
+        (Some(path.clone()), vec![path.clone()])
+    );
+
+    // For a base on another storage, later.
+    fs::remove_file(&path).unwrap();
+    bench.assert_is_the_disk(&bench.cache.link(&bench.blob, &stored).await.unwrap());
+}
+
+#[tokio::test]
+async fn only_an_intact_file_of_a_store_that_nobody_writes_to_is_linked() {
+    let name = key();
+    for (spoil, why) in [
+        (format!("rm {name}.json"), "No such file"),
+        (format!("rm {name}; ln -s disk {name}"), "not a regular file"),
+        (format!("ln {name} elsewhere"), "not that image's file"),
+        (format!("echo more >>{name}"), "not that image's file"),
+        (format!("echo x | dd of={name} conv=notrunc"), "fails its digest"),
+        (String::new(), "temporarily unavailable"),
+    ] {
+        let bench = Bench::new().await;
+        let stored = bench.store();
+        bench.sh(&spoil);
+        let _writer = spoil.is_empty().then(|| File::options().write(true).open(&stored).unwrap());
+        let refusal = bench.cache.link(&bench.blob, &stored).await.unwrap_err().to_string();
+        assert!(refusal.contains(why) && bench.files().is_empty(), "{spoil}: {refusal}");
+        assert_ne!(bench.path("disk").metadata().unwrap().mode() & 0o200, 0);
+    }
+}

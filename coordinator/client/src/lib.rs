@@ -46,6 +46,6 @@ pub use plan::{ApplyEvent, Plan, Scope};
 pub use renewal::{RenewalNotice, RenewalOutcome};
 pub use scale::Scale;
 pub use state::{Changes, Health, RateMeter, TrackedVm, Update, WatchState};
-pub use upload::upload;
+pub use upload::{EarlyUpload, upload};
 pub use version::Versions;
 pub use watch::{RECONNECT_TIMEOUT, Subscription, Watch, WatchEvent};

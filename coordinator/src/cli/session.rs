@@ -1,9 +1,10 @@
 //! What every command shares: the common options and the connection to the coordinator.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use drover_client::{Client, RenewalOutcome, default_config_path};
+use drover_client::{Client, EarlyUpload, RenewalOutcome, default_config_path};
 
 use super::render::text::timestamp;
 use super::{Error, Reason, Result, render, terminal};
@@ -16,12 +17,15 @@ pub struct Session {
     /// The target whose work goes on if this command ends now.
     attached: RefCell<Option<String>>,
     renewal_reported: Cell<bool>,
+    /// By an image's path in the fleet file.
+    pub early_uploads: RefCell<BTreeMap<String, EarlyUpload>>,
 }
 
 impl Session {
     pub fn new(config: Option<PathBuf>, json: bool, all: bool) -> Self {
         let config = config.or_else(default_config_path);
-        Self { config, json, all, attached: RefCell::default(), renewal_reported: Cell::new(false) }
+        let (attached, renewal_reported, early_uploads) = Default::default();
+        Self { config, json, all, attached, renewal_reported, early_uploads }
     }
 
     pub fn config_path(&self) -> Result<PathBuf> {

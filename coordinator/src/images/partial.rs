@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use drover_proto::{ImageKey, pb, sparse};
@@ -16,6 +17,7 @@ pub const BATCH: usize = 4;
 
 pub struct PartialImage {
     file: File,
+    path: PathBuf,
     /// Signals each write, and closes once nothing more is written.
     grown: Receiver<()>,
 }
@@ -25,11 +27,20 @@ pub struct PartialImages(Mutex<BTreeMap<ImageKey, Weak<PartialImage>>>);
 
 impl PartialImages {
     /// The image can be followed for as long as the result is kept.
-    pub fn publish(&self, key: &ImageKey, file: File, grown: Receiver<()>) -> Arc<PartialImage> {
-        let (image, mut all) = (Arc::new(PartialImage { file, grown }), self.0.lock());
+    pub fn publish(
+        &self,
+        key: &ImageKey,
+        (file, path): (File, PathBuf),
+        grown: Receiver<()>,
+    ) -> Arc<PartialImage> {
+        let (image, mut all) = (Arc::new(PartialImage { file, path, grown }), self.0.lock());
         all.retain(|_, image| image.strong_count() > 0);
         all.insert(key.clone(), Arc::downgrade(&image));
         image
+    }
+
+    pub fn path_of(&self, key: &ImageKey) -> Option<PathBuf> {
+        Some(self.0.lock().get(key)?.upgrade()?.path.clone())
     }
 
     /// The data so far and as it comes, until the writing ends or fails. Empty if it has ended already.

@@ -12,6 +12,7 @@ use drover_proto::{ImageKey, Size, files, pb, sparse};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tempfile::TempPath;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::bytes::Bytes;
@@ -40,6 +41,16 @@ struct Record {
     blob: pb::Blob,
     virtual_size: Size,
     sums: Sums,
+    /// The length of the file before unpacking. Release 0.2 did not note it.
+    received_bytes: Option<u64>,
+}
+
+/// A whole and checked image that has yet to be given its key. Its file is removed when it is dropped.
+pub struct Staged {
+    file: TempPath,
+    written: Written,
+    sums: Sums,
+    received_bytes: Option<u64>,
 }
 
 impl From<Record> for StoredImage {
@@ -63,7 +74,7 @@ impl ImageStore {
     /// Creates the folder, and clears it of what an earlier run left unfinished.
     pub fn open(dir: &Path, settings: &Settings) -> Result<Self> {
         let store = Self {
-            dir: dir.to_owned(),
+            dir: std::path::absolute(dir).unwrap_or_else(|_| dir.to_owned()),
             settings: settings.clone(),
             partial: PartialImages::default(),
             write_locks: Mutex::default(),
@@ -146,6 +157,41 @@ impl ImageStore {
         self.add(key, &ingest, source).await.map_err(|error| error.failure)
     }
 
+    /// Whether an operator's file of this length may be one that is stored.
+    pub fn may_have_upload_of(&self, bytes: u64) -> bool {
+        let keys = self.list().into_iter().filter(|it| it.sha256 == it.blob.key);
+        let mut records = keys.filter_map(|it| self.record(&it.blob.key.parse().ok()?));
+        records.any(|it| it.received_bytes.is_none_or(|length| length == bytes))
+    }
+
+    /// Takes an upload whose sender has yet to say what its checksum is.
+    pub async fn stage(
+        &self,
+        name: &str,
+        total_bytes: u64,
+        chunks: impl Stream<Item = Result<Vec<u8>, Status>>,
+    ) -> Result<Staged> {
+        let (length, settings, progress) =
+            (Some(total_bytes), &self.settings, &watch::Sender::default());
+        let ingest = Ingest { name, length, checksum: None, settings, progress };
+        self.fill(None, &ingest, upload(name, total_bytes, chunks))
+            .await
+            .map_err(|error| error.failure)
+    }
+
+    /// Stores it under `key`, which must be its SHA-256.
+    pub async fn keep(&self, staged: Staged, key: &ImageKey) -> Result<StoredImage> {
+        let (name, checksum) = ("the uploaded image", Checksum::Sha256(key.to_string()));
+        staged.sums.verify(Some(&checksum), name)?;
+        let _lock = self.lock_for_writing(key).await;
+        self.verified(key, Some(&checksum)).map_or_else(|| self.commit(staged, key, name), Ok)
+    }
+
+    /// The file that is being written for an image.
+    pub fn arriving_at(&self, key: &ImageKey) -> Option<PathBuf> {
+        self.partial.path_of(key)
+    }
+
     /// The image's data from `offset` on, without its zero blocks.
     pub fn read(
         &self,
@@ -180,24 +226,42 @@ impl ImageStore {
         ingest: &Ingest<'_>,
         source: impl Stream<Item = Result<Bytes, TransferError>>,
     ) -> Result<StoredImage, TransferError> {
+        Ok(self.commit(self.fill(Some(key), ingest, source).await?, key, ingest.name)?)
+    }
+
+    /// With a `key`, nodes can follow it meanwhile.
+    async fn fill(
+        &self,
+        key: Option<&ImageKey>,
+        ingest: &Ingest<'_>,
+        source: impl Stream<Item = Result<Bytes, TransferError>>,
+    ) -> Result<Staged, TransferError> {
         let failed = |error: io::Error| ImageError::from(error).failure(ingest.name);
         // `temp_path` removes the file when dropped, whatever ends this future.
         let temp = tempfile::NamedTempFile::with_prefix_in(TEMP_PREFIX, &self.dir);
         let (file, temp_path) = temp.map_err(failed)?.into_parts();
         let (grown, growth) = watch::channel(());
-        let _published = self.partial.publish(key, file.try_clone().map_err(failed)?, growth);
-        let (Written { summary, virtual_size }, sums) = ingest.run(source, file, grown).await?;
+        // Not open for writing, or an agent on this machine could not take the finished file.
+        let reader = (File::open(&temp_path).map_err(failed)?, temp_path.to_path_buf());
+        let _published = key.map(|key| self.partial.publish(key, reader, growth));
+        let (written, sums) = ingest.run(source, file, grown).await?;
+        Ok(Staged { file: temp_path, written, sums, received_bytes: ingest.length })
+    }
+
+    fn commit(&self, staged: Staged, key: &ImageKey, name: &str) -> Result<StoredImage> {
+        let Staged { file, written: Written { summary, virtual_size }, sums, received_bytes } =
+            staged;
         let sparse::Summary { digest, bytes, data_bytes } = summary;
         let blob = pb::Blob { key: key.to_string(), digest, bytes, data_bytes };
-        let record = Record { blob, virtual_size, sums };
+        let record = Record { blob, virtual_size, sums, received_bytes };
         let commit = || {
             remove_if_present(&self.record_path(key))?;
-            temp_path.persist(self.path(key))?;
+            file.persist(self.path(key))?;
             files::write_private(&self.record_path(key), &serde_json::to_vec(&record)?)
         };
         if let Err(error) = commit() {
             self.remove(key)?;
-            return Err(failed(error).into());
+            return Err(ImageError::from(error).failure(name));
         }
         Ok(record.into())
     }
@@ -235,7 +299,7 @@ impl ImageStore {
         Ok(())
     }
 
-    fn path(&self, key: &ImageKey) -> PathBuf {
+    pub(crate) fn path(&self, key: &ImageKey) -> PathBuf {
         self.dir.join(key.as_str())
     }
 

@@ -59,6 +59,7 @@ pub use placement::reserved_memory;
 pub(crate) use planner::plan_part;
 pub use planner::{plan, plan_with, plan_within};
 pub use recover::{Recovered, Recovery, recover};
+pub(crate) use replace::replacements;
 pub use replace::{follow_vm, replace_now, replacement};
 pub use sources::users_of;
 pub(crate) use startable::options_to_try;

@@ -128,11 +128,24 @@ pub async fn run(site: &Site, report: &mut Report) -> Result<()> {
         let mut contest = Contest { site, image, judge: Judge::default(), calls: Calls::default() };
         // Taking turns spreads a change in the node's load over all contestants.
         for &entry in (0..site.args.repeats).flat_map(|_| entries) {
-            let took = contest.round(entry).await.context(entry.label)?;
-            note(&format!("{}: {} VMs in {:.2} s", entry.label, entry.vms, took.as_secs_f64()));
-            report.add(entry, took);
-            if (entry.scenario, entry.contestant) == (Scenario::Clones, Contestant::Drover) {
-                report.add_calls(&contest.calls);
+            match contest.round(entry).await.context(entry.label)? {
+                Ok(took) => {
+                    note(&format!(
+                        "{}: {} VMs in {:.2} s",
+                        entry.label,
+                        entry.vms,
+                        took.as_secs_f64()
+                    ));
+                    report.add(entry, took);
+                    if (entry.scenario, entry.contestant) == (Scenario::Clones, Contestant::Drover)
+                    {
+                        report.add_calls(&contest.calls);
+                    }
+                }
+                Err(why) => {
+                    note(&format!("{} failed: {why:#}", entry.label));
+                    report.add_failure(entry, format!("{why:#}"));
+                }
             }
             sweep::all_but_the_template(site).await?;
         }
@@ -141,21 +154,21 @@ pub async fn run(site: &Site, report: &mut Report) -> Result<()> {
 }
 
 impl Contest<'_> {
-    async fn round(&mut self, entry: Entry) -> Result<Duration> {
+    /// The inner error is the contestant's. The outer one ends the benchmark.
+    async fn round(&mut self, entry: Entry) -> Result<Result<Duration>> {
         go_on()?;
         let site = self.site;
         let (vms, folder) = (&site.work.vms[..entry.vms.into()], TempDir::new_in(&site.folder)?);
         let took = self.make(entry.contestant, vms, folder.path()).await;
         sweep::settle(site, folder.path()).await?;
         go_on()?;
-        let took = took?;
-        for vm in vms {
+        let check = |vm: &Vm| {
             let file = std::fs::read_to_string(site.node.config_path(&site.node.name, vm.vmid));
             file.map_err(anyhow::Error::from)
                 .and_then(|file| self.judge.check(entry.label, &site.work, vm, &file))
-                .with_context(|| format!("VM {} is wrong", vm.vmid))?;
-        }
-        Ok(took)
+                .with_context(|| format!("VM {} is wrong", vm.vmid))
+        };
+        Ok(took.and_then(|took| vms.iter().try_for_each(check).map(|()| took)))
     }
 
     async fn make(&mut self, who: Contestant, vms: &[Vm], folder: &Path) -> Result<Duration> {
@@ -169,10 +182,7 @@ impl Contest<'_> {
                 _,
             ) => self.apply(who, folder).await,
             (Contestant::Replay, _) => {
-                ensure!(
-                    !self.calls.0.is_empty(),
-                    "this drover-agent logs no calls; use a newer one"
-                );
+                ensure!(!self.calls.0.is_empty(), "no run of drover has logged its calls");
                 timed(replay::run(site, &self.calls)).await
             }
             (Contestant::Api, None) => timed(site.api.make_clones(work, vms)).await,

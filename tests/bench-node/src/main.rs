@@ -106,7 +106,11 @@ async fn run(args: Args) -> ExitCode {
     let printed = report.print(site.args.json);
     let errors = Vec::from_iter([measured, swept, printed].into_iter().filter_map(Result::err));
     errors.iter().for_each(|error| note(&format!("error: {error:#}")));
-    ExitCode::from(if interrupted() { 130 } else { u8::from(!errors.is_empty()) })
+    ExitCode::from(if interrupted() {
+        130
+    } else {
+        u8::from(!errors.is_empty() || report.has_failures())
+    })
 }
 
 fn main() -> Result<ExitCode> {

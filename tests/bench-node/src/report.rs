@@ -33,8 +33,10 @@ struct Row {
     entry: Entry,
     /// In seconds, as measured.
     runs: Vec<f64>,
-    /// Their median, scaled to the full number of VMs.
-    seconds: f64,
+    /// Why each of the other runs failed.
+    failures: Vec<String>,
+    /// The median of `runs`, scaled to the full number of VMs. Unset if all failed.
+    seconds: Option<f64>,
     /// To `drover` in the same scenario.
     ratio: Option<f64>,
 }
@@ -65,21 +67,34 @@ impl Report {
         }
     }
 
-    pub fn add(&mut self, entry: Entry, took: Duration) {
+    fn row(&mut self, entry: Entry) -> &mut Row {
         let index = self.rows.iter().position(|row| row.entry == entry).unwrap_or_else(|| {
-            self.rows.push(Row { entry, runs: Vec::new(), seconds: 0.0, ratio: None });
+            let (runs, failures, seconds, ratio) = Default::default();
+            self.rows.push(Row { entry, runs, failures, seconds, ratio });
             self.rows.len() - 1
         });
-        let row = &mut self.rows[index];
+        &mut self.rows[index]
+    }
+
+    pub fn add_failure(&mut self, entry: Entry, why: String) {
+        self.row(entry).failures.push(why);
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.rows.iter().any(|row| !row.failures.is_empty())
+    }
+
+    pub fn add(&mut self, entry: Entry, took: Duration) {
+        let scale = f64::from(self.vms) / f64::from(entry.vms);
+        let row = self.row(entry);
         row.runs.push(took.as_secs_f64());
-        row.seconds =
-            median(&row.runs).unwrap_or_default() * f64::from(self.vms) / f64::from(entry.vms);
+        row.seconds = median(&row.runs).map(|median| median * scale);
         let peers = |row: &&mut Row| row.entry.scenario == entry.scenario;
         let mut drover = None;
         // drover runs first.
         for row in self.rows.iter_mut().filter(peers) {
-            drover = drover.or((row.entry.contestant == Contestant::Drover).then_some(row.seconds));
-            row.ratio = drover.map(|drover| row.seconds / drover);
+            drover = drover.or(row.seconds.filter(|_| row.entry.contestant == Contestant::Drover));
+            row.ratio = row.seconds.zip(drover).map(|(seconds, drover)| seconds / drover);
         }
     }
 
@@ -105,9 +120,10 @@ impl Report {
     }
 
     fn write_row(&self, f: &mut fmt::Formatter<'_>, row: &Row) -> fmt::Result {
-        let ratio = row.ratio.map_or("-".to_owned(), |ratio| format!("{ratio:.2}"));
-        write!(f, "  {:<38}{:>8.2}{ratio:>10}", row.entry.label, row.seconds)?;
-        if row.entry.vms != self.vms || row.runs.len() > 1 {
+        let [seconds, ratio] =
+            [row.seconds, row.ratio].map(|it| it.map_or("-".to_owned(), |it| format!("{it:.2}")));
+        write!(f, "  {:<38}{seconds:>8}{ratio:>10}", row.entry.label)?;
+        if (row.entry.vms != self.vms && !row.runs.is_empty()) || row.runs.len() > 1 {
             let runs = Vec::from_iter(row.runs.iter().map(|run| format!("{run:.2}"))).join(", ");
             if row.entry.vms == self.vms {
                 write!(f, "  median of {runs}")?;
@@ -115,7 +131,16 @@ impl Report {
                 write!(f, "  scaled: {} VMs took {runs}", row.entry.vms)?;
             }
         }
-        writeln!(f)
+        if !row.failures.is_empty() {
+            write!(
+                f,
+                "  FAILED {} of {}",
+                row.failures.len(),
+                row.failures.len() + row.runs.len()
+            )?;
+        }
+        writeln!(f)?;
+        row.failures.iter().try_for_each(|why| writeln!(f, "    {}", why.replace('\n', " ")))
     }
 
     fn write_steps(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -175,7 +200,26 @@ mod tests {
                 .add(Entry { scenario, contestant, label: "", vms }, Duration::from_secs(seconds));
         }
         let figures = Vec::from_iter(report.rows.iter().map(|row| (row.seconds, row.ratio)));
-        assert_eq!(figures, [(2.0, Some(1.0)), (40.0, Some(20.0)), (30.0, None)]);
+        assert_eq!(figures, [(Some(2.0), Some(1.0)), (Some(40.0), Some(20.0)), (Some(30.0), None)]);
         assert!(report.to_string().contains("20.00  scaled: 4 VMs took 7.00, 9.00\n"));
+    }
+
+    #[test]
+    fn a_failed_run_is_counted_beside_the_times_and_is_no_time() {
+        let mut report = Report { vms: 20, ..Report::default() };
+        let entry =
+            |contestant, label| Entry { scenario: Scenario::Clones, contestant, label, vms: 20 };
+        report.add_failure(entry(Contestant::Drover, "drover"), "no quorum".into());
+        report.add_failure(entry(Contestant::Api, "API"), "got timeout".into());
+        report.add(entry(Contestant::Api, "API"), Duration::from_secs(9));
+        let table =
+            Vec::from_iter(report.to_string().split_whitespace().map(str::to_owned)).join(" ");
+        assert!(report.has_failures());
+        assert!(
+            table.ends_with(
+                "drover - - FAILED 1 of 1 no quorum API 9.00 - FAILED 1 of 2 got timeout"
+            ),
+            "{table}"
+        );
     }
 }

@@ -102,14 +102,28 @@ pub fn measure(options: &Options, dir: &Path, figures: &mut Figures) -> Result<(
     alone.iter().for_each(|(stage, took)| figures.note(stage, Time(*took)));
     let slowest = alone.iter().map(|(_, took)| *took).max().unwrap_or_default();
 
-    let sandbox = Sandbox::up(dir, &[])?;
     let fleet = format!(
         "version: 1\nfleet: image\n\
          images:\n  big: {{ url: \"http://{server}/disk.raw.zst\", checksum: \"sha256:{sum}\" }}\n\
          groups:\n  vm: {{ image: big, storage: local-lvm, clone: linked, start: false }}\n"
     );
+    for shares in [true, false] {
+        figures.heading(if shares {
+            "  with the coordinator on the node"
+        } else {
+            "  with the coordinator elsewhere, but on the same cores and disk"
+        });
+        let dir = tempfile::tempdir_in(dir)?;
+        let sandbox =
+            Sandbox::up(dir.path(), if shares { &["--coordinator-on", "pve1"] } else { &[] })?;
+        apply(&sandbox, &fleet, slowest, figures)?;
+    }
+    Ok(())
+}
+
+fn apply(sandbox: &Sandbox, fleet: &str, slowest: Duration, figures: &mut Figures) -> Result<()> {
     let (began, before) = (SystemTime::now(), processor_times()?);
-    let (made, total) = timed(|| sandbox.operator.apply(&fleet, "Stopped"))?;
+    let (made, total) = timed(|| sandbox.operator.apply(fleet, "Stopped"))?;
     ensure!(made == 1, "the VM was not made");
     let (after, onto_node) = (processor_times()?, sandbox.first_task()?.duration_since(began)?);
     figures.note("drover apply, until the image is on the node", Time(onto_node));

@@ -14,6 +14,7 @@ pub struct Settings {
     pub pve: u8,
     pub lock_timeout: Duration,
     pub boot_time: Duration,
+    pub coordinator_on: Option<String>,
     pub agent_config: Vec<String>,
     pub nodes: Vec<NodeSpec>,
 }

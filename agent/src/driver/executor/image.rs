@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use drover_proto::pb::image_supply::Source;
 use drover_proto::{ImageKey, pb};
+use tracing::Level;
 
 use super::Executor;
 use crate::driver::{Halt, Presence, Reason, Result, fail, invalid, retry};
@@ -49,6 +50,17 @@ async fn pull(exec: &mut Executor, blob: &pb::Blob) -> Result<PathBuf> {
     let context = exec.context.clone();
     if let Some(path) = context.images.cached(blob) {
         return Ok(path);
+    }
+    let stored =
+        exec.guest.order.image.as_ref().map(|it| &it.stored_at).filter(|it| !it.is_empty());
+    if let Some(stored) = stored.map(|path| context.node.path(path)) {
+        exec.show("checking the image");
+        match exec.unless_superseded(context.images.link(blob, &stored)).await? {
+            Ok(path) => return Ok(path),
+            Err(error) => {
+                exec.log(Level::DEBUG, format_args!("cannot share {}: {error}", stored.display()))
+            }
+        }
     }
     let channel = exec.channel("which has the image").await?;
     exec.show("receiving the image");

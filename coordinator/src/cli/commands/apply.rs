@@ -1,9 +1,9 @@
 //! `validate`, `plan` and `apply`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use drover_client::{Allow, ApplyEvent, Client, Consent, Consents, Plan, Scope};
+use drover_client::{Allow, ApplyEvent, Client, Consent, Consents, EarlyUpload, Plan, Scope};
 use drover_proto::pb;
 use serde_json::json;
 
@@ -45,7 +45,7 @@ pub async fn plan(session: &Session, args: &PlanArgs) -> Result<Reply> {
         ..fleet_file::definition(&args.fleet.files, &args.fleet.values)?
     };
     let (Plan { source, reply: plan, .. }, secret) =
-        plan_files(session, &definition, &args.allow).await?;
+        plan_files(session, &definition, &args.allow, Intent::Look).await?;
     let mut next = fleet_file::command_line("apply", &definition, &secret);
     if let Some(out) = &args.out {
         let saved = SavedPlan::new(&definition, &secret, &plan);
@@ -74,7 +74,7 @@ pub async fn apply(session: &Session, args: ApplyArgs) -> Result<Reply> {
     }
     let saved_needs = saved.as_ref().map(|saved| Vec::from_iter(Allow::granted(&saved.needs)));
     let needs = saved_needs.as_ref().unwrap_or(&run.allow);
-    let (plan, secret) = plan_files(session, &definition, needs).await?;
+    let (plan, secret) = plan_files(session, &definition, needs, Intent::of(&run)).await?;
     if let Some(saved) = &saved {
         saved.check_current(&plan.reply, &definition, &secret)?;
     }
@@ -135,13 +135,29 @@ async fn plan_files(
     session: &Session,
     definition: &Definition,
     allow: &[Allow],
+    intent: Intent,
 ) -> Result<(Plan, BTreeSet<String>)> {
     let (mut source, parsed) = fleet_file::read(definition).await?;
     source.delete_snapshots = allow.contains(&Allow::DeleteSnapshots);
     Ok((
-        plan_parsed(session, source, &parsed, &definition.first_file()).await?,
+        plan_parsed(session, source, &parsed, &definition.first_file(), intent).await?,
         parsed.secret_params,
     ))
+}
+
+/// What a plan is made for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Intent {
+    /// It is shown, and perhaps applied once someone has agreed.
+    Look,
+    /// It is applied without a question, so its images are sent while their checksums are taken.
+    Apply,
+}
+
+impl Intent {
+    pub fn of(run: &RunOptions) -> Self {
+        if run.yes { Self::Apply } else { Self::Look }
+    }
 }
 
 /// Relative paths of images begin beside `fleet_file`.
@@ -150,6 +166,7 @@ pub async fn plan_parsed(
     mut source: pb::FleetSource,
     parsed: &Parsed,
     fleet_file: &Path,
+    intent: Intent,
 ) -> Result<Plan> {
     let refused = || Error::refused(&source, &parsed.errors, &parsed.warnings);
     let fleet = parsed.fleet.as_ref().ok_or_else(refused)?;
@@ -158,8 +175,18 @@ pub async fn plan_parsed(
         Err(_) if !parsed.errors.is_empty() => return Err(refused()),
         connected => connected?,
     };
+    let mut uploads = BTreeMap::new();
+    if intent == Intent::Apply && parsed.errors.is_empty() {
+        let begin = |image: &str| {
+            (image.to_owned(), EarlyUpload::begin(&client, fleet::local_path(fleet_file, image)))
+        };
+        uploads.extend(fleet_file::local_images(fleet).into_keys().map(begin));
+    }
     source.images = fleet_file::probe_images(fleet_file, fleet).await?;
-    plan_source(&client, &source).await
+    let plan = plan_source(&client, &source).await?;
+    uploads.retain(|image, _| plan.reply.uploads.contains_key(image));
+    session.early_uploads.replace(uploads);
+    Ok(plan)
 }
 
 /// Plans, and prints the warnings.
@@ -177,6 +204,19 @@ pub async fn submit(
     scope: Scope,
     fleet_file: &Path,
 ) -> Result<pb::PlanReply> {
+    let mut plan = Plan {
+        client: plan.client.clone(),
+        source: plan.source.clone(),
+        reply: plan.reply.clone(),
+    };
+    for (image, upload) in session.early_uploads.take() {
+        let mut display = UploadDisplay::new(session, &image);
+        if let Some(key) = plan.reply.uploads.get(&image)
+            && upload.finish(key, |progress| display.show(progress)).await
+        {
+            plan.reply.uploads.remove(&image);
+        }
+    }
     let mut upload = None::<UploadDisplay>;
     let on_event = |event: ApplyEvent| match event {
         ApplyEvent::Uploading(image, progress) => {

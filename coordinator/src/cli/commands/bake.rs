@@ -25,7 +25,8 @@ pub async fn run(session: &Session, args: BakeArgs) -> Result<Reply> {
     if !parsed.errors.is_empty() {
         return Err(Error::refused(&source, &parsed.errors, &parsed.warnings));
     }
-    let mut plan = apply::plan_parsed(session, source, &parsed, &first_file).await?;
+    let mut plan =
+        apply::plan_parsed(session, source, &parsed, &first_file, apply::Intent::of(&run)).await?;
     if plan.reply.baked_image.is_empty() {
         return Err(ClientError::VersionMismatch(
             "the coordinator's release bakes no images".into(),

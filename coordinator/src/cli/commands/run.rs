@@ -38,7 +38,9 @@ pub async fn run(session: &Session, mut args: RunArgs) -> Result<Reply> {
             hint,
         ));
     }
-    let plan = apply::plan_parsed(session, source, &parsed, Path::new("")).await?;
+    let plan =
+        apply::plan_parsed(session, source, &parsed, Path::new(""), apply::Intent::of(&args.run))
+            .await?;
     let only_makes =
         |it: &pb::Action| matches!(it.kind(), pb::action::Kind::Create | pb::action::Kind::Import);
     if plan.reply.unchanged > 0 || !plan.reply.actions.iter().all(only_makes) {

@@ -6,6 +6,7 @@ mod recorded_source;
 mod scratch;
 
 pub use checks::{blocked_by_protection_flag, blocked_by_snapshots, check_slots, describe_losses};
+pub(crate) use from_record::replacements;
 pub use from_record::{follow_vm, replace_now, replacement};
 pub use recorded_source::{RecordedSource, resources_for_replace};
 pub use scratch::{scratch_needs, scratch_vm};

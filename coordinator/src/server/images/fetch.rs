@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use drover_proto::pb::query;
 use futures_util::future::{join, join_all};
-use futures_util::stream::{self, Stream, StreamExt};
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use tokio::sync::watch;
 use tonic::{Code, Streaming};
 
@@ -59,7 +59,11 @@ async fn invite_importers(
             .into_iter()
             .filter_map(driver),
     );
-    let follow = query::Body::Follow(pb::FollowImage { key: key.to_string() });
+    let arriving_at =
+        coordinator.images.arriving_at(&key).and_then(|it| it.to_str().map(str::to_owned));
+    let follow =
+        pb::FollowImage { key: key.to_string(), arriving_at: arriving_at.unwrap_or_default() };
+    let follow = query::Body::Follow(follow);
     join_all(nodes.iter().map(|node| ask_untimed(&coordinator, node, follow.clone()))).await;
 }
 
@@ -169,7 +173,8 @@ pub async fn receive_from_node(
     node: &NodeId,
     chunks: Chunks,
 ) -> Result<pb::UploadReply> {
-    let (key, total, bytes) = open_upload(chunks).await?;
+    let (first, rest) = first_chunk(chunks).await?;
+    let (key, total, bytes) = (parse_key(&first.key)?, first.total_bytes, data_of(first, rest));
     let (progress, image) = {
         let state = coordinator.lock();
         let fetch = state.image_fetches.get(&key).filter(|it| it.from.as_ref() == Some(node));
@@ -197,24 +202,41 @@ pub async fn receive_from_operator(
     coordinator: &Coordinator,
     chunks: Chunks,
 ) -> Result<pb::UploadReply> {
-    let (key, total, bytes) = open_upload(chunks).await?;
-    let (name, checksum) = ("the uploaded image", Checksum::Sha256(key.to_string()));
-    let progress = watch::Sender::default();
-    let received = coordinator.images.receive(&key, name, total, bytes, Some(&checksum), &progress);
-    let Err(failure) = received.await else { return Ok(pb::UploadReply {}) };
+    let (first, mut rest) = first_chunk(chunks).await?;
+    let (images, name, total) = (&coordinator.images, "the uploaded image", first.total_bytes);
+    let received = if !first.key.is_empty() {
+        let key = parse_key(&first.key)?;
+        let (checksum, progress) = (Checksum::Sha256(key.to_string()), watch::Sender::default());
+        images.receive(&key, name, total, data_of(first, rest), Some(&checksum), &progress).await
+    } else if images.may_have_upload_of(total) {
+        return Err(Status::already_exists("name the image first, as it may be here already"));
+    } else {
+        let mut named = String::new();
+        let unnamed = (&mut rest).try_take_while(|chunk| {
+            named.clone_from(&chunk.key);
+            std::future::ready(Ok(named.is_empty()))
+        });
+        match images.stage(name, total, data_of(first, unnamed)).await {
+            Ok(staged) => images.keep(staged, &parse_key(&named)?).await,
+            Err(failure) => Err(failure),
+        }
+    };
+    let Err(failure) = received else { return Ok(pb::UploadReply {}) };
     let is_invalid = failure.reason() == pb::Reason::InvalidConfiguration;
     let code = if is_invalid { Code::InvalidArgument } else { Code::FailedPrecondition };
     Err(Status::new(code, format!("{failure}; {}", failure.hint)))
 }
 
-/// Gives the image's key, its length and its bytes.
-async fn open_upload(
-    mut chunks: Chunks,
-) -> Result<(ImageKey, u64, impl Stream<Item = Result<Vec<u8>>>)> {
+async fn first_chunk(mut chunks: Chunks) -> Result<(pb::UploadChunk, Chunks)> {
     let first = chunks.message().await?;
-    let first = first.ok_or_else(|| Status::invalid_argument("the upload is empty"))?;
-    let bytes = stream::iter([Ok(first.data)]).chain(chunks.map(|chunk| Ok(chunk?.data)));
-    Ok((parse_key(&first.key)?, first.total_bytes, bytes))
+    Ok((first.ok_or_else(|| Status::invalid_argument("the upload is empty"))?, chunks))
+}
+
+fn data_of(
+    first: pb::UploadChunk,
+    rest: impl Stream<Item = Result<pb::UploadChunk>>,
+) -> impl Stream<Item = Result<Vec<u8>>> {
+    stream::iter([Ok(first.data)]).chain(rest.map_ok(|chunk| chunk.data))
 }
 
 pub fn parse_key(key: &str) -> Result<ImageKey> {

@@ -25,7 +25,10 @@ pub fn for_base(images: &ImageStore, records: &Records, base: &GuestRecord) -> O
         let announced = image.filter(|_| base.current_report().is_some())?;
         (Source::Blob(announced.blob.clone()?), announced.virtual_size?)
     };
-    Some(ImageSupply { source: Some(source), virtual_bytes: size.0 })
+    let is_stored = matches!(source, Source::Blob(_));
+    let stored_at = is_stored.then(|| images.path(base.base_image()?).to_str().map(str::to_owned));
+    let stored_at = stored_at.flatten().unwrap_or_default();
+    Some(ImageSupply { source: Some(source), virtual_bytes: size.0, stored_at })
 }
 
 /// The volume itself, if the base's node has it and it needs no unpacking or checking.

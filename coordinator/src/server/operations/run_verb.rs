@@ -1,6 +1,5 @@
 //! Runs a verb on every VM of a target. What each verb does is in `verbs/`.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_proto::Allow;
@@ -43,8 +42,8 @@ pub async fn run(
         if needs_inventories { agents::inventories(coordinator).await } else { Inventories::new() };
     let deletes_snapshots = Allow::granted(&request.allow).contains(&Allow::DeleteSnapshots);
     coordinator.write(|state| {
-        let mut context = Context {
-            records: Cow::Borrowed(&state.records),
+        let context = Context {
+            records: &state.records,
             inventories: &inventories,
             policy: &coordinator.settings.placement,
             snapshots: Snapshots::deleted_if(deletes_snapshots),
@@ -54,19 +53,14 @@ pub async fn run(
         let (vms, mut reply) = (target.vms(&state.records), ActReply::default());
         // The uids go into the digest: another VM may have taken a name and VMID since the operator looked.
         let (mut changes, mut uids, mut skipped) = (Vec::new(), String::new(), Vec::new());
-        for vm in &vms {
-            match (operation.decide)(vm, &context) {
+        for (vm, decision) in vms.iter().zip((operation.decide)(&vms, &context)) {
+            match decision {
                 Ok(Some((mut action, revised))) => {
                     gate::announce(&state.records, &revised, std::slice::from_mut(&mut action));
                     reply.actions.push(pb::Action { fleet: vm.fleet_name().to_owned(), ..action });
                     uids.push_str(&vm.uid);
                     changes.push(Change::log(&vm.uid, format!("{verb} by {operator}")));
-                    for record in revised {
-                        if operation.reserves {
-                            context.records.to_mut().apply(record.clone().into());
-                        }
-                        changes.push(record.into());
-                    }
+                    changes.extend(revised.into_iter().map(Change::from));
                 }
                 Ok(None) => {}
                 Err(Refusal::All(refusal)) => reply.refusals.push(refusal),

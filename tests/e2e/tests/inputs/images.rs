@@ -1,5 +1,9 @@
 //! Images are told by their content, whatever they are called and however they arrive.
 
+use std::process::Command;
+
+use drover_e2e::{Bed, Ran};
+
 use crate::web::Web;
 use crate::{HEAD, assert_errors, assert_failed, assert_holds, named, one_node, raw_disk, sh};
 
@@ -180,4 +184,60 @@ fn every_kind_of_checksum_holds_for_every_kind_of_source() {
     );
     let vms = bed.apply(&fleet, &[]).ok().vms();
     ["a-1", "b-1", "c-1"].iter().for_each(|name| assert_holds(&bed, named(&vms, name), "disk.img"));
+}
+
+#[test]
+fn a_node_that_shares_the_coordinator_s_machine_imports_its_very_file() {
+    use std::os::unix::fs::MetadataExt;
+    let bed = Bed::up(&["--nodes", "2", "--coordinator-on", "pve1"]);
+    raw_disk(&bed, "disk.raw", "one");
+    let fleet = format!(
+        "{HEAD}groups:\n  web: {{image: ./disk.raw, count: 2, spread: node, start: false}}"
+    );
+    bed.fault(&["pause", "create", "begin", "--node", "pve1"]);
+    bed.apply(&fleet, &["--detach"]).ok();
+    let inodes = |folder: std::path::PathBuf| {
+        let files = std::fs::read_dir(folder)
+            .unwrap()
+            .flatten()
+            .filter(|it| it.path().extension().is_none());
+        Vec::from_iter(files.map(|it| it.metadata().unwrap().ino()))
+    };
+    let arrival = bed.dir().join("faults/arrived/create.begin");
+    drover_e2e::eventually("the import", || arrival.exists().then_some(()));
+    let stored = inodes(bed.dir().join("coordinator/images"));
+    assert_eq!((stored.len(), inodes(bed.on("pve1", "var/lib/drover-agent/images"))), (1, stored));
+    std::fs::remove_file(arrival).unwrap();
+    bed.drover(&["watch", "lab"]).ok();
+    bed.status().iter().for_each(|vm| assert_holds(&bed, vm, "disk.raw"));
+}
+
+#[test]
+fn an_upload_that_begins_before_its_checksum_is_kept_only_under_that_checksum() {
+    use drover_client::{Client, EarlyUpload};
+    let bed = one_node();
+    raw_disk(&bed, "one.raw", "one");
+    raw_disk(&bed, "two.raw", "two");
+    let sum =
+        |name: &str| Ran::of(Command::new("sha256sum").arg(bed.path(name))).stdout[..64].to_owned();
+    let files = || std::fs::read_dir(bed.dir().join("coordinator/images")).unwrap().count();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let client = runtime.block_on(Client::connect(&bed.dir().join("drover.toml"))).unwrap();
+    let send = |name: &str, key: &str| {
+        runtime.block_on(async {
+            EarlyUpload::begin(&client, bed.path(name)).finish(key, |_| ()).await
+        })
+    };
+    assert!(!send("one.raw", &sum("two.raw")));
+    assert_eq!(files(), 0);
+    assert!(send("one.raw", &sum("one.raw")));
+    // Of that length the coordinator has one, so this goes the usual way.
+    assert!(!send("two.raw", &sum("two.raw")));
+    let vms = bed.apply(&format!("{HEAD}groups: {{web: {{image: ./two.raw}}}}"), &[]).ok().vms();
+    assert_holds(&bed, &vms[0], "two.raw");
+
+    // A refused plan stores nothing.
+    sh(&bed, "cat one.raw two.raw >both.raw");
+    bed.apply(&format!("{HEAD}groups: {{db: {{image: ./both.raw, pool: none}}}}"), &[]).exits(2);
+    drover_e2e::eventually("no file but those of two images", || (files() == 4).then_some(()));
 }

@@ -93,6 +93,12 @@ pub fn open_or_create(dir: &Path, shape: &Shape) -> Result<Rc<Sandbox>> {
         make_dir(&sandbox.dir.join(folder))?;
     }
     Node::all(&sandbox).iter().try_for_each(make_node)?;
+    if let Some(id) = &sandbox.settings.coordinator_on {
+        let same_path =
+            Node::find(&sandbox, id)?.path(&sandbox.dir.strip_prefix("/")?.to_string_lossy());
+        make_dir(&same_path)?;
+        std::os::unix::fs::symlink(sandbox.dir.join("coordinator"), same_path.join("coordinator"))?;
+    }
     files::replace(
         &sandbox.dir.join(SETTINGS_FILE),
         serde_json::to_string_pretty(&sandbox.settings)?,

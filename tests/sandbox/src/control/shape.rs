@@ -33,6 +33,9 @@ pub struct Shape {
     /// Run no agent on this node
     #[arg(long, value_name = "NODE")]
     no_agent: Vec<String>,
+    /// Let this node see the coordinator's folder, as if both were on one machine
+    #[arg(long, value_name = "NODE")]
+    coordinator_on: Option<String>,
     /// Have the agents run plain qm, not preloaded
     #[arg(long)]
     plain_qm: bool,
@@ -76,11 +79,15 @@ impl Shape {
         for id in &self.no_agent {
             find(&mut nodes, id).context("--no-agent")?.has_agent = false;
         }
+        if let Some(id) = &self.coordinator_on {
+            find(&mut nodes, id).context("--coordinator-on")?;
+        }
         let plain = self.plain_qm.then(|| "preload = false".to_owned());
         Ok(Settings {
             pve: self.pve,
             lock_timeout: self.lock_timeout,
             boot_time: self.boot_time,
+            coordinator_on: self.coordinator_on.clone(),
             agent_config: plain.into_iter().chain(self.agent_config.clone()).collect(),
             nodes,
         })

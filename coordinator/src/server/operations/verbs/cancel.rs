@@ -2,11 +2,14 @@
 
 use drover_proto::pb::action::Kind;
 
-use super::operation::{Context, Decision, Operation, action, revised};
+use super::operation::{Context, Decision, Operation, action, each, revised};
 use crate::server::prelude::*;
 use crate::server::target::full_name;
 
-pub const CANCEL: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
+pub const CANCEL: Operation = Operation {
+    decide: |vms, context| each(vms, |vm| decide(vm, context)),
+    needs_inventories: |_| false,
+};
 
 fn decide(vm: &GuestRecord, _: &Context) -> Decision {
     let end_work = |why| (why, revised(vm, Goal::Cancelled));

@@ -2,13 +2,15 @@
 
 use drover_proto::pb::action::Kind;
 
-use super::operation::{Context, Decision, Operation, action};
+use super::operation::{Context, Decision, Operation, action, each};
 use crate::plan::{self, Refusal};
 use crate::server::prelude::*;
 use crate::server::target::full_name;
 
-pub const EXTEND: Operation =
-    Operation { decide, needs_inventories: |vm| vm.expiry.is_some(), reserves: false };
+pub const EXTEND: Operation = Operation {
+    decide: |vms, context| each(vms, |vm| decide(vm, context)),
+    needs_inventories: |vm| vm.expiry.is_some(),
+};
 
 fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     let (by, now_ms) = (context.extension, context.records.clock.now().elapsed_ms);

@@ -1,22 +1,18 @@
 //! What every verb defines, and the parts that several share.
 
-use std::borrow::Cow;
-
 use crate::period::Period;
 use crate::plan::{self, Policy, Refusal, Snapshots};
 use crate::server::prelude::*;
 
 pub struct Operation {
-    /// A pure function. The action names the consents that it needs and the volumes that it erases.
-    pub decide: fn(&GuestRecord, &Context) -> Decision,
+    /// A pure function, with one decision per VM. An action names the consents that it needs and the volumes that it erases.
+    pub decide: fn(&[&GuestRecord], &Context) -> Vec<Decision>,
     /// Whether deciding on this VM takes fresh inventories, as everything that may erase does.
     pub needs_inventories: fn(&GuestRecord) -> bool,
-    /// Whether it takes VMIDs or capacity, so that each decision has to see those before it.
-    pub reserves: bool,
 }
 
 pub struct Context<'a> {
-    pub records: Cow<'a, Records>,
+    pub records: &'a Records,
     /// Empty unless a VM of the target needs them.
     pub inventories: &'a Inventories,
     pub policy: &'a Policy,
@@ -29,6 +25,11 @@ pub struct Context<'a> {
 
 /// The action to show for one VM and the records to store, or nothing if the verb does not apply to it.
 pub type Decision = Result<Option<(pb::Action, Vec<GuestRecord>)>, Refusal>;
+
+/// For a verb whose decisions do not depend on each other.
+pub fn each(vms: &[&GuestRecord], decide: impl Fn(&GuestRecord) -> Decision) -> Vec<Decision> {
+    vms.iter().map(|vm| decide(vm)).collect()
+}
 
 /// For a verb that changes no address, and so lists none.
 pub fn action(vm: &GuestRecord, kind: pb::action::Kind, why: impl Into<String>) -> pb::Action {

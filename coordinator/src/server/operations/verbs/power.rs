@@ -4,18 +4,19 @@ use drover_proto::Condition;
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{self, Power};
 
-use super::operation::{Context, Decision, Operation, action, expect_idle, mid_replace, revised};
+use super::operation::{
+    Context, Decision, Operation, action, each, expect_idle, mid_replace, revised,
+};
 use crate::plan;
 use crate::server::prelude::*;
 
 pub const START: Operation = Operation {
-    decide: |vm, context| decide(vm, Power::On, context),
+    decide: |vms, context| each(vms, |vm| decide(vm, Power::On, context)),
     // An agent of release 0.2 may have left a disk's deletion pending, which a change of power carries out.
     needs_inventories: GuestRecord::has_old_agent,
-    reserves: false,
 };
 pub const STOP: Operation =
-    Operation { decide: |vm, context| decide(vm, Power::Off, context), ..START };
+    Operation { decide: |vms, context| each(vms, |vm| decide(vm, Power::Off, context)), ..START };
 
 fn decide(vm: &GuestRecord, power: Power, context: &Context) -> Decision {
     expect_idle(vm)?;

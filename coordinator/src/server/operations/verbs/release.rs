@@ -2,10 +2,15 @@
 
 use drover_proto::pb::action::Kind;
 
-use super::operation::{Context, Decision, Operation, action, expect_idle, mid_replace, revised};
+use super::operation::{
+    Context, Decision, Operation, action, each, expect_idle, mid_replace, revised,
+};
 use crate::server::prelude::*;
 
-pub const RELEASE: Operation = Operation { decide, needs_inventories: |_| false, reserves: false };
+pub const RELEASE: Operation = Operation {
+    decide: |vms, context| each(vms, |vm| decide(vm, context)),
+    needs_inventories: |_| false,
+};
 
 fn decide(vm: &GuestRecord, _: &Context) -> Decision {
     expect_idle(vm)?;

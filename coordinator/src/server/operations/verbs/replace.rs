@@ -4,22 +4,29 @@ use super::operation::{Context, Decision, Operation, expect_idle};
 use crate::plan;
 use crate::store::GuestRecord;
 
-pub const REPLACE: Operation = Operation { decide, needs_inventories: |_| true, reserves: true };
+pub const REPLACE: Operation = Operation { decide, needs_inventories: |_| true };
 
 pub const ROLLING: Operation = Operation { decide: in_turn, ..REPLACE };
 
-fn in_turn(vm: &GuestRecord, context: &Context) -> Decision {
-    let mut decision = decide(vm, context)?;
-    let rollout = vm.vm().map(|role| context.records.rollout_of(role)).unwrap_or_default();
-    for queued in decision.iter_mut().flat_map(|(_, records)| records).flat_map(|it| &mut it.queued)
-    {
-        (queued.canary, queued.max_unavailable) = (rollout.canary, rollout.max_unavailable);
+fn in_turn(vms: &[&GuestRecord], context: &Context) -> Vec<Decision> {
+    let mut decisions = decide(vms, context);
+    for (vm, decision) in vms.iter().zip(&mut decisions) {
+        let rollout = vm.vm().map(|role| context.records.rollout_of(role)).unwrap_or_default();
+        let records = decision.iter_mut().flatten().flat_map(|(_, records)| records);
+        for queued in records.flat_map(|it| &mut it.queued) {
+            (queued.canary, queued.max_unavailable) = (rollout.canary, rollout.max_unavailable);
+        }
     }
-    Ok(decision)
+    decisions
 }
 
-fn decide(vm: &GuestRecord, context: &Context) -> Decision {
-    expect_idle(vm)?;
+/// All together, as each takes a VMID and space.
+fn decide(vms: &[&GuestRecord], context: &Context) -> Vec<Decision> {
     let Context { records, inventories, policy, nonce, snapshots, .. } = context;
-    plan::replacement(vm, records, inventories, policy, *nonce, *snapshots).map(Some)
+    let planned = plan::replacements(vms, records, inventories, policy, *nonce, *snapshots);
+    let decision = |(vm, planned): (&&GuestRecord, Result<_, _>)| {
+        expect_idle(vm)?;
+        planned.map(Some)
+    };
+    vms.iter().zip(planned).map(decision).collect()
 }

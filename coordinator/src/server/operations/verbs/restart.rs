@@ -4,12 +4,15 @@ use drover_proto::Allow;
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand::{self, Power};
 
-use super::operation::{Context, Decision, Operation, action, expect_idle};
+use super::operation::{Context, Decision, Operation, action, each, expect_idle};
 use crate::plan::{self, Refusal};
 use crate::server::prelude::*;
 use crate::server::target::full_name;
 
-pub const RESTART: Operation = Operation { decide, needs_inventories: |_| true, reserves: false };
+pub const RESTART: Operation = Operation {
+    decide: |vms, context| each(vms, |vm| decide(vm, context)),
+    needs_inventories: |_| true,
+};
 
 fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     expect_idle(vm)?;

@@ -3,12 +3,14 @@
 use drover_proto::pb::action::Kind;
 use drover_proto::pb::errand;
 
-use super::operation::{Context, Decision, Operation, action, revised};
+use super::operation::{Context, Decision, Operation, action, each, revised};
 use crate::plan;
 use crate::server::prelude::*;
 
-pub const RETRY: Operation =
-    Operation { decide, needs_inventories: plan::retry_may_erase, reserves: false };
+pub const RETRY: Operation = Operation {
+    decide: |vms, context| each(vms, |vm| decide(vm, context)),
+    needs_inventories: plan::retry_may_erase,
+};
 
 fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     if vm.lifecycle().end() != Some(EndState::Failed) {
@@ -17,8 +19,7 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
             |failure: &Failure| (action(vm, Kind::Retry, &failure.message), vec![vm.clone()]);
         return Ok(vm.hooks.failure.as_ref().map(again));
     }
-    let erasure =
-        plan::retry_erasure(vm, &context.records, context.inventories, context.snapshots)?;
+    let erasure = plan::retry_erasure(vm, context.records, context.inventories, context.snapshots)?;
     let (goal, what) = match vm.goal {
         Goal::Absent => (Goal::Absent, "deleting it failed"),
         Goal::Released => (Goal::Released, "releasing it failed"),
@@ -30,7 +31,7 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
     if goal == Goal::Present && vm.errand.moving().is_some_and(|to| !to.lost) {
         // It waits for a turn again, at which its rules are checked.
         let record =
-            plan::moves::queue_move(vm, vm.errand.clone(), erasure.consent, &context.records);
+            plan::moves::queue_move(vm, vm.errand.clone(), erasure.consent, context.records);
         return Ok(Some((action, vec![record])));
     }
     let mut records = vec![GuestRecord { consent: Some(erasure.consent), ..revised(vm, goal) }];

@@ -1,5 +1,3 @@
-use std::borrow::Cow;
-
 use drover_proto::Condition;
 use drover_proto::pb::report::State;
 use drover_proto::pb::{Goal, Reason};
@@ -12,14 +10,14 @@ use crate::store::{EndState, GuestRecord, Lifecycle, Role, Work};
 /// The records that the verb would store, or `None` if it refuses.
 fn decide(verb: Verb, vm: &GuestRecord, others: &[GuestRecord]) -> Option<Vec<GuestRecord>> {
     let context = Context {
-        records: Cow::Owned(records(others.iter().chain([vm]).cloned())),
+        records: &records(others.iter().chain([vm]).cloned()),
         inventories: &Default::default(),
         policy: &Default::default(),
         snapshots: Snapshots::deleted_if(false),
         extension: crate::period::Period(60),
         nonce: [0; 16],
     };
-    let decision = (operation(verb).unwrap().decide)(vm, &context).ok()?;
+    let decision = (operation(verb).unwrap().decide)(&[vm], &context).remove(0).ok()?;
     Some(decision.map(|(_, records)| records).unwrap_or_default())
 }
 
