@@ -14,6 +14,9 @@ use crate::pve::drive::Slots;
 /// How often a rollback, or a read of the disks, that could not be finished is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
 
+/// Just under a tick, so that changes to other guests do not have this one's process checked more often.
+const PROCESS_CHECK_PAUSE: Duration = Duration::from_millis(900);
+
 /// The last that was seen of a guest's disks.
 #[derive(Default)]
 struct DiskStatus {
@@ -69,11 +72,18 @@ pub async fn observe(exec: &mut Executor) {
         let at_rest = seen.as_ref().filter(|_| exec.guest.entry.open.is_none());
         let guest_changed = async {
             // Nearly every tick finds the guest as it was, and should cost no more than finding that.
+            let mut checked = Instant::now();
             while cluster.changed().await.is_ok()
                 && let Some((listed, running)) = at_rest
                 && cluster.borrow().get(&vmid) == listed.as_ref()
-                && process.is_running(&context.node, vmid) == *running
-            {}
+            {
+                if checked.elapsed() > PROCESS_CHECK_PAUSE {
+                    if process.is_running(&context.node, vmid) != *running {
+                        break;
+                    }
+                    checked = Instant::now();
+                }
+            }
         };
         // An order may be amended without a new revision.
         let order_changed = async {

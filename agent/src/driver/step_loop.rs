@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
 use super::executor::{
     Executor, bake, claim, command, crash_point, decide, erase_gate, firewall, image, readiness,
 };
@@ -17,6 +19,8 @@ use crate::settings::format_duration;
 const MAX_LISTING_AGE: Duration = Duration::from_secs(5);
 /// A decision that is younger than this is not made again before acting on it.
 const MAX_DECISION_AGE: Duration = Duration::from_millis(20);
+/// A template's report ends the wait for it. Hundreds may wait, and should not all look up at each change in the cluster.
+const TEMPLATE_RECHECK: Duration = Duration::from_secs(5);
 
 pub async fn run_step(exec: &mut Executor, step: Step) -> Result {
     exec.guest.entry.report.step = step.to_string();
@@ -50,7 +54,7 @@ async fn run_commands(exec: &mut Executor, step: Step) -> Result {
     let mut cluster = exec.context.watcher.cluster.subscribe();
     let (mut admitted, mut blocked_since, mut parts_run) = (None, None, Vec::new());
     loop {
-        let mut states = exec.context.reports.states.subscribe();
+        exec.sources.clear();
         let mut orders = exec.orders.clone();
         orders.mark_unchanged();
         exec.refresh_order()?;
@@ -70,8 +74,17 @@ async fn run_commands(exec: &mut Executor, step: Step) -> Result {
                     None => blocked_since = None,
                 }
                 exec.show_wait(kind, detail);
+                let mut sources = std::mem::take(&mut exec.sources);
+                let mut sources =
+                    FuturesUnordered::from_iter(sources.values_mut().map(|it| it.changed()));
+                let cluster_changed = async {
+                    if kind == Wait::Template {
+                        tokio::time::sleep(TEMPLATE_RECHECK).await;
+                    }
+                    cluster.changed().await
+                };
                 let woken = async {
-                    tokio::select! { _ = cluster.changed() => {}, _ = states.changed() => {}, _ = orders.changed() => {} }
+                    tokio::select! { _ = cluster_changed => {}, Some(_) = sources.next() => {}, _ = orders.changed() => {} }
                 };
                 exec.unless_superseded(woken).await?;
             }

@@ -86,7 +86,7 @@ impl Permit {
 impl CommandQueue {
     pub fn new(copies: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        let cores = Arc::new(Semaphore::new((cores * 2).clamp(4, 16)));
+        let cores = Arc::new(Semaphore::new((cores * 2).clamp(6, 16)));
         Self { cores, copies, lanes: Mutex::default() }
     }
 

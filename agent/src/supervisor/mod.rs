@@ -134,7 +134,7 @@ impl Supervisor {
 
     /// Hands each order to its guest's driver, and withdraws the orders that the assignment no longer has.
     fn dispatch(&mut self) {
-        let (mut assigned, orders) = (BTreeSet::new(), self.held.orders.clone());
+        let (mut assigned, orders) = (BTreeSet::new(), std::mem::take(&mut self.held.orders));
         let present = orders.iter().filter(|order| order.goal() == pb::Goal::Present);
         let present: BTreeSet<&str> = present.map(|order| order.uid.as_str()).collect();
         let sets =
@@ -153,17 +153,14 @@ impl Supervisor {
                 }
             }
         }
+        self.held.orders = orders;
         let withdrawn = self.orders.iter().filter(|(uid, _)| !assigned.contains(*uid));
         withdrawn.for_each(|(_, order)| _ = order.send_replace(None));
     }
 
     fn deliver(&mut self, order: Order) {
         // The coordinator forgets a report when it is restored, and ignores it while another node drives.
-        let (reports, known) = (&self.context.reports, &order.last_report);
-        let differs = |own: pb::Report| (own.revision, own.state) != (known.revision, known.state);
-        if reports.get(&order.uid).is_some_and(|(_, own)| differs(own)) {
-            reports.resend(&order.uid);
-        }
+        self.context.reports.resend_unless(&order.uid, &order.last_report);
         let Some(driver) = self.orders.get(&order.uid) else { return self.start(order, true) };
         // Every assignment repeats every order; only a change is worth waking a driver for.
         driver.send_if_modified(|held| {

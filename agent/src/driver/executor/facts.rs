@@ -74,7 +74,10 @@ async fn answer(exec: &mut Executor, question: &Question, config: &Config) -> Re
             let mut workers = tasks.filter_map(|it| Some(it.upid.parse::<Upid>().ok()?.worker()));
             A::IsBeingWorkedOn(workers.any(|it| it.is_alive()) || node.vm_flock(own).is_some())
         }
-        Q::ReportOf(uid) => A::ReportOf(context.reports.get(uid).map(|(at, it)| (at, it.state()))),
+        Q::ReportOf(uid) => {
+            exec.sources.insert(uid.clone(), context.reports.follow(uid));
+            A::ReportOf(context.reports.state_of(uid))
+        }
         Q::OtherUser(volumes) => A::OtherUser(context.volume_users.of(node, own, volumes)?),
         Q::Expected => A::Expected(expected_config(exec, config, exec.guest.is_building())?),
         Q::Disks => A::Disks(disks(exec, config).await?),
@@ -181,7 +184,6 @@ pub fn expected_config(exec: &Executor, config: &Config, is_new: bool) -> Result
         name: (!order.spec.adopted).then(|| order.name.clone()),
         description: settings.description.as_ref().map(|text| guest.marker().added_to(text)),
         untagged: order.spec.adopted,
-        template: order.spec.template,
         ..Extras::default()
     };
     let stale_process = guest.entry.report.stale_process.clone();

@@ -1,5 +1,6 @@
 //! `Executor`: one guest, with access to its node, its journal file and its latest order.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
@@ -31,12 +32,14 @@ pub struct Executor {
     pub made_progress: bool,
     /// The id of the command whose step has already been reopened once.
     pub reopened: String,
+    /// The guests whose state the last decision rested on, by uid.
+    pub sources: BTreeMap<String, watch::Receiver<()>>,
 }
 
 impl Executor {
     pub fn new(context: Arc<Context>, orders: Orders, guest: Guest, stale_before: Instant) -> Self {
-        let (permit, made_progress, reopened) = Default::default();
-        Self { context, orders, guest, permit, stale_before, made_progress, reopened }
+        let (permit, made_progress, reopened, sources) = Default::default();
+        Self { context, orders, guest, permit, stale_before, made_progress, reopened, sources }
     }
 
     /// Takes in what may change without a new revision.
@@ -125,7 +128,12 @@ impl Executor {
     /// Of the template that the guest is cloned from.
     pub fn source_vmid(&self) -> Option<Vmid> {
         let origin = self.guest.order.spec.from_template()?;
-        self.context.reports.get(&origin.uid).map_or(origin.vmid, |(vmid, _)| vmid).try_into().ok()
+        self.context
+            .reports
+            .state_of(&origin.uid)
+            .map_or(origin.vmid, |(vmid, _)| vmid)
+            .try_into()
+            .ok()
     }
 
     /// Of whatever is under the guest's VMID on this node; empty if nothing is.

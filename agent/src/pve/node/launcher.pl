@@ -38,6 +38,14 @@ require PVE::CLI::qm;
 my @programs = ('qm');
 push @programs, 'pvesm' if eval { require PVE::CLI::pvesm };
 
+# All hash keys share one table. If loading left it nearly full, each command would grow it
+# for itself, and so copy every page that holds a key.
+{ my %room = map { ("room $_" => undef) } 1 .. 10_000; }
+
+# Plugs the holes that loading left in the heap, or a command would copy a page for each one it used.
+# A lexical would be freed, and so copied, as the command exits.
+our @PLUGS = map { "plug $_" } 1 .. 100_000;    ## no critic (ProhibitPackageVars)
+
 pipe(my $woken, my $wake) or die "cannot make a pipe: $!\n";
 $wake->blocking(0);
 my %running;

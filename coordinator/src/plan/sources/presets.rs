@@ -82,8 +82,10 @@ fn key_if_usable(cluster: &Cluster, record: &GuestRecord) -> Option<PresetKey> {
         .filter(|_| ready || record.is_being_built())
 }
 
-/// Leaves out whatever is one VM's own, gives access, makes a volume or could start a template.
+/// Leaves out whatever is one VM's own, gives access, makes a disk or could start a template.
 fn shareable(settings: &pb::Settings) -> pb::Settings {
+    // Adding the cloud-init drive writes its ISO, and cloning it does not. But these bear on its slot.
+    let drive_is_alike = settings.data_disks.is_empty() && settings.options.is_empty();
     let nic = |nic: &pb::Nic| pb::Nic {
         bridge: nic.bridge.clone(),
         vlan: nic.vlan,
@@ -100,12 +102,14 @@ fn shareable(settings: &pb::Settings) -> pb::Settings {
         disk_options: settings.disk_options,
         nics: (settings.nics.as_ref())
             .map(|nics| pb::Nics { list: nics.list.iter().map(nic).collect(), ..*nics }),
-        cloud_init: settings.cloud_init.clone().map(|init| pb::CloudInit {
-            password: None,
-            ssh_keys: Vec::new(),
-            vendor_data: None,
-            user_data: None,
-            ..init
+        cloud_init: settings.cloud_init.clone().filter(|_| drive_is_alike).map(|init| {
+            pb::CloudInit {
+                password: None,
+                ssh_keys: Vec::new(),
+                vendor_data: None,
+                user_data: None,
+                ..init
+            }
         }),
         ..Default::default()
     }

@@ -55,14 +55,15 @@ fn failed(
     }
 }
 
-/// The hint of a VM that is about to be deleted, and so cannot be retried.
+/// The hint of a VM that is about to be deleted, and so has no logs and cannot be retried.
 fn without_retry(hint: &str) -> String {
+    let hint = hint.replace("`drover logs`", "Proxmox's task log");
     let retry = hint
         .split_once("`drover retry")
         .and_then(|(before, rest)| Some((before, rest.split_once('`')?.1)));
     match retry {
         Some((before, after)) => format!("{before}`drover apply`{after}"),
-        None => hint.to_owned(),
+        None => hint,
     }
 }
 
@@ -75,6 +76,10 @@ mod tests {
         assert_eq!(
             without_retry("free space, then run `drover retry f/x`."),
             "free space, then run `drover apply`."
+        );
+        assert_eq!(
+            without_retry("`drover logs` shows the tasks; run `drover retry` then"),
+            "Proxmox's task log shows the tasks; run `drover apply` then"
         );
         assert_eq!(without_retry("see `pvecm status`"), "see `pvecm status`");
     }

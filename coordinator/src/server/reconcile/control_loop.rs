@@ -15,6 +15,8 @@ const RETRY_DELAY: Duration = Duration::from_secs(2);
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 /// Any longer, and the write of all that was reported meanwhile would keep other writers waiting.
 const MAX_PAUSE: Duration = Duration::from_millis(100);
+const GATHERING_PER_GUEST: Duration = Duration::from_millis(2);
+const MAX_GATHERING: Duration = Duration::from_secs(1);
 
 pub async fn run(coordinator: Arc<Coordinator>) {
     loop {
@@ -24,8 +26,8 @@ pub async fn run(coordinator: Arc<Coordinator>) {
         if or_log(passed).is_none() {
             tokio::time::sleep(RETRY_DELAY).await;
         } else {
-            // A pass looks at every record with work, so a large command gets fewer of them.
             tokio::time::sleep((began.elapsed() * 2).clamp(MIN_PAUSE, MAX_PAUSE)).await;
+            gather_reports(&coordinator, began).await;
             let (woken, pause_ends) = (
                 coordinator.wake.reconciler.notified(),
                 coordinator.read().pauses.values().min().copied(),
@@ -34,6 +36,21 @@ pub async fn run(coordinator: Arc<Coordinator>) {
                 Some(ends) => _ = tokio::time::timeout_at(ends.into(), woken).await,
                 None => woken.await,
             }
+        }
+    }
+}
+
+/// A pass, and each assignment that it sends, costs in proportion to the guests with work. So does this
+/// wait, which keeps the cost of a command in proportion to its VMs. Reports are saved meanwhile.
+async fn gather_reports(coordinator: &Coordinator, last_pass: Instant) {
+    let guests = coordinator.read().records.restless().count();
+    let ends = last_pass + GATHERING_PER_GUEST.mul_f64(guests as f64).min(MAX_GATHERING);
+    while let Some(left) = ends.checked_duration_since(Instant::now()) {
+        let commanded = coordinator.wake.commanded.notified();
+        if tokio::time::timeout(left.min(MAX_PAUSE), commanded).await.is_ok()
+            || coordinator.write_without_waking(|state| state.commit(Vec::new())).is_err()
+        {
+            return;
         }
     }
 }

@@ -41,6 +41,8 @@ pub struct Coordinator {
 #[derive(Default)]
 pub struct Wakeups {
     pub reconciler: Notify,
+    /// The reconciler is woken by more than a report, and so should not wait for others.
+    pub commanded: Notify,
     pub vmid_collisions: Notify,
     pub stranded_replaces: Notify,
     pub expiry: Notify,
@@ -100,6 +102,7 @@ impl Coordinator {
     pub fn write<T>(&self, work: impl FnOnce(&mut WriteGuard) -> T) -> T {
         let result = self.write_without_waking(work);
         self.wake.reconciler.notify_one();
+        self.wake.commanded.notify_one();
         self.wake.watchers.send_replace(());
         result
     }

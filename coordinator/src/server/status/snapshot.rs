@@ -100,6 +100,8 @@ fn warn_of_shared_addresses(records: &Records, target: &Target, vms: &mut [pb::V
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// A watcher of many VMs pauses this many times as long as its last snapshot took, up to `MAX_PAUSE`.
 const PAUSE_FACTOR: u32 = 8;
+/// It also pauses so long for each VM in progress, or watching would cost the square of their number.
+const PAUSE_PER_VM: Duration = Duration::from_millis(4);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Downloads and disconnected nodes change the status without a report.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -122,7 +124,8 @@ pub fn watch(
             }
             let began = Instant::now();
             let now = snapshot(&coordinator, &target);
-            pause = (began.elapsed() * PAUSE_FACTOR).clamp(MIN_PAUSE, MAX_PAUSE);
+            let by_work = PAUSE_PER_VM.mul_f64(in_progress(&now).count() as f64);
+            pause = (began.elapsed() * PAUSE_FACTOR).max(by_work).clamp(MIN_PAUSE, MAX_PAUSE);
             if sent.as_ref() != Some(&now) {
                 let update = difference(&sent.unwrap_or_default(), &now);
                 return Some((Ok(update), (changes, coordinator, target, Some(now), pause)));
@@ -131,15 +134,17 @@ pub fn watch(
     })
 }
 
+fn in_progress(status: &pb::StatusReply) -> impl Iterator<Item = &pb::VmStatus> {
+    use Phase::{Deleting, Pending, Provisioning, Updating};
+    status
+        .vms
+        .iter()
+        .filter(|vm| matches!(vm.phase(), Pending | Provisioning | Updating | Deleting))
+}
+
 /// Returns as soon as the last few VMs that were being worked on are done, so that no command waits out a pause.
 async fn last_vms_end(coordinator: &Coordinator, sent: &pb::StatusReply) {
-    let is_in_progress = |vm: &&pb::VmStatus| {
-        matches!(
-            vm.phase(),
-            Phase::Pending | Phase::Provisioning | Phase::Updating | Phase::Deleting
-        )
-    };
-    let last = Vec::from_iter(sent.vms.iter().filter(is_in_progress).take(FEW_VMS + 1));
+    let last = Vec::from_iter(in_progress(sent).take(FEW_VMS + 1));
     if !(1..=FEW_VMS).contains(&last.len()) {
         return std::future::pending().await;
     }

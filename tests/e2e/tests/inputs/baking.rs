@@ -142,7 +142,7 @@ fn a_failed_bake_shows_what_the_guest_printed_and_leaves_nothing() {
     Ran::of(Command::new("qemu-io").args(["-c", "write -P 0xdd 0 512"]).arg(broken)).ok();
     for (bake, words) in [
         ("packages: [no-such]", "| E: Unable to locate package no-such"),
-        ("run: poweroff", "the VM stopped while it was"),
+        ("run: 'sleep 1; poweroff'", "the VM stopped while it was"),
         (&format!("{HOLD}, timeout: 1s"), "after 1s the VM was still installing packages"),
     ] {
         bed.write("other.yaml", file("other", bake, ""));
@@ -169,7 +169,7 @@ fn every_command_on_top_of_a_bake_leaves_it_alone_or_ends_it() {
     }
     drover(&bed, "image prune --yes").ok();
     drover(&bed, "node drain pve1 --dry-run").exits(1);
-    bed.apply(&lab("run: other"), &[]).exits(5);
+    bed.apply(&lab("run: other"), &[]).exits(2).says("drover watch");
     assert_eq!(kinds(&bed.plan(&lab(HOLD), &[]).ok()), "");
     assert!(!drover(&bed, "inventory lab").stdout.contains("bake"));
     assert_eq!((bed.boots(baker.vmid), await_baking(&bed).vmid), (1, baker.vmid));

@@ -71,6 +71,32 @@ fn sixteen_alike_need_one_resize_and_other_groups_no_second_import() {
 }
 
 #[test]
+fn a_preset_holds_the_cloud_init_drive_where_no_disk_could_want_its_slot() {
+    let bed = node();
+    let group = |count| {
+        format!(
+            "web: {{count: {count}, disk: 9G, memory: 256M, cores: 1, cloud_init: {{user: ops}}}}"
+        )
+    };
+    let plain = bed.apply(&file("local", &group(1)), &[]).ok().vms()[0].vmid;
+    let vms = bed.apply(&file("local", &group(17)), &[]).ok().vms();
+    let drive = |vmid: u32| {
+        let values = bed
+            .guest(vmid)
+            .values()
+            .into_iter()
+            .map(|(key, value)| format!("{key}: {value}"))
+            .collect::<Vec<_>>();
+        values.into_iter().filter(|line| line.contains("cloudinit")).collect::<Vec<_>>()
+    };
+    for vmid in vms.iter().map(|vm| vm.vmid).chain([plain, 90001]) {
+        let own = format!("scsi1: local:{vmid}/vm-{vmid}-cloudinit.qcow2,media=cdrom");
+        assert!(matches!(&drive(vmid)[..], [line] if line.starts_with(&own)), "{:?}", drive(vmid));
+    }
+    bed.plan(&file("local", &group(17)), &["--check"]).ok();
+}
+
+#[test]
 fn a_preset_that_fails_is_removed_and_its_vms_are_made_from_the_base() {
     let bed = node();
     bed.fault(&["fail", "resize", "shrinking disks is not supported", "--vmid", "90001"]);

@@ -45,10 +45,19 @@ sub volume_transfer_formats {
     return storage_of($config, $volume)->{type} =~ /\Azfs/ ? 'zfs' : 'raw+size';
 }
 
+# Here a linked clone on block storage is a qcow2 file.
+sub format_of {
+    my ($volume) = @_;
+    open(my $handle, '<', path(undef, $volume)) or return 'raw';
+    read $handle, my $magic, 3;
+    close $handle;
+    return $magic eq 'QFI' ? 'qcow2' : 'raw';
+}
+
 sub parse_volname {
     my (undef, $volume) = @_;
     if (my ($name, $vmid, $format) = $volume =~ m{[:/]((?:vm|base)-(\d+)-[\w-]+(?:[.](\w+))?)\z}) {
-        return ('images', $name, $vmid, undef, undef, undef, $format // 'raw');
+        return ('images', $name, $vmid, undef, undef, undef, $format // format_of($volume));
     }
     my ($name, $vmid) = $volume =~ /:(pm-[\da-f]{8}_(\d+))\z/ or die "unable to parse '$volume'\n";
     return ('images', $name, $vmid);
