@@ -45,6 +45,9 @@ pub struct Vm {
     pub node: String,
     pub vmid: u32,
     pub ips: Vec<String>,
+    /// What a guest printed before it failed.
+    #[serde(default)]
+    pub output: Vec<String>,
 }
 
 #[derive(Deserialize)]

@@ -63,14 +63,19 @@ pub fn disk_size(site: &Site) -> &'static str {
     if site.args.image.is_some() { "16G" } else { "2G" }
 }
 
+/// Its addresses are reserved for examples, and so are nobody's.
+pub fn documentation_network(site: &Site) -> Value {
+    json!({
+        "bridge": site.args.bridge, "subnet": "192.0.2.0/24", "gateway": "192.0.2.1",
+        "range": "192.0.2.10-192.0.2.250",
+    })
+}
+
 fn write(site: &Site, made: &mut Made) -> Result<Fleet> {
     let (key, disk) = (ssh_key()?, disk_size(site));
     let body = json!({
         "images": images(site)?,
-        "networks": {"documentation": {
-            "bridge": site.args.bridge, "subnet": "192.0.2.0/24", "gateway": "192.0.2.1",
-            "range": "192.0.2.10-192.0.2.250",
-        }},
+        "networks": {"documentation": documentation_network(site)},
         "groups": {"image": {
             "count": COUNT, "image": site.run, "storage": site.args.storage,
             "cores": 1, "memory": "640M", "disk": disk, "data_disks": [{"name": "scratch", "size": "1G"}],

@@ -1,6 +1,7 @@
 //! Runs drover's main job on a joined cluster, inside a spare range of VMIDs, and checks the result
 //! with Proxmox's own tools.
 
+mod bake;
 mod clones;
 mod devices;
 mod erasing;
@@ -25,9 +26,10 @@ use teardown::Made;
 
 type Story = fn(&Site, &mut Tally, &mut Made);
 
-const STORIES: [(&str, Story); 7] = [
+const STORIES: [(&str, Story); 8] = [
     // First, while the node has most room.
     ("presets", preset::run),
+    ("baking", bake::run),
     ("images", image::run),
     ("a VM's life", life::run),
     ("templates", clones::run),
@@ -55,7 +57,7 @@ pub struct Args {
     /// The bridge for the VMs' NICs
     #[arg(long, default_value = "vmbr0")]
     bridge: String,
-    /// A disk image of under 16G to use instead of a small made-up one
+    /// A Linux cloud image of under 16G to use instead of a small made-up one, and to bake from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
     /// Start no VM
@@ -70,6 +72,9 @@ pub struct Args {
     /// Also compare what a plan refuses with what `qm` does, on 30 configs of one VM that is never started
     #[arg(long)]
     starts: bool,
+    /// Check only these subjects, separated by commas
+    #[arg(long, value_name = "SUBJECTS", value_delimiter = ',', value_parser = STORIES.map(|it| it.0))]
+    only: Vec<String>,
     /// What runs a command as root on {node}, without prompting [default: nothing for this machine,
     /// and SSH as Proxmox itself uses it for others]
     #[arg(long, value_name = "PREFIX")]
@@ -102,7 +107,11 @@ fn main() -> ExitCode {
     tally.begin("bystander");
     if tally.check("a bystander VM is made with qm", clones::bystander(&site, &mut made)).is_some()
     {
-        for (subject, story) in STORIES.into_iter().take_while(|_| !tally::interrupted()) {
+        let only = &site.args.only;
+        let chosen = STORIES
+            .into_iter()
+            .filter(|it| only.is_empty() || only.iter().any(|name| name == it.0));
+        for (subject, story) in chosen.take_while(|_| !tally::interrupted()) {
             tally.begin(subject);
             story(&site, &mut tally, &mut made);
             // The next story has its VMIDs and its share of the node.

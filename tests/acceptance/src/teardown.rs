@@ -86,7 +86,7 @@ fn own_images(site: &Site) -> Result<Vec<Image>> {
             Some(vmid) => {
                 image.cluster.as_ref() == Some(&site.cluster) && site.vmids.bases.contains(&vmid)
             }
-            None => image.name == site.run,
+            None => image.name.starts_with(&site.run),
         };
         ours && !site.older_images.contains(&image.id)
     });
