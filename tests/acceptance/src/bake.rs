@@ -45,6 +45,7 @@ fn inspect(site: &Site, tally: &mut Tally, made: &mut Made) {
     };
     tally.check("a clone of the bake has what its command wrote", printed("note found"));
     tally.check("that clone has its own machine id and host keys", printed("0 lines in common"));
+    tally.check("it has no journal of the VM that baked", printed("no journal"));
     tally.check("the VM that failed to bake is gone", no_baking_vm(site));
 }
 
@@ -55,6 +56,7 @@ fn write(site: &Site, made: &mut Made, image: &str) -> Result<PathBuf> {
         json!({"from": site.run, "bake": {"run": format!("{IDENTITY} > {NOTE}")}});
     let look = format!(
         "test -s {NOTE} && test -s /etc/machine-id && echo note found\n\
+         test -e /var/log/journal/$(head -n 1 {NOTE}) || echo no journal\n\
          echo $({IDENTITY} | grep -cxFf {NOTE}) lines in common\nexit 42"
     );
     images[name("failing")] = json!({"from": name("baked"), "bake": {"run": look}});

@@ -36,6 +36,8 @@ generalise() (
   set -e
   # It would save a seed at shutdown.
   systemctl stop systemd-random-seed 2>/dev/null || :
+  # It would begin another journal on the disk.
+  journalctl --relinquish-var 2>/dev/null || :
   cloud-init clean --logs --seed
   : >/etc/machine-id
   [ -L /var/lib/dbus/machine-id ] || rm -f /var/lib/dbus/machine-id
