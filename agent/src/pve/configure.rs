@@ -34,6 +34,8 @@ pub struct Extras {
     pub description: Option<String>,
     /// An adopted VM gets no tag, so that it can be given back as it was.
     pub untagged: bool,
+    /// Withholds the cloud-init drive, for a template whose clones are each to be given their own.
+    pub template: bool,
     pub remove: pb::Removals,
     /// Slots that a replace has emptied and may need back, each with the data disk that was there.
     pub vacated: BTreeMap<String, Option<String>>,
@@ -322,7 +324,7 @@ impl Diff<'_> {
     }
 
     fn cloud_init(&mut self, init: &pb::CloudInit) -> Result<(), String> {
-        if self.cloud_init_drive().is_none() {
+        if self.cloud_init_drive().is_none() && !self.extras.template {
             let key = self.cloud_init_buses().iter().find_map(|bus| self.free_slots(bus).next());
             let storage = self.boot_storage("a cloud-init drive")?;
             let raw = self.extras.storages.iter().any(|it| it.id == storage && it.traps_qcow2());

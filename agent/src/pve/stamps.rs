@@ -16,8 +16,8 @@ use super::{Call, Runner, Storage};
 /// By volume id. One that is left out is not on its storage; an empty stamp says that nothing is known.
 pub type Stamps = BTreeMap<String, pb::Stamp>;
 
-/// By volume name.
-type Listing = Result<Arc<Stamps>, String>;
+/// As printed: most who ask want a few lines of hundreds.
+type Listing = Result<Arc<str>, String>;
 /// With the time it began.
 type LastListing = tokio::sync::Mutex<Option<(Instant, Listing)>>;
 
@@ -26,8 +26,19 @@ type LastListing = tokio::sync::Mutex<Option<(Instant, Listing)>>;
 pub struct Listings(Mutex<HashMap<String, Arc<LastListing>>>);
 
 impl Listings {
-    /// `None` for a storage that has no such listing.
+    /// By volume name. `None` for a storage that has no such listing.
     pub async fn of(
+        &self,
+        runner: &Runner,
+        storage: &Storage,
+        since: Instant,
+        limit: Duration,
+    ) -> Option<Result<Arc<Stamps>, String>> {
+        let text = self.text(runner, storage, since, limit).await?;
+        Some(text.map(|text| Arc::new(parse_listing(&text))))
+    }
+
+    pub(super) async fn text(
         &self,
         runner: &Runner,
         storage: &Storage,
@@ -42,7 +53,7 @@ impl Listings {
         }
         let began = Instant::now();
         let listing = (runner.query(&call, limit).await)
-            .map(|text| Arc::new(parse_listing(&text)))
+            .map(Arc::from)
             .map_err(|error| format!("storage {}: {error}", storage.id));
         Some(last.insert((began, listing)).1.clone())
     }
@@ -66,6 +77,12 @@ fn parse_listing(text: &str) -> Stamps {
         Some((file_name(name).to_owned(), pb::Stamp { token: token.to_owned(), born_ms }))
     };
     text.lines().filter_map(row).collect()
+}
+
+pub(super) fn find_in(listing: &str, volume: &str) -> Option<pb::Stamp> {
+    let name = file_name(volume);
+    let mut lines = listing.lines().rev().filter(|line| line.contains(name));
+    lines.find_map(|line| parse_listing(line).remove(name))
 }
 
 /// `images` is the folder of a storage whose disks are files.
@@ -105,6 +122,15 @@ mod tests {
             ("vm-101-disk-0".to_owned(), stamp("99", 7000)),
         ];
         assert_eq!(stamps, expected.into());
+    }
+
+    #[test]
+    fn a_volume_is_found_by_its_whole_name() {
+        let listing =
+            "  vm-100-disk-1,one,1\n  vm-100-disk-10,ten,2\n  snap_vm-100-disk-2_a,snap,3\n";
+        let token = |volume| find_in(listing, volume).map(|stamp| stamp.token);
+        assert_eq!(token("s:vm-100-disk-1").as_deref(), Some("one"));
+        assert_eq!(token("s:vm-100-disk-2"), None);
     }
 
     #[test]

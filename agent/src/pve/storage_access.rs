@@ -8,7 +8,7 @@ use drover_proto::pb;
 
 use super::stamps::{self, Listings, Stamps};
 use super::volumes::VolumeCache;
-use super::{Node, Runner, Storage, file_name, same_volume};
+use super::{Node, Runner, Storage, same_volume};
 
 /// The error says why the storage is unavailable.
 type Result<T> = std::result::Result<T, String>;
@@ -57,9 +57,10 @@ impl StorageAccess {
             let images = self.node.path(images);
             return self.visit(id, move || stamps::of_files(&images, volumes)).await;
         }
-        if let Some(listing) = self.listings.of(&self.runner, &storage, since, self.timeout).await {
+        if let Some(listing) = self.listings.text(&self.runner, &storage, since, self.timeout).await
+        {
             let listing = listing?;
-            let stamped = |it: String| listing.get(file_name(&it)).map(|stamp| (it, stamp.clone()));
+            let stamped = |it: String| stamps::find_in(&listing, &it).map(|stamp| (it, stamp));
             return Ok(volumes.into_iter().filter_map(stamped).collect());
         }
         let listed = self.volumes(&storage, since).await?;
