@@ -133,6 +133,17 @@ fn fleet_records(
                     actions.push(pb::Action { fleet: name.to_string(), ..action });
                 }
             }
+            // A command without actions is never given.
+            let has_failed = records.fleets.get(name).is_some_and(|it| !it.failed_bakes.is_empty());
+            if has_failed && !actions.iter().any(|it| it.fleet == name.as_str()) {
+                let why = "has no VMs, and its failed bake is forgotten".into();
+                let action = scaled_groups::of_group_itself(name, why);
+                actions.push(pb::Action {
+                    fleet: name.to_string(),
+                    group: String::new(),
+                    ..action
+                });
+            }
         }
         Change::PutFleet(record)
     };
