@@ -13,7 +13,7 @@ pub async fn recover(exec: &mut Executor) -> Result {
     if exec.guest.entry.open.is_none() {
         exec.guest.entry.open = (reopen::unfinished_arrival(exec)?)
             .or(reopen::unfinished_move(exec)?)
-            .or(reopen::interrupted_bake(exec)?);
+            .or(reopen::interrupted_bake(exec).await?);
     }
     let Some(open) = &exec.guest.entry.open else { return Ok(()) };
     exec.guest.entry.report.step = open.step.to_string();

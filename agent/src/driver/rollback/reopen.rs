@@ -1,7 +1,8 @@
 //! Opens a step for rollback when the node shows an interrupted command that the journal does not have open.
 
 use crate::disks::Ledger;
-use crate::driver::executor::Executor;
+use crate::driver::executor::{Executor, facts};
+use crate::driver::steps::erase_rules;
 use crate::driver::{Goal, Guest, Presence, Reason, Result, retry};
 use crate::journal::{Footprint, OpenStep, Step};
 use crate::pve::{Config, Drive};
@@ -69,13 +70,20 @@ pub fn unfinished_move(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
 }
 
 /// A bake that stopped while nobody watched, as in a power cut, begins again with a fresh clone.
-pub fn interrupted_bake(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
+/// A VM that has been given a disk or a snapshot by hand is not scrapped.
+pub async fn interrupted_bake(exec: &mut Executor) -> Result<Option<OpenStep>> {
     let guest = &exec.guest;
     if guest.order.goal != Goal::Present || !guest.is_half_baked() || exec.is_running() {
         return Ok(None);
     }
-    let is_ours = matches!(exec.presence()?, Presence::Ours(config) if config.lock().is_none());
-    Ok(is_ours.then(|| OpenStep { scrapping: true, ..open(exec, Step::Bake, std::iter::empty()) }))
+    let Presence::Ours(config) = exec.presence()? else { return Ok(None) };
+    if config.lock().is_some() || !config.snapshot_list().is_empty() {
+        return Ok(None);
+    }
+    let (disks, volumes) =
+        (facts::disks(exec, &config).await?, config.volumes_of(exec.guest.vmid()));
+    let may_go = erase_rules::check_disks(&exec.guest, disks.among(&volumes)).is_ok();
+    Ok(may_go.then(|| OpenStep { scrapping: true, ..open(exec, Step::Bake, std::iter::empty()) }))
 }
 
 fn open<'a>(exec: &Executor, step: Step, storages: impl Iterator<Item = &'a str>) -> OpenStep {

@@ -184,6 +184,25 @@ fn every_command_on_top_of_a_bake_leaves_it_alone_or_ends_it() {
 }
 
 #[test]
+fn a_disk_added_to_a_baking_vm_outlasts_a_power_cut_and_a_cancel() {
+    let bed = with_image(&["--nodes", "1"]);
+    bed.apply(&lab(HOLD), &["--detach"]).ok();
+    let vmid = await_baking(&bed).vmid;
+    bed.qm("pve1", &["set", &vmid.to_string(), "--scsi5", "local-lvm:1"]).ok();
+    let added = bed.guest(vmid).volume("scsi5").to_owned();
+    bed.label("pve1", &added, "mine");
+    bed.fault(&["power-cut", "--node", "pve1"]);
+    bed.fault(&["clear"]);
+    bed.sandbox("start", &["pve1"]).ok();
+    eventually("the bake to go on or fail", || {
+        (bed.boots(vmid) > 1 || bed.status().iter().any(|vm| vm.phase == "Failed")).then_some(())
+    });
+    drover(&bed, "cancel lab --yes");
+    drover(&bed, "status lab").says(&format!("{added} (1G), not made by drover, was not erased"));
+    assert_eq!(bed.label_of("pve1", &added), "mine");
+}
+
+#[test]
 fn a_bake_goes_on_without_the_coordinator_and_may_be_another_s_source() {
     let bed = with_image(&["--nodes", "1"]);
     let chain = lab("run: sleep 1")
