@@ -7,6 +7,7 @@
 mod args;
 mod commands;
 mod consent;
+pub mod describe;
 mod error;
 mod progress;
 mod render;
@@ -19,7 +20,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::args::{Cli, Command};
+pub(crate) use self::args::Cli;
+use self::args::Command;
 use self::error::{Error, Reason, Result};
 use self::render::json;
 use self::reply::{Exit, Reply};

@@ -4,10 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use drover_client::{Client, EarlyUpload, RenewalOutcome, default_config_path};
+use drover_client::{Client, EarlyUpload, default_config_path};
 
-use super::render::text::timestamp;
-use super::{Error, Reason, Result, render, terminal};
+use super::{Error, Reason, Result, describe, render, terminal};
 
 pub struct Session {
     config: Option<PathBuf>,
@@ -46,21 +45,8 @@ impl Session {
         let notice =
             client.renewal_notice.as_ref().filter(|_| !self.renewal_reported.replace(true));
         let Some((notice, path)) = notice.zip(self.config.as_ref()) else { return };
-        let (file, at) = (path.display(), timestamp(notice.expires_ms));
         let level = if notice.expires_soon { "warning" } else { "note" };
-        terminal::stderr(&match &notice.outcome {
-            // A pipeline's file is often a writable copy that is thrown away.
-            RenewalOutcome::Renewed => format!(
-                "{level}: renewed the certificate in {file}; earlier copies of that file expire at {at}"
-            ),
-            RenewalOutcome::ReadOnly => format!(
-                "{level}: the certificate in {file} expires at {at}, and that file is read-only; \
-                 run `drover operator renew` on a writable copy, and use that from then on"
-            ),
-            RenewalOutcome::Failed(why) => format!(
-                "{level}: the certificate in {file} expires at {at}, and renewing it failed: {why}"
-            ),
-        });
+        terminal::stderr(&format!("{level}: {}", describe::renewal(notice, path)));
     }
 
     /// Prints what is about to be done, where whoever is asked about it will see it.

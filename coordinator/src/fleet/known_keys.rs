@@ -53,7 +53,7 @@ pub const TOP: &[MapKey] = &[
 ];
 
 pub const IMAGE: &[MapKey] = &[
-    ("url", "Downloaded once by the coordinator", Text),
+    ("url", "Downloaded once by the coordinator", SECRET),
     ("file", "A path relative to the fleet file; uploaded once", Text),
     ("volume", "A file already on a node, as in local:iso/x.img", Text),
     ("checksum", "sha256:HEX, sha512:HEX or the URL of a checksum list", Text),
@@ -141,7 +141,7 @@ pub const READY: &[MapKey] = &[
     ("agent", "Ready once the guest agent answers", Flag),
     ("cloud-init", "Ready once cloud-init has finished", Flag),
     ("tcp", "Ready once this port accepts a connection", Number(1, 65_535)),
-    ("http", "Ready once this URL answers; {ip} is the guest's address", Text),
+    ("http", "Ready once this URL answers; {ip} is the guest's address", SECRET),
     ("timeout", "How long to wait, as in 10m", Text),
 ];
 

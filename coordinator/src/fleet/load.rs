@@ -136,8 +136,10 @@ impl Definition {
     }
 }
 
-/// For a fleet file that a command has written, whose paths begin in the current folder.
+/// As [`load`], for a fleet file that is in memory. Its paths begin in the current folder.
 pub fn load_text(name: &str, text: String) -> Result<pb::FleetSource, pb::Problem> {
+    let refuse = |why| Span::default().problem(format!("`{name}` {why}")).hint("write it as text");
+    let text = text::decode(text.as_bytes()).map_err(refuse)?;
     with_references(
         pb::FleetSource { file_name: name.into(), text, ..Default::default() },
         Path::new(""),

@@ -18,6 +18,7 @@ mod schema;
 mod span;
 mod spec;
 mod text;
+mod written_secrets;
 
 /// The user data and vendor data that each VM gets.
 pub mod cloud_init {
@@ -97,8 +98,8 @@ mod yaml {
 }
 
 pub use input::Input;
-pub use load::{Definition, load, local_path};
-pub(crate) use load::{folder_of, load_text, path_between};
+pub use load::{Definition, load, load_text, local_path};
+pub(crate) use load::{folder_of, path_between};
 pub(crate) use parse::parse_reaching;
 pub use parse::{Parsed, parse};
 pub use redaction::Redactions;
@@ -107,3 +108,4 @@ pub use schema::schema;
 pub use span::{Span, Span as Place, Spanned, Spanned as At};
 pub use spec::*;
 pub(crate) use text::has_credentials;
+pub use written_secrets::written_secrets;

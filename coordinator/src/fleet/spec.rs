@@ -493,6 +493,23 @@ impl Fleet {
         })
     }
 
+    /// The local image files, each once, by their path from the first file.
+    pub fn local_images(&self) -> BTreeMap<&str, &Spanned<ImageOrigin>> {
+        let files = self.images().filter_map(|(_, image)| match &image.origin.value {
+            ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),
+            ImageOrigin::Url(_) | ImageOrigin::Volume(_) | ImageOrigin::Baked(_) => None,
+        });
+        files.collect()
+    }
+
+    /// Whether the `checksum` of a local image may be a SHA-512.
+    pub fn needs_sha512(&self, written: &str) -> bool {
+        self.images().any(|(_, image)| {
+            matches!(&image.origin.value, ImageOrigin::File(file) if file == written)
+                && !matches!(image.checksum.as_deref(), None | Some(ChecksumSpec::Sha256(_)))
+        })
+    }
+
     /// For `image bake`: leaves no group, and only the bakes that lead to that image, which comes last.
     pub(crate) fn keep_only_bake(&mut self, name: &str) {
         let is_named =

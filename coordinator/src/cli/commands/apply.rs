@@ -20,7 +20,7 @@ pub async fn validate(args: &FleetFiles) -> Result<Reply> {
     let (source, fleet, Parsed { mut warnings, secret_params, .. }) =
         fleet_file::read_valid(&definition).await?;
     // Only a warning: a pipeline may check the file before it builds the image.
-    for (written, origin) in fleet_file::local_images(&fleet) {
+    for (written, origin) in fleet.local_images() {
         if let Err(error) = fleet::local_path(&definition.first_file(), written).metadata() {
             let problem = origin.place.problem(format!("cannot read image {written}: {error}"));
             let problem = problem.hint("`plan` and `apply` need it");
@@ -180,7 +180,7 @@ pub async fn plan_parsed(
         let begin = |image: &str| {
             (image.to_owned(), EarlyUpload::begin(&client, fleet::local_path(fleet_file, image)))
         };
-        uploads.extend(fleet_file::local_images(fleet).into_keys().map(begin));
+        uploads.extend(fleet.local_images().into_keys().map(begin));
     }
     source.images = fleet_file::probe_images(fleet_file, fleet).await?;
     let plan = plan_source(&client, &source).await?;

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use crate::cli::args::FleetValues;
 use crate::cli::render::text::shell_quoted;
 use crate::cli::{Error, Result, terminal};
-use crate::fleet::{self, ChecksumSpec, Definition, Fleet, ImageOrigin, Parsed, Spanned};
+use crate::fleet::{self, Definition, Fleet, Parsed};
 use crate::images;
 
 /// Reading an image for longer than this gets a line on stderr.
@@ -53,26 +53,14 @@ pub async fn read_valid(definition: &Definition) -> Result<(pb::FleetSource, Fle
     Ok((source, fleet, parsed))
 }
 
-/// The fleet's local image files, each once, by their path from the first file.
-pub fn local_images(fleet: &Fleet) -> BTreeMap<&str, &Spanned<ImageOrigin>> {
-    let files = fleet.images().filter_map(|(_, image)| match &image.origin.value {
-        ImageOrigin::File(written) => Some((written.as_str(), &image.origin)),
-        ImageOrigin::Url(_) | ImageOrigin::Volume(_) | ImageOrigin::Baked(_) => None,
-    });
-    files.collect()
-}
-
 pub async fn probe_images(
     fleet_file: &Path,
     fleet: &Fleet,
 ) -> Result<BTreeMap<String, pb::LocalImage>> {
     let mut probed = BTreeMap::new();
-    for written in local_images(fleet).into_keys() {
+    for written in fleet.local_images().into_keys() {
         let path = fleet::local_path(fleet_file, written);
-        let sha512 = fleet.images().any(|(_, image)| {
-            matches!(&image.origin.value, ImageOrigin::File(file) if file == written)
-                && !matches!(image.checksum.as_deref(), None | Some(ChecksumSpec::Sha256(_)))
-        });
+        let sha512 = fleet.needs_sha512(written);
         let mut probe = spawn_blocking(move || images::probe_file_with_sha512(&path, sha512));
         let image = match tokio::time::timeout(SLOW_READ, &mut probe).await {
             Ok(image) => image,

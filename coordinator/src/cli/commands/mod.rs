@@ -15,7 +15,7 @@ mod nodes;
 mod operation;
 mod operator;
 mod recover;
-mod report;
+pub(super) mod report;
 mod run;
 mod saved_plan;
 mod scale;

@@ -222,6 +222,18 @@ fn change(action: &pb::Action, change: &pb::FieldChange, values: bool) -> String
     }
 }
 
+/// Such as `restart: cores 2 -> 4`. Only these two kinds have a `why` that says more and stands still.
+pub fn brief(action: &pb::Action) -> String {
+    let mut clauses = Vec::from_iter(action.changes.iter().map(|it| change(action, it, true)));
+    if clauses.is_empty() && matches!(action.kind(), Kind::Retry | Kind::Amend) {
+        clauses.extend(reasons(action).map(text::printable));
+    }
+    let expiry = action.expiry.as_ref();
+    clauses.extend(expiry.map(|it| format!("deleted with all disks in {}", Period(it.seconds))));
+    let colon = if clauses.is_empty() { "" } else { ": " };
+    format!("{}{colon}{}", action.kind(), clauses.join("; "))
+}
+
 /// The clauses of `why`, less those that only repeat a field's change. The protocol has them only as text.
 fn reasons(action: &pb::Action) -> impl Iterator<Item = &str> {
     let repeats = |clause: &str| {

@@ -3,9 +3,10 @@
 use super::gzip;
 use super::reader::{Field, Reader};
 use super::resolver::{PRIVATE_KEY, Purpose, USE_PUBLIC_KEY};
-use crate::fleet::known_keys;
+use super::values::Checked;
 use crate::fleet::text::{self, quoted};
 use crate::fleet::yaml::tree::Kind;
+use crate::fleet::{Spanned, known_keys};
 
 /// Text given in place, or read from a file or a variable.
 pub struct Content {
@@ -106,4 +107,16 @@ pub fn secret(r: &mut Reader, field: &Field) -> Option<String> {
     let text = content(r, field, Purpose::Other, |_| false)?.text;
     let written_here = field.node.text().is_some();
     Some(if written_here { text } else { text.trim_end_matches('\n').to_owned() })
+}
+
+/// A URL, or `{env: NAME}` or `{file: PATH}` for one with credentials.
+pub fn url<T>(r: &mut Reader, field: &Field, check: fn(&str) -> Checked<T>) -> Option<Spanned<T>> {
+    if !matches!(field.node.kind, Kind::Map(_)) {
+        return r.value(field, check);
+    }
+    let Content { text, origin, .. } = content(r, field, Purpose::Other, |_| false)?;
+    match check(text.trim()) {
+        Ok(value) => Some(r.spanned(field, value)),
+        Err(it) => r.refuse(field, format!("{}: {origin} {}", field.path, it.why), it.hint),
+    }
 }

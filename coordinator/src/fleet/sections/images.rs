@@ -8,7 +8,7 @@ use drover_proto::{StorageId, VmName};
 use super::bakes::{BakeDraft, BakeLayer};
 use super::networks::Networks;
 use crate::fleet::read::values::{self, Checked, invalid, is_digits};
-use crate::fleet::read::{Field, Fields, Reader};
+use crate::fleet::read::{Field, Fields, Reader, references};
 use crate::fleet::text::{excerpt, has_credentials, has_login, nearest, suggest};
 use crate::fleet::{Baked, ChecksumSpec, Image, ImageOrigin, Source, Spanned, TemplateRef};
 use crate::fleet::{known_keys, limits};
@@ -89,7 +89,7 @@ fn read_entry<'a>(
             r.error(&r.key_span(bake), format!("{} needs `from`", bake.path), hint);
             None
         }
-        [("url", it)] => r.value(it, url),
+        [("url", it)] => references::url(r, it, url),
         [("file", it)] => read_origin(r, it, file),
         [(_, it)] => r.value(it, volume),
         [] if kinds.iter().any(|kind| fields.is_misspelt(kind)) => None,

@@ -21,7 +21,7 @@ use super::plain_settings;
 use super::tuning::{self, OptionsLayer};
 use crate::fleet::cloud_init::Scope;
 use crate::fleet::read::values::{self, Checked, boolean, invalid};
-use crate::fleet::read::{Field, Fields, Layered, Reader};
+use crate::fleet::read::{Field, Fields, Layered, Reader, references};
 use crate::fleet::{CloneMode, CloudInit, Network, OnStorageChange, Probe, ReplaceOn, Source};
 use crate::fleet::{Span, Spanned, Spread, TemplateRef, known_keys, limits};
 
@@ -335,7 +335,7 @@ fn ready(r: &mut Reader, field: &Field) -> Option<Ready> {
             port.map(Probe::Tcp)
                 .ok_or_else(|| invalid("is not a port", "use a number from 1 to 65535"))
         }),
-        [("http", it)] => r.value(it, http_probe),
+        [("http", it)] => references::url(r, it, http_probe),
         [(word, it)] => r.value(it, |text| match boolean(text)? {
             true => Ok(probe_named(word)),
             false => {
