@@ -109,6 +109,12 @@ impl Client {
         Ok(MonitorClient::new(self.channel()).pulse(pb::PulseRequest {}).await?.into_inner())
     }
 
+    /// The quotas that the caller may see, and their use.
+    pub async fn quotas(&self) -> Result<Vec<pb::QuotaStatus>> {
+        let reply = MonitorClient::new(self.channel()).quotas(pb::QuotasRequest {}).await?;
+        Ok(reply.into_inner().quotas)
+    }
+
     /// Every node, with a fresh inventory from each that answers.
     pub async fn nodes(&self) -> Result<Vec<pb::NodeStatus>> {
         Ok(self.operators().nodes(pb::NodesRequest {}).await?.into_inner().nodes)

@@ -37,6 +37,13 @@ pub trait Store: Send {
         Ok(std::collections::BTreeSet::from_iter(fleets).into_iter().collect())
     }
 
+    /// The commands whose outcome is not final, oldest first.
+    fn open_commands(&mut self) -> Result<Vec<pb::HistoryEntry>> {
+        let mut entries = self.history(None, u32::MAX)?;
+        entries.retain(|entry| entry.outcome.as_ref().is_some_and(|outcome| outcome.underway));
+        Ok(entries)
+    }
+
     /// Consistent even while a coordinator writes.
     fn export(&mut self) -> Result<Dump>;
 

@@ -29,6 +29,8 @@ pub enum Change {
     Log(Uid, pb::Event),
     /// The entry outlives its fleet.
     History(pb::HistoryEntry),
+    /// Takes the place of the entry with the same fleet and time, if the history still has that.
+    Outcome(pb::HistoryEntry),
     /// Drops the events and history from before this time, in ms.
     Expire(i64),
 }

@@ -114,7 +114,7 @@ impl Records {
             Change::SetEpoch(epoch) => self.epoch = epoch,
             Change::SetClock(clock) => self.clock = clock,
             Change::PutSecret(_) | Change::DropSecret(_) => {}
-            Change::Log(..) | Change::History(_) | Change::Expire(_) => {}
+            Change::Log(..) | Change::History(_) | Change::Outcome(_) | Change::Expire(_) => {}
         }
     }
 }

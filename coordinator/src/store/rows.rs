@@ -78,6 +78,8 @@ pub struct Batch<'a> {
     pub dropped_guests: BTreeSet<&'a str>,
     pub events: Vec<(&'a str, &'a pb::Event)>,
     pub history: Vec<&'a pb::HistoryEntry>,
+    /// Entries that take the place of the latest with their fleet and time.
+    pub outcomes: BTreeMap<(&'a str, i64), &'a pb::HistoryEntry>,
     /// Events and history from before this time go.
     pub expired_ms: Option<i64>,
 }
@@ -109,6 +111,9 @@ impl<'a> Batch<'a> {
                 Change::Log(uid, _) if batch.dropped_guests.contains(uid.as_str()) => {}
                 Change::Log(uid, event) => batch.events.push((uid.as_str(), event)),
                 Change::History(entry) => batch.history.push(entry),
+                Change::Outcome(entry) => {
+                    batch.outcomes.entry((&entry.fleet, entry.at_ms)).or_insert(entry);
+                }
                 Change::Expire(ms) => batch.expired_ms = batch.expired_ms.max(Some(*ms)),
             }
         }
@@ -148,6 +153,10 @@ impl<'a> Batch<'a> {
         self.rows.entry((kind, key.to_string())).or_insert(None);
     }
 }
+
+/// Picks, with `LIKE`, the bodies of the entries whose command is under way. No text can hold this,
+/// since JSON escapes its quotes.
+pub const UNDERWAY: &str = r#"%"underway":true%"#;
 
 pub fn history_entry(body: &str) -> Result<pb::HistoryEntry> {
     from_str(body).context("an entry of the history is damaged")

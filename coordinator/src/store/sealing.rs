@@ -169,6 +169,10 @@ impl Store for SealingStore {
         self.store.history_fleets()
     }
 
+    fn open_commands(&mut self) -> Result<Vec<pb::HistoryEntry>> {
+        self.store.open_commands()
+    }
+
     fn export(&mut self) -> Result<Dump> {
         self.store.export()
     }

@@ -40,11 +40,12 @@ impl Place for Database {
 }
 
 /// They share one server, which takes longer to start than they take to run.
-const CHECKS: [fn(&dyn Place); 7] = [
+const CHECKS: [fn(&dyn Place); 8] = [
     what_was_committed_is_there_after_reopening,
     a_guests_events_are_limited_and_go_with_it,
     a_busy_fleet_loses_only_its_own_oldest_history,
     what_has_expired_goes,
+    an_outcome_takes_the_place_of_its_entry_alone,
     an_export_fills_an_empty_store_and_no_other,
     ten_thousand_records_come_and_go_in_one_commit,
     a_secret_is_stored_sealed_for_as_long_as_it_is_named,
@@ -133,6 +134,24 @@ fn a_busy_fleet_loses_only_its_own_oldest_history(place: &dyn Place) {
     store.commit(&Vec::from_iter((0..99_000).map(|n| entry(&format!("f{}", n % 99), 0)))).unwrap();
     assert_eq!(history_times(store, Some("quiet"), 1), [0; 0]);
     assert_eq!(history_times(store, Some("busy"), u32::MAX).len(), 1000);
+}
+
+fn an_outcome_takes_the_place_of_its_entry_alone(place: &dyn Place) {
+    let with = |fleet: &str, at_ms, underway, vms| pb::HistoryEntry {
+        fleet: fleet.into(),
+        at_ms,
+        operator: format!(r#"{AWKWARD} "underway":true"#),
+        outcome: Some(pb::CommandOutcome { underway, vms, ..Default::default() }),
+        ..Default::default()
+    };
+    let store = &mut *place.fresh();
+    let begun = [with("f", 1, false, 0), with("f", 1, true, 0), with("g", 1, true, 0)];
+    store.commit(&begun.clone().map(Change::History)).unwrap();
+    let outcomes = [with("f", 1, true, 1), with("f", 1, false, 2), with("f", 9, true, 3)];
+    store.commit(&outcomes.clone().map(Change::Outcome)).unwrap();
+    let ([earlier, _, other], [_, last, _]) = (begun, outcomes);
+    assert_eq!(store.history(None, 9).unwrap(), [earlier, last, other.clone()]);
+    assert_eq!(store.open_commands().unwrap(), [other]);
 }
 
 fn what_has_expired_goes(place: &dyn Place) {

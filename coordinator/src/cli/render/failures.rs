@@ -17,9 +17,28 @@ pub fn message(vm: &pb::VmStatus) -> &str {
     vm.failure.as_ref().map_or(&vm.detail, |failure| &failure.message)
 }
 
-pub fn hint(vm: &pb::VmStatus) -> Option<String> {
-    let hint = &vm.failure.as_ref()?.hint;
-    (!hint.is_empty()).then(|| format!("hint: {}", printable(hint)))
+pub fn hint(alike: &[&pb::VmStatus]) -> Option<String> {
+    shared_hint(alike).map(|hint| format!("hint: {}", printable(&hint)))
+}
+
+/// The hint of the first of some VMs that have failed alike, with a `retry` that takes them all if
+/// they are of one fleet.
+pub fn shared_hint(alike: &[&pb::VmStatus]) -> Option<String> {
+    let (first, others) = alike.split_first()?;
+    let hint = first.failure.as_ref().map(|it| &it.hint).filter(|hint| !hint.is_empty())?;
+    let pb::VmStatus { fleet, group, name, .. } = first;
+    let target = match others {
+        [] => return Some(hint.clone()),
+        _ if others.iter().any(|vm| vm.fleet != *fleet) => return Some(hint.clone()),
+        _ if others.iter().any(|vm| vm.group != *group) => fleet.clone(),
+        _ => format!("{fleet}/{group}"),
+    };
+    Some(
+        hint.replace(
+            &format!("`drover retry {fleet}/{name}`"),
+            &format!("`drover retry {target}`"),
+        ),
+    )
 }
 
 /// What a guest has printed, set off from drover's own words.
@@ -55,7 +74,7 @@ pub fn report(vms: &[pb::VmStatus]) -> String {
     for (_, alike) in grouped(unhealthy, |vm| group_key(vm)) {
         text += &format!("\n{}\n  {}\n", heading(&alike), describe(alike[0]));
         text.extend(alike[0].failure.as_ref().map(output));
-        text.extend(hint(alike[0]).map(|hint| format!("  {hint}\n")));
+        text.extend(hint(&alike).map(|hint| format!("  {hint}\n")));
     }
     let warnings = vms.iter().flat_map(|vm| vm.warnings.iter().map(move |warning| (vm, warning)));
     for (_, alike) in grouped(warnings, |(vm, warning)| pattern(warning, &[&vm.name, &vm.node])) {

@@ -157,10 +157,17 @@ pub fn explain(reply: &pb::ExplainReply) -> Value {
 
 pub fn history(entries: &[pb::HistoryEntry]) -> Value {
     let tally = |it: &pb::Tally| json!({"kind": it.kind().name(), "count": it.count, "names": it.names, "fields": it.fields});
+    let outcome = |it: &pb::CommandOutcome| {
+        json!({
+            "underway": it.underway, "vms": it.vms, "unfinished": it.unfinished, "failed": it.failed,
+            "called_off": it.called_off, "failed_names": it.failed_names, "took_ms": it.took_ms,
+        })
+    };
     let entries = each(entries, |it| {
         json!({
             "at": timestamp(it.at_ms), "fleet": it.fleet, "operator": it.operator,
             "command": it.command, "actions": each(&it.tallies, tally),
+            "outcome": it.outcome.as_ref().map(outcome),
         })
     });
     json!({"history": entries})

@@ -138,7 +138,8 @@ fn failures(vms: &[&TrackedVm]) -> Vec<Line> {
     let unhealthy = vms.iter().copied().filter(|it| Health::of(&it.vm) == Health::Unhealthy);
     for (_, alike) in grouped(unhealthy, |it| failures::group_key(&it.vm)) {
         lines.push(Line::of_group(&alike, &failures::describe(&alike[0].vm)));
-        lines.extend(failures::hint(&alike[0].vm).map(|hint| Line::new("", "", &hint)));
+        let hint = failures::hint(&Vec::from_iter(alike.iter().map(|it| &it.vm)));
+        lines.extend(hint.map(|hint| Line::new("", "", &hint)));
     }
     lines
 }

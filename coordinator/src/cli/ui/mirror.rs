@@ -12,6 +12,13 @@ use crate::cli::{Session, error, terminal};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pulse waits for no node and no store, so a coordinator that takes longer is stuck or suspended.
+const PULSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A lost quorum or storage shows only in an inventory, whose cost grows with the guests.
+const NODES_INTERVAL: Duration = Duration::from_secs(5);
+const NODES_INTERVAL_PER_GUEST: Duration = Duration::from_millis(5);
+/// The same once work has ended or a node has come or gone.
+const NODES_DELAY: Duration = Duration::from_secs(2);
 /// A visible page polls every second, so after this long without a request nobody is looking.
 const VIEWER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -24,12 +31,17 @@ pub struct State {
     /// With their inventories, as of `nodes_fetched_ms`.
     pub nodes: Vec<pb::NodeStatus>,
     pub nodes_fetched_ms: Option<i64>,
+    /// What `nodes` says in place of a pulse.
+    presences: Vec<pb::Presence>,
+    /// Fetched along with the nodes.
+    pub quotas: Vec<pb::QuotaStatus>,
     pub client: Result<Client, Outage>,
     /// Rises with every change.
     pub version: u64,
     /// What `watch` counts its times from.
     pub started: Instant,
-    pub last_request: Instant,
+    /// When a page with the nodes was last asked for.
+    pub nodes_shown: Option<Instant>,
     /// VMs or nodes have changed since `nodes` was last asked for.
     nodes_outdated: bool,
 }
@@ -42,12 +54,16 @@ pub struct Outage {
 pub struct Connection(Client, Subscription);
 
 pub async fn with_timeout<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Error::Unavailable(format!("no answer in {}s", CALL_TIMEOUT.as_secs()));
-    timeout(CALL_TIMEOUT, call).await.map_err(late)?
+    within(CALL_TIMEOUT, call).await
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Error::Unavailable(format!("no answer in {}s", limit.as_secs()));
+    timeout(limit, call).await.map_err(late)?
 }
 
 async fn pulse(client: &Client) -> Result<Option<pb::PulseReply>> {
-    match with_timeout(client.pulse()).await {
+    match within(PULSE_TIMEOUT, client.pulse()).await {
         Err(Error::Unsupported) => Ok(None),
         pulse => pulse.map(Some),
     }
@@ -60,10 +76,12 @@ impl State {
             pulse: None,
             nodes: Vec::new(),
             nodes_fetched_ms: None,
+            presences: Vec::new(),
+            quotas: Vec::new(),
             client: Err(Outage { since_ms: now_ms(), cause: String::new() }),
             version: 0,
             started: Instant::now(),
-            last_request: Instant::now(),
+            nodes_shown: None,
             nodes_outdated: false,
         }
     }
@@ -82,15 +100,34 @@ impl State {
         }
     }
 
-    /// Fetching the nodes has each list its storages, so it is done only while someone looks, and
-    /// seldom unless something has changed.
-    fn nodes_are_due(&self, age: Duration) -> bool {
-        let seconds = match (self.nodes_outdated, self.watch.settled) {
-            (true, true) => 2,
-            (true, false) => 30,
-            (false, _) => 300,
+    pub fn set_nodes(&mut self, nodes: Vec<pb::NodeStatus>) {
+        let presence = |node: &pb::NodeStatus| pb::Presence {
+            cluster: node.cluster.clone(),
+            name: node.name.clone(),
+            connected: node.connected,
+            cordoned: node.cordoned,
+            lost: node.lost,
+            revoked: node.revoked,
         };
-        self.last_request.elapsed() < VIEWER_TIMEOUT && age >= Duration::from_secs(seconds)
+        self.presences = nodes.iter().map(presence).collect();
+        (self.nodes, self.nodes_fetched_ms) = (nodes, Some(now_ms()));
+    }
+
+    pub fn presences(&self) -> &[pb::Presence] {
+        self.pulse.as_ref().map_or(&self.presences, |pulse| &pulse.nodes)
+    }
+
+    /// Fetching the nodes has each list its guests and storages, so it is done only while someone looks.
+    fn nodes_are_due(&self, age: Duration) -> bool {
+        let in_cluster = |nodes: &[pb::NodeStatus]| {
+            nodes.iter().flat_map(|node| &node.inventory).map(|it| it.vmids.len()).max()
+        };
+        let clusters = self.nodes.chunk_by(|a, b| a.cluster == b.cluster);
+        let guests = clusters.filter_map(in_cluster).sum::<usize>().max(self.watch.tracked.len());
+        let least =
+            if self.nodes_outdated && self.watch.settled { NODES_DELAY } else { NODES_INTERVAL };
+        self.nodes_shown.is_some_and(|shown| shown.elapsed() < VIEWER_TIMEOUT)
+            && age >= least + NODES_INTERVAL_PER_GUEST.mul_f64(guests as f64)
     }
 }
 
@@ -152,8 +189,11 @@ impl Mirror {
     async fn poll_nodes(&self, client: &Client) -> Result<Infallible> {
         loop {
             self.0.lock().nodes_outdated = false;
+            if let Ok(quotas) = client.quotas().await {
+                self.change(|state| state.quotas = quotas);
+            }
             if let Ok(nodes) = client.nodes().await {
-                self.change(|it| (it.nodes, it.nodes_fetched_ms) = (nodes, Some(now_ms())));
+                self.change(|state| state.set_nodes(nodes));
             }
             let fetched = Instant::now();
             while !self.0.lock().nodes_are_due(fetched.elapsed()) {
@@ -168,9 +208,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nodes_are_fetched_seldom_at_rest_and_never_for_nobody() {
+    fn nodes_are_fetched_less_often_the_more_guests_there_are_and_never_for_nobody() {
         let due_after = |state: &mut State| {
-            state.last_request = Instant::now();
+            state.nodes_shown = Some(Instant::now());
             (0..).find(|seconds| state.nodes_are_due(Duration::from_secs(*seconds)))
         };
         let update = |settled, is_complete| Update {
@@ -179,14 +219,23 @@ mod tests {
         };
         let mut state = State::new();
         state.merge(update(false, true));
-        assert_eq!(due_after(&mut state), Some(30));
+        assert_eq!(due_after(&mut state), Some(5));
         state.merge(update(true, false));
         assert_eq!(due_after(&mut state), Some(2));
         state.nodes_outdated = false;
         state.merge(update(true, false));
         state.set_pulse(None);
-        assert_eq!(due_after(&mut state), Some(300));
-        state.last_request -= VIEWER_TIMEOUT;
+        assert_eq!(due_after(&mut state), Some(5));
+        let vmids = (0..5000).map(|vmid| (vmid, String::new())).collect();
+        let inventory = Some(pb::Inventory { vmids, ..Default::default() });
+        let node = |cluster: &str| pb::NodeStatus {
+            cluster: cluster.into(),
+            inventory: inventory.clone(),
+            ..Default::default()
+        };
+        state.set_nodes(["a", "a", "b"].map(node).into());
+        assert_eq!(due_after(&mut state), Some(55));
+        state.nodes_shown = Instant::now().checked_sub(VIEWER_TIMEOUT);
         assert!(!state.nodes_are_due(Duration::MAX));
     }
 }

@@ -6,6 +6,7 @@
 mod auth;
 mod mirror;
 mod pages;
+mod request;
 mod routes;
 
 use std::net::Ipv4Addr;

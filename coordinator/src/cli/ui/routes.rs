@@ -1,34 +1,33 @@
 //! The page's URLs, and what each needs from the mirror and the coordinator.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use askama::Template;
-use axum::extract::{FromRequestParts, Query};
-use axum::http::request::Parts;
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{Html, IntoResponse, Response};
+use axum::http::{StatusCode, header};
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Router, middleware};
-use drover_client::{Client, Error, Health};
+use drover_client::Health;
 use drover_proto::pb;
-use parking_lot::MutexGuard;
 use prost::Message;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::auth::{self, Auth};
-use super::mirror::{Mirror, State, with_timeout};
-use super::pages::{self, Fetched, ROWS};
+use super::mirror::Mirror;
+use super::pages::{self, ROWS};
+use super::request::{PageRequest, Parameters, ShowsNodes};
 
 /// How many commands the list of applies shows.
 const COMMANDS: u32 = 100;
 /// As far back as the history of a fleet goes.
 const ALL_COMMANDS: u32 = 1000;
 
-const ASSETS: [(&str, &str, &str); 3] = [
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const ASSETS: [(&str, &str, &str); 5] = [
     ("page.css", "text/css; charset=utf-8", include_str!("assets/page.css")),
-    ("live.js", "text/javascript; charset=utf-8", include_str!("assets/live.js")),
+    ("live.js", SCRIPT, include_str!("assets/live.js")),
+    ("patch.js", SCRIPT, include_str!("assets/patch.js")),
+    ("vendor/idiomorph.js", SCRIPT, include_str!("assets/vendor/idiomorph.js")),
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];
 
@@ -51,90 +50,25 @@ pub fn router(auth: Auth, mirror: Arc<Mirror>) -> Router {
         .with_state(mirror)
 }
 
-/// A request for a page of which the browser has no current copy. Any other is answered with
-/// 304, so an open page costs next to nothing while nothing happens.
-struct PageRequest {
-    mirror: Arc<Mirror>,
-    client: Option<Client>,
-    if_none_match: Option<HeaderValue>,
-    etag: String,
+async fn commands(req: &PageRequest, fleet: &str, limit: u32) -> pages::Commands {
+    pages::Commands { history: req.fetch(|client| client.history(fleet, limit)).await }
 }
 
-impl FromRequestParts<Arc<Mirror>> for PageRequest {
-    type Rejection = StatusCode;
-
-    async fn from_request_parts(
-        parts: &mut Parts,
-        mirror: &Arc<Mirror>,
-    ) -> Result<Self, StatusCode> {
-        let mut state = mirror.0.lock();
-        state.last_request = Instant::now();
-        // While work goes on, times and rates change without an update.
-        let clock = if state.watch.settled { 0 } else { state.started.elapsed().as_secs() };
-        let req = Self {
-            mirror: mirror.clone(),
-            client: state.client.as_ref().ok().cloned(),
-            if_none_match: parts.headers.get(header::IF_NONE_MATCH).cloned(),
-            etag: String::new(),
-        };
-        req.unless_cached(&format!("{}-{clock}", state.version))
-    }
+fn not_found(req: &PageRequest, text: String, is_final: bool) -> Response {
+    req.respond(&pages::Notice::new(&req.state(), "Not found", text), is_final)
 }
 
-impl PageRequest {
-    fn unless_cached(self, version: &str) -> Result<Self, StatusCode> {
-        let etag = format!("\"{version}\"");
-        if self.if_none_match.as_ref().is_some_and(|cached| cached.as_bytes() == etag.as_bytes()) {
-            return Err(StatusCode::NOT_MODIFIED);
-        }
-        Ok(Self { etag, ..self })
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.mirror.0.lock()
-    }
-
-    async fn fetch<'a, T, F>(&'a self, call: impl FnOnce(&'a Client) -> F) -> Fetched<T>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        let client = self.client.as_ref().ok_or("the coordinator is unreachable")?;
-        with_timeout(call(client)).await.map_err(|error| error.to_string())
-    }
-
-    /// The latest `limit` commands of a fleet, and the timelines that `request` asks for.
-    async fn commands(
-        &self,
-        limit: u32,
-        request: pb::TimelinesRequest,
-    ) -> (Fetched<Vec<pb::HistoryEntry>>, Fetched<Vec<pb::Timeline>>) {
-        let fleet = request.fleet.clone();
-        let history = self.fetch(|client| client.history(&fleet, limit));
-        tokio::join!(history, self.fetch(|client| client.timelines(request)))
-    }
-
-    /// A page that lacks something gets no ETag, so that it is requested again.
-    fn respond(&self, page: &impl Template, is_complete: bool) -> Response {
-        let etag = is_complete.then(|| [(header::ETAG, self.etag.clone())]);
-        match page.render() {
-            Ok(html) => (etag, Html(html)).into_response(),
-            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
-        }
-    }
+async fn overview(_: ShowsNodes, req: PageRequest) -> Response {
+    let commands = commands(&req, "", 4).await;
+    let is_final = commands.is_final();
+    req.respond(&pages::Overview::new(&req.state(), commands), is_final)
 }
 
-async fn overview(req: PageRequest) -> Response {
-    let (history, timelines) = req.commands(4, pb::TimelinesRequest::default()).await;
-    let is_complete = history.is_ok();
-    let commands = pages::Commands { history, timelines: timelines.unwrap_or_default() };
-    req.respond(&pages::Overview::new(&req.state(), commands), is_complete)
-}
-
-async fn vms(req: PageRequest, Query(filter): Query<pages::Filter>) -> Response {
+async fn vms(req: PageRequest, Parameters(filter): Parameters<pages::Filter>) -> Response {
     req.respond(&pages::Vms::new(&req.state(), filter), true)
 }
 
-async fn nodes(req: PageRequest) -> Response {
+async fn nodes(_: ShowsNodes, req: PageRequest) -> Response {
     req.respond(&pages::Nodes::new(&req.state()), true)
 }
 
@@ -147,13 +81,15 @@ struct PageQuery {
     page: u32,
 }
 
-async fn vm(mut req: PageRequest, Query(query): Query<PageQuery>) -> Result<Response, StatusCode> {
+async fn vm(
+    mut req: PageRequest,
+    Parameters(query): Parameters<PageQuery>,
+) -> Result<Response, StatusCode> {
     let is_wanted = |vm: &&pb::VmStatus| vm.fleet == query.fleet && vm.name == query.name;
     let vm = req.state().watch.tracked.values().map(|it| &it.vm).find(is_wanted).cloned();
     let path = format!("{}/{}", query.fleet, query.name);
     let Some(vm) = vm else {
-        let page = pages::NotFound::new(&req.state(), format!("There is no VM {path}."));
-        return Ok(req.respond(&page, true));
+        return Ok(not_found(&req, format!("There is no VM {path}."), true));
     };
     // The ETag of an idle VM is its own, so that work on other VMs does not refetch its logs.
     if req.client.is_some() && Health::of(&vm) != Health::InProgress {
@@ -171,27 +107,56 @@ async fn vm(mut req: PageRequest, Query(query): Query<PageQuery>) -> Result<Resp
     Ok(req.respond(&page, is_complete))
 }
 
-async fn applies(req: PageRequest, Query(PageQuery { fleet, .. }): Query<PageQuery>) -> Response {
-    let request = pb::TimelinesRequest { fleet: fleet.clone(), ..Default::default() };
-    let (history, timelines) = req.commands(COMMANDS, request).await;
-    let is_complete = history.is_ok();
-    let commands = pages::Commands { history, timelines: timelines.unwrap_or_default() };
-    req.respond(&pages::Applies::new(&req.state(), fleet, commands), is_complete)
+async fn applies(req: PageRequest, Parameters(query): Parameters<PageQuery>) -> Response {
+    let commands = commands(&req, &query.fleet, COMMANDS).await;
+    let is_final = commands.is_final();
+    req.respond(&pages::Applies::new(&req.state(), query.fleet, commands), is_final)
 }
 
-async fn apply(req: PageRequest, Query(query): Query<PageQuery>) -> Response {
-    let PageQuery { fleet, at: at_ms, page, .. } = query;
-    let skip = page.saturating_sub(1).saturating_mul(ROWS);
-    let request = pb::TimelinesRequest { fleet, at_ms, lanes: ROWS, skip, ..Default::default() };
-    let (history, timelines) = req.commands(ALL_COMMANDS, request).await;
-    let (state, is_complete) = (req.state(), history.is_ok() && timelines.is_ok());
-    let why = match timelines.map(|timelines| timelines.into_iter().next()) {
-        Ok(Some(timeline)) => {
-            let entry = history.iter().flatten().find(|entry| entry.at_ms == timeline.at_ms);
-            return req.respond(&pages::Apply::new(&state, entry, &timeline, page), is_complete);
-        }
-        Ok(None) => "its VMs are gone, or have had several commands since".to_owned(),
-        Err(why) => why,
+/// Without `at`, the latest command.
+async fn apply(req: PageRequest, Parameters(query): Parameters<PageQuery>) -> Response {
+    let entries = match commands(&req, &query.fleet, ALL_COMMANDS).await.history {
+        Ok(entries) => entries,
+        Err(why) => return not_found(&req, format!("There is no timeline: {why}."), false),
     };
-    req.respond(&pages::NotFound::new(&state, format!("There is no timeline: {why}.")), is_complete)
+    let Some(entry) = entries.iter().rfind(|entry| [0, entry.at_ms].contains(&query.at)) else {
+        return not_found(
+            &req,
+            "There is no timeline: the history has no such command.".into(),
+            true,
+        );
+    };
+    match timeline(&req, entry, query.page).await {
+        Ok(timeline) => req.respond(
+            &pages::Apply::new(&req.state(), entry, &timeline, query.page),
+            pages::has_ended(entry),
+        ),
+        Err(why) => not_found(&req, format!("There is no timeline: {why}."), false),
+    }
+}
+
+/// With the lanes of one page, or of the last if there are fewer. It is empty if the VMs are gone.
+async fn timeline(
+    req: &PageRequest,
+    entry: &pb::HistoryEntry,
+    page: u32,
+) -> pages::Fetched<pb::Timeline> {
+    let of_page = async |page: u32| {
+        let (fleet, skip) = (entry.fleet.clone(), page.saturating_sub(1).saturating_mul(ROWS));
+        let request = pb::TimelinesRequest {
+            fleet,
+            at_ms: entry.at_ms,
+            lanes: ROWS,
+            skip,
+            ..Default::default()
+        };
+        let timelines = req.fetch(|client| client.timelines(request)).await;
+        timelines.map(|all| all.into_iter().next().unwrap_or_default())
+    };
+    match of_page(page).await? {
+        beyond if beyond.lanes.is_empty() && beyond.vms > 0 => {
+            of_page(beyond.vms.div_ceil(ROWS)).await
+        }
+        timeline => Ok(timeline),
+    }
 }

@@ -65,8 +65,9 @@ pub fn deletion(observed: ObservedGuest, why: &str) -> Result<(pb::Action, Conse
         _ if owned.is_none() && is_settled(record) => {
             let message =
                 format!("{target} cannot be deleted while its disks cannot be seen and named");
-            let hint =
-                "see `drover status` and `drover nodes`; `drover release` lets go of it as it is";
+            let hint = format!(
+                "see `drover status` and `drover nodes`; `drover release {target}` lets go of it as it is"
+            );
             return Err(pb::Failure::new(pb::Reason::NotSupported, message, hint));
         }
         Some(guest) => clauses.extend(foreign_volumes_note(guest)),

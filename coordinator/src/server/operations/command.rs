@@ -17,7 +17,7 @@ pub fn commit(state: &mut WriteGuard, mut changes: Vec<Change>, hooks: Hooks) ->
             next.note_shrinking(&held.promise);
         }
     }
-    timeline::begin(&mut changes);
+    timeline::begin(state, &mut changes);
     state.commit(changes)
 }
 

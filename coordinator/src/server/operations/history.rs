@@ -1,6 +1,7 @@
 //! Who did what to a fleet. An entry is stored in the same commit as the work that it describes.
 
 use crate::server::prelude::*;
+use crate::server::timeline;
 
 /// Names, and fields, kept per kind of action, so that an entry stays small however large its fleet.
 const MAX_NAMES: usize = 20;
@@ -24,6 +25,7 @@ pub fn entry(fleet: &str, operator: &str, command: &str, actions: &[pb::Action])
         operator: operator.to_owned(),
         command: command.to_owned(),
         tallies,
+        outcome: None,
     })
 }
 
@@ -40,8 +42,12 @@ pub fn list(
 ) -> Result<pb::HistoryReply> {
     let fleet = Some(request.fleet.as_str()).filter(|fleet| !fleet.is_empty());
     let limit = request.limit.clamp(1, MAX_LISTED);
-    let read =
-        |fleet: Option<&str>| coordinator.read().read_store(|store| store.history(fleet, limit));
+    let read = |fleet: Option<&str>| {
+        let state = coordinator.read();
+        let mut entries = state.read_store(|store| store.history(fleet, limit))?;
+        timeline::fill_in(&state, &mut entries);
+        Ok::<_, Status>(entries)
+    };
     let mut entries = tokio::task::block_in_place(|| {
         if scope.is_unlimited() || fleet.is_some() {
             return read(fleet);

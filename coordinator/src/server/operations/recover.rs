@@ -8,6 +8,7 @@ use crate::fleet;
 use crate::plan::{self, Recovered, Recovery};
 use crate::server::images::fetch;
 use crate::server::prelude::*;
+use crate::server::timeline;
 
 /// A request without a digest is a dry run.
 pub async fn recover(
@@ -81,5 +82,6 @@ fn store(state: &mut State, facts: &Facts, recovered: Recovered, operator: &str)
         changes.push(Change::log(&record.uid, format!("recovered by {operator}")));
         changes.push(record.into());
     }
+    timeline::begin(state, &mut changes);
     state.commit(changes)
 }

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use super::{assignments, bakes, give_up, reports, rollout, vmid_collisions};
 use crate::plan;
 use crate::server::prelude::*;
-use crate::server::{agents, expiry, hooks, images};
+use crate::server::{agents, expiry, hooks, images, timeline};
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// Lets a burst of reports share one pass and one write.
@@ -84,6 +84,8 @@ fn pass(coordinator: &Arc<Coordinator>, state: &mut WriteGuard) -> Result<()> {
         state.commit(expiry::begin(&state.records))?;
         coordinator.wake.expiry.notify_one();
     }
+
+    state.commit(timeline::conclude(state))?;
 
     let guests = || state.records.restless();
     if guests().any(GuestRecord::awaits_vmid) {

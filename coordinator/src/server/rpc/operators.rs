@@ -154,12 +154,14 @@ impl Scaling for Service {
 impl Monitor for Service {
     async fn pulse(&self, request: Request<pb::PulseRequest>) -> Reply<pb::PulseReply> {
         let scope = auth::reader(&request)?.scope;
-        let state = self.0.lock();
+        let state = self.0.read();
         let nodes = state.records.nodes.values().map(|node| pb::Presence {
             cluster: node.id.cluster.to_string(),
             name: node.id.name.to_string(),
             connected: state.is_connected(&node.id),
             cordoned: node.cordoned,
+            lost: node.lost,
+            revoked: node.is_revoked(),
         });
         let fleets = state.records.fleets.values().filter(|fleet| scope.covers(&fleet.name));
         let commanded_ms = fleets.map(|fleet| fleet.since_ms).max().unwrap_or_default();
@@ -169,10 +171,17 @@ impl Monitor for Service {
     async fn timelines(&self, request: Request<pb::TimelinesRequest>) -> Reply<pb::TimelinesReply> {
         let scope = auth::reader(&request)?.scope;
         let timelines = tokio::task::block_in_place(|| {
-            let state = self.0.lock();
+            let state = self.0.read();
             timeline::summarise(visible(&state.records, &scope), request.get_ref(), now_ms())
         });
         Ok(Response::new(pb::TimelinesReply { timelines }))
+    }
+
+    async fn quotas(&self, request: Request<pb::QuotasRequest>) -> Reply<pb::QuotasReply> {
+        let caller = auth::reader(&request)?;
+        let quotas =
+            tokio::task::block_in_place(|| status::quotas(&self.0.read().records, &caller));
+        Ok(Response::new(pb::QuotasReply { quotas }))
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::task::AbortHandle;
 use tonic::{Result, Status};
 
 use super::changed::{Changed, may_free_secrets};
+use super::open_commands::OpenCommands;
 use super::{AgentLink, HookTask};
 use crate::store::{Change, Records, Store};
 
@@ -23,6 +24,7 @@ pub struct State {
     /// Applied to `records` already, and stored with the next commit.
     unsaved: Vec<Change>,
     pub changed: Changed,
+    pub open_commands: OpenCommands,
     /// No secret has been written or given up since those that no record names were removed.
     pub secrets_are_tidy: bool,
     pub links: BTreeMap<NodeId, AgentLink>,
@@ -95,8 +97,11 @@ impl State {
         records.keep_index();
         records.epoch += 1;
         store.commit(&[Change::SetEpoch(records.epoch)])?;
+        let mut open_commands = OpenCommands::default();
+        store.open_commands()?.iter().for_each(|entry| open_commands.note(entry));
         Ok(Self {
             records,
+            open_commands,
             store: Mutex::new(store),
             unsaved: Vec::new(),
             changed: Changed::default(),
@@ -121,7 +126,8 @@ impl State {
 
     fn write(&self, mut batch: Vec<Change>, changes: Vec<Change>) -> Written {
         let unsaved = batch.len();
-        batch.extend(changes);
+        let departures = self.open_commands.departures(&self.records, &changes);
+        batch.extend(changes.into_iter().chain(departures));
         let stored = if batch.is_empty() { Ok(()) } else { self.store.lock().commit(&batch) };
         let changes = batch.split_off(unsaved);
         stored.map(|()| changes).map_err(|error| {
@@ -141,13 +147,20 @@ impl State {
 
     /// For what an agent has reported and would report again, so that many reports share one write.
     pub fn apply_unsaved(&mut self, change: Change) {
-        self.unsaved.push(change.clone());
-        self.apply(change);
+        let departures =
+            self.open_commands.departures(&self.records, std::slice::from_ref(&change));
+        for change in [change].into_iter().chain(departures) {
+            self.unsaved.push(change.clone());
+            self.apply(change);
+        }
     }
 
     fn apply(&mut self, change: Change) {
         self.changed.note(&self.records, &change);
         self.secrets_are_tidy &= !may_free_secrets(&self.records, &change);
+        if let Change::History(entry) | Change::Outcome(entry) = &change {
+            self.open_commands.note(entry);
+        }
         self.records.apply(change);
     }
 

@@ -2,12 +2,13 @@
 
 use drover_proto::pb::Phase;
 
-use super::Activity;
+use super::{Activity, hints};
 use crate::images::ImageStore;
 use crate::plan;
 use crate::server::images::supply;
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
+use crate::server::target::full_name;
 use crate::store::Cause;
 
 pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::VmStatus {
@@ -49,7 +50,7 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
             .failure()
             .or(record.hooks.failure.as_ref())
             .filter(|_| phase == Phase::Failed)
-            .cloned(),
+            .map(|failure| hints::for_vm(failure, &full_name(record))),
         step: now.step.clone(),
         detail,
         progress: now.progress,
@@ -67,8 +68,23 @@ pub fn vm_status<'a>(activity: &Activity<'a>, record: &'a GuestRecord) -> pb::Vm
         tags: record.recipe.settings.iter().flat_map(|it| it.tags.clone()).collect(),
         broken_rules: Vec::new(),
         bakes: record.baked_image().is_some(),
+        moving: move_status(record),
+        home: record.home.as_ref().map(ToString::to_string).unwrap_or_default(),
+        awaits_hook: record.next_hook().is_some(),
+        hook_refusal: record.hooks.refusal.clone().unwrap_or_default(),
         user: record.recipe.cloud_init().and_then(|it| it.user.clone()).unwrap_or_default(),
     }
+}
+
+fn move_status(record: &GuestRecord) -> Option<pb::MoveStatus> {
+    let route = record.pending_move()?;
+    Some(pb::MoveStatus {
+        from: route.from.clone(),
+        to: route.node.clone(),
+        storage: route.storage.clone(),
+        queued: record.queued_move().is_some(),
+        recovers: route.lost,
+    })
 }
 
 fn expiry_status(records: &Records, record: &GuestRecord) -> Option<pb::ExpiryStatus> {

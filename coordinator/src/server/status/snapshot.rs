@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use drover_proto::pb::Phase;
 use futures_util::{Stream, stream};
 
-use super::{Activity, describe};
+use super::{Activity, describe, hints};
 use crate::plan::rules::{BrokenRule, broken_rules};
 use crate::server::prelude::*;
 use crate::server::reconcile::dependencies::pending_source;
@@ -48,7 +48,7 @@ pub fn snapshot(coordinator: &Coordinator, target: &Target) -> pb::StatusReply {
     let fleets: BTreeSet<_> = members.iter().filter_map(|vm| vm.fleet()).collect();
     let fleets = (records.fleets.values())
         .filter(|it| fleets.contains(&it.name) || target.has_fleet(&it.name));
-    let halts = fleets.flat_map(|fleet| fleet.troubles().cloned()).collect();
+    let halts = fleets.flat_map(|fleet| fleet.troubles().map(hints::for_fleet)).collect();
     pb::StatusReply { vms, removed: Vec::new(), transfers, settled, halts }
 }
 

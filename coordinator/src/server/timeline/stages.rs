@@ -3,6 +3,9 @@
 //! The event log will not do for this: it does not tell a clone from the wait for one, and reading
 //! it takes a query per guest. The notes cause no write of their own, but go with the record's next.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use drover_proto::pb::errand::Kind;
 use drover_proto::pb::report::{State as Reported, Wait};
 use drover_proto::pb::stint::Outcome;
 use drover_proto::pb::{Leg, Stage, Stint};
@@ -17,20 +20,47 @@ const MAX_LEGS: usize = 24;
 const MIN_WAIT_MS: u32 = 50;
 const MAX_HOOK_DELAY_MS: u32 = 600_000;
 
-/// Opens a timeline for each guest that a command's changes give work to.
-pub fn begin(changes: &mut [Change]) {
-    let at_ms = changes.iter().find_map(|change| match change {
-        Change::History(entry) => Some(entry.at_ms),
-        _ => None,
-    });
-    let Some(at_ms) = at_ms else { return };
-    for change in changes {
-        if let Change::PutGuest(record) = change
-            && record.is_busy()
+/// Opens a timeline for each guest that a command's changes give work to. The command's entries in the
+/// history, one per fleet, are then under way, or done if they have no such guest.
+pub fn begin(state: &State, changes: &mut [Change]) {
+    let mut times = BTreeMap::new();
+    for entry in entries(changes) {
+        // Its time tells a command from the others of its fleet.
+        while state.open_commands.get(&entry.fleet, entry.at_ms).is_some() {
+            entry.at_ms += 1;
+        }
+        times.insert(entry.fleet.clone(), entry.at_ms);
+    }
+    let Some(&earliest) = times.values().min() else { return };
+    let mut at_work = BTreeSet::new();
+    for change in changes.iter_mut() {
+        let Change::PutGuest(next) = change else { continue };
+        let busy = state.records.guest(&next.uid).filter(|held| held.is_busy());
+        let goes_on =
+            |held: &GuestRecord| held.revision == next.revision && held.queued == next.queued;
+        if next.is_busy() && !busy.is_some_and(goes_on) {
+            let at_ms = times.get(next.fleet_name()).copied().unwrap_or(earliest);
+            open(&mut next.stints, at_ms);
+            at_work.extend(next.fleet().cloned());
+        } else if busy.is_some()
+            && !next.is_busy()
+            && let Some(last) = next.stints.last_mut().filter(|it| it.outcome() != Outcome::Failed)
         {
-            open(&mut record.stints, at_ms);
+            // `cancel` has dropped a queued change or a hook.
+            last.set_outcome(Outcome::CalledOff);
         }
     }
+    for entry in entries(changes) {
+        let underway = at_work.contains(entry.fleet.as_str());
+        entry.outcome = Some(pb::CommandOutcome { underway, ..Default::default() });
+    }
+}
+
+fn entries(changes: &mut [Change]) -> impl Iterator<Item = &mut pb::HistoryEntry> {
+    changes.iter_mut().filter_map(|change| match change {
+        Change::History(entry) => Some(entry),
+        _ => None,
+    })
 }
 
 fn open(timelines: &mut Vec<Stint>, at_ms: i64) {
@@ -55,16 +85,36 @@ pub fn note_report(record: &mut GuestRecord, report: &pb::Report) {
     if record.queued.is_some() {
         return;
     }
-    if record.stints.last_mut().is_some_and(|timeline| advance(timeline, report, now_ms())) {
+    // After a collision of VMIDs, the work goes on with no new command. Deleting a failed baking VM,
+    // or starting a VM again where a move has left it, is other work.
+    let resumes =
+        record.is_underway() && record.goal == Goal::Present && record.errand.kind() != Kind::Power;
+    let is_cancel = record.goal == Goal::Cancelled
+        && record.verdict.is_none()
+        && report.failure.as_ref().is_some_and(|it| it.reason() == Reason::Cancelled);
+    let is_busy = record.is_busy();
+    let Some(timeline) = record.stints.last_mut() else { return };
+    match timeline.outcome() {
+        Outcome::Failed if resumes => timeline.set_outcome(Outcome::Underway),
+        // A halted rollout has left it as it was, and this only says so.
+        Outcome::Underway if !is_busy => timeline.set_outcome(Outcome::CalledOff),
+        _ => {}
+    }
+    let was_underway = timeline.outcome() == Outcome::Underway;
+    if advance(timeline, report, now_ms()) {
         COUNTERS.time(record);
+    } else if was_underway && is_cancel && timeline.outcome() == Outcome::Failed {
+        // The VM has failed, but that is what `cancel` was for.
+        timeline.set_outcome(Outcome::Done);
     }
 }
 
 /// To be called when a hook that the guest waited for has ended.
 pub fn note_hook(record: &mut GuestRecord, run: &pb::HookRun) {
+    let has_work = record.queued.is_some() || record.is_underway();
     let Some(timeline) = record.stints.last_mut() else { return };
     let began = elapsed(timeline, run.at_ms);
-    let goes_on = timeline.outcome() == Outcome::Underway && record.queued.is_some();
+    let goes_on = timeline.outcome() == Outcome::Underway && has_work;
     // A hook that a start by hand has made due belongs to no command.
     if !goes_on && began - timeline.took_ms > MAX_HOOK_DELAY_MS {
         return;
@@ -75,7 +125,7 @@ pub fn note_hook(record: &mut GuestRecord, run: &pb::HookRun) {
         timeline.set_outcome(Outcome::Failed);
     } else if goes_on {
         enter(&mut timeline.legs, Stage::Waiting, timeline.took_ms);
-    } else {
+    } else if timeline.outcome() == Outcome::Underway {
         timeline.set_outcome(Outcome::Done);
     }
 }
@@ -87,9 +137,7 @@ fn advance(timeline: &mut Stint, report: &pb::Report, now_ms: i64) -> bool {
         Reported::Ready | Reported::Stopped | Reported::Gone => Outcome::Done,
         Reported::Failed | Reported::Missing => Outcome::Failed,
     };
-    // After a collision of VMIDs, work goes on with no new command.
-    let resumes = timeline.outcome() == Outcome::Failed && report.state() == Reported::Working;
-    if timeline.outcome() != Outcome::Underway && !resumes {
+    if timeline.outcome() != Outcome::Underway {
         return false;
     }
     timeline.took_ms = elapsed(timeline, now_ms);

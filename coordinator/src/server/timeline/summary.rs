@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use drover_proto::pb::{Timeline, TimelinesRequest, stint::Outcome};
 
-use super::stages::elapsed;
+use super::outcomes::part_now;
 use crate::server::prelude::*;
 
 const MAX_TIMELINES: usize = 100;
@@ -25,12 +25,7 @@ pub fn summarise<'a>(
             continue;
         }
         for timeline in record.stints.iter().filter(|it| [0, it.at_ms].contains(&request.at_ms)) {
-            let mut own = timeline.clone();
-            match own.outcome() {
-                Outcome::Underway if record.is_busy() => own.took_ms = elapsed(&own, now_ms),
-                Outcome::Underway => own.set_outcome(Outcome::CalledOff),
-                _ => {}
-            }
+            let own = part_now(record, timeline, now_ms);
             commands.entry((own.at_ms, fleet)).or_default().push((record, own));
         }
     }

@@ -185,6 +185,10 @@ impl Store for Postgres {
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    fn open_commands(&mut self) -> Result<Vec<pb::HistoryEntry>> {
+        self.with_client(LONG, async |client| tables::open_commands(client).await)
+    }
+
     fn export(&mut self) -> Result<Dump> {
         self.with_client(LONG, async |client| {
             let begin = client.build_transaction().isolation_level(IsolationLevel::RepeatableRead);

@@ -7,7 +7,7 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{GenericClient, Transaction};
 
 use crate::store::backend::{EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, refuse_newer};
-use crate::store::rows::{Batch, Row, history_entry};
+use crate::store::rows::{Batch, Row, UNDERWAY, history_entry};
 
 /// Numbered by position, in step with the kinds of record: only ever add to the end.
 /// Events are bytes because a task's log may hold a NUL, which `text` cannot.
@@ -44,6 +44,10 @@ const TRIM_EVENTS: &str = "DELETE FROM drover.events old USING unnest($1::text[]
     WHERE old.guest = logged.guest AND old.id <= last.id";
 const ADD_HISTORY: &str = "INSERT INTO drover.history (fleet, at_ms, body) SELECT fleet, at_ms, body
     FROM unnest($1::text[], $2::bigint[], $3::text[]) WITH ORDINALITY new(fleet, at_ms, body, place) ORDER BY place";
+const PUT_OUTCOMES: &str = "UPDATE drover.history old SET body = new.body
+    FROM unnest($1::text[], $2::bigint[], $3::text[]) new(fleet, at_ms, body),
+    LATERAL (SELECT id FROM drover.history WHERE fleet = new.fleet AND at_ms = new.at_ms ORDER BY id DESC LIMIT 1) last
+    WHERE old.id = last.id";
 const TRIM_FLEETS: &str = "DELETE FROM drover.history old USING unnest($1::text[]) logged(fleet),
     LATERAL (SELECT id FROM drover.history WHERE fleet = logged.fleet ORDER BY id DESC LIMIT 1 OFFSET $2) last
     WHERE old.fleet = logged.fleet AND old.id <= last.id";
@@ -69,6 +73,15 @@ impl Writer<'_> {
         Ok(())
     }
 
+    async fn write_entries(&self, sql: &str, entries: &[&pb::HistoryEntry]) -> Result<()> {
+        for rows in entries.chunks(ROWS_PER_STATEMENT) {
+            let (fleets, times) = (column(rows, |row| &row.fleet), column(rows, |row| row.at_ms));
+            let bodies = rows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+            self.run(sql, &[&fleets, &times, &bodies]).await?;
+        }
+        Ok(())
+    }
+
     pub async fn write(&self, batch: &Batch<'_>) -> Result<()> {
         let (put, removed): (Vec<_>, Vec<_>) = batch.rows.iter().partition(|row| row.1.is_some());
         for rows in put.chunks(ROWS_PER_STATEMENT) {
@@ -90,11 +103,8 @@ impl Writer<'_> {
         for guests in Vec::from_iter(batch.logged_guests()).chunks(ROWS_PER_STATEMENT) {
             self.run(TRIM_EVENTS, &[&guests, &i64::from(EVENTS_PER_GUEST)]).await?;
         }
-        for rows in batch.history.chunks(ROWS_PER_STATEMENT) {
-            let (fleets, times) = (column(rows, |row| &row.fleet), column(rows, |row| row.at_ms));
-            let bodies = rows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
-            self.run(ADD_HISTORY, &[&fleets, &times, &bodies]).await?;
-        }
+        self.write_entries(ADD_HISTORY, &batch.history).await?;
+        self.write_entries(PUT_OUTCOMES, &Vec::from_iter(batch.outcomes.values().copied())).await?;
         if !batch.history.is_empty() {
             let fleets = Vec::from_iter(batch.logged_fleets());
             self.run(TRIM_FLEETS, &[&fleets, &i64::from(HISTORY_PER_FLEET)]).await?;
@@ -139,6 +149,12 @@ pub async fn history(
     let select = "SELECT body FROM drover.history WHERE $1::text IS NULL OR fleet = $1 ORDER BY id DESC LIMIT $2";
     let rows = client.query(select, &[&fleet, &i64::from(limit)]).await?;
     rows.iter().rev().map(|row| history_entry(row.try_get(0)?)).collect()
+}
+
+pub async fn open_commands(client: &impl GenericClient) -> Result<Vec<pb::HistoryEntry>> {
+    let select = "SELECT body FROM drover.history WHERE body LIKE $1 ORDER BY id";
+    let rows = client.query(select, &[&UNDERWAY]).await?;
+    rows.iter().map(|row| history_entry(row.try_get(0)?)).collect()
 }
 
 /// What a database holds of drover's.

@@ -11,7 +11,7 @@ use rusqlite_migration::{M, Migrations};
 
 pub use self::damage::SqliteDamage;
 use crate::store::backend::{EVENTS_PER_GUEST, HISTORY_IN_ALL, HISTORY_PER_FLEET, refuse_newer};
-use crate::store::rows::{Batch, history_entry};
+use crate::store::rows::{Batch, UNDERWAY, history_entry};
 use crate::store::{Change, Dump, Row, Store};
 
 const NOT_EMPTY: &str = "it already holds records, and only an empty store can be filled";
@@ -72,6 +72,11 @@ fn write(connection: &Connection, batch: &Batch) -> Result<()> {
     for entry in &batch.history {
         let insert = "INSERT INTO history (fleet, at_ms, body) VALUES (?1, ?2, ?3)";
         run(insert, params![entry.fleet, entry.at_ms, serde_json::to_string(entry)?])?;
+    }
+    for ((fleet, at_ms), entry) in &batch.outcomes {
+        let update = "UPDATE history SET body = ?3
+                      WHERE id = (SELECT id FROM history WHERE fleet = ?1 AND at_ms = ?2 ORDER BY id DESC LIMIT 1)";
+        run(update, params![fleet, at_ms, serde_json::to_string(entry)?])?;
     }
     for fleet in batch.logged_fleets() {
         let trim = "DELETE FROM history WHERE fleet = ?1
@@ -146,6 +151,13 @@ impl Store for Sqlite {
     fn history_fleets(&mut self) -> Result<Vec<String>> {
         let mut select = self.0.prepare_cached("SELECT DISTINCT fleet FROM history ORDER BY 1")?;
         Ok(select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    fn open_commands(&mut self) -> Result<Vec<pb::HistoryEntry>> {
+        let mut select =
+            self.0.prepare("SELECT body FROM history WHERE body LIKE ?1 ORDER BY id")?;
+        let bodies = select.query_map([UNDERWAY], |row| row.get::<_, String>(0))?;
+        bodies.map(|body| history_entry(&body?)).collect()
     }
 
     fn export(&mut self) -> Result<Dump> {

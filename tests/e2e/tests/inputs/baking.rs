@@ -134,7 +134,7 @@ fn a_failed_bake_shows_what_the_guest_printed_and_leaves_nothing() {
     assert_eq!(vm.more["output"], json!(["fine", "no such unit"]));
     drover(&bed, "status lab").says("  | no such unit\n");
     assert_nothing_left(&bed);
-    drover(&bed, "retry lab --yes").exits(1).says("`drover apply` again, which bakes it");
+    drover(&bed, "retry lab --yes").exits(1).says("apply the file again, which bakes it");
     assert_from_bake(&bed, &bed.apply(&lab("run: echo fine"), &[]).ok().vms()[0], 2);
 
     // With no VM to show it, the failure stays with the fleet until its next command.

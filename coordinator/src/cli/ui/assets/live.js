@@ -1,79 +1,53 @@
-// Keeps the page current: asks for it again every second, and changes only what differs, so that
-// focus, selection and scrolling stay as they are. Without this script the page works by reloading.
+// Keeps the page current by asking for it again every second, and says when it is not.
+// Without this script the page works by reloading.
+
+import { patch } from "./patch.js";
 
 const POLL_INTERVAL_MS = 1000;
+/** A suspended process or a dead tunnel refuses nothing, so only the wait tells of it. */
+const PATIENCE_MS = 4000;
 const ENDED = "Not live: `drover ui` has ended. Run it again for a new link.";
+const SILENT = "Not live: `drover ui` does not answer. This is what was last known; still waiting.";
 
 const form = document.querySelector("form");
+const banner = document.getElementById("outage");
 
 /** The version of the page that is shown. */
 let etag = "";
-
-/**
- * @param {Node} shown
- * @param {Node} fresh
- */
-function update(shown, fresh) {
-  if (shown.isEqualNode(fresh)) return;
-  if (shown.nodeName !== fresh.nodeName) {
-    shown.parentNode?.replaceChild(fresh, shown);
-  } else if (shown instanceof Element && fresh instanceof Element) {
-    // A list that is being chosen from must hold still.
-    if (shown instanceof HTMLSelectElement && shown === document.activeElement) return;
-    updateAttributes(shown, fresh);
-    const [old, now] = [[...shown.childNodes], [...fresh.childNodes]];
-    now.forEach((child, index) => {
-      const counterpart = old[index];
-      if (counterpart) update(counterpart, child);
-      else shown.append(child);
-    });
-    old.slice(now.length).forEach((child) => child.remove());
-  } else {
-    shown.nodeValue = fresh.nodeValue;
-  }
-}
-
-/**
- * @param {Element} shown
- * @param {Element} fresh
- */
-function updateAttributes(shown, fresh) {
-  for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    const value = fresh.getAttribute(name);
-    // Which logs are unfolded is the reader's choice.
-    if (name === "open" || value === shown.getAttribute(name)) continue;
-    if (value === null) shown.removeAttribute(name);
-    else shown.setAttribute(name, value);
-  }
-}
+/** What that version says of the coordinator; empty while it answers. */
+let outage = banner?.textContent ?? "";
 
 /** @param {string} text */
-function showOutage(text) {
-  const outage = document.getElementById("outage");
-  if (outage && outage.textContent !== text) outage.textContent = text;
+function showBanner(text) {
+  if (banner && banner.textContent !== text) banner.textContent = text;
 }
 
 async function refresh() {
   const { href } = location;
   const response = await fetch(href, { headers: etag ? { "If-None-Match": etag } : {} });
   if (response.status === 304) return;
-  if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const [shown, fresh] = [document.querySelector("main"), page.querySelector("main")];
+  if (!shown || !fresh) throw new Error(`${response.status}: not a page of this \`drover ui\``);
   if (href !== location.href) return;
   etag = response.headers.get("ETag") ?? "";
-  const outage = page.getElementById("outage")?.textContent ?? "";
-  showOutage(outage);
+  outage = page.getElementById("outage")?.textContent ?? "";
   // In an outage only the filters still work; other pages would lose their logs and timelines.
-  const [shown, fresh] = [document.querySelector("main"), page.querySelector("main")];
-  if (shown && fresh && (!outage || form)) update(shown, fresh);
+  if (outage && !form) return;
+  document.title = page.title;
+  patch(shown, fresh);
 }
 
-async function refreshOrShowOutage() {
+async function refreshOrSayWhyNot() {
+  const timer = setTimeout(() => showBanner(SILENT), PATIENCE_MS);
   try {
     await refresh();
+    showBanner(outage);
   } catch {
     etag = "";
-    showOutage(ENDED);
+    showBanner(ENDED);
+  } finally {
+    clearTimeout(timer);
   }
 }
 
@@ -81,7 +55,7 @@ form?.addEventListener("input", () => {
   const fields = [...new FormData(form)].map(([name, value]) => [name, String(value)]);
   history.replaceState(null, "", `?${new URLSearchParams(fields.filter(([, value]) => value))}`);
   etag = "";
-  void refreshOrShowOutage();
+  void refreshOrSayWhyNot();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -94,5 +68,5 @@ document.addEventListener("keydown", (event) => {
 
 for (;;) {
   await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
-  if (!document.hidden) await refreshOrShowOutage();
+  if (!document.hidden) await refreshOrSayWhyNot();
 }

@@ -6,47 +6,53 @@ use drover_proto::pb::stint::Outcome;
 use drover_proto::pb::{self, Phase, Stage};
 
 use super::widgets::{
-    Badge, Bar, Fetched, Frame, Pager, Part, duration, link, local_time, vm_link,
+    Badge, Bar, Fetched, Frame, Link, Pager, Part, duration, key, link, local_time, vm_link,
 };
+use crate::cli::render::history;
 use crate::cli::render::text::{counted, joined, printable};
 use crate::cli::ui::mirror::State;
 
-pub fn apply_link(timeline: &pb::Timeline) -> String {
-    link("apply", &[("fleet", &timeline.fleet), ("at", &timeline.at_ms.to_string())])
+pub fn apply_link(fleet: &str, at_ms: i64) -> String {
+    link("apply", &[("fleet", fleet), ("at", &at_ms.to_string())])
+}
+
+fn row_id(entry: &pb::HistoryEntry) -> String {
+    key("command", (&entry.fleet, entry.at_ms))
 }
 
 fn class(stage: Stage) -> String {
     format!("stage-{stage}")
 }
 
-fn outcome(timeline: &pb::Timeline) -> Badge {
-    let pb::Timeline { vms, unfinished, failed, .. } = *timeline;
-    match (unfinished, failed) {
-        (0, 0) => Badge::styled(Phase::Ready, "done"),
-        (0, _) => Badge::styled(Phase::Failed, format!("{failed} of {vms} not done")),
-        _ => Badge::styled(Phase::Provisioning, format!("{unfinished} of {vms} to go")),
-    }
+fn outcome(outcome: Option<&pb::CommandOutcome>) -> Badge {
+    let Some(outcome) = outcome else { return Badge::styled(Phase::Pending, "not recorded") };
+    let style = match outcome {
+        pb::CommandOutcome { underway: true, .. } => Phase::Provisioning,
+        pb::CommandOutcome { failed: 1.., .. } => Phase::Failed,
+        pb::CommandOutcome { called_off: 1.., .. } => Phase::Stopped,
+        _ => Phase::Ready,
+    };
+    Badge::styled(style, history::outcome(outcome))
 }
 
-fn stage_bar(timeline: &pb::Timeline) -> Bar {
-    let part = |spent: &pb::Spent| (class(spent.stage()), spent.stage().to_string(), spent.ms);
-    Bar::stacked(timeline.spent.iter().map(part))
+fn stage_bar(all: &[pb::Spent]) -> Bar {
+    Bar::stacked(all.iter().map(|it| (class(it.stage()), it.stage().to_string(), it.ms)))
 }
 
-fn percent(timeline: &pb::Timeline, spent: &pb::Spent) -> u64 {
-    let all = timeline.spent.iter().map(|spent| spent.ms).sum::<u64>().max(1);
-    (spent.ms * 100 + all / 2) / all
+fn percent(all: &[pb::Spent], spent: &pb::Spent) -> u128 {
+    let all = all.iter().map(|spent| u128::from(spent.ms)).sum::<u128>().max(1);
+    (u128::from(spent.ms) * 100 + all / 2) / all
 }
 
-fn longest_stages(timeline: &pb::Timeline) -> String {
-    let mut spent = timeline.spent.clone();
-    spent.sort_by_key(|spent| std::cmp::Reverse(spent.ms));
-    let words = |it: &pb::Spent| format!("{}% {}", percent(timeline, it), it.stage());
-    joined(spent.iter().take(2).map(words))
+fn longest_stages(all: &[pb::Spent]) -> String {
+    let mut longest = all.to_vec();
+    longest.sort_by_key(|spent| std::cmp::Reverse(spent.ms));
+    longest.retain(|spent| percent(all, spent) > 0);
+    joined(longest.iter().take(2).map(|it| format!("{}% {}", percent(all, it), it.stage())))
 }
 
 fn actions(entry: &pb::HistoryEntry) -> String {
-    joined(entry.tallies.iter().map(|tally| format!("{} {}", tally.kind(), tally.count)))
+    joined(entry.tallies.iter().map(|tally| format!("{}\u{a0}{}", tally.kind(), tally.count)))
 }
 
 fn issued(entry: &pb::HistoryEntry) -> String {
@@ -58,15 +64,19 @@ fn issued(entry: &pb::HistoryEntry) -> String {
 #[template(path = "commands.html")]
 pub struct Commands {
     pub history: Fetched<Vec<pb::HistoryEntry>>,
-    pub timelines: Vec<pb::Timeline>,
 }
 
 impl HtmlSafe for Commands {}
 
 impl Commands {
-    fn timeline_of(&self, entry: &pb::HistoryEntry) -> Option<&pb::Timeline> {
-        self.timelines.iter().find(|it| it.at_ms == entry.at_ms && it.fleet == entry.fleet)
+    /// Whether it can change only with a new command.
+    pub fn is_final(&self) -> bool {
+        self.history.as_ref().is_ok_and(|entries| entries.iter().all(has_ended))
     }
+}
+
+pub fn has_ended(entry: &pb::HistoryEntry) -> bool {
+    entry.outcome.as_ref().is_none_or(|outcome| !outcome.underway)
 }
 
 #[derive(Template)]
@@ -83,8 +93,7 @@ impl Applies {
     }
 }
 
-/// A timeline with its name and link.
-type Row<'a> = (String, String, &'a pb::Lane);
+type Row<'a> = (Link, &'a pb::Lane);
 
 /// Timelines of VMs on one scale. The figures beside each repeat what its colours show.
 #[derive(Template)]
@@ -124,7 +133,7 @@ fn vm_outcome(timeline: &pb::Stint) -> Badge {
         Outcome::Underway => Badge::styled(Phase::Provisioning, "in progress"),
         Outcome::Done => Badge::styled(Phase::Ready, "done"),
         Outcome::Failed => Badge::styled(Phase::Failed, "failed"),
-        Outcome::CalledOff => Badge::styled(Phase::Stopped, "cancelled"),
+        Outcome::CalledOff => Badge::styled(Phase::Stopped, "called off"),
     }
 }
 
@@ -132,35 +141,69 @@ fn vm_outcome(timeline: &pb::Stint) -> Badge {
 #[template(path = "apply.html")]
 pub struct Apply<'a> {
     frame: Frame,
-    timeline: &'a pb::Timeline,
+    entry: &'a pb::HistoryEntry,
     headline: String,
+    vms: u32,
+    spent: &'a [pb::Spent],
+    /// The names of the first few.
+    failed: String,
     lanes: Lanes<'a>,
     pager: Pager,
+    /// Why there are fewer lanes than VMs.
+    left_out: String,
 }
 
 impl<'a> Apply<'a> {
+    /// `timeline` covers the VMs that still hold one of this command.
     pub fn new(
         state: &State,
-        entry: Option<&pb::HistoryEntry>,
+        entry: &'a pb::HistoryEntry,
         timeline: &'a pb::Timeline,
         page: u32,
     ) -> Self {
-        let (fleet, vms) = (&timeline.fleet, timeline.vms as usize);
-        let title = format!("{} {fleet}", entry.map_or("command on", |entry| &entry.command));
-        let mut headline = vec![local_time(timeline.at_ms)];
-        headline.extend(entry.map(|entry| format!("by {} · {}", entry.operator, actions(entry))));
-        headline.push(format!("{} in {}", counted(vms, "VM"), duration(timeline.took_ms.into())));
-        let lanes = timeline.lanes.iter().map(|it| (it.name.clone(), vm_link(fleet, &it.name), it));
+        let (vms, took_ms, spent) = match &entry.outcome {
+            Some(outcome) => (outcome.vms, outcome.took_ms, &outcome.spent),
+            None => (timeline.vms, timeline.took_ms, &timeline.spent),
+        };
+        let mut headline = vec![issued(entry), actions(entry)];
+        let took = || format!("{} in {}", counted(vms as usize, "VM"), duration(took_ms.into()));
+        headline.extend((vms > 0).then(took));
+        headline.retain(|part| !part.is_empty());
+        let left_out = match vms.saturating_sub(timeline.vms) {
+            0 if vms > 0 => String::new(),
+            0 if entry.outcome.is_some() => "It gave no VM any work.".into(),
+            0 => "No VM holds a timeline of it.".into(),
+            gone => format!(
+                "Left out, as deleted or given several commands since: {}.",
+                counted(gone as usize, "VM")
+            ),
+        };
+        let lanes = timeline
+            .lanes
+            .iter()
+            .map(|it| (Link::new(vm_link(&entry.fleet, &it.name), &it.name), it));
         Self {
-            frame: Frame::new(state, "Applies", &title),
-            timeline,
-            headline: printable(&headline.join(" · ")),
+            frame: Frame::new(state, "Applies", &format!("{} {}", entry.command, entry.fleet)),
+            entry,
+            headline: headline.join(" · "),
+            vms,
+            spent,
+            failed: entry.outcome.as_ref().map(failed_names).unwrap_or_default(),
             lanes: Lanes::new("VM", lanes.collect(), timeline.took_ms),
-            pager: Pager::new(vms, page, apply_link(timeline)),
+            pager: Pager::new(timeline.vms as usize, page, apply_link(&entry.fleet, entry.at_ms)),
+            left_out,
         }
     }
 
     fn mean(&self, spent: &pb::Spent) -> String {
-        duration(spent.ms / u64::from(self.timeline.vms).max(1))
+        duration(spent.ms / u64::from(self.vms).max(1))
+    }
+}
+
+fn failed_names(outcome: &pb::CommandOutcome) -> String {
+    let names = printable(&joined(&outcome.failed_names));
+    match (outcome.failed as usize).saturating_sub(outcome.failed_names.len()) {
+        0 => names,
+        more => format!("{names} and {more} more"),
     }
 }

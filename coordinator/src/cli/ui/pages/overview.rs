@@ -1,14 +1,16 @@
 //! The first page: what is wrong, what is in progress, and what there is.
 
 use askama::Template;
-use drover_client::{Health, RateMeter};
+use drover_client::RateMeter;
 use drover_proto::pb::{self, Phase};
 
 use super::applies::Commands;
-use super::nodes::{Card, cards};
-use super::widgets::{Badge, Bar, Frame, Hint, PhaseCounts, group_link, link, vm_link};
-use crate::cli::render::failures;
-use crate::cli::render::text::{amounts, counted, grouped, phase_word, printable};
+use super::attention::Attention;
+use super::listings::Listing;
+use super::nodes::{Card, Node, Storages};
+use super::quotas::Quotas;
+use super::widgets::{Badge, Bar, Frame, PhaseCounts, group_link, key, link, vm_link};
+use crate::cli::render::text::{amounts, counted, phase_word, printable};
 use crate::cli::ui::mirror::State;
 
 /// Beyond this many VMs, a group is a bar instead of a tile for each.
@@ -18,8 +20,6 @@ const MAX_LABELS: usize = 60;
 const MAX_GROUPS: usize = 40;
 const MAX_NODES: usize = 8;
 const MAX_TRANSFERS: usize = 10;
-const MAX_FAILURE_GROUPS: usize = 5;
-const MAX_NAMES: usize = 3;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -28,11 +28,13 @@ pub struct Overview<'a> {
     state: &'a State,
     headline: String,
     counts: PhaseCounts,
-    /// VMs that are unhealthy for the same cause.
-    failure_groups: Truncated<Truncated<&'a pb::VmStatus>>,
+    attention: Attention,
+    work: [Listing; 3],
     transfers: Truncated<&'a (pb::Transfer, RateMeter)>,
     groups: Truncated<Vec<&'a pb::VmStatus>>,
     nodes: Truncated<Card>,
+    expiries: Listing,
+    quotas: Quotas<'a>,
     commands: Commands,
 }
 
@@ -50,30 +52,30 @@ fn truncated<T>(all: impl IntoIterator<Item = T>, max: usize) -> Truncated<T> {
 impl<'a> Overview<'a> {
     pub fn new(state: &'a State, commands: Commands) -> Self {
         let vms = state.watch.vms();
-        let unhealthy = vms.iter().copied().filter(|vm| Health::of(vm) == Health::Unhealthy);
-        let alike = grouped(unhealthy, |vm| failures::group_key(vm)).into_iter();
         let groups = vms.chunk_by(|a, b| a.fleet == b.fleet && a.group == b.group);
-        let mut nodes = cards(state, false);
-        if nodes.len() > MAX_NODES {
-            nodes.sort_by_key(|node| node.healthy);
-        }
+        let nodes = Node::all(state);
         let headline = format!(
             "{} in {} · {} of {} connected",
             counted(vms.len(), "VM"),
             counted(vms.chunk_by(|a, b| a.fleet == b.fleet).count(), "fleet"),
-            nodes.iter().filter(|node| node.connected).count(),
+            nodes.iter().filter(|node| node.is_connected).count(),
             counted(nodes.len(), "node"),
         );
-        let failure_groups = alike.map(|(_, vms)| truncated(vms, MAX_NAMES));
+        // The transfer of a bake has the uid of its VM, which is listed under the bakes.
+        let transfers = state.watch.transfers.iter();
+        let transfers = transfers.filter(|(it, _)| !state.watch.tracked.contains_key(&it.id));
         Self {
             frame: Frame::new(state, "Overview", "Overview"),
             state,
             headline,
             counts: PhaseCounts::of(&vms),
-            failure_groups: truncated(failure_groups, MAX_FAILURE_GROUPS),
-            transfers: truncated(&state.watch.transfers, MAX_TRANSFERS),
+            attention: Attention::new(state, &vms, &nodes),
+            work: [Listing::moves(&vms), Listing::hooks(&vms), Listing::bakes(&vms)],
+            transfers: truncated(transfers, MAX_TRANSFERS),
             groups: truncated(groups.map(<[_]>::to_vec), MAX_GROUPS),
-            nodes: truncated(nodes, MAX_NODES),
+            nodes: truncated(nodes.iter().map(|node| node.card(Storages::Fullest)), MAX_NODES),
+            expiries: Listing::expiries(&vms),
+            quotas: Quotas::new(&state.quotas),
             commands,
         }
     }

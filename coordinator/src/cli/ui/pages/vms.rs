@@ -6,8 +6,8 @@ use askama::Template;
 use drover_proto::pb;
 use serde::Deserialize;
 
-use super::widgets::{Badge, Frame, PHASES, Pager, PhaseCounts, ROWS, link, vm_link};
-use crate::cli::render::drift;
+use super::marks::Mark;
+use super::widgets::{Badge, Frame, PHASES, Pager, PhaseCounts, Prose, ROWS, key, link, vm_link};
 use crate::cli::render::text::{amounts, counted, printable};
 use crate::cli::ui::mirror::State;
 
@@ -22,31 +22,73 @@ pub struct Filter {
     /// `CLUSTER/NODE`.
     pub node: String,
     pub phase: String,
+    /// The name of a [`Mark`].
+    pub with: String,
     pub page: u32,
 }
 
+/// How well a VM fits a word of the search. The best comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    /// It is the VM's name, VMID or address.
+    Names,
+    /// It is its fleet, group, node or phase, or a tag.
+    Describes,
+    Occurs,
+}
+
+/// The fit of each word, the best first, unless one does not occur. The words are in lower case.
+fn fits(vm: &pb::VmStatus, words: &[String]) -> Option<Vec<Fit>> {
+    if words.is_empty() {
+        return Some(Vec::new());
+    }
+    let pb::VmStatus { fleet, name, group, vmid, node, .. } = vm;
+    let names = format!("{name} {fleet}/{name} {vmid} {}", vm.ips.join(" ")).to_lowercase();
+    let traits =
+        format!("{fleet} {group} {node} {} {}", vm.phase(), vm.tags.join(" ")).to_lowercase();
+    let note = note(vm).to_lowercase();
+    let fit = |word: &String| match () {
+        () if names.split(' ').any(|it| it == word) => Some(Fit::Names),
+        () if traits.split(' ').any(|it| it == word) => Some(Fit::Describes),
+        () => [&names, &traits, &note].iter().any(|it| it.contains(word)).then_some(Fit::Occurs),
+    };
+    let mut fits = words.iter().map(fit).collect::<Option<Vec<_>>>()?;
+    fits.sort();
+    Some(fits)
+}
+
 impl Filter {
-    fn matches(&self, vm: &pb::VmStatus) -> bool {
+    /// Those that fit the search best come first.
+    fn select<'a>(&self, vms: &[&'a pb::VmStatus]) -> Vec<&'a pb::VmStatus> {
+        let words = Vec::from_iter(self.q.split_whitespace().map(str::to_lowercase));
+        let chosen = vms.iter().copied().filter(|vm| self.has_chosen(vm));
+        let mut found = Vec::from_iter(chosen.filter_map(|vm| Some((fits(vm, &words)?, vm))));
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        found.into_iter().map(|(_, vm)| vm).collect()
+    }
+
+    /// By the dropdowns alone.
+    fn has_chosen(&self, vm: &pb::VmStatus) -> bool {
         let is = |wanted: &str, value: &str| wanted.is_empty() || wanted == value;
-        let text = || {
-            let (ips, tags) = (vm.ips.join(" "), vm.tags.join(" "));
-            let pb::VmStatus { fleet, name, group, vmid, node, .. } = vm;
-            let (phase, note) = (vm.phase(), note(vm));
-            format!("{fleet}/{name} {group} {vmid} {node} {phase} {ips} {tags} {note}")
-                .to_lowercase()
-        };
         is(&self.fleet, &vm.fleet)
             && is(&self.group, &vm.group)
             && (self.node.is_empty()
                 || self.node.split_once('/') == Some((vm.cluster.as_str(), vm.node.as_str())))
-            && (self.phase.is_empty() || self.phase == vm.phase().name())
-            && self.q.split_whitespace().all(|word| text().contains(&word.to_lowercase()))
+            && is(&self.phase, vm.phase().name())
+            && (self.with.is_empty()
+                || Mark::ALL.iter().any(|mark| mark.name() == self.with && mark.is_on(vm)))
     }
 
     fn link(&self) -> String {
-        let Self { q, fleet, group, node, phase, .. } = self;
-        let query: [(&str, &str); 5] =
-            [("q", q), ("fleet", fleet), ("group", group), ("node", node), ("phase", phase)];
+        let Self { q, fleet, group, node, phase, with, .. } = self;
+        let query: [(&str, &str); 6] = [
+            ("q", q),
+            ("fleet", fleet),
+            ("group", group),
+            ("node", node),
+            ("phase", phase),
+            ("with", with),
+        ];
         link("vms", &query)
     }
 }
@@ -56,7 +98,7 @@ impl Filter {
 pub struct Vms<'a> {
     frame: Frame,
     search: String,
-    dropdowns: [Dropdown; 4],
+    dropdowns: [Dropdown; 5],
     total: usize,
     found: Vec<&'a pb::VmStatus>,
     pager: Pager,
@@ -72,7 +114,7 @@ struct Dropdown {
 impl<'a> Vms<'a> {
     pub fn new(state: &'a State, filter: Filter) -> Self {
         let all = state.watch.vms();
-        let found = Vec::from_iter(all.iter().copied().filter(|vm| filter.matches(vm)));
+        let found = filter.select(&all);
         let pager = Pager::new(found.len(), filter.page, filter.link());
         let fleets = BTreeSet::from_iter(all.iter().map(|vm| &vm.fleet)).into_iter().cloned();
         let groups = BTreeSet::from_iter(all.iter().map(|vm| &vm.group)).into_iter().cloned();
@@ -90,6 +132,7 @@ impl<'a> Vms<'a> {
             dropdown("group", "Group", groups.collect(), filter.group),
             dropdown("node", "Node", nodes.collect(), filter.node),
             dropdown("phase", "Phase", PHASES.map(|it| it.to_string()).into(), filter.phase),
+            dropdown("with", "With", Mark::ALL.map(|it| it.name().into()).into(), filter.with),
         ];
         let frame = Frame::new(state, "VMs", "VMs");
         Self { frame, search: filter.q, dropdowns, total: all.len(), found, pager }
@@ -100,14 +143,23 @@ impl<'a> Vms<'a> {
     }
 }
 
-/// The most important fact about a VM, for its row.
-pub fn note(vm: &pb::VmStatus) -> String {
+/// What has gone wrong with a VM, or what it does now.
+pub fn activity(vm: &pb::VmStatus) -> Option<String> {
     match (&vm.failure, vm.progress) {
-        (Some(failure), _) => format!("{}: {failure}", failure.reason()),
-        (None, Some(progress)) => format!("{} {}", vm.detail, amounts(progress, None)),
-        _ if !vm.detail.is_empty() => vm.detail.clone(),
-        _ if drift::has_drifted(vm) => "has drifted".into(),
-        _ if drift::owes_restart(vm) => "owes a restart".into(),
-        _ => vm.warnings.first().cloned().unwrap_or_default(),
+        (Some(failure), _) => Some(format!("{}: {failure}", failure.reason())),
+        (None, Some(progress)) => Some(format!("{} {}", vm.detail, amounts(progress, None))),
+        (None, None) => Some(vm.detail.clone()).filter(|detail| !detail.is_empty()),
     }
+}
+
+/// The most important facts about a VM, for its row.
+fn note(vm: &pb::VmStatus) -> String {
+    // Broken rules, a refusing hook and a suspended expiry have a warning each, and are told by their marks.
+    let is_suspended = vm.expiry.as_ref().is_some_and(|it| !it.suspended.is_empty());
+    let told = vm.broken_rules.len()
+        + usize::from(!vm.hook_refusal.is_empty())
+        + usize::from(is_suspended);
+    let warning = || vm.warnings.first().filter(|_| vm.warnings.len() > told).cloned();
+    let marks = Mark::ALL.into_iter().filter_map(|mark| mark.words(vm));
+    Vec::from_iter(activity(vm).or_else(warning).into_iter().chain(marks)).join(" · ")
 }

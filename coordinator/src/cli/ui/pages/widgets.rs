@@ -1,5 +1,6 @@
 //! The parts that several pages have in common.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::time::Duration;
 
 use askama::Template;
@@ -47,17 +48,51 @@ impl Frame {
     }
 }
 
-/// The page for a VM or timeline that no longer exists.
+/// The page for an address that shows nothing.
 #[derive(Template)]
-#[template(path = "not_found.html")]
-pub struct NotFound {
+#[template(path = "notice.html")]
+pub struct Notice {
     frame: Frame,
     text: String,
 }
 
-impl NotFound {
-    pub fn new(state: &State, text: String) -> Self {
-        Self { frame: Frame::new(state, "", "Not found"), text }
+impl Notice {
+    pub fn new(state: &State, title: &str, text: String) -> Self {
+        Self { frame: Frame::new(state, "", title), text }
+    }
+}
+
+/// An element's `id`, which is the same for as long as `item` is.
+pub fn key(kind: &str, item: impl Hash) -> String {
+    format!("{kind}-{:x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(item))
+}
+
+pub struct Link {
+    pub href: String,
+    text: String,
+}
+
+#[derive(Template)]
+#[template(ext = "html", source = r#"<a id="{{ id }}" href="{{ link.href }}">{{ link.text }}</a>"#)]
+pub struct Anchor<'a> {
+    id: String,
+    link: &'a Link,
+}
+
+impl HtmlSafe for Anchor<'_> {}
+
+impl Link {
+    pub fn new(href: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { href: href.into(), text: text.into() }
+    }
+
+    pub fn to_vm(vm: &pb::VmStatus) -> Self {
+        Self::new(vm_link(&vm.fleet, &vm.name), format!("{}/{}", vm.fleet, vm.name))
+    }
+
+    /// `parent` tells it from links to the same page in other places.
+    pub fn within(&self, parent: &str) -> Anchor<'_> {
+        Anchor { id: key("link", (parent, &self.href)), link: self }
     }
 }
 
@@ -113,7 +148,13 @@ impl Badge {
     }
 }
 
-/// A hint, whose commands are between backticks.
+/// Text whose commands are between backticks.
+#[derive(Template)]
+#[template(path = "prose.html")]
+pub struct Prose<'a>(pub &'a str);
+
+impl HtmlSafe for Prose<'_> {}
+
 #[derive(Template)]
 #[template(path = "hint.html")]
 pub struct Hint<'a>(pub &'a str);

@@ -3,6 +3,7 @@
 use crate::period::Period;
 use crate::plan::{self, Policy, Refusal, Snapshots};
 use crate::server::prelude::*;
+use crate::server::target::full_name;
 
 pub struct Operation {
     /// A pure function, with one decision per VM. An action names the consents that it needs and the volumes that it erases.
@@ -55,6 +56,9 @@ pub fn expect_idle(vm: &GuestRecord) -> Result<(), Failure> {
 
 pub fn mid_replace(vm: &GuestRecord) -> Refusal {
     let message = format!("the disks of {} are in the middle of being replaced", vm.name);
-    let hint = "`drover retry` or the new file finishes that; applying the old file goes back";
+    let hint = format!(
+        "`drover retry {}` or the new file finishes that; applying the old file goes back",
+        full_name(vm)
+    );
     Failure::new(Reason::Locked, message, hint).into()
 }

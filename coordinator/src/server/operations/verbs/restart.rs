@@ -52,7 +52,10 @@ fn decide(vm: &GuestRecord, context: &Context) -> Decision {
             return alone(
                 Reason::NotSupported,
                 &why,
-                "upgrade it, or use `drover stop` and `drover start`",
+                &format!(
+                    "upgrade it, or use `drover stop {0}` and `drover start {0}`",
+                    full_name(vm)
+                ),
             );
         }
         Some(_) => {}
