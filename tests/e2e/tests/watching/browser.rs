@@ -107,6 +107,31 @@ impl Browser {
         })
     }
 
+    /// Opens a page, and waits until it has taken the place of the last.
+    #[track_caller]
+    pub fn visit(&mut self, url: &str) {
+        self.eval("window.isLeft = true");
+        self.open(url);
+        self.awaits("!window.isLeft && document.readyState == 'complete' && !!document.querySelector('main')");
+    }
+
+    #[track_caller]
+    pub fn awaits(&mut self, condition: &str) {
+        eventually(condition, || (self.eval(condition) == true).then_some(()));
+    }
+
+    /// The text of every element that `selector` picks.
+    pub fn texts(&mut self, selector: &str) -> Vec<String> {
+        let read = format!("[...document.querySelectorAll({selector:?})].map(it => it.innerText)");
+        serde_json::from_value(self.eval(&read)).unwrap()
+    }
+
+    pub fn resize(&mut self, width: u32) {
+        let screen =
+            json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", screen);
+    }
+
     /// Follows the link with this text, by keyboard.
     #[track_caller]
     pub fn follow(&mut self, text: &str) {

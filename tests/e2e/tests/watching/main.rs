@@ -3,12 +3,17 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod browser;
+mod browsing;
 mod metrics;
 mod page;
+mod ui;
+mod work;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Child;
+
+use drover_e2e::{Bed, Ran};
 
 /// Killed when dropped.
 struct Running(Child);
@@ -18,6 +23,10 @@ impl Drop for Running {
         _ = self.0.kill();
         _ = self.0.wait();
     }
+}
+
+fn drover(bed: &Bed, line: &str) -> Ran {
+    bed.drover(&Vec::from_iter(line.split(' ')))
 }
 
 fn fleet(name: &str, group: &str) -> String {

@@ -1,48 +1,13 @@
 //! `drover ui`, in a browser and without one.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
-
 use drover_e2e::{Bed, eventually};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
 use crate::browser::Browser;
-use crate::{Running, find, fleet, http};
+use crate::ui::{HOST, Ui};
+use crate::{drover, find, fleet, http};
 
 const HOSTILE: &str = "<img src=//127.0.0.1:1/x onerror=document.title=42>";
-const HOST: &str = "Host: 127.0.0.1";
-
-struct Ui {
-    process: Running,
-    url: String,
-    address: String,
-    /// The path that every page is below.
-    base: String,
-}
-
-impl Ui {
-    fn start(bed: &Bed, options: &[&str]) -> Self {
-        let mut command = bed.drover_command(&[&["ui"], options].concat());
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let url = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let (address, base) = (find(r"//(127\.0\.0\.1:\d+)/", &url), find(r"(/\w+/)\?", &url));
-        Self { process: Running(child), url, address, base }
-    }
-
-    fn get(&self, page: &str, headers: &[&str]) -> (u16, String) {
-        http(&self.address, &format!("GET {}{page}", self.base), headers)
-    }
-
-    fn token(&self) -> String {
-        find(r"(\?token=\w+)", &self.url)
-    }
-
-    /// Spends the token, and gives the header that stands for it from then on.
-    fn enter(&self) -> String {
-        format!("Cookie: {}", find("set-cookie: ([^;]+)", &self.get(&self.token(), &[HOST]).1))
-    }
-}
 
 #[test]
 fn a_browser_follows_a_fleet_through_an_import_a_failure_and_an_outage() {
@@ -79,7 +44,10 @@ fn a_browser_follows_a_fleet_through_an_import_a_failure_and_an_outage() {
     browser.sees("#lanes tbody tr", &["web-3", "failed"]);
     browser.follow("web-3");
 
-    browser.sees("#failure", &["TaskFailed", HOSTILE, "Hint: drover logs shows the whole task"]);
+    browser.sees(
+        "#failure",
+        &["TaskFailed", HOSTILE, "Hint: drover logs f/web-3 shows the whole task"],
+    );
     browser.sees("#tasks pre", &["qmstart", &format!("TASK ERROR: {HOSTILE}")]);
     assert_eq!(browser.eval("document.querySelectorAll('main img').length"), 0);
     assert_eq!(browser.eval("document.title"), "web-3 · drover");
@@ -126,7 +94,9 @@ fn the_link_works_once_and_only_for_reading_on_loopback() {
         ("vm?fleet=f&name=%3Cb%3E", "There is no VM f/&#60;b&#62;"),
         ("apply?fleet=f&at=-1&page=4294967295", "There is no timeline"),
         ("applies?fleet=f", "never been a fleet"),
-        ("vms?page=x", "invalid digit"),
+        ("vms?page=x", "There is no page “x”"),
+        ("apply?at=%3Cb%3E", "“&#60;b&#62;” is not the time of a command"),
+        ("vm?name=a&name=b", "one of its parameters twice"),
     ] {
         let answer = ui.get(page, &[HOST, &cookie]).1;
         assert!(answer.contains(says), "{answer}");
@@ -140,7 +110,7 @@ fn the_link_works_once_and_only_for_reading_on_loopback() {
 
     let port = find(r":(\d+)", &ui.address);
     bed.drover(&["ui", "--port", &port]).exits(2).says("choose another --port");
-    kill(Pid::from_raw(ui.process.0.id().cast_signed()), Signal::SIGINT).unwrap();
+    kill(ui.pid(), Signal::SIGINT).unwrap();
     assert_eq!(ui.process.0.wait().unwrap().code(), Some(0));
     bed.sandbox("kill", &["coordinator"]).ok();
     assert_eq!(bed.drover(&["ui", "--json"]).exits(4).json()["errors"][0]["reason"], "Unreachable");
@@ -151,20 +121,12 @@ fn a_viewer_of_one_fleet_sees_nothing_of_another() {
     let bed = Bed::up(&["--nodes", "1"]);
     bed.image("a.qcow2", 64);
     for name in ["ours", "theirs"] {
-        let group = format!("{name}: {{ image: ./a.qcow2, start: false }}");
-        bed.apply(&fleet(name, &group), &[]).ok();
+        let group = format!("{name}: {{ image: ./a.qcow2, start: false, expires: 1d }}");
+        bed.apply(&fleet(name, &group), &["--allow", "delete"]).ok();
     }
-    bed.drover(&[
-        "operator",
-        "add",
-        "guest",
-        "--viewer",
-        "--fleets",
-        "ours",
-        "--out",
-        "guest.toml",
-    ])
-    .ok();
+    drover(&bed, "operator add guest --viewer --fleets ours --out guest.toml").ok();
+    drover(&bed, "operator add tenant --fleets ours --max-vms 7 --out tenant.toml").ok();
+    drover(&bed, "operator add rival --fleets ours,theirs --max-vms 9 --out rival.toml").ok();
     let pages = ["", "vms", "apply", "apply?fleet=theirs", "vm?fleet=theirs&name=theirs-1"];
     let shown = |options: &[&str], vm: &str| {
         let ui = Ui::start(&bed, options);
@@ -174,4 +136,12 @@ fn a_viewer_of_one_fleet_sees_nothing_of_another() {
     assert_eq!(shown(&[], "theirs-1"), [true; 5]);
     assert_eq!(shown(&["--config", "guest.toml"], "theirs-1"), [false; 5]);
     assert_eq!(shown(&["--config", "guest.toml"], "ours-1"), [true, true, true, false, false]);
+
+    let ui = Ui::start(&bed, &["--config", "tenant.toml"]);
+    let cookie = ui.enter();
+    eventually("its own quota", || ui.get("", &[HOST, &cookie]).1.contains("1 of 7").then_some(()));
+    for page in ["", "vms", "nodes", "applies", "apply"] {
+        let page = ui.get(page, &[HOST, &cookie]).1;
+        assert!(!page.contains("theirs") && !page.contains("rival"), "{page}");
+    }
 }
