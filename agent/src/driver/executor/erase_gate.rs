@@ -9,7 +9,7 @@ use crate::disks::{Disk, Disks};
 use crate::driver::steps::checks::no_other_user;
 use crate::driver::steps::{Action, Decision, Need, Seen, erase_rules};
 use crate::driver::{Guest, OpenStep, Reason, Result, fail, retry};
-use crate::pve::{Call, Config, Effects};
+use crate::pve::{Call, Config, Effects, is_among};
 
 const BUG_HINT: &str = "this is a bug in drover; please report it";
 
@@ -95,7 +95,22 @@ pub fn approve_undo(exec: &Executor, call: &Call) -> Result<Approved> {
     Ok(Approved(Action::new(call.clone(), "", None)))
 }
 
-/// A rollback may erase what its step made, or was approved to erase.
+/// A template or baking VM that is scrapped loses every volume, so none may have been added by hand.
+/// None can be while its config is locked.
+pub async fn check_scrapping(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
+    if !exec.guest.order.is_disposable() || config.lock().is_some() {
+        return Ok(());
+    }
+    let mut volumes = config.volumes_of(open.vmid);
+    volumes.retain(|volume| !is_among(&open.footprint.erases, volume));
+    let disks = facts::disks(exec, config).await?;
+    let added = disks.among(&volumes).find(|disk| !erase_rules::may_erase(&exec.guest, disk));
+    let Some(Disk { info, .. }) = added else { return Ok(()) };
+    let message = format!("{info}, was not erased with the unfinished VM {}", open.vmid);
+    fail(Reason::NotOurs, &message, "move that disk to another VM, then run `drover retry`")
+}
+
+/// A rollback may erase what its step made or was approved to erase, and what `check_scrapping` has passed.
 pub fn check_undo(guest: &Guest, open: &OpenStep, effects: Effects) -> Result {
     let is_unfinished_copy = open.scrapping && guest.order.is_disposable();
     let local = effects.volumes.into_iter().find(|it| !is_unfinished_copy && !open.covers(it));

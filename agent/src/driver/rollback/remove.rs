@@ -24,6 +24,7 @@ pub async fn guest(exec: &mut Executor, open: &OpenStep, config: &Config) -> Res
         return Ok(Removal::Unprotected);
     }
     leftovers::free_all(exec, open, config).await?;
+    erase_gate::check_scrapping(exec, open, config).await?;
     exec.ensure_unchanged(vmid, config)?;
     let destroy = Call::destroy(vmid)
         .maybe("skiplock", config.lock().map(|_| "1"))

@@ -41,6 +41,26 @@ fn a_disk_that_the_rollback_s_destroy_could_not_free_is_freed_later() {
 }
 
 #[test]
+fn a_disk_added_to_half_a_template_outlasts_its_rollback() {
+    let site = Site::up(1, true);
+    site.fault(&["pause", "template", "stub"]);
+    begin(&site, IMAGE);
+    let vmid = await_pause(&site, "template", "stub")["vmid"].to_string().replace('"', "");
+    site.fault(&["power-cut"]);
+    site.fault(&["clear"]);
+    site.qm("pve1", &["set", &vmid, "--scsi5", "local-lvm:1"]).ok();
+    let added = site.guest(vmid.parse().unwrap()).volume("scsi5").to_owned();
+    site.sandbox("start", &["pve1"]).ok();
+    let message = site.await_vm("vm-1", |vm| vm.phase == "Failed").message.unwrap();
+    assert!(message.contains(&format!("{added} (1G), not made by drover")), "{message}");
+    assert!(site.volume_path("pve1", &added).exists());
+
+    site.qm("pve1", &["set", &vmid, "--delete", "scsi5", "--force", "1"]).ok();
+    site.drover(&["retry", "f", "--yes"]).ok();
+    assert_tidy(&site);
+}
+
+#[test]
 fn the_copy_of_a_killed_worker_is_ended() {
     let site = Site::up(1, true);
     site.fault(&["pause", "create", "copying"]);
