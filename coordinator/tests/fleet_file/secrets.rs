@@ -127,3 +127,22 @@ fn load_records_only_what_the_file_names() {
     only(&parsed.errors[..1], "`DROVER_UNSET` is not set");
     only(&parsed.errors[1..], "/gone) does not exist");
 }
+
+#[test]
+fn a_url_with_credentials_may_come_from_a_variable() {
+    let with = |image: &str, probe: &str, url: &str| {
+        let group = format!("web: {{image: a, networks: [lan], ready: {{http: {probe}}}}}");
+        let mut source =
+            source(&format!("{HEAD}{LAN}images: {{a: {{url: {image}}}}}\ngroups: {{{group}}}"));
+        source.env.insert("URL".into(), local(url));
+        fleet::parse(&source)
+    };
+    let url = format!("https://me:{SECRET}@example.com/a.img");
+    let (reference, written) = ("{env: URL}", format!("'{url}'"));
+    let by_reference = accepted(with(reference, reference, &format!("{url}\n")));
+    assert_eq!(by_reference, accepted(with(&written, &written, "")));
+
+    let errors = with(reference, &written, SECRET).errors;
+    let error = only(&errors, "environment variable `URL` is not an HTTP URL");
+    assert!(error.path == "images.a.url" && !format!("{error:?}").contains(SECRET), "{error:?}");
+}

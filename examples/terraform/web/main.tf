@@ -6,7 +6,10 @@ terraform {
 
 variable "servers" { default = 3 }
 variable "image" { default = "./debian.qcow2" }
-variable "allow" { default = [] }
+variable "allow" {
+  type    = set(string)
+  default = []
+}
 
 resource "drover_fleet" "prod" {
   allow = var.allow

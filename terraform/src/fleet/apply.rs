@@ -113,34 +113,24 @@ async fn carry_out(
     check_result(fleet, planned, progress.vms.as_deref().unwrap_or_default(), &failures)
 }
 
-/// Fails wherever `drover apply` does.
+/// Fails wherever `drover apply` does, and where other resources would be given a wrong address.
 fn check_result(
     fleet: &FleetName,
     planned: &FleetState,
     vms: &[pb::VmStatus],
     failures: &[pb::Failure],
 ) -> Result<()> {
-    let present = vms::by_name(vms);
-    let gone =
-        planned.vms.known().into_iter().flatten().filter(|(name, _)| !present.contains_key(*name));
-    let mut report = describe::failures(vms, failures);
-    let mut has_failed =
-        !failures.is_empty() || vms.iter().any(|vm| Health::of(vm) != Health::Healthy);
-    for vm in vms.iter().filter(|vm| Health::of(vm) == Health::InProgress) {
-        report += &format!("\n{}: {}", vm.name, printable(&vm.detail));
-    }
-    for (name, _) in gone {
-        report += &format!("\n{name}: another command has removed it");
-        has_failed = true;
-    }
-    if !has_failed {
+    let unfinished = vms.iter().filter(|vm| Health::of(vm) == Health::InProgress);
+    let mut others = Vec::from_iter(unfinished.map(|vm| format!("{}: {}", vm.name, vm.detail)));
+    others.extend(planned.vms.known().into_iter().flat_map(|it| forecast::misses(it, vms)));
+    let is_healthy = |vm| Health::of(vm) == Health::Healthy;
+    if failures.is_empty() && others.is_empty() && vms.iter().all(is_healthy) {
         return Ok(());
     }
+    let others = String::from_iter(others.iter().map(|line| format!("\n{}", printable(line))));
+    let report = Diagnostics::verbatim(&(describe::failures(vms, failures) + &others));
     Err(Diagnostics::error(
         format!("Fleet {fleet} is not ready"),
-        format!(
-            "{}\n\nThe next apply tries again, and leaves the VMs that are ready alone.",
-            Diagnostics::verbatim(&report)
-        ),
+        format!("{report}\n\nThe next apply tries again, and leaves the VMs that are ready alone."),
     ))
 }

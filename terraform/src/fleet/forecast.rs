@@ -97,6 +97,21 @@ fn may_change_addresses(action: &pb::Action) -> bool {
     !stays_up || action.changes.iter().any(|change| concerns_them(&change.field))
 }
 
+/// Where the VMs differ so from the plan that what depends on them must not be applied.
+pub fn misses(planned: &Vms, actual: &[pb::VmStatus]) -> Vec<String> {
+    let actual = vms::by_name(actual);
+    let miss = |(name, vm): (&String, &Vm)| {
+        let Some(actual) = actual.get(name) else {
+            return Some(format!("{name}: another command has removed it"));
+        };
+        let (then, now) = (vm.ips.known()?, actual.ips.known()?);
+        let is_other =
+            !then.is_empty() && !now.is_empty() && !then.iter().any(|ip| now.contains(ip));
+        is_other.then(|| format!("{name}: its address has changed to {}", now.join(", ")))
+    };
+    planned.iter().filter_map(miss).collect()
+}
+
 /// The planned VMs with their unknown values filled in. A known one stays, as Terraform demands, until the next refresh.
 pub fn fulfilled(planned: Vms, mut actual: Vms) -> Vms {
     let fill = |(name, vm): (String, Vm)| {
@@ -192,6 +207,18 @@ mod tests {
             assert_eq!(vms["web-1"].ips.is_unknown(), is_unknown, "{kind:?} {field}");
             assert_eq!(vms["web-1"].vmid, 700.into());
         }
+    }
+
+    #[test]
+    fn a_missing_vm_or_a_new_address_is_a_miss_and_a_further_address_is_not() {
+        let planned = forecast(&[status("web-1", Phase::Ready)], &[]);
+        let with = |ips: &[&str]| {
+            let ips = ips.iter().map(|it| (*it).to_owned()).collect();
+            misses(&planned, &[pb::VmStatus { ips, ..status("web-1", Phase::Ready) }])
+        };
+        assert_eq!(with(&[ADDRESS, "2001:db8::1"]), [""; 0]);
+        assert_eq!(with(&["192.0.2.9"]), ["web-1: its address has changed to 192.0.2.9"]);
+        assert_eq!(misses(&planned, &[]), ["web-1: another command has removed it"]);
     }
 
     #[test]

@@ -56,7 +56,11 @@ fn a_fleet_is_made_grown_replaced_mended_and_destroyed() {
     tf.assert_no_changes();
 
     let last_disk = disk();
-    tf.destroy().ok().says(&last_disk).says("5 destroyed");
+    fs::remove_file(bed.path("newer.qcow2")).unwrap();
+    tf.run(&["destroy", "-auto-approve", "-refresh=false"])
+        .ok()
+        .says(&last_disk)
+        .says("5 destroyed");
     assert_eq!((bed.status().len(), tf.instances().len()), (0, 0));
     assert_eq!(bed.leftovers(), [""; 0]);
 }
