@@ -18,7 +18,7 @@ mod ui;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 pub(crate) use self::args::Cli;
 use self::args::Command;
@@ -26,6 +26,11 @@ use self::error::{Error, Reason, Result};
 use self::render::json;
 use self::reply::{Exit, Reply};
 use self::session::Session;
+
+/// The commands and their flags, for checking a command line without running it.
+pub fn grammar() -> clap::Command {
+    Cli::command()
+}
 
 pub fn main() -> ExitCode {
     if let Some(exit) = drover_proto::manual::write_if_asked::<Cli>() {

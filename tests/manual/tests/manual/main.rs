@@ -7,17 +7,6 @@ mod links;
 mod page;
 mod walkthroughs;
 
-// The command's grammar is private, and running `drover init` to see it parse would change this
-// machine. So the grammar is compiled in here, with the one module that it needs.
-#[rustfmt::skip]
-#[allow(unused, reason = "only parsed into")]
-#[path = "../../../../coordinator/src/cli/args/mod.rs"]
-mod args;
-#[rustfmt::skip]
-#[allow(unused, reason = "only parsed into")]
-#[path = "../../../../coordinator/src/period.rs"]
-mod period;
-
 use std::fs;
 use std::path::Path;
 

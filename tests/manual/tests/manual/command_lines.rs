@@ -1,11 +1,9 @@
 //! Every `drover` command line that a page shows is one that the argument parser takes.
 
 use anyhow::{Context, Result};
-use clap::Parser;
 use clap::error::ErrorKind;
 use regex::Regex;
 
-use crate::args::Cli;
 use crate::assert_none;
 use crate::page::{Page, Snippet};
 
@@ -33,7 +31,11 @@ fn every_command_in_a_block_parses() -> Result<()> {
     let (mut checked, mut problems) = (0, Vec::new());
     for block in Page::all()?.into_iter().flat_map(|page| page.blocks) {
         for words in commands_in(&block)? {
-            if let Some(error) = Cli::try_parse_from(&words).err().filter(clap::Error::use_stderr) {
+            if let Some(error) = drover::cli::grammar()
+                .try_get_matches_from(&words)
+                .err()
+                .filter(clap::Error::use_stderr)
+            {
                 problems.push(format!("{}: {}\n{error}", block.place, words.join(" ")));
             }
             checked += 1;
@@ -51,7 +53,7 @@ fn every_command_and_flag_in_a_sentence_exists() -> Result<()> {
     let mut problems = Vec::new();
     for span in spans.filter(|span| span.text.starts_with("drover ")) {
         let words = span.text.split(' ').take_while(|word| !word.starts_with(['[', '|', '…']));
-        if let Err(error) = Cli::try_parse_from(words)
+        if let Err(error) = drover::cli::grammar().try_get_matches_from(words)
             && matches!(error.kind(), ErrorKind::InvalidSubcommand | ErrorKind::UnknownArgument)
         {
             problems.push(format!("{}: {}\n{error}", span.place, span.text));
