@@ -150,6 +150,13 @@ fn nodes_in_trouble_come_first_and_then_the_fullest() {
 }
 
 #[test]
+fn only_paired_backticks_mark_a_command() {
+    let html = |text| widgets::Prose(text).to_string();
+    assert_eq!(html("run `drover nodes`"), "run <code>drover nodes</code>");
+    assert_eq!(html("no `such thing"), "no `such thing");
+}
+
+#[test]
 fn the_style_sheet_has_a_class_for_every_phase_and_stage() {
     let phases = widgets::PHASES.map(|phase| widgets::Badge::of(phase).class);
     let stages = pb::Stage::ALL.map(|stage| format!("stage-{stage}"));

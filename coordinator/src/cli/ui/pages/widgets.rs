@@ -155,6 +155,14 @@ pub struct Prose<'a>(pub &'a str);
 
 impl HtmlSafe for Prose<'_> {}
 
+impl Prose<'_> {
+    /// Words and commands in turn. Text with an unpaired backtick, as in Perl's messages, is left whole.
+    fn pieces(&self) -> Vec<&str> {
+        let pieces = Vec::from_iter(self.0.split('`'));
+        if pieces.len().is_multiple_of(2) { vec![self.0] } else { pieces }
+    }
+}
+
 #[derive(Template)]
 #[template(path = "hint.html")]
 pub struct Hint<'a>(pub &'a str);
