@@ -30,7 +30,10 @@ pub fn lvs(node: &Node, words: &[String]) -> Result<()> {
         rows.sort_by(|a, b| a.0.cmp(&b.0));
     }
     for (name, identity) in rows {
-        say!("  {name},{},{}", identity.lv_uuid(), identity.created);
+        let uuid = identity.lv_uuid();
+        // A volume that stands in for one of a recording has that one's UUID and time.
+        let recorded = std::fs::read_to_string(node.path(&format!("var/lib/lvm-recorded/{uuid}")));
+        say!("  {name},{}", recorded.unwrap_or_else(|_| format!("{uuid},{}", identity.created)));
     }
     Ok(())
 }

@@ -43,6 +43,14 @@ pub fn install(bed: &Bed, release: &Path) {
         let vmid = path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
         bed.place("pve1", vmid, fs::read(path).unwrap());
     }
+    if release.join("images.tar.xz").exists() {
+        let mut tar = Command::new("tar");
+        tar.current_dir(bed.dir().join("coordinator")).args(["--no-same-owner", "-xf"]);
+        Ran::of(tar.arg(release.join("images.tar.xz"))).ok();
+    }
+    if let Ok(listing) = fs::read_to_string(release.join("pve1/lvs")) {
+        restore_identities(bed, &listing);
+    }
     let credentials = format!("{AGENT}/credentials.toml");
     for file in ["drover.toml", "coordinator/coordinator.toml", &credentials] {
         let path = bed.dir().join(file);
@@ -56,14 +64,35 @@ pub fn install(bed: &Bed, release: &Path) {
     let now = drover_proto::now_ms();
     store.execute("UPDATE events SET at_ms = ?1", [now]).unwrap();
     store.execute("UPDATE history SET body = json_set(body, '$.at_ms', ?1)", [now]).unwrap();
+    // Or `doctor` would warn of the operators' certificates one day.
+    let prolong =
+        "UPDATE records SET body = json_set(body, '$.expires_ms', ?1) WHERE kind = 'operator'";
+    store.execute(prolong, [now + 365 * 86_400_000]).unwrap();
     // The stores of later releases have it as a column too.
     _ = store.execute("UPDATE history SET at_ms = ?1", [now]);
+}
+
+/// The volumes are made anew from the configs, and from 0.3.0 on drover knows them by their UUIDs.
+fn restore_identities(bed: &Bed, recorded: &str) {
+    let format = r#"report/time_format="%s""#;
+    let lvs =
+        ["--noheadings", "--separator", ",", "--config", format, "-o", "lv_name,lv_uuid,lv_time"];
+    let now = bed.sandbox("run", &[&["pve1", "lvs"], &lvs[..], &["pve"]].concat()).ok().stdout;
+    let folder = bed.on("pve1", "var/lib/lvm-recorded");
+    fs::create_dir(&folder).unwrap();
+    for (name, identity) in recorded.lines().filter_map(|line| line.split_once(',')) {
+        let made = now.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(','));
+        let uuid = made.unwrap_or_else(|| panic!("no config names {name}")).split(',').next();
+        fs::write(folder.join(uuid.unwrap()), identity).unwrap();
+    }
 }
 
 /// All that the release printed is still there, whatever has been added.
 #[track_caller]
 fn assert_kept(then: &Value, now: &Value, path: &str) {
     match then {
+        // The outcome of a command whose work goes on.
+        Value::Object(fields) if fields.get("underway") == Some(&Value::Bool(true)) => {}
         Value::Object(fields) => {
             for (key, value) in fields.iter().filter(|(key, _)| !TIMES.contains(&key.as_str())) {
                 let path = format!("{path}.{key}");
@@ -129,15 +158,46 @@ fn take_over_the_rest(bed: &Bed, release: &Path) {
     assert_eq!(saved.json()["counts"]["vms"], 22);
 }
 
+/// What the releases since 0.3.0 stored besides: a bake, a scaled group, expiries, hooks, `protect` and a quota.
+fn take_over_ci(bed: &Bed) {
+    let scaler = drover(bed, "operator list --json").ok().json()["operators"][1].take();
+    let quota = &scaler["quota"];
+    assert!(scaler["fleets"][0] == "ci" && quota["vms"] == 3 && quota["max_vms"] == 5, "{scaler}");
+
+    drover(bed, "start ci --yes").ok();
+    drover(bed, "plan ci.yaml --check").ok();
+    let grown = drover(bed, "scale ci/runner 3 --yes --json").ok();
+    assert_eq!(
+        grown.json()["actions"].as_array().unwrap().len(),
+        1,
+        "the image is not baked again"
+    );
+    let expiry = bed.await_vm("runner-1", |_| true).more["expires"].clone();
+    assert!(
+        expiry["suspended"].is_null() && expiry["seconds_left"].as_u64() > Some(300_000_000),
+        "{expiry}"
+    );
+
+    drover(bed, "destroy ci --yes").exits(1).says("protect");
+    let unprotected = fs::read_to_string(bed.path("ci.yaml")).unwrap().replace("true", "false");
+    bed.apply(&unprotected, &[]).ok();
+    drover(bed, "destroy ci --yes").ok().says("note");
+    drover(bed, "image prune golden --yes").ok();
+}
+
 fn take_over(release: &Path) {
     let _addresses = ADDRESSES.lock();
     let is_first = release.ends_with("0.1.0");
+    let has_ci = release.join("ci.yaml").exists();
     let bed = Bed::up(&["--nodes", "1"]);
     install(&bed, release);
     let store = || fs::read(bed.dir().join("coordinator/drover.db")).unwrap();
     let before = store();
     let saved = drover(&bed, "backup saved --json --dir sandbox/coordinator").ok();
-    assert_eq!(saved.json()["counts"]["vms"], if is_first { 4 } else { 23 });
+    assert_eq!(
+        saved.json()["counts"]["vms"],
+        if is_first { 4 } else { 23 + 3 * u64::from(has_ci) }
+    );
     assert!(store() == before, "a backup must leave the store to the release that runs it");
 
     let configs = [700, 701, 702].map(|vmid| config(&bed, vmid));
@@ -168,6 +228,9 @@ fn take_over(release: &Path) {
     if !is_first {
         take_over_the_rest(&bed, release);
     }
+    if has_ci {
+        take_over_ci(&bed);
+    }
     drover(&bed, "doctor").ok().says("0 errors, 0 warnings");
     drover(&bed, "destroy shop --yes").exits(5).says("delete-data");
     drover(&bed, "destroy shop/web --yes").ok();
@@ -180,7 +243,7 @@ fn take_over(release: &Path) {
 fn what_every_release_stored_opens_whole() {
     let listed = fs::read_dir(repository().join("tests/e2e/releases")).unwrap();
     let releases: Vec<_> = listed.map(|it| it.unwrap().path()).filter(|it| it.is_dir()).collect();
-    for known in ["0.1.0", "0.2.0"] {
+    for known in ["0.1.0", "0.2.0", "0.3.0"] {
         assert!(releases.iter().any(|release| release.ends_with(known)), "no {known}");
     }
     releases.iter().for_each(|release| take_over(release));
