@@ -29,6 +29,9 @@ struct Run {
     has_told_of_renewal: bool,
     in_state: BTreeSet<FleetName>,
     planned: BTreeSet<FleetName>,
+    destroyed: Option<FleetName>,
+    /// A new resource's `definition` is unknown, so it may be any fleet's.
+    has_unnamed: bool,
 }
 
 impl Provider {
@@ -91,6 +94,27 @@ impl Provider {
         Err(Diagnostics::error(
             format!("Fleet {fleet} would be destroyed and made again, or managed twice"),
             format!("Nothing was changed.\n\n{}", Diagnostics::verbatim(ways)),
+        ))
+    }
+
+    pub fn note_destroyed(&self, fleet: &FleetName) -> Result<()> {
+        self.note_planned(fleet, false)?;
+        self.run.lock().destroyed = Some(fleet.clone());
+        self.refuse_hidden_rename()
+    }
+
+    pub fn note_unnamed(&self) -> Result<()> {
+        self.run.lock().has_unnamed = true;
+        self.refuse_hidden_rename()
+    }
+
+    fn refuse_hidden_rename(&self) -> Result<()> {
+        let run = self.run.lock();
+        let Some(fleet) = run.destroyed.as_ref().filter(|_| run.has_unnamed) else { return Ok(()) };
+        Err(Diagnostics::error(
+            format!("Fleet {fleet} might be destroyed and made again"),
+            "This plan also makes a fleet whose name is known only at apply. If that is the same fleet, \
+             add a `moved` block. If not, apply the two changes one after the other.",
         ))
     }
 }

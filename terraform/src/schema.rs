@@ -28,7 +28,7 @@ pub fn all() -> SchemaReply {
         computed(
             "erases",
             json!(["map", "string"]),
-            "In a plan: every volume that the apply may erase",
+            "In a plan: every volume and snapshot that the apply may erase",
         ),
         vms(),
     ];

@@ -41,7 +41,7 @@ impl From<&pb::VmStatus> for Vm {
 }
 
 /// Leaves out the VMs that are on their way out, and those that only bake an image.
-pub fn lasting<'a>(vms: &'a [pb::VmStatus]) -> impl Iterator<Item = &'a pb::VmStatus> {
+pub fn lasting(vms: &[pb::VmStatus]) -> impl Iterator<Item = &pb::VmStatus> {
     vms.iter().filter(|vm| !vm.bakes && vm.phase() != pb::Phase::Deleting)
 }
 

@@ -67,7 +67,7 @@ fn secret_in(
     match () {
         () if is_named_secret && is_written_out(root, node) => Some(("a secret", USE_REFERENCE)),
         () if has_private_key(text) => Some(("a private key", USE_REFERENCE)),
-        () if text.lines().any(sets_password) => Some(("a password", USE_REFERENCE)),
+        () if sets_password(text) => Some(("a password", USE_REFERENCE)),
         () if text.split_whitespace().any(is_secret_url) => {
             Some(("a URL with credentials", USE_URL_REFERENCE))
         }
@@ -87,11 +87,18 @@ fn is_written_out(root: &Node, node: &Node) -> bool {
     last.is_some_and(|it| it.text().is_some() && !it.is_blank() && !it.is_null())
 }
 
-/// A line of user data. `{{…}}` is filled in from `vars`.
-fn sets_password(line: &str) -> bool {
-    let Some((key, value)) = line.split_once(':') else { return false };
-    let (key, value) = (key.trim_matches([' ', '-', '"', '\'']), value.trim());
-    PASSWORD_KEYS.contains(&key) && !value.is_empty() && !value.contains("{{")
+/// For user data, in YAML's block or flow style. `{{…}}` is filled in from `vars`.
+fn sets_password(text: &str) -> bool {
+    const FILLED_IN: &str = "\0";
+    let text = text.replace("{{", FILLED_IN);
+    let lists_passwords = text.contains("chpasswd") && !text.contains(FILLED_IN);
+    let mut pairs = text.split(['\n', '{', '[', ',']).filter_map(|part| part.split_once(':'));
+    pairs.any(|(key, value)| match key.trim_matches([' ', '-', '"', '\'']) {
+        "list" => lists_passwords,
+        key => {
+            PASSWORD_KEYS.contains(&key) && !value.trim().is_empty() && !value.contains(FILLED_IN)
+        }
+    })
 }
 
 fn is_secret_url(word: &str) -> bool {
@@ -127,6 +134,8 @@ mod tests {
             ("images: {a: 'https://me:hush@example.com/a'}", "images.a"),
             ("x: [{http: 'http://{ip}/up?X-Sig=hush'}]", "x[0].http"),
             ("user_data: \"users:\\n  - passwd: hush\\n\"", "user_data"),
+            (r#"user_data: '{"users":[{"name":"a","passwd":"hush"}]}'"#, "user_data"),
+            (r#"user_data: "chpasswd:\n  list: |\n    root:hush""#, "user_data"),
             ("vars: {pem: '-----BEGIN PRIVATE KEY----- hush'}", "vars.pem"),
         ] {
             assert_eq!(paths(text), [path], "{text}");

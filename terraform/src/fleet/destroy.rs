@@ -20,7 +20,7 @@ pub async fn plan(
     notes: &mut Diagnostics,
 ) -> Result<Vec<u8>> {
     let fleet = prior.fleet()?;
-    provider.note_planned(&fleet, false)?;
+    provider.note_destroyed(&fleet)?;
     let client = provider.connect(notes).await?;
     let operation = dry_run(&client, &fleet, &consents(prior)?).await?;
     let actions = operation.map(|it| it.reply.actions).unwrap_or_default();

@@ -7,7 +7,7 @@ use drover_proto::{FleetName, pb};
 use super::state::Lines;
 use crate::plugin::{Diagnostics, Result};
 
-/// Each with its id, which a later volume of the same name does not share.
+/// Snapshots and volumes. A volume comes with its id, which a later volume of the same name does not share.
 pub fn of(actions: &[pb::Action]) -> Lines {
     let line = |action: &pb::Action, volume: &pb::OwnedVolume| {
         let text = volume.to_string();
@@ -18,7 +18,16 @@ pub fn of(actions: &[pb::Action]) -> Lines {
         let key = format!("{}: {}", action.name, volume.volume);
         (printable(&key), printable(&format!("{what}{when}, id {}", volume.id)))
     };
-    actions.iter().flat_map(|action| action.erases.iter().map(move |it| line(action, it))).collect()
+    let mut lines = Lines::new();
+    for action in actions {
+        lines.extend(action.erases.iter().map(|volume| line(action, volume)));
+        // The protocol has snapshots only in these words, which are fixed.
+        let snapshots =
+            action.why.split("; ").filter_map(|it| it.strip_prefix("deletes snapshot "));
+        let key = |name| printable(&format!("{}: snapshot {name}", action.name));
+        lines.extend(snapshots.map(|name| (key(name), "deleted".into())));
+    }
+    lines
 }
 
 pub fn check_shown(actions: &[pb::Action], shown: &Lines) -> Result<()> {

@@ -23,6 +23,9 @@ pub async fn plan(
     held.iter().try_for_each(|fleet| provider.note_planned(fleet, false))?;
     let known = config.definition.known().zip(config.consents()?);
     let Some((text, allow)) = known.filter(|_| provider.is_configured()) else {
+        if held.is_none() {
+            provider.note_unnamed()?;
+        }
         return Ok(unforeseen(config, held, notes));
     };
     let definition = Definition::load(text.clone(), &allow).await?;

@@ -88,6 +88,11 @@ fn a_fleet_is_never_destroyed_to_be_made_again() {
         .apply()
         .exits(1)
         .says(refusal);
+    let hidden = renamed
+        .replace("drover_fleet.lab.vms", "{}")
+        .replace("web = {}", "web = { count = terraform_data.size.output }");
+    let size = r#"resource "terraform_data" "size" { input = 1 }"#;
+    tf.write(&(hidden + size)).apply().exits(1).says("might be destroyed and made again");
     let other = fleet.replace("= \"lab\"", "= \"other\"");
     tf.write(&other).apply().exits(1).says("A fleet cannot be renamed");
 
@@ -96,4 +101,20 @@ fn a_fleet_is_never_destroyed_to_be_made_again() {
     // Without a refresh, the plan cannot tell a tainted fleet from a new one.
     tf.run(&["apply", "-auto-approve", "-refresh=false"]).exits(1).says("run `untaint`");
     assert_eq!((tf.uids(), tf.bed.boots(700)), (uids, 1));
+}
+
+#[test]
+#[cfg_attr(not(tofu), ignore = "needs tofu on the path")]
+fn a_snapshot_taken_after_the_plan_stops_a_replace() {
+    let on = |storage| {
+        lab(&format!("web = {{ storage = \"{storage}\" }}"), r#""replace", "delete-snapshots""#)
+    };
+    let tf = Workspace::with(&on("local-lvm"));
+    tf.apply().ok();
+    tf.write(&on("local-zfs")).run(&["plan", "-out=saved"]).ok();
+    tf.bed.qm("pve1", &["snapshot", "700", "before"]).ok();
+    tf.run(&["apply", "saved"]).exits(1).says("web-1: snapshot before");
+    assert!(tf.bed.guest(700).text.contains("[before]"));
+    tf.apply().ok().says(r#""web-1: snapshot before" = "deleted""#);
+    assert!(!tf.bed.guest(700).text.contains("[before]"));
 }
