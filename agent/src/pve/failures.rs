@@ -143,7 +143,7 @@ const KINDS: &[Kind] = &[
         ],
         remedy: Remedy::Retry,
         reason: Reason::StorageUnavailable,
-        hint: "look for that volume with `pvesm list`, then run `drover retry`",
+        hint: "look for that volume on its storage, then run `drover retry`",
     },
     Kind {
         // udev, or a QEMU that is just ending, still has the volume open.

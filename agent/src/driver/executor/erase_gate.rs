@@ -96,9 +96,10 @@ pub fn approve_undo(exec: &Executor, call: &Call) -> Result<Approved> {
 }
 
 /// A template or baking VM that is scrapped loses every volume, so none may have been added by hand.
-/// None can be while its config is locked.
+/// None can be while it is being made, and a destroy that has begun was checked before.
 pub async fn check_scrapping(exec: &mut Executor, open: &OpenStep, config: &Config) -> Result {
-    if !exec.guest.order.is_disposable() || config.lock().is_some() {
+    let is_exempt = config.is_being_created() || config.lock() == Some("destroyed");
+    if !exec.guest.order.is_disposable() || is_exempt {
         return Ok(());
     }
     let mut volumes = config.volumes_of(open.vmid);

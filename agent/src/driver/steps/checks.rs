@@ -76,7 +76,7 @@ pub fn no_other_user(volumes: &[String], effect: &str, seen: &Seen) -> Decision<
     }
     let Some((volume, user)) = seen.other_user(volumes.to_vec())? else { return Ok(()) };
     let hint = format!(
-        "detach it from guest {user}, or reassign it with `qm disk move`; then run `drover retry`"
+        "detach it from guest {user}, or reassign it to that guest in Proxmox; then run `drover retry`"
     );
     fail(Reason::NotOurs, &format!("guest {user} uses {volume}, which would be {effect}"), &hint)
 }

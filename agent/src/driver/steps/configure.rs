@@ -46,7 +46,7 @@ pub fn configure(guest: &mut Guest, seen: &Seen) -> Decision {
         no_foreign_pending(vmid, config, &keys)?;
     }
     if let Some(key) = changes.trespasses.first() {
-        return foreign_disk(key, "change its options", "set them with `qm set`");
+        return foreign_disk(key, "change its options", "set them in Proxmox");
     }
     erase_rules::check_disks(guest, changes.erases.iter().filter_map(|volume| disks.find(volume)))?;
     no_other_user(&changes.erases, "erased", seen)?;
@@ -81,7 +81,11 @@ pub fn grow(guest: &Guest, seen: &Seen) -> Decision {
     let Some((disk, size)) = next else { return Ok(Need::Done) };
     let key = &disk.key;
     if !slots.holds(key) {
-        return foreign_disk(key, &format!("grow it to {size}"), "use `qm disk resize`");
+        return foreign_disk(
+            key,
+            &format!("grow it to {size}"),
+            &format!("run `qm disk resize {} {key} {size}`", guest.vmid()),
+        );
     }
     no_other_user(&[disk.file().to_owned()], "grown", seen)?;
     let action = |call| Action::new(call, format!("growing {key} to {size}"), disk.storage());

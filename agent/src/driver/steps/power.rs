@@ -66,7 +66,7 @@ pub fn start(guest: &mut Guest, seen: &Seen) -> Decision {
 pub fn no_boot_disk(guest: &Guest, why: &str) -> Failure {
     let (vmid, target) = (guest.vmid(), guest.order.target());
     let hint = format!(
-        "attach one with `qm set {vmid}`; or `drover replace {target}` gives it a new one, and `drover destroy {target}` removes it"
+        "attach one to VM {vmid} in Proxmox; or `drover replace {target}` gives it a new one, and `drover destroy {target}` removes it"
     );
     Failure::new(Reason::GuestFailed, why, hint)
 }

@@ -7,6 +7,8 @@ use super::Node;
 
 /// pvestatd writes every 10 s, but an entry lingers for minutes after its storage has gone.
 const FRESH_SECONDS: u64 = 45;
+/// Each round reports the node and then its storages, so one that is this far behind has missed a round.
+const MISSED_ROUND_SECONDS: u64 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
@@ -51,7 +53,7 @@ impl Node {
 }
 
 fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
-    let mut usage = Usage::default();
+    let (mut usage, mut node_time, mut storages) = (Usage::default(), 0, Vec::new());
     for line in text.lines() {
         let fields: Vec<&str> = line.trim_end_matches('\0').split(':').collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
@@ -60,10 +62,11 @@ fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
             [kind, name] if kind.contains("-node") && name == node && fresh(3) => {
                 usage.cores = number(5).and_then(|cores| cores.try_into().ok());
                 usage.memory = number(8);
+                node_time = number(3).unwrap_or_default();
             }
             [kind, name, storage] if kind.contains("-storage") && name == node && fresh(1) => {
                 let (Some(total), Some(used)) = (number(2), number(3)) else { continue };
-                usage.storages.insert(storage.to_owned(), Space { total, used });
+                storages.push((number(1).unwrap_or_default(), storage, Space { total, used }));
             }
             [kind, vmid]
                 if kind.contains("-vm") && fields.get(3) == Some(&"running") && fresh(5) =>
@@ -73,6 +76,8 @@ fn parse_rrd(text: &str, node: &str, now: u64) -> Usage {
             _ => {}
         }
     }
+    storages.retain(|(time, ..)| node_time.saturating_sub(*time) <= MISSED_ROUND_SECONDS);
+    usage.storages = storages.into_iter().map(|(_, id, space)| (id.to_owned(), space)).collect();
     usage
 }
 
@@ -102,6 +107,12 @@ mod tests {
         let expected =
             Usage { cores: Some(32), memory: Some(4096), storages, running: [101].into() };
         assert_eq!(parse_rrd(text, "a", 1000), expected);
+    }
+
+    #[test]
+    fn a_storage_that_has_missed_a_round_no_longer_counts() {
+        let text = "pve2-storage/a/gone:980:9:1\npve2-storage/a/next:990:9:1\npve2-node/a:9:c:1000:0:1:0:0:1:1";
+        assert_eq!(Vec::from_iter(parse_rrd(text, "a", 1001).storages.keys()), ["next"]);
     }
 
     #[test]

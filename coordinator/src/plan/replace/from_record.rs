@@ -200,8 +200,9 @@ fn replaceable<'a, 'r>(
         return refuse(pb::Reason::Locked, "is leaving its fleet", "apply the file to get it back");
     }
     if record.queued.is_some() || is_working(record) {
-        let hint = "try again when `drover watch` ends, or run `drover cancel` first";
-        return refuse(pb::Reason::Locked, "has work under way", hint);
+        let hint =
+            format!("try again when `drover watch` ends, or run `drover cancel {target}` first");
+        return refuse(pb::Reason::Locked, "has work under way", &hint);
     }
     if cluster.node(record.node()).is_none() {
         return Err(disconnected(&target, record.node()));
