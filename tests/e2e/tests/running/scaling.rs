@@ -20,6 +20,7 @@ fn the_size_is_remembered_and_names_stay_around_a_gap() {
     // Neither drift nor a missing VM of another group is any of its business.
     let db = bed.status()[0].vmid.to_string();
     bed.qm("pve1", &["destroy", &db]).ok();
+    bed.await_vm("db-1", |vm| vm.phase == "Missing");
     drover(&bed, "scale lab/run 4 --yes").ok();
     drover(&bed, "scale lab/run 3 --remove run-2 --yes").exits(5).says("--allow delete");
     drover(&bed, "scale lab/run 3 --remove run-9 --yes --allow delete")
