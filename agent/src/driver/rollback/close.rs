@@ -52,7 +52,7 @@ async fn roll_back(exec: &mut Executor, open: &OpenStep, result: &CommandResult)
     if !node.members()?.quorate() {
         return Err(Halt::Retryable(no_quorum()));
     }
-    let (presence, no_config) = (exec.presence_at(open.vmid)?, Config::default());
+    let (presence, no_config) = (leftovers::known_presence(exec, open.vmid)?, Config::default());
     let config = if let Presence::Ours(config) = &presence { config } else { &no_config };
     let is_converted = open.step == Step::Template && config.is_template();
     let storages = if is_converted { node.storages()? } else { Vec::new() };

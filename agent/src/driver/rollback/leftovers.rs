@@ -6,7 +6,7 @@ use drover_proto::Vmid;
 
 use crate::driver::executor::{Executor, command, erase_gate};
 use crate::driver::{Halt, OpenStep, Presence, Reason, Result, retry};
-use crate::pve::{Call, Config, is_among, remote, same_volume, storage_of};
+use crate::pve::{Call, Config, is_among, no_quorum, remote, same_volume, storage_of};
 
 const FREE_HINT: &str = "its `imgdel` task in Proxmox says why; then run `drover retry`";
 
@@ -14,6 +14,14 @@ const FREE_HINT: &str = "its `imgdel` task in Proxmox says why; then run `drover
 pub async fn undo(exec: &mut Executor, call: &Call) -> Result {
     let approved = erase_gate::approve_undo(exec, call)?;
     command::run_undo(exec, &approved).await
+}
+
+/// Without quorum nobody can tell whether a VMID is free, so the rollback stays open until it is back.
+pub fn known_presence(exec: &Executor, vmid: Vmid) -> Result<Presence> {
+    match exec.presence_at(vmid)? {
+        Presence::NoQuorum => Err(Halt::Retryable(no_quorum())),
+        presence => Ok(presence),
+    }
 }
 
 /// Volumes that the step made or was to erase, and that the config does not name.
@@ -74,7 +82,7 @@ pub async fn free_all(exec: &mut Executor, open: &OpenStep, config: &Config) -> 
 /// With no config under the VMID, anyone may take it, and their first disk has the name that ours had.
 pub async fn free_unclaimed(exec: &mut Executor, open: &OpenStep) -> Result {
     for volume in find(exec, open, &Config::default()).await? {
-        if exec.presence_at(open.vmid)? == Presence::Absent {
+        if known_presence(exec, open.vmid)? == Presence::Absent {
             free(exec, open.vmid, &volume).await?;
         }
     }

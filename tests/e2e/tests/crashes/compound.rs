@@ -41,6 +41,26 @@ fn a_disk_that_the_rollback_s_destroy_could_not_free_is_freed_later() {
 }
 
 #[test]
+fn a_rollback_that_loses_quorum_after_its_destroy_still_frees_the_disk() {
+    let site = Site::up(1, true);
+    site.fault(&["pause", "template", "stub"]);
+    site.fault(&["pause", "destroy", "end"]);
+    begin(&site, IMAGE);
+    await_pause(&site, "template", "stub");
+    site.fault(&["hold", "storage", "local-lvm"]);
+    kill_worker(&site, "template", "stub");
+    await_pause(&site, "destroy", "end");
+    site.fault(&["quorum", "lost"]);
+    site.fault(&["resume", "destroy", "end"]);
+    eventually("the agent to pause", || {
+        let log = fs::read_to_string(site.dir().join("logs/pve1.log")).ok()?;
+        (log.contains("will retry") || log.contains("quorum")).then_some(())
+    });
+    site.fault(&["clear"]);
+    assert_tidy(&site);
+}
+
+#[test]
 fn a_disk_added_to_half_a_template_outlasts_its_rollback() {
     let site = Site::up(1, true);
     site.fault(&["pause", "template", "stub"]);
