@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use drover_e2e::{repository, shared};
+use drover_e2e::repository;
 use serde_json::json;
 
 use crate::Workspace;
@@ -114,6 +114,7 @@ fn the_windows_clones_keep_firmware_bus_and_cpu() {
 #[cfg(tofu)]
 #[ignore = "needs ../shared"]
 fn shared_data_windows_clones_are_the_fleet_of_that_file() {
+    use drover_e2e::shared;
     let tf =
         windows_clones_boot_as(&fs::read_to_string(shared("fleets/WS-template.conf")).unwrap());
     tf.bed
