@@ -131,6 +131,8 @@ impl Story<'_> {
     fn snapshot(&self) -> Result<()> {
         self.qm("snapshot", &["before"])?;
         self.qm("rollback", &["before"])?;
+        // LVM counts whole seconds, so a disk that a later check made sooner could pass for the rollback's.
+        std::thread::sleep(std::time::Duration::from_secs(2));
         let replace = ["replace", "--yes", &self.fleet, "--allow", "delete-snapshots"];
         self.expect_refusal(&replace[..3], "snapshot")?;
         self.erase(&replace, &[&SYSTEM[..], &[PLAIN]].concat())?;
