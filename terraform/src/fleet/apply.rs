@@ -4,12 +4,12 @@
 //! it. So a first apply gives one or the other, and the next apply finds the fleet either way.
 
 use drover::cli::describe::{self, printable};
-use drover_client::{ApplyEvent, Error as ClientError, Health, Scope, Watch, WatchEvent};
+use drover_client::{ApplyEvent, Error as ClientError, Health, Scope, Watch};
 use drover_proto::{FleetName, pb};
 
 use super::definition::{self, Definition};
 use super::plan::add_to_allow;
-use super::state::{FleetState, Lines};
+use super::state::{self, FleetState, Lines};
 use super::{erases, forecast};
 use crate::plugin::{Diagnostics, Result, Value};
 use crate::provider::Provider;
@@ -20,7 +20,7 @@ use crate::vms;
 struct Progress {
     /// Set once the coordinator may have taken the definition.
     submitted: Option<FleetName>,
-    vms: Option<Vec<pb::VmStatus>>,
+    watch: Option<Watch>,
 }
 
 /// Gives the state to store.
@@ -37,7 +37,9 @@ pub async fn apply(
         notes.keep(outcome);
         return prior;
     };
-    let seen = progress.vms.as_deref().map(vms::by_name);
+    let heard = progress.watch.as_ref().map(Watch::state);
+    let heard = heard.filter(|it| it.settled || !it.tracked.is_empty());
+    let seen = heard.map(|it| vms::by_name(&state::vms_in(it, &fleet)));
     let seen = seen.or_else(|| prior.as_ref()?.vms.known().cloned()).unwrap_or_default();
     let vms = match (outcome, planned.vms.known()) {
         (Err(errors), _) if !provider.is_interrupted() => {
@@ -102,15 +104,10 @@ async fn carry_out(
     };
     progress.submitted = Some(fleet.clone());
 
-    let mut watch = Watch::new(&client, fleet);
-    while let Some(event) = watch.next().await? {
-        if matches!(event, WatchEvent::Updated(_)) {
-            let own = watch.state().vms().into_iter().filter(|vm| vm.fleet == fleet.as_str());
-            progress.vms = Some(own.cloned().collect());
-        }
-    }
+    let watch = progress.watch.insert(Watch::new(&client, fleet));
+    while watch.next().await?.is_some() {}
     let failures = [watch.state().halts.as_slice(), &applied.skipped].concat();
-    check_result(fleet, planned, progress.vms.as_deref().unwrap_or_default(), &failures)
+    check_result(fleet, planned, &state::vms_in(watch.state(), fleet), &failures)
 }
 
 /// Fails wherever `drover apply` does, and where other resources would be given a wrong address.

@@ -9,7 +9,7 @@ use drover_proto::FleetName;
 use drover_proto::pb::act_request::Verb;
 
 use super::erases;
-use super::state::{FleetState, Lines};
+use super::state::{self, FleetState, Lines};
 use crate::plugin::{Diagnostics, Result};
 use crate::provider::Provider;
 
@@ -63,8 +63,7 @@ async fn carry_out(
     operation.apply(&allow).await?;
 
     let end = Watch::new(&client, &fleet).until_settled().await?;
-    let left =
-        Vec::from_iter(end.vms().into_iter().filter(|vm| vm.fleet == fleet.as_str()).cloned());
+    let left = state::vms_in(&end, &fleet);
     if left.is_empty() {
         return Ok(());
     }

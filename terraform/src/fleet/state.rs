@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use drover::cli::describe::printable;
-use drover_client::{Allow, Client, Consent, Consents, Error as ClientError};
+use drover_client::{Allow, Client, Consent, Consents, Error as ClientError, WatchState};
 use drover_proto::{FleetName, pb};
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +62,11 @@ pub async fn vms_of(client: &Client, fleet: &FleetName) -> Result<Vec<pb::VmStat
     let mut vms = client.vms(fleet).await?;
     vms.retain(|vm| vm.fleet == fleet.as_str());
     Ok(vms)
+}
+
+/// The same, of a watch.
+pub fn vms_in(watch: &WatchState, fleet: &FleetName) -> Vec<pb::VmStatus> {
+    watch.vms().into_iter().filter(|vm| vm.fleet == fleet.as_str()).cloned().collect()
 }
 
 /// A fleet without VMs stays in the state, and its plan makes them again.
