@@ -43,7 +43,7 @@ pub struct Guest {
     pub image: Option<PathBuf>,
     pub stamps: Option<CachedStamps>,
     /// The entry was made from the coordinator's last report, so the VM's ledger may know better.
-    without_journal: bool,
+    pub without_journal: bool,
 }
 
 impl Guest {

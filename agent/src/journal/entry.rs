@@ -74,6 +74,9 @@ pub struct Target {
     pub node: String,
     pub storages: Vec<String>,
     pub volumes_before: Vec<String>,
+    /// The volume that each slot held, since the copies may have the same names in another order.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub slots: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ pub async fn recover(exec: &mut Executor) -> Result {
     if exec.guest.entry.open.is_none() {
         exec.guest.entry.open = (reopen::unfinished_arrival(exec)?)
             .or(reopen::unfinished_move(exec)?)
+            .or(reopen::unfinished_departure(exec)?)
             .or(reopen::interrupted_bake(exec).await?);
     }
     let Some(open) = &exec.guest.entry.open else { return Ok(()) };
@@ -45,7 +46,8 @@ pub async fn close(exec: &mut Executor, result: &CommandResult) -> Result {
 
 async fn roll_back(exec: &mut Executor, open: &OpenStep, result: &CommandResult) -> Result {
     let (node, runner) = (&exec.context.node, &exec.context.runner);
-    let started = open.call.process.is_some() || runner.output(&open.call.id).exists();
+    let call = &open.call;
+    let started = call.process.is_some() || call.task.is_some() || runner.output(&call.id).exists();
     if !plan::may_be_ours(&exec.guest, open, result, started) {
         return Ok(());
     }

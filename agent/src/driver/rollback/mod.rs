@@ -6,6 +6,7 @@ pub mod reopen;
 
 mod close;
 mod leftovers;
+mod migration_log;
 mod moves;
 mod remove;
 mod repair;

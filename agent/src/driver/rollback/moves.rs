@@ -10,6 +10,7 @@ use drover_proto::pb::disk::Kind;
 use rustix::process::Signal;
 
 use super::leftovers::{self, undo};
+use super::migration_log::MigrationLog;
 use super::plan::{self, DiskInUse};
 use super::repair::unlock;
 use crate::driver::executor::{CommandResult, Executor};
@@ -56,10 +57,13 @@ pub async fn abort(
     let (node, Some(target)) = (&context.node, &open.footprint.target) else { return Ok(()) };
     // A migration that still runs holds the flock, and may yet make its copies the only ones.
     exec.ensure_unchanged(vmid, config)?;
-    if config.lock() == Some("migrate") {
+    let (is_locked, log) = (config.lock() == Some("migrate"), MigrationLog(task_log(exec, result)));
+    if is_locked {
         let is_copy =
             |it: &String| open.has_sent(it) && !is_among(&open.footprint.volumes_before, it);
-        if config.volumes().iter().any(is_copy) {
+        let is_rewritten = log.has_sent_everything(&open.footprint.erases)
+            && log.is_rewritten(config, &target.slots) == Some(true);
+        if is_rewritten || config.volumes().iter().any(is_copy) {
             node.move_config(vmid, &node.name, &target.node)?;
             return free_source(exec, open, &target.node).await;
         }
@@ -67,19 +71,24 @@ pub async fn abort(
             undo(exec, &Call::resume(vmid)).await?;
             monitor::end_mirrors(node, vmid, &["_nbd.migrate", "nbd://"]).await?;
         }
+    }
+    let is_online = node.members()?.is_online(&target.node);
+    // Even a migration that cleans up after itself may have done so while the target was still starting the VM.
+    let may_run_there = open.footprint.process.is_some() || log.is_live();
+    if is_online && may_run_there && (result.task.is_some() || !result.orderly) {
+        let stopped = undo(exec, &Call::stop_stray(vmid, &target.node, &node.name)).await;
+        warn_unless_done(exec, stopped)?;
+    }
+    // Only now, since without the journal the lock is all that shows the move to be unfinished.
+    if is_locked {
         unlock(exec, open, config).await?;
     }
-    if !node.members()?.is_online(&target.node) {
+    if !is_online {
         exec.guest.warn(format!(
             "{} went offline during its move; `drover doctor` lists what was left there",
             target.node
         ));
         return Ok(());
-    }
-    // Even a migration that cleans up after itself may have done so while the target was still starting the VM.
-    if open.footprint.process.is_some() && (result.task.is_some() || !result.orderly) {
-        let stopped = undo(exec, &Call::stop_stray(vmid, &target.node, &node.name)).await;
-        warn_unless_done(exec, stopped)?;
     }
     let freed = leftovers::free_on_target(exec, open).await;
     warn_unless_done(exec, freed)
@@ -93,7 +102,8 @@ pub async fn clear_source(
     presence: &Presence,
 ) -> Result {
     let Some(target) = &open.footprint.target else { return Ok(()) };
-    if !result.succeeded() && !plan::has_sent_everything(open, &task_log(exec, result)) {
+    let log = MigrationLog(task_log(exec, result));
+    if !result.succeeded() && !log.has_sent_everything(&open.footprint.erases) {
         return Ok(());
     }
     let holder =
@@ -129,7 +139,17 @@ pub async fn resume_on_target(exec: &mut Executor, open: &OpenStep, config: &Con
         _ = undo(exec, &Call::stop_disk_export(open.vmid)).await;
         undo(exec, &Call::resume(open.vmid)).await?;
     }
-    if config.lock() == Some("migrate") { unlock(exec, open, config).await } else { Ok(()) }
+    if config.lock() != Some("migrate") {
+        return Ok(());
+    }
+    // The source stops its process too, unless its agent is down or has lost its journal.
+    let (members, to) = (exec.context.node.members()?, &exec.guest.order.operation.destination);
+    if let Some(to) = to.as_ref().filter(|to| !to.lost && members.is_online(&to.from)) {
+        let stop = Call::stop_stray(open.vmid, &to.from, &to.node);
+        let stopped = undo(exec, &stop).await;
+        warn_unless_done(exec, stopped)?;
+    }
+    unlock(exec, open, config).await
 }
 
 /// `qm disk move` copies the disk, switches a running VM to the copy, writes the config, and frees the original.

@@ -113,14 +113,6 @@ pub fn choose(
     }
 }
 
-/// Whether a migration's log shows that the target has all of the VM. That the config has left proves
-/// nothing: it may have been taken while this node was down, and the originals be all there is.
-pub fn has_sent_everything(open: &OpenStep, log: &str) -> bool {
-    let is_sent = |volume: &String| log.contains(&format!("volume '{volume}' is '"));
-    log.contains("migration status: completed")
-        || (!log.contains("on remote node") && open.footprint.erases.iter().all(is_sent))
-}
-
 /// Which volume a VM uses after its disk's move was killed before the config was written.
 #[derive(Debug, PartialEq)]
 pub enum DiskInUse {

@@ -1,11 +1,14 @@
 //! Opens a step for rollback when the node shows an interrupted command that the journal does not have open.
 
+use drover_proto::pb::Destination;
+
+use super::migration_log::MigrationLog;
 use crate::disks::Ledger;
 use crate::driver::executor::{Executor, facts};
 use crate::driver::steps::erase_rules;
 use crate::driver::{Goal, Guest, Presence, Reason, Result, retry};
-use crate::journal::{Footprint, OpenStep, Step};
-use crate::pve::{Config, Drive};
+use crate::journal::{CallRecord, Footprint, OpenStep, Step, Target};
+use crate::pve::{Config, Drive, Upid};
 
 /// With the journal lost, an interrupted clone still carries our marker; that is proof enough.
 pub fn if_abandoned_clone(exec: &mut Executor, config: &Config) -> Result {
@@ -67,6 +70,46 @@ pub fn unfinished_move(exec: &Executor) -> std::io::Result<Option<OpenStep>> {
         Ledger::find(&config.description, &order.uid).is_some_and(|it| it.node == **node);
     Ok(((config.lock() == Some("migrate") || exec.is_running()) && !has_rested)
         .then(|| open(exec, Step::MoveVm, std::iter::empty())))
+}
+
+/// With the journal lost, a live migration that goes where the order does is taken for the order's.
+/// The step has no volumes in its footprint, so its rollback erases none.
+pub fn unfinished_departure(exec: &mut Executor) -> std::io::Result<Option<OpenStep>> {
+    if !exec.guest.without_journal {
+        return Ok(None);
+    }
+    let (node, order) = (&exec.context.node, &exec.guest.order);
+    let leaves = |to: &&Destination| !to.lost && to.from == *node.name && to.node != to.from;
+    let Some(to) = order.operation.destination.as_ref().filter(leaves) else { return Ok(None) };
+    let Presence::Ours(config) = exec.presence()? else { return Ok(None) };
+    let ledger = Ledger::find(&config.description, &order.uid).filter(|it| it.node == *node.name);
+    let (Some(ledger), Some("migrate")) = (ledger, config.lock()) else { return Ok(None) };
+
+    let is_migration = |it: &Upid| it.kind == "qmigrate" && it.id == order.vmid.to_string();
+    let Some(task) = node.tasks_since(0).into_iter().rfind(is_migration) else { return Ok(None) };
+    let log = MigrationLog(node.read_task_log(&task).unwrap_or_default());
+    let slots = ledger.disks.into_iter().map(|disk| (disk.slot, disk.volume)).collect();
+    let process = node.process_of(order.vmid);
+    // A later process is that of a migration back to this node.
+    let has_returned = process.as_ref().is_some_and(|it| it.started_ms() / 1000 > task.started + 1);
+    // The config is rewritten only after everything has been sent.
+    let is_certain = match log.is_rewritten(&config, &slots) {
+        Some(is_rewritten) => !is_rewritten || log.has_sent_everything(&[]),
+        None => !log.has_sent_everything(&[]),
+    };
+    if !log.is_live() || !log.goes_to(&to.node) || has_returned || !is_certain {
+        return Ok(None);
+    }
+
+    let target = Some(Target { node: to.node.clone(), slots, ..Target::default() });
+    let footprint = Footprint { target, process, ..Footprint::default() };
+    let (command, task) = ("qm migrate".into(), Some(task.to_string()));
+    let call = CallRecord { command, task, ..exec.new_record() };
+    let open = OpenStep::new(Step::MoveVm, order.vmid, footprint, call);
+    exec.guest.warn(
+        "the journal of its move was lost, so no disk was freed; `drover doctor` lists any that are spare".into(),
+    );
+    Ok(Some(open))
 }
 
 /// A bake that stopped while nobody watched, as in a power cut, begins again with a fresh clone.

@@ -138,8 +138,9 @@ pub fn migration_footprint(
     erases.retain(|volume| !is_shared(storages, volume));
     let from = erases.iter().filter_map(|volume| storage_of(volume));
     let storages = BTreeSet::from_iter(from.map(|from| storage.unwrap_or(from).to_owned()));
-    let target =
-        Target { node: node.to_owned(), storages: Vec::from_iter(storages), ..Target::default() };
+    let slots = config.drives().iter().map(|it| (it.key.clone(), it.file().to_owned())).collect();
+    let (node, storages) = (node.to_owned(), Vec::from_iter(storages));
+    let target = Target { node, storages, slots, ..Target::default() };
     Footprint { erases, target: Some(target), ..Footprint::default() }
 }
 

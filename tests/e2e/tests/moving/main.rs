@@ -3,6 +3,7 @@
 
 mod drains;
 mod ha;
+mod killed;
 mod lost;
 mod moves;
 mod replicas;
