@@ -18,6 +18,7 @@ use super::output::{MoveInput, MovePlan};
 use super::relocate::{Candidate, relocate};
 use super::replica::Replicas;
 use super::route::Route;
+use super::volumes::free_command;
 use super::volumes::storage_of;
 use crate::fleet::Rollout;
 use crate::plan::cluster::{Cluster, Node};
@@ -263,7 +264,8 @@ impl<'a> Casualty<'a> {
         {
             let (vmid, from, to) = (guest.vmid, &guest.node, node.name());
             let hint = format!(
-                "to run it from that, `mv /etc/pve/nodes/{from}/qemu-server/{vmid}.conf /etc/pve/nodes/{to}/qemu-server/`; to do without, `pvesm free {id}` on {to}"
+                "to run it from that, `mv /etc/pve/nodes/{from}/qemu-server/{vmid}.conf /etc/pve/nodes/{to}/qemu-server/`; to do without, `{}`",
+                free_command(to, id)
             );
             return Blocked::err(
                 format!("{to} has a {id}, which may be a replica of its disk"),

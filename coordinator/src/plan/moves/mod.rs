@@ -20,3 +20,4 @@ pub use mover::{Blocked, Mover, working_node};
 pub use output::{MoveInput, MovePlan, queue_move};
 pub use rebalance::rebalance;
 pub use route::{Route, StorageChange};
+pub use volumes::free_command;

@@ -149,8 +149,12 @@ impl<'a> Trip<'a, '_> {
 
         for volume in &self.volumes {
             let changes = self.changes_storage(volume);
-            let goes_directly =
-                direct.is_some_and(|to| volume.check_sendable(mover, to, live).is_ok());
+            let goes_directly = direct.is_some_and(|to| {
+                volume
+                    .check_sendable(mover, to, live)
+                    .and(volume.check_name(mover, target, to))
+                    .is_ok()
+            });
             let is_due_first =
                 |to: &&pb::Storage| to.shared || !(volume.storage.shared || goes_directly);
             if let Some(first) = new_here.filter(|_| changes).filter(is_due_first) {
@@ -179,6 +183,7 @@ impl<'a> Trip<'a, '_> {
                     live,
                 )?;
                 let there = there?;
+                volume.check_name(mover, target, there)?;
                 let has_replica =
                     there.volumes.iter().any(|it| it.id == volume.id && it.replicated_ms > 0);
                 if !has_replica {

@@ -25,6 +25,12 @@ pub fn storage_of(volume: &str) -> &str {
     volume.split_once(':').map_or("", |(storage, _)| storage)
 }
 
+/// Frees a local volume, on whichever node it is run. `pvesm free` would take that node's volume of the same name.
+pub fn free_command(node: &str, volume: &str) -> String {
+    let path = format!("/nodes/{node}/storage/{}/content/{volume}", storage_of(volume));
+    format!("pvesh delete {}", shlex::try_quote(&path).unwrap_or_default())
+}
+
 /// Every volume that its config names.
 pub fn volumes_of<'a>(mover: &Mover<'a>, node: &Node<'a>) -> Result<Vec<Volume<'a>>, Blocked> {
     let volume = |id: &'a String| {
@@ -102,8 +108,17 @@ impl Volume<'_> {
         {
             return Err(has_snapshots(mover, &format!("send those of {label} from {}", from.id)));
         }
-        // Any other volume whose name is taken there gets another.
-        let name = format!("vm-{}-cloudinit", guest.vmid);
+        Ok(())
+    }
+
+    /// Fails if this is a cloud-init volume whose name is taken in `to`, on the target. Any other gets another name.
+    pub fn check_name(
+        &self,
+        mover: &Mover,
+        target: &Node,
+        to: &pb::Storage,
+    ) -> Result<(), Blocked> {
+        let name = format!("vm-{}-cloudinit", mover.guest.vmid);
         match to
             .volumes
             .iter()
@@ -112,7 +127,7 @@ impl Volume<'_> {
         {
             Some(stale) => Blocked::err(
                 format!("an old {} is in the way", stale.id),
-                format!("run `pvesm free {}` on that node", stale.id),
+                format!("run `{}`", free_command(target.name(), &stale.id)),
             ),
             None => Ok(()),
         }

@@ -146,6 +146,22 @@ fn a_node_or_storage_that_cannot_be_meant_is_refused() {
 }
 
 #[test]
+fn a_vm_s_own_cloud_init_volume_is_never_in_the_way() {
+    let (mut bed, id) = (one(""), "local-lvm:vm-100-cloudinit");
+    let mut drive = disk("ide2", "local-lvm", "vm-100-cloudinit", 0);
+    drive.set_kind(pb::disk::Kind::CloudInit);
+    bed.vm("web").disks.push(drive);
+    bed.vm("web").volumes.insert(0, id.into());
+    let volume = pb::Volume { id: id.into(), vmid: 100, ..Default::default() };
+    bed.storage("pve1", "local-lvm").volumes.push(volume.clone());
+    bed.storage("pve2", "local-lvm").volumes.push(volume);
+    let free = format!("run `pvesh delete /nodes/pve2/storage/local-lvm/content/{id}`");
+    says(&bed.move_to("pve2").refusal(), &free);
+    bed.node("pve2").storages.retain(|it| it.id != "local-lvm");
+    says(&bed.move_to("pve2").refusal(), "pve2 has no storage `local-lvm`");
+}
+
+#[test]
 fn a_host_cpu_moves_live_to_its_like_and_else_stopped_with_consent() {
     let mut bed = built(3, "clone: full");
     bed.vm("web").mobility.as_mut().unwrap().host_cpu = true;

@@ -53,7 +53,7 @@ pub fn explain(coordinator: &Coordinator, scope: &Scope, path: &str) -> Result<p
         }
         let (mut placement, planned) = (record.placement.clone(), &record.recipe.node);
         if record.node() != planned {
-            placement += &format!("; it has since been moved from {planned} to {}", record.node());
+            placement += &format!(" It has since been moved from {planned} to {}.", record.node());
         }
         Ok(pb::ExplainReply { vm: Some(vm), placement, source: record.source.clone(), events })
     })

@@ -191,9 +191,7 @@ impl Stage {
         let findings = report["findings"].as_array().unwrap().iter();
         for finding in findings.filter(|it| it["node"] == node && it["check"] == "orphan") {
             let command = finding["command"].as_str().unwrap();
-            let volume =
-                command.split_once("pvesm free ").unwrap().1.split([' ', '`']).next().unwrap();
-            self.site.sandbox("run", &[node, "pvesm", "free", volume]).ok();
+            self.site.sandbox("run", &[node, "sh", "-c", command]).ok();
         }
     }
 

@@ -93,6 +93,24 @@ fn a_failed_move_says_why_and_is_retried() {
 }
 
 #[test]
+fn the_command_that_frees_a_spare_volume_spares_its_namesake_on_the_vm_s_node() {
+    let bed = one_vm();
+    for name in ["vm-200-cloudinit", "vm-200-disk-1"] {
+        bed.sandbox("run", &["pve2", "pvesm", "alloc", "local-lvm", "200", name, "4M"]).ok();
+    }
+    drover(&bed, "move lab --node pve2 --yes").says("pvesh delete /nodes/pve2/storage/local-lvm/");
+    let report = drover(&bed, "doctor --json").json();
+    for finding in
+        report["findings"].as_array().unwrap().iter().filter(|it| it["check"] == "orphan")
+    {
+        bed.sandbox("run", &["pve1", "sh", "-c", finding["command"].as_str().unwrap()]).ok();
+    }
+    assert_eq!(bed.guest(200).volume("scsi1"), "local-lvm:vm-200-disk-1");
+    assert_eq!(found(&bed, 200, "scsi1"), "pve1 local-lvm accounts");
+    assert_tidy(&bed);
+}
+
+#[test]
 fn a_move_shows_its_progress_in_bytes() {
     let bed = one_vm();
     pause(&bed, "migrate", "memory", "move lab --node pve2");

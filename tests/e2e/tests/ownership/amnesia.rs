@@ -111,7 +111,7 @@ fn without_its_journal_an_agent_leaves_a_dead_stub_that_might_be_anyone_s() {
     cut_power_and_forget(&bed);
 
     assert_eq!(apply.end().ok().vms()[0].vmid, 701);
-    drover(&bed, "doctor --fix").says("qm unlock 700").says("pvesm free local-lvm:vm-700-disk-0");
+    drover(&bed, "doctor --fix").says("qm unlock 700").says("/content/local-lvm:vm-700-disk-0");
     assert_eq!(bed.guest(700), stub);
 }
 

@@ -49,7 +49,8 @@ fn a_volume_named_for_our_vm_and_not_attached_to_it_outlives_it() {
     let bed = built(&[]);
     let (volume, bytes) = loose_volume(&bed, 700, "disk-7");
     drover(&bed, "destroy f --yes").ok();
-    drover(&bed, "doctor --fix").says(&format!("pvesm free {volume}"));
+    drover(&bed, "doctor --fix")
+        .says(&format!("pvesh delete /nodes/pve1/storage/local-lvm/content/{volume}"));
     assert!(bytes_of(&bed, &volume) == bytes);
 }
 

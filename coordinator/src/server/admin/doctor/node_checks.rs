@@ -7,6 +7,7 @@ use drover_proto::pb::finding::Level;
 
 use super::unused_volumes::unused;
 use crate::plan::Unseen;
+use crate::plan::moves::free_command;
 use crate::server::prelude::*;
 
 const CLOCK_SLACK_MS: i64 = 5000;
@@ -140,8 +141,11 @@ impl NodeChecks<'_> {
             };
             let message =
                 format!("no config uses {id}, and {whose}; be sure nothing else keeps data in it");
-            let quoted = shlex::try_quote(id).unwrap_or_default();
-            self.report(Level::Warning, "orphan", message, &format!("pvesm free {quoted}"));
+            let command = match storage.shared {
+                true => format!("pvesm free {}", shlex::try_quote(id).unwrap_or_default()),
+                false => free_command(&self.node.name, id),
+            };
+            self.report(Level::Warning, "orphan", message, &command);
             if let Some(finding) = self.claim_last(*vmid) {
                 let (volume, bytes, role) =
                     (id.clone(), *bytes, pb::owned_volume::Role::System.into());
