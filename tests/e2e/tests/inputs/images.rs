@@ -109,12 +109,13 @@ fn what_only_the_whole_image_shows_fails_its_vms_once() {
     let (bed, web) = (one_node(), Web::start());
     bed.image("long.qcow2", 6000);
     raw_disk(&bed, "disk.raw", "a");
+    // The table that shows a cut lies at the file's end, past any head that a plan may have read.
     sh(
         &bed,
         "cp disk.raw \"$ISO/disk.img\"; cp disk.raw large; truncate -s 64M large; zstd -q large
          gzip -1 <long.qcow2 | head -c 5500000 >cut.gz
-         head -c 5500000 long.qcow2 >cut.qcow2
-         qemu-io -c 'write -P 7 900M 1M' long.qcow2; head -c -100000 long.qcow2 >\"$ISO/late.img\"",
+         qemu-io -c 'write -P 7 900M 1M' long.qcow2; head -c -200000 long.qcow2 >cut.qcow2
+         head -c -100000 long.qcow2 >\"$ISO/late.img\"",
     );
     let wrong = "0".repeat(64);
     let fleet = format!(
